@@ -1,0 +1,69 @@
+#include "base/error.h"
+#include "base/log.h"
+#include <errno.h>
+#include <pthread.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+static _Thread_local char own_text[ERROR_TEXT_BYTES];
+static _Thread_local char borrowed_text[ERROR_TEXT_BYTES];
+static char process_text[ERROR_TEXT_BYTES];
+static pthread_mutex_t process_lock = PTHREAD_MUTEX_INITIALIZER;
+
+/* The text is formatted elsewhere first, since an argument may be error_text() itself. */
+static void keep(const char text[ERROR_TEXT_BYTES])
+{
+    if (strcmp(text, own_text) != 0)
+        log_warn("%s", text);
+    memcpy(own_text, text, sizeof own_text);
+    pthread_mutex_lock(&process_lock);
+    memcpy(process_text, text, sizeof process_text);
+    pthread_mutex_unlock(&process_lock);
+}
+
+void error_set(const char *format, ...)
+{
+    char text[ERROR_TEXT_BYTES] = "";
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    keep(text);
+}
+
+static const char *remedy(int error)
+{
+    switch (error) {
+    case EMFILE:
+        return ". The process is out of file descriptors: raise `ulimit -n`";
+    case ENFILE:
+        return ". The machine is out of file descriptors: raise fs.file-max";
+    case ENOMEM:
+        return ". The process is out of host memory";
+    default:
+        return "";
+    }
+}
+
+void error_set_errno(const char *format, ...)
+{
+    int error = errno;
+    char what[ERROR_TEXT_BYTES];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(what, sizeof what, format, arguments);
+    va_end(arguments);
+    errno = error;
+    error_set("%s: %m%s", what, remedy(error));
+}
+
+const char *error_text(void)
+{
+    if (own_text[0])
+        return own_text;
+    pthread_mutex_lock(&process_lock);
+    memcpy(borrowed_text, process_text, sizeof borrowed_text);
+    pthread_mutex_unlock(&process_lock);
+    return borrowed_text;
+}

@@ -1,0 +1,47 @@
+/* Small arithmetic, the clock and threads. */
+#pragma once
+
+#include "base/error.h"
+#include <pthread.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <sys/param.h>
+#include <time.h>
+
+#define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
+#define KIB ((size_t)1 << 10)
+#define MIB ((size_t)1 << 20)
+#define GIB ((size_t)1 << 30)
+#define MICROSECOND UINT64_C(1000)
+#define MILLISECOND UINT64_C(1000000)
+#define SECOND UINT64_C(1000000000)
+
+enum { CACHE_LINE = 64 };
+
+static inline size_t divide_up(size_t value, size_t unit)
+{
+    return value / unit + (value % unit != 0);
+}
+
+static inline size_t round_up(size_t value, size_t unit)
+{
+    return divide_up(value, unit) * unit;
+}
+
+/* Folds a value into a hash. It guards against accidents, not attackers. */
+static inline uint64_t hash_mix(uint64_t hash, uint64_t value)
+{
+    hash = (hash ^ value) * UINT64_C(0x9e3779b97f4a7c15);
+    return hash ^ hash >> 29;
+}
+
+static inline uint64_t now_ns(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (uint64_t)now.tv_sec * SECOND + (uint64_t)now.tv_nsec;
+}
+
+/* Starts a named thread that takes none of the application's signals. */
+ncclResult_t thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument);

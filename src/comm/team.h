@@ -1,0 +1,101 @@
+/* One rank's view of who is in the job, and its means to reach them outside the data path. */
+#pragma once
+
+#include "base/settings.h"
+#include "comm/journal.h"
+#include "link/bell.h"
+#include "link/link.h"
+
+enum { MAX_RANKS = 131072, TEAM_NAME_BYTES = 64, TEAM_NOTE_BYTES = 64 * 1024, EVERYONE = -1 };
+
+struct member {
+    uint64_t machine; /* equal for ranks that compete for the same processors, whatever NCCL_HOSTID says */
+    uint64_t process; /* equal for ranks in one address space */
+    int host;         /* hosts count from 0, in the order of their first ranks; a host's ranks can share memory */
+    int local_rank;
+    int pid;
+    enum device_kind device;
+    char hostname[64];
+};
+
+/* Lets the engine that runs a team's calls act when no application thread does. Both run on background threads. */
+struct team_observer {
+    void (*failed)(void *context); /* once, after `failure` is set; it must not block */
+    void (*tick)(void *context);   /* before the watch reads the journal, so that a GPU rank can bring it up to date */
+    void *context;
+};
+
+struct team {
+    /* The creator sets these before team_join. */
+    int rank, nranks;
+    enum device_kind device;
+    char name[TEAM_NAME_BYTES];
+    struct settings settings;
+
+    /* team_join sets these. */
+    uint64_t job; /* the same on all ranks, and no secret */
+    struct member *members;
+    int nhosts, nlocal, local_rank;
+    int *local_ranks;         /* ascending */
+    bool crowded;             /* this machine has more ranks than they have processors between them */
+    const char *network;      /* the name of the transport between hosts */
+    struct journal *journals; /* by local rank, in a memfd named "tutti-journal" that stays open */
+    struct journal *journal;
+
+    struct bell bell;             /* rung when the team fails or a link is ready */
+    _Atomic ncclResult_t failure; /* the first failure, for good */
+    struct team_control *control; /* private to membership */
+    struct team_watch *watch;     /* private to journalling and diagnosis */
+};
+
+/* Starts to listen for the ranks of a new job. */
+ncclResult_t team_make_id(ncclUniqueId *id);
+/* An id that every rank of `parent` computes alike, with no message, for a team whose rank 0 is `leader` of the parent.
+ * It works after the parent has failed. Ids with different salts are unrelated. */
+void team_derive_id(const struct team *parent, int leader, uint64_t salt, ncclUniqueId *id);
+
+/* Loads the settings. */
+ncclResult_t team_create(struct team **team);
+/* Meets the other ranks, and compares versions and settings with them. team_fail ends the wait. */
+ncclResult_t team_join(struct team *team, const ncclUniqueId *id);
+/* Tells the others that this rank has left in good order, unless the team has failed. Never waits for a peer. */
+void team_destroy(struct team *team);
+
+/* Fails the team on every rank, if nothing has yet. The others get the same code and text, except that they see
+ * ncclRemoteError for a failure of this rank's own resources or arguments. Safe from any thread. Returns team_check(). */
+__attribute__((format(printf, 3, 4))) ncclResult_t team_fail(struct team *team, ncclResult_t code, const char *format,
+                                                             ...);
+/* The same, but only the others are told `remote_text`, with ncclRemoteError: for an abort. */
+void team_abandon(struct team *team, const char *own_text, const char *remote_text);
+/* The team's failure, if any, whose text becomes this thread's last error. */
+ncclResult_t team_check(struct team *team);
+/* Valid once `failure` is set, and until team_destroy. */
+const char *team_failure_text(const struct team *team);
+/* NULL removes the observer, and waits for any call of it to return. */
+void team_observe(struct team *team, const struct team_observer *observer);
+void team_tick(struct team *team);
+
+/* Set-up collectives: all ranks call them in the same order, one at a time. They block, and end if the team fails. */
+ncclResult_t team_exchange(struct team *team, const void *mine, void *all, size_t bytes_each);
+/* Zeroed memory that a host's ranks share; a page costs nothing until touched. The caller unmaps it. */
+ncclResult_t team_map_shared(struct team *team, const char *name, size_t bytes, void **memory);
+
+/* Hands descriptors to ranks on this host. An offer keeps a duplicate until it is withdrawn; a fetch waits for the
+ * offer, and needs nothing from the peer's application threads. Keys with the top bit set are the team's own. */
+ncclResult_t team_offer_fd(struct team *team, uint64_t key, int fd);
+void team_withdraw_fd(struct team *team, uint64_t key);
+ncclResult_t team_fetch_fd(struct team *team, int peer, uint64_t key, int *fd);
+
+/* The network link to a peer. The first call, from either end, starts to connect; *link is NULL until that is done.
+ * The team closes its links. */
+ncclResult_t team_link(struct team *team, int peer, enum lane lane, struct link **link);
+
+/* Notes are small messages between ranks' background threads, to one peer or EVERYONE else. They still flow after the
+ * team has failed, and those sent before team_destroy arrive before the news that their sender has left.
+ * `on_note` must not block; `size` 0 is that news. NULL removes it, and waits for any call of it to return. */
+void team_send_note(struct team *team, int peer, const void *note, size_t size);
+void team_on_note(struct team *team, void (*on_note)(struct team *team, int from, const void *note, size_t size));
+
+/* Writes "rank 2 (node7, pid 4410)". */
+enum { RANK_TEXT_BYTES = 112 };
+const char *team_describe(const struct team *team, int rank, char text[RANK_TEXT_BYTES]);

@@ -1,0 +1,36 @@
+/* Runs calls on GPU streams. */
+#pragma once
+
+#include "comm/team.h"
+
+struct gpu_rank;
+
+/* Where a communicator will live. */
+struct gpu_device {
+    enum device_kind kind; /* DEVICE_HOST if on no GPU */
+    int ordinal;
+    void *context;
+    bool fnuz; /* its fp8 types are FNUZ */
+};
+
+enum { CURRENT_DEVICE = -1 };
+
+/* Runs on the application's thread, whose current device it reads and leaves alone. DEVICE_AUTO gives DEVICE_HOST if
+ * there is no driver or no GPU; a vendor asked for by name is then an error. */
+ncclResult_t gpu_find_device(enum device_kind wanted, int ordinal, struct gpu_device *device);
+
+/* Collective, on any thread. Host ranks of the same team call host_open(relayed) at this point.
+ * `max_blocks` is the user's cap on a kernel's thread blocks, or 0. */
+ncclResult_t gpu_open(struct team *team, const struct gpu_device *device, int max_blocks, struct gpu_rank **rank);
+/* Waits for the rank's enqueued calls; they end promptly if the team has failed. */
+ncclResult_t gpu_drain(struct gpu_rank *rank);
+/* After gpu_drain. Waits for neither peers nor graphs: what they still need is freed later. */
+void gpu_close(struct gpu_rank *rank);
+
+/* Enqueues a group's recorded calls, of any number of ranks, on their streams. It may reorder the array. */
+ncclResult_t gpu_submit(struct call *calls, size_t ncalls);
+/* Turns a fault that a kernel has reported into the team's failure. Cheap, thread-safe, and makes no driver call. */
+void gpu_poll(struct gpu_rank *rank);
+
+/* The GPU memory that the rank holds now. */
+size_t gpu_memory_bytes(const struct gpu_rank *rank);

@@ -1,0 +1,28 @@
+/* A stamped message to or from one peer, over whichever link reaches it. */
+#pragma once
+
+#include "host/host.h"
+
+/* What one look at a piece of work came to. FAILED means that the team has failed. */
+enum progress { PROGRESS_STALLED, PROGRESS_MOVED, PROGRESS_DONE, PROGRESS_FAILED };
+
+enum { MESSAGE_PIECES = 64 };
+
+struct message {
+    const struct call *call; /* both ends must have the same stamp, and the same number of bytes in all */
+    int peer;
+    enum lane lane;
+    bool sending;
+    const struct iovec *pieces; /* at most MESSAGE_PIECES; they stay in place until the message is done */
+    int npieces;
+
+    /* Zero at first. */
+    size_t moved;
+    struct message_header {
+        uint64_t stamp, bytes;
+    } header;
+};
+
+/* Moves what it can without waiting. On one link, only the oldest message of each direction may be advanced.
+ * After a stall, the rank wakes when the message can move again. */
+enum progress message_advance(struct host_rank *rank, struct message *message);

@@ -1,0 +1,28 @@
+/* A link is an ordered, reliable, two-way stream of bytes between two ranks. No call on it blocks.
+ * One thread uses it at a time. */
+#pragma once
+
+#include "base/error.h"
+#include <poll.h>
+#include <stdbool.h>
+#include <sys/uio.h>
+
+/* Each pair of ranks may have a link for each lane, so that sends and collectives never queue behind each other. */
+enum lane { LANE_COLLECTIVE, LANE_TRANSFER, LANES };
+
+struct link {
+    const struct link_methods *methods;
+};
+
+struct link_methods {
+    const char *name;
+    /* Both move what they can now, perhaps nothing, and say how much. What was not moved is offered again, at the
+     * same address. A stream that has ended or broken gives ncclRemoteError. */
+    ncclResult_t (*send)(struct link *link, const struct iovec *pieces, int npieces, size_t *moved);
+    ncclResult_t (*recv)(struct link *link, const struct iovec *pieces, int npieces, size_t *moved);
+    /* What to sleep on after a send, or a receive, moved nothing: fd is -1 if the peer rings our bell instead.
+     * False means that there is work now, so do not sleep. */
+    bool (*arm)(struct link *link, bool sending, struct pollfd *event);
+    /* Bytes that send has taken still reach the peer. */
+    void (*close)(struct link *link);
+};

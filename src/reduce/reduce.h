@@ -1,0 +1,32 @@
+/* Arithmetic on host memory. Every vector width, and the GPU kernels, give the same bits:
+ * - Sources are folded from first to last. Types narrower than float32 accumulate in float32 and round once, to even.
+ * - Integers wrap. fp8 saturates. In min and max a NaN loses to a number, and -0 is below +0.
+ * - Every NaN result is the type's one canonical NaN. */
+#pragma once
+
+#include "base/element.h"
+#include "base/settings.h"
+
+struct reduction {
+    enum element type;
+    enum reduce_op op;
+    int divisor; /* OP_AVG divides the sum by this, integers towards zero */
+};
+
+struct reduce_kernels {
+    const char *name;
+    /* Folds one or more sources into `out` and, unless it is NULL, `also`. Either may be one of the sources.
+     * Pointers need only the element's alignment. With `uncached`, stores to `out` may bypass the cache. */
+    void (*reduce)(struct reduction how, const void *const *sources, int nsources, void *out, void *also, size_t count,
+                   bool uncached);
+    /* out = in * *factor, all of one type. `out` may be `in`. */
+    void (*scale)(enum element type, const void *in, const void *factor, void *out, size_t count);
+    /* A memcpy whose stores bypass the cache, and are ordered before later ones when it returns. */
+    void (*copy_uncached)(void *out, const void *in, size_t bytes);
+};
+
+/* Fails if the processor lacks a level that was asked for by name. */
+ncclResult_t reduce_kernels_for(enum simd_level level, const struct reduce_kernels **kernels);
+
+/* The element nearest to a value, in the low bytes. */
+uint64_t element_from_double(enum element type, double value);
