@@ -1,12 +1,14 @@
 /* What a rank has been asked to do and how far it has got. It lies in memory that the host's ranks share, so it can
- * be read while its rank is stopped. One thread writes it at a time. */
+ * be read while its rank is stopped. Each field has one writer at a time. */
 #pragma once
 
 #include "base/call.h"
 #include "base/util.h"
 #include <stdatomic.h>
 
-enum { JOURNAL_ENTRIES = 1024 };
+enum { JOURNAL_VERSION = 1, JOURNAL_ENTRIES = 1024 };
+enum { WAITING_FOR_NOBODY = -1, WAITING_FOR_SOMEONE = -2 };
+enum standing { STANDING_MEMBER, STANDING_FAILED, STANDING_LEFT };
 
 struct journal_entry {
     uint64_t sequence; /* among the collectives, or among the sends to, or receives from, one peer; from 1 */
@@ -14,22 +16,86 @@ struct journal_entry {
     uint64_t count;
     int32_t peer;
     uint8_t kind, type, op;
+    uint8_t starts_group;
+};
+
+enum { JOURNAL_ENTRY_WORDS = sizeof(struct journal_entry) / sizeof(uint64_t) };
+
+/* Says whose journal it is to readers outside the job. */
+struct journal_label {
+    uint64_t job;
+    int32_t rank, nranks, nlocal, pid, device;
+    char name[64];
 };
 
 struct journal {
-    _Atomic uint64_t issued;    /* calls recorded; call i is at entries[i % JOURNAL_ENTRIES] */
-    _Atomic uint64_t completed; /* every call up to this index has ended */
-    _Atomic int waiting_for;    /* a rank that a sleeping host rank needs next, or -1 */
-    struct journal_entry entries[JOURNAL_ENTRIES];
+    _Atomic uint32_t version; /* 0 until the label is written */
+    _Atomic uint32_t standing;
+    struct journal_label label;
+    _Atomic uint64_t heartbeat;  /* when the watch last ran, which it does not in a stopped process */
+    _Atomic uint64_t stalled_ns; /* how long the watch has seen the same call pending */
+
+    _Alignas(CACHE_LINE) _Atomic uint64_t issued; /* calls recorded; call i is at entries[i % JOURNAL_ENTRIES] */
+    _Atomic uint64_t completed;                   /* every call up to this index has ended */
+    _Atomic uint64_t collectives;                 /* of the calls issued */
+    _Atomic uint64_t naps;                        /* how often the rank has begun to wait */
+    _Atomic int waiting_for;                      /* a rank that it needs next, or WAITING_FOR_* */
+    bool group_open;
+    uint64_t last_stamp;
+    struct trace *trace; /* in the writer's address space; NULL unless tracing */
+
+    _Alignas(CACHE_LINE) _Atomic uint64_t entries[JOURNAL_ENTRIES][JOURNAL_ENTRY_WORDS];
+    struct journal_tally {
+        _Atomic uint64_t sent, received;
+    } tallies[]; /* by peer */
 };
+
+/* Journals grow with the team, so an array of them is indexed with journal_at. */
+static inline size_t journal_bytes(int nranks)
+{
+    return round_up(sizeof(struct journal) + (size_t)nranks * sizeof(struct journal_tally), 2 * CACHE_LINE);
+}
+
+static inline struct journal *journal_at(const struct journal *journals, int nranks, int local_rank)
+{
+    return (struct journal *)((char *)journals + (size_t)local_rank * journal_bytes(nranks));
+}
 
 struct team;
 
-/* Numbers and stamps a call. A collective's stamp covers all earlier collectives too, so a difference that nobody was
- * placed to see shows at the next call. A send's or receive's stamp is its size in bytes. */
+/* Labels the team's own journal. */
+void journal_open(struct team *team);
+
+/* Numbers and stamps a call, when its group is submitted. A collective's stamp covers all earlier collectives too, so
+ * a difference that nobody was placed to see shows at the next call. A send's or receive's stamp is its size in bytes.
+ */
 void journal_record(struct team *team, struct call *call);
+
+/* After a group's last call is recorded. The next group cannot start until this one has ended. */
+static inline void journal_end_group(struct journal *journal)
+{
+    journal->group_open = false;
+}
+
+void trace_completed(struct trace *trace, uint64_t index);
 
 static inline void journal_complete(struct journal *journal, uint64_t index)
 {
     atomic_store_explicit(&journal->completed, index, memory_order_relaxed);
+    if (__builtin_expect(journal->trace != NULL, 0))
+        trace_completed(journal->trace, index);
 }
+
+/* An engine says that the oldest pending group has started and cannot move until `peer` acts, and says
+ * WAITING_FOR_NOBODY as soon as it has moved again. Only ranks that wait, and do not move, can be in a deadlock. */
+static inline void journal_wait(struct journal *journal, int peer)
+{
+    if (atomic_load_explicit(&journal->waiting_for, memory_order_relaxed) == peer)
+        return;
+    uint64_t naps = atomic_load_explicit(&journal->naps, memory_order_relaxed);
+    atomic_store_explicit(&journal->naps, naps + 1, memory_order_relaxed);
+    atomic_store_explicit(&journal->waiting_for, peer, memory_order_relaxed);
+}
+
+/* Safe while the journal is written. False if the call has not been issued, or has been overwritten. */
+bool journal_read(const struct journal *journal, uint64_t index, struct journal_entry *entry);

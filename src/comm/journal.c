@@ -1,0 +1,87 @@
+#include "comm/journal.h"
+#include "comm/team.h"
+#include "comm/trace.h"
+#include <string.h>
+#include <unistd.h>
+
+_Static_assert(sizeof((struct journal_label){0}).name == TEAM_NAME_BYTES, "a label holds a team's name");
+
+void journal_open(struct team *team)
+{
+    struct journal *journal = team->journal;
+    journal->label = (struct journal_label){.job = team->job,
+                                            .rank = team->rank,
+                                            .nranks = team->nranks,
+                                            .nlocal = team->nlocal,
+                                            .pid = getpid(),
+                                            .device = team->device};
+    memcpy(journal->label.name, team->name, TEAM_NAME_BYTES);
+    journal->waiting_for = WAITING_FOR_NOBODY;
+    journal->heartbeat = now_ns();
+    journal->version = JOURNAL_VERSION;
+}
+
+/* The counter has one writer, so it needs no locked instruction. */
+static uint64_t count_one(_Atomic uint64_t *counter)
+{
+    uint64_t value = atomic_load_explicit(counter, memory_order_relaxed) + 1;
+    atomic_store_explicit(counter, value, memory_order_relaxed);
+    return value;
+}
+
+/* Ranks may copy the same bytes as different types. */
+static uint64_t collective_stamp(uint64_t previous, const struct call *call)
+{
+    uint64_t shape = (uint64_t)(uint32_t)call->peer << 32 | (call->kind + 1) << 16;
+    if (kind_reduces(call->kind))
+        shape |= call->type << 8 | call->op;
+    return hash_mix(hash_mix(previous, shape), call_bytes(call));
+}
+
+/* The last word of an entry, built in a register: a load from several narrow stores would stall. */
+static uint64_t last_word(const struct call *call, bool starts_group)
+{
+    _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the fields are laid out from the low byte up");
+    return (uint32_t)call->peer | (uint64_t)call->kind << 32 | (uint64_t)call->type << 40 | (uint64_t)call->op << 48 |
+           (uint64_t)starts_group << 56;
+}
+
+void journal_record(struct team *team, struct call *call)
+{
+    struct journal *journal = team->journal;
+    uint64_t sequence;
+    if (kind_is_transfer(call->kind)) {
+        struct journal_tally *tally = &journal->tallies[call->peer];
+        sequence = count_one(call->kind == CALL_SEND ? &tally->sent : &tally->received);
+        call->stamp = call_bytes(call);
+    } else {
+        sequence = count_one(&journal->collectives);
+        call->stamp = journal->last_stamp = collective_stamp(journal->last_stamp, call);
+    }
+    call->index = atomic_load_explicit(&journal->issued, memory_order_relaxed) + 1;
+
+    /* Release: a reader that sees any of these words also sees the `issued` that says its old entry is being reused. */
+    _Atomic uint64_t *words = journal->entries[call->index % JOURNAL_ENTRIES];
+    atomic_store_explicit(&words[0], sequence, memory_order_release);
+    atomic_store_explicit(&words[1], call->stamp, memory_order_release);
+    atomic_store_explicit(&words[2], call->count, memory_order_release);
+    atomic_store_explicit(&words[3], last_word(call, !journal->group_open), memory_order_release);
+    journal->group_open = true;
+    /* Release: the entry, before the count that covers it. */
+    atomic_store_explicit(&journal->issued, call->index, memory_order_release);
+
+    if (__builtin_expect(journal->trace != NULL, 0))
+        trace_issued(journal->trace, call, sequence);
+}
+
+bool journal_read(const struct journal *journal, uint64_t index, struct journal_entry *entry)
+{
+    if (index == 0 || index > journal->issued)
+        return false;
+    uint64_t words[JOURNAL_ENTRY_WORDS];
+    for (int i = 0; i < JOURNAL_ENTRY_WORDS; i++)
+        words[i] = journal->entries[index % JOURNAL_ENTRIES][i];
+    memcpy(entry, words, sizeof *entry);
+    /* The writer may be at work on the call after the last one issued. */
+    return journal->issued + 1 < index + JOURNAL_ENTRIES;
+}
