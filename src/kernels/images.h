@@ -1,0 +1,12 @@
+/* Compiled device code, embedded by tutti_embed_kernels in CMakeLists.txt. */
+#pragma once
+
+/* A table ends with a NULL module. Each image is followed by a zero byte. */
+struct kernel_image {
+    const char *module;
+    const char *architecture; /* "ptx", or AMD's name for it */
+    const void *image;
+};
+
+/* The files of this directory. */
+extern const struct kernel_image kernel_images[];

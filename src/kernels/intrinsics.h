@@ -1,0 +1,110 @@
+/* All that device code knows of its processor. Clang compiles the same source, with no C library, for NVIDIA GPUs,
+ * for AMD GPUs, and for the host, where the stand-in drivers run it. A block may have up to 1024 threads.
+ *
+ * Each of the three files below defines:
+ *
+ *   KERNEL(name, type, args) { ... }   a kernel that takes one struct, seen as `const type *args`. On NVIDIA, passing
+ *                                      `args` to a function that is not inlined copies the struct for each thread.
+ *   SHARED(type, name);                in a function: `type *name`, the block's shared object, not initialised
+ *   GLOBAL                             qualifies what a pointer points to as being outside shared and local memory
+ *   thread_index, block_threads, block_index, grid_blocks, wave_lanes
+ *   block_sync()                       a barrier that orders the block's accesses; every thread must reach it
+ *   block_any(condition)               the same, and whether it held for any thread
+ *   wave_sync(lanes)                   a barrier between the lanes of a mask
+ *   spin_pause()                       belongs in every polling loop
+ *   clock_ns()                         may tick as slowly as once a microsecond
+ *
+ * For pointers to uint32_t and uint64_t outside shared memory, with SCOPE as `system` or `device`:
+ *
+ *   load_relaxed(p, SCOPE), load_acquire(p, SCOPE), store_relaxed(p, value, SCOPE), store_release(p, value, SCOPE)
+ *   fetch_add(p, value, SCOPE)                    relaxed; gives the old value. Not for host memory.
+ *   compare_swap(p, expected, value, SCOPE)       the same
+ *   fence(SCOPE)                                  acquire and release
+ *
+ *   load16_volatile(p), store16_volatile(p, value)   never stale; each aligned 8-byte half arrives whole
+ *   half_to_float(bits), float_to_half(value), float_to_bfloat(value)   round to nearest even; a NaN stays some NaN
+ *   floats_to_half2(low, high), floats_to_bfloat2(low, high)
+ */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define DEVICE static inline __attribute__((always_inline, unused))
+
+typedef uint32_t vector16 __attribute__((vector_size(16), may_alias));
+
+DEVICE uint32_t float_to_bits(float value)
+{
+    uint32_t bits;
+    __builtin_memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
+DEVICE float bits_to_float(uint32_t bits)
+{
+    float value;
+    __builtin_memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+DEVICE float bfloat_to_float(uint16_t bits)
+{
+    return bits_to_float((uint32_t)bits << 16);
+}
+
+#if defined(__NVPTX__)
+#include "kernels/intrinsics_nvptx.h"
+#elif defined(__AMDGCN__)
+#include "kernels/intrinsics_amdgcn.h"
+#else
+#include "kernels/intrinsics_host.h"
+#endif
+
+#define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("nounroll")
+
+/* Plain accesses outside shared memory, aligned to 16 bytes. */
+DEVICE vector16 load16(const void *address)
+{
+    return *(GLOBAL const vector16 *)address;
+}
+
+DEVICE void store16(void *address, vector16 value)
+{
+    *(GLOBAL vector16 *)address = value;
+}
+
+DEVICE unsigned lane_index(void)
+{
+    return thread_index() % wave_lanes();
+}
+
+#ifndef __NVPTX__
+DEVICE float half_to_float(uint16_t bits)
+{
+    return __builtin_bit_cast(_Float16, bits);
+}
+
+DEVICE uint16_t float_to_half(float value)
+{
+    return __builtin_bit_cast(uint16_t, (_Float16)value);
+}
+
+DEVICE uint16_t float_to_bfloat(float value)
+{
+    uint32_t bits = float_to_bits(value);
+    return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+DEVICE uint32_t floats_to_half2(float low, float high)
+{
+    return float_to_half(low) | (uint32_t)float_to_half(high) << 16;
+}
+
+DEVICE uint32_t floats_to_bfloat2(float low, float high)
+{
+    return float_to_bfloat(low) | (uint32_t)float_to_bfloat(high) << 16;
+}
+#endif
