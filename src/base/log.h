@@ -1,6 +1,9 @@
 /* Messages for NCCL_DEBUG, NCCL_DEBUG_SUBSYS and NCCL_DEBUG_FILE. */
 #pragma once
 
+#include <stdbool.h>
+#include <stddef.h>
+
 enum log_topic {
     LOG_INIT = 1 << 0,
     LOG_COLL = 1 << 1,
@@ -26,3 +29,16 @@ __attribute__((cold, format(printf, 1, 2))) void log_warn(const char *format, ..
 __attribute__((cold, format(printf, 1, 2))) void log_write_info(const char *format, ...);
 
 #define log_info(topic, ...) (log_topics & (topic) ? log_write_info(__VA_ARGS__) : (void)0)
+
+/* The GPU that each line names: the newest communicator's. */
+extern _Atomic int log_device;
+
+/* Reads the three settings, if nothing has yet, and prints the version if they ask for it. */
+void log_start(void);
+/* Reads them again. */
+void log_restart(void);
+/* Prints a line where the log goes, whatever its level. */
+__attribute__((cold, format(printf, 1, 2))) void log_print(const char *format, ...);
+
+/* Replaces %h with the host's name, %p with the process id and %% with %. False if the path does not fit. */
+bool path_expand(const char *pattern, char *path, size_t size);

@@ -29,5 +29,43 @@ struct settings {
 ncclResult_t settings_load(struct settings *settings);
 
 /* The settings that all ranks must agree on, as NAME=value lines in the table's order. */
-enum { SETTINGS_AGREED_BYTES = 1024 };
+enum { SETTINGS_AGREED_BYTES = 2048 };
 void settings_agreed(const struct settings *settings, char text[SETTINGS_AGREED_BYTES]);
+
+/* The table, for whatever lists settings or takes them by name. */
+enum setting_type { TYPE_FLAG, TYPE_CHOICE, TYPE_INTEGER, TYPE_BYTES, TYPE_SECONDS, TYPE_TEXT, TYPE_SECRET };
+enum {
+#define SETTING(type, field, ...) SETTING_##field,
+#include "base/settings_table.h"
+#undef SETTING
+    SETTINGS
+};
+
+struct setting {
+    const char *name, *fallback, *words, *description;
+    enum setting_type type;
+    bool agreed;
+    size_t offset; /* of its field in struct settings */
+};
+extern const struct setting settings_table[SETTINGS];
+
+/* NULL if there is none. */
+const struct setting *setting_named(const char *name, size_t length);
+/* A secret comes out as "(set)". */
+const char *setting_format(const struct setting *setting, const struct settings *settings, setting_TEXT text);
+
+/* What the user wrote, before it is understood. Start from zeroes. */
+struct setting_texts {
+    struct setting_text {
+        const char *origin; /* NULL if nobody set it */
+        bool too_long;
+        setting_TEXT value;
+    } at[SETTINGS];
+    char complaints[1024]; /* a line for each misspelt name or unreadable file */
+};
+
+/* Takes NAME=value lines, which need no final zero, over what is there. It neither logs nor does I/O. */
+void settings_scan(struct setting_texts *texts, const char *lines, size_t size, const char *origin);
+/* Scans the configuration files and then the environment. It does not log. */
+void settings_gather(struct setting_texts *texts);
+ncclResult_t settings_parse(const struct setting_texts *texts, struct settings *settings);

@@ -1,5 +1,5 @@
 /* Every setting: SETTING(type, field, name, default, who must agree, words or NULL, description).
- * An including file defines SETTING. A CHOICE holds the index of its word. */
+ * An including file defines SETTING. A CHOICE holds the index of its word; an INTEGER's words are its range. */
 
 /* clang-format off */
 SETTING(CHOICE, device, "TUTTI_DEVICE", "auto", OWN, "auto|host|cuda|hip", "Where a communicator's buffers live. `auto` takes the current GPU if there is one.")
@@ -15,6 +15,10 @@ SETTING(TEXT, trace_file, "TUTTI_TRACE_FILE", "", OWN, NULL, "Write a trace that
 SETTING(CHOICE, simd, "TUTTI_SIMD", "auto", OWN, "auto|portable|avx2|avx512|neon", "The vector instructions of host reductions.")
 SETTING(CHOICE, gpu_path, "TUTTI_GPU_PATH", "auto", AGREED, "auto|spin|turns|relay", "How GPU ranks on one machine meet: kernels that spin on flags, stream waits, or host memory.")
 SETTING(BYTES, gpu_staging, "TUTTI_GPU_STAGING", "256M", AGREED, NULL, "The most GPU memory that a rank's staging grows to.")
+SETTING(TEXT, debug, "NCCL_DEBUG", "", OWN, NULL, "How much to log: `VERSION`, `WARN`, `INFO`, `ABORT` or `TRACE`. The last two are the same as `INFO`.")
+SETTING(TEXT, debug_subsys, "NCCL_DEBUG_SUBSYS", "INIT,BOOTSTRAP,ENV", OWN, NULL, "What `INFO` covers: `ALL`, or a list from `INIT,COLL,P2P,SHM,NET,GRAPH,TUNING,ENV,ALLOC,BOOTSTRAP,REG,DESTROY`. A leading `^` excludes.")
+SETTING(TEXT, debug_file, "NCCL_DEBUG_FILE", "", OWN, NULL, "Log here instead of standard output. `%h` is the host and `%p` the process id.")
+SETTING(TEXT, conf_file, "NCCL_CONF_FILE", "", OWN, NULL, "A file to read instead of `~/.nccl.conf` and `~/.rccl.conf`. Only the environment can set it.")
 SETTING(TEXT, nccl_algo, "NCCL_ALGO", "", AGREED, NULL, "The algorithms allowed, in NCCL's names and syntax.")
 SETTING(TEXT, comm_id, "NCCL_COMM_ID", "", OWN, NULL, "Where rank 0 listens, as `host:port` or `[ipv6]:port`. Every rank may then make its own id.")
 SETTING(TEXT, host_id, "NCCL_HOSTID", "", OWN, NULL, "Ranks whose values differ count as being on different hosts.")
@@ -24,6 +28,6 @@ SETTING(CHOICE, net, "NCCL_NET", "auto", AGREED, "auto|Socket|UCX|IB", "The tran
 SETTING(FLAG, ib_disable, "NCCL_IB_DISABLE", "0", OWN, NULL, "Do not choose UCX for an RDMA device.")
 SETTING(FLAG, shm_disable, "NCCL_SHM_DISABLE", "0", AGREED, NULL, "Move no data through shared host memory.")
 SETTING(FLAG, p2p_disable, "NCCL_P2P_DISABLE", "0", AGREED, NULL, "Do not map one rank's GPU memory into another.")
-SETTING(INTEGER, max_ctas, "NCCL_MAX_CTAS", "0", OWN, NULL, "The most thread blocks of a kernel. 0 leaves it to the library.")
-SETTING(INTEGER, comm_blocking, "NCCL_COMM_BLOCKING", "-1", OWN, NULL, "0 or 1 overrides the `blocking` field of every communicator's config.")
+SETTING(INTEGER, max_ctas, "NCCL_MAX_CTAS", "0", OWN, "0..65535", "The most thread blocks of a kernel. 0 leaves it to the library.")
+SETTING(INTEGER, comm_blocking, "NCCL_COMM_BLOCKING", "-1", OWN, "-1..1", "0 or 1 overrides the `blocking` field of every communicator's config.")
 /* clang-format on */

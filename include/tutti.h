@@ -1,0 +1,60 @@
+/* What Tutti adds to the NCCL API. */
+#ifndef TUTTI_H_
+#define TUTTI_H_
+
+#include "nccl.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Tutti's own version, such as "0.1.0". ncclGetVersion gives the NCCL version whose API it has. */
+const char *tuttiGetVersion(void);
+
+/* Operators for integer types. */
+#define tuttiBitAnd ((ncclRedOp_t)0x7fffff00)
+#define tuttiBitOr ((ncclRedOp_t)0x7fffff01)
+#define tuttiBitXor ((ncclRedOp_t)0x7fffff02)
+
+/* No rank's stream passes the barrier until every rank's has reached it. */
+ncclResult_t tuttiBarrier(ncclComm_t comm, tuttiStream_t stream);
+
+/* Collectives with uneven shares. Rank r's share is counts[r] elements, the same on all ranks. It lies offsets[r]
+ * elements into the buffer that holds all the shares, or right after rank r - 1's if `offsets` is NULL. */
+ncclResult_t tuttiAllGatherv(const void *send, void *recv, const size_t counts[], const size_t offsets[],
+                             ncclDataType_t type, ncclComm_t comm, tuttiStream_t stream);
+ncclResult_t tuttiReduceScatterv(const void *send, void *recv, const size_t counts[], const size_t offsets[],
+                                 ncclDataType_t type, ncclRedOp_t op, ncclComm_t comm, tuttiStream_t stream);
+
+/* Where a communicator's buffers live. */
+typedef enum {
+    tuttiDeviceAuto = 0, /* as TUTTI_DEVICE says: by default the current GPU if there is one, or else the host */
+    tuttiDeviceHost = 1,
+    tuttiDeviceCuda = 2,
+    tuttiDeviceHip = 3
+} tuttiDeviceKind_t;
+
+/* Applies to the communicators and memory that this thread makes from now on. A child lives where its parent does. */
+ncclResult_t tuttiSetDeviceKind(tuttiDeviceKind_t kind);
+ncclResult_t tuttiGetDeviceKind(tuttiDeviceKind_t *kind);
+/* Never tuttiDeviceAuto. */
+ncclResult_t tuttiCommDeviceKind(ncclComm_t comm, tuttiDeviceKind_t *kind);
+
+/* On the host, a call with a NULL stream is complete when it returns. With a host stream, it runs in the background,
+ * after the stream's earlier calls. */
+ncclResult_t tuttiHostStreamCreate(tuttiStream_t *stream);
+/* Waits for the stream's calls first. */
+ncclResult_t tuttiHostStreamDestroy(tuttiStream_t stream);
+/* Waits for the stream's calls, and gives the first error among them. */
+ncclResult_t tuttiHostStreamSynchronize(tuttiStream_t stream);
+/* A mark stands for the calls that the stream has been given so far. */
+ncclResult_t tuttiHostStreamMark(tuttiStream_t stream, uint64_t *mark);
+/* Waits for the calls up to a mark, and gives the first error among them, or ncclInProgress if the time runs out.
+ * A timeout of 0 only looks. */
+#define TUTTI_WAIT_FOREVER UINT64_MAX
+ncclResult_t tuttiHostStreamWait(tuttiStream_t stream, uint64_t mark, uint64_t timeout_ns);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

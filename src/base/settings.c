@@ -1,0 +1,207 @@
+/* Turns the text of each setting into its value, and back. */
+#include "base/settings.h"
+#include "base/log.h"
+#include "base/util.h"
+#include <errno.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <locale.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { OWN, AGREED };
+
+const struct setting settings_table[SETTINGS] = {
+#define SETTING(type, field, name, fallback, agreed, words, description) \
+    {name, fallback, words, description, TYPE_##type, agreed, offsetof(struct settings, field)},
+#include "base/settings_table.h"
+#undef SETTING
+};
+
+const struct setting *setting_named(const char *name, size_t length)
+{
+    for (const struct setting *setting = settings_table; setting < settings_table + SETTINGS; setting++)
+        if (strlen(setting->name) == length && memcmp(setting->name, name, length) == 0)
+            return setting;
+    return NULL;
+}
+
+static bool parse_choice(const char *words, const char *text, int *index)
+{
+    for (*index = 0; *words; ++*index) {
+        size_t length = strcspn(words, "|");
+        if (strlen(text) == length && strncasecmp(words, text, length) == 0)
+            return true;
+        words += length + (words[length] == '|');
+    }
+    return false;
+}
+
+static bool parse_integer(const char *range, const char *text, long *value)
+{
+    char *end;
+    long least = range ? strtol(range, &end, 10) : LONG_MIN;
+    long most = range ? strtol(end + strlen(".."), NULL, 10) : LONG_MAX;
+    errno = 0;
+    *value = strtol(text, &end, 0);
+    return !errno && end != text && !*end && *value >= least && *value <= most;
+}
+
+static bool parse_flag(const char *text, bool *value)
+{
+    int word;
+    long number;
+    if (parse_choice("false|true", text, &word))
+        number = word;
+    else if (!parse_integer("0..1", text, &number))
+        return false;
+    *value = number;
+    return true;
+}
+
+static bool parse_bytes(const char *text, size_t *value)
+{
+    char *end;
+    int unit = 0;
+    errno = 0;
+    long number = strtol(text, &end, 0);
+    if (errno || end == text || number < 0 || (*end && !parse_choice("B|K|M|G|T", end, &unit)))
+        return false;
+    return !__builtin_mul_overflow((size_t)number, (size_t)1 << 10 * unit, value);
+}
+
+static bool parse_seconds(const char *text, uint64_t *nanoseconds)
+{
+    /* The application's locale may write a decimal comma. */
+    locale_t plain = newlocale(LC_ALL_MASK, "C", NULL);
+    char *end;
+    double seconds = strtod_l(text, &end, plain);
+    freelocale(plain);
+    if (end == text || *end || !(seconds >= 0 && seconds <= 1e9))
+        return false;
+    /* Only 0 itself may mean "never". */
+    *nanoseconds = seconds > 0 ? (uint64_t)MAX(seconds * SECOND + 0.5, 1) : 0;
+    return true;
+}
+
+static bool parse(const struct setting *setting, const char *text, void *field)
+{
+    switch (setting->type) {
+    case TYPE_FLAG:
+        return parse_flag(text, field);
+    case TYPE_CHOICE:
+        return parse_choice(setting->words, text, field);
+    case TYPE_INTEGER:
+        return parse_integer(setting->words, text, field);
+    case TYPE_BYTES:
+        return parse_bytes(text, field);
+    case TYPE_SECONDS:
+        return parse_seconds(text, field);
+    default:
+        snprintf(field, sizeof(setting_TEXT), "%s", text);
+        return true;
+    }
+}
+
+ncclResult_t settings_parse(const struct setting_texts *texts, struct settings *settings)
+{
+    static const char *const expected[] = {
+        [TYPE_FLAG] = "0 or 1",
+        [TYPE_CHOICE] = "one of",
+        [TYPE_INTEGER] = "an integer",
+        [TYPE_BYTES] = "a size in bytes, such as 4096, 64K or 256M",
+        [TYPE_SECONDS] = "a number of seconds from 0 to 1e9, such as 30 or 0.5",
+    };
+    *settings = (struct settings){0};
+    for (int i = 0; i < SETTINGS; i++) {
+        const struct setting *setting = &settings_table[i];
+        const struct setting_text *text = &texts->at[i];
+        const char *value = text->value[0] ? text->value : setting->fallback;
+        if (text->too_long)
+            return fail(ncclInvalidArgument, "%s, set in %s, is longer than %zu characters", setting->name,
+                        text->origin, sizeof text->value - 1);
+        if (!parse(setting, value, (char *)settings + setting->offset))
+            return fail(ncclInvalidArgument, "%s is \"%s\" in %s, but must be %s%s%s", setting->name, value,
+                        text->origin, expected[setting->type], setting->words ? " " : "", setting->words ?: "");
+    }
+    return ncclSuccess;
+}
+
+static void format_choice(const char *words, int index, setting_TEXT text)
+{
+    while (index-- > 0)
+        words += strcspn(words, "|") + 1;
+    snprintf(text, sizeof(setting_TEXT), "%.*s", (int)strcspn(words, "|"), words);
+}
+
+static void format_seconds(uint64_t nanoseconds, setting_TEXT text)
+{
+    int length =
+        snprintf(text, sizeof(setting_TEXT), "%" PRIu64 ".%09" PRIu64, nanoseconds / SECOND, nanoseconds % SECOND);
+    while (text[length - 1] == '0')
+        length--;
+    text[length - (text[length - 1] == '.')] = 0;
+}
+
+const char *setting_format(const struct setting *setting, const struct settings *settings, setting_TEXT text)
+{
+    const void *field = (const char *)settings + setting->offset;
+    const size_t size = sizeof(setting_TEXT);
+    switch (setting->type) {
+    case TYPE_FLAG:
+        snprintf(text, size, "%d", *(const bool *)field);
+        break;
+    case TYPE_CHOICE:
+        format_choice(setting->words, *(const int *)field, text);
+        break;
+    case TYPE_INTEGER:
+        snprintf(text, size, "%ld", *(const long *)field);
+        break;
+    case TYPE_BYTES:
+        snprintf(text, size, "%zu", *(const size_t *)field);
+        break;
+    case TYPE_SECONDS:
+        format_seconds(*(const uint64_t *)field, text);
+        break;
+    case TYPE_TEXT:
+        memcpy(text, field, size);
+        break;
+    case TYPE_SECRET:
+        snprintf(text, size, "%s", *(const char *)field ? "(set)" : "");
+        break;
+    }
+    return text;
+}
+
+void settings_agreed(const struct settings *settings, char text[SETTINGS_AGREED_BYTES])
+{
+    setting_TEXT value;
+    size_t used = 0;
+    memset(text, 0, SETTINGS_AGREED_BYTES);
+    for (const struct setting *setting = settings_table; setting < settings_table + SETTINGS; setting++)
+        if (setting->agreed && used < SETTINGS_AGREED_BYTES)
+            used += snprintf(text + used, SETTINGS_AGREED_BYTES - used, "%s=%s\n", setting->name,
+                             setting_format(setting, settings, value));
+}
+
+ncclResult_t settings_load(struct settings *settings)
+{
+    static atomic_flag complained = ATOMIC_FLAG_INIT, listed = ATOMIC_FLAG_INIT;
+    struct setting_texts texts = {0};
+    log_start();
+    settings_gather(&texts);
+    if (texts.complaints[0] && !atomic_flag_test_and_set(&complained))
+        for (char *rest, *line = strtok_r(texts.complaints, "\n", &rest); line; line = strtok_r(NULL, "\n", &rest))
+            log_notice("%s", line);
+    TRY(settings_parse(&texts, settings));
+
+    setting_TEXT value;
+    if (!atomic_flag_test_and_set(&listed))
+        for (int i = 0; i < SETTINGS; i++)
+            if (texts.at[i].origin)
+                log_info(LOG_ENV, "%s=%s from %s", settings_table[i].name,
+                         setting_format(&settings_table[i], settings, value), texts.at[i].origin);
+    return ncclSuccess;
+}

@@ -1,0 +1,145 @@
+/* Finds the text of each setting in the configuration files and the environment. */
+#include "base/settings.h"
+#include "base/util.h"
+#include <ctype.h>
+#include <errno.h>
+#include <limits.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { LONGEST_NAME = 64, LARGEST_FILE = 64 * 1024, MOST_TYPOS = 3 };
+
+struct span {
+    const char *start;
+    size_t length;
+};
+
+__attribute__((format(printf, 2, 3))) static void complain(struct setting_texts *texts, const char *format, ...)
+{
+    size_t used = strlen(texts->complaints);
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(texts->complaints + used, sizeof texts->complaints - used, format, arguments);
+    va_end(arguments);
+}
+
+/* Levenshtein's distance, in any case. `name` is at most LONGEST_NAME long. */
+static int typos_between(struct span name, const char *known)
+{
+    int row[LONGEST_NAME + 1];
+    for (size_t i = 0; i <= name.length; i++)
+        row[i] = (int)i;
+    for (; *known; known++) {
+        int diagonal = row[0]++;
+        for (size_t i = 1; i <= name.length; i++) {
+            int replaced = diagonal + (toupper((unsigned char)name.start[i - 1]) != *known);
+            diagonal = row[i];
+            row[i] = MIN(replaced, MIN(row[i], row[i - 1]) + 1);
+        }
+    }
+    return row[name.length];
+}
+
+static void complain_of_name(struct setting_texts *texts, struct span name, const char *origin)
+{
+    const size_t prefix = strlen("TUTTI_");
+    const char *nearest = NULL;
+    int fewest = MOST_TYPOS + 1;
+    name.length = MIN(name.length, LONGEST_NAME);
+    /* Only what follows the prefixes is compared, so that TUTTI_DEBUG finds NCCL_DEBUG. */
+    struct span stem = {name.start + prefix, name.length - prefix};
+    for (int i = 0; i < SETTINGS; i++) {
+        int typos = typos_between(stem, strchr(settings_table[i].name, '_') + 1);
+        if (typos < fewest && 2 * (size_t)typos < stem.length) {
+            fewest = typos;
+            nearest = settings_table[i].name;
+        }
+    }
+    complain(texts, "%.*s, set in %s, is not a setting. ", (int)name.length, name.start, origin);
+    if (nearest)
+        complain(texts, "Did you mean %s?\n", nearest);
+    else
+        complain(texts, "`tutti env` lists them.\n");
+}
+
+static struct span trim(const char *start, const char *end)
+{
+    while (start < end && isspace((unsigned char)*start))
+        start++;
+    while (start < end && isspace((unsigned char)end[-1]))
+        end--;
+    return (struct span){start, end - start};
+}
+
+static void scan_line(struct setting_texts *texts, const char *line, const char *end, const char *origin)
+{
+    const char *equals = memchr(line, '=', end - line);
+    if (!equals)
+        return;
+    struct span name = trim(line, equals), value = trim(equals + 1, end);
+    const struct setting *setting = setting_named(name.start, name.length);
+    if (setting) {
+        struct setting_text *text = &texts->at[setting - settings_table];
+        *text = (struct setting_text){.origin = origin, .too_long = value.length >= sizeof text->value};
+        if (!text->too_long)
+            memcpy(text->value, value.start, value.length);
+    } else if (name.length >= strlen("TUTTI_") && memcmp(name.start, "TUTTI_", strlen("TUTTI_")) == 0) {
+        complain_of_name(texts, name, origin);
+    }
+}
+
+void settings_scan(struct setting_texts *texts, const char *lines, size_t size, const char *origin)
+{
+    for (size_t at = 0; at < size;) {
+        const char *end = memchr(lines + at, '\n', size - at) ?: lines + size;
+        scan_line(texts, lines + at, end, origin);
+        at = end - lines + 1;
+    }
+}
+
+static void scan_file(struct setting_texts *texts, const char *path, const char *origin, bool required)
+{
+    FILE *file = fopen(path, "re");
+    if (!file) {
+        if (required || (errno != ENOENT && errno != ENOTDIR))
+            complain(texts, "Cannot read settings from %s: %m\n", path);
+        return;
+    }
+    char *lines = malloc(LARGEST_FILE + 1);
+    size_t size = lines ? fread(lines, 1, LARGEST_FILE + 1, file) : 0;
+    if (!lines || ferror(file))
+        complain(texts, "Cannot read settings from %s: %m\n", path);
+    else if (size > LARGEST_FILE)
+        complain(texts, "Cannot read settings from %s: it is larger than %d bytes\n", path, LARGEST_FILE);
+    else
+        settings_scan(texts, lines, size, origin);
+    free(lines);
+    fclose(file);
+}
+
+static void scan_home_file(struct setting_texts *texts, const char *name)
+{
+    const char *home = secure_getenv("HOME");
+    char path[PATH_MAX];
+    if (home && snprintf(path, sizeof path, "%s%s", home, name + strlen("~")) < (int)sizeof path)
+        scan_file(texts, path, name, false);
+}
+
+void settings_gather(struct setting_texts *texts)
+{
+    scan_file(texts, "/etc/rccl.conf", "/etc/rccl.conf", false);
+    scan_file(texts, "/etc/nccl.conf", "/etc/nccl.conf", false);
+    const char *chosen = secure_getenv("NCCL_CONF_FILE");
+    if (chosen && *chosen) {
+        scan_file(texts, chosen, chosen, true);
+    } else {
+        scan_home_file(texts, "~/.rccl.conf");
+        scan_home_file(texts, "~/.nccl.conf");
+    }
+    for (char **entry = environ; entry && *entry; entry++)
+        if (strncmp(*entry, "NCCL_", strlen("NCCL_")) == 0 || strncmp(*entry, "TUTTI_", strlen("TUTTI_")) == 0)
+            scan_line(texts, *entry, *entry + strlen(*entry), "the environment");
+}
