@@ -1,17 +1,8 @@
-/* Arithmetic on host memory. Every vector width, and the GPU kernels, give the same bits:
- * - Sources are folded from first to last. Types narrower than float32 accumulate in float32 and round once, to even.
- * - Integers wrap. fp8 saturates. In min and max a NaN loses to a number, and -0 is below +0.
- * - Every NaN result is the type's one canonical NaN. */
+/* Arithmetic on host memory, with the vector instructions that the processor has. */
 #pragma once
 
-#include "base/element.h"
 #include "base/settings.h"
-
-struct reduction {
-    enum element type;
-    enum reduce_op op;
-    int divisor; /* OP_AVG divides the sum by this, integers towards zero */
-};
+#include "reduce/reduction.h"
 
 struct reduce_kernels {
     const char *name;

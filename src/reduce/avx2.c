@@ -1,0 +1,33 @@
+/* AVX2 with F16C. */
+#define LANES_BYTES 32
+#include "reduce/lanes.h"
+#include <immintrin.h>
+
+#define NATIVE_FLOAT16
+INLINED struct fold float16_widen(lanes packed)
+{
+    return (struct fold){{(lanes)_mm256_cvtph_ps(_mm256_castsi256_si128((__m256i)packed)),
+                          (lanes)_mm256_cvtph_ps(_mm256_extracti128_si256((__m256i)packed, 1))}};
+}
+
+INLINED lanes float16_narrow(lanes first, lanes second)
+{
+    __m256i packed = _mm256_set_m128i(_mm256_cvtps_ph((__m256)second, _MM_FROUND_TO_NEAREST_INT),
+                                      _mm256_cvtps_ph((__m256)first, _MM_FROUND_TO_NEAREST_INT));
+    __m256i nan = _mm256_set1_epi16(0x7fff);
+    return (lanes)_mm256_blendv_epi8(packed, nan, _mm256_cmpgt_epi16(packed & nan, _mm256_set1_epi16(0x7c00)));
+}
+
+INLINED void store_uncached(void *to, lanes value)
+{
+    _mm256_stream_si256(to, (__m256i)value);
+}
+
+INLINED void order_uncached(void)
+{
+    _mm_sfence();
+}
+
+#include "reduce/loops.h"
+
+const struct reduce_kernels reduce_avx2 = {"avx2", reduce, scale, copy_uncached};

@@ -1,0 +1,33 @@
+/* AVX-512 F, BW, DQ and VL. Its bfloat16 conversion flushes subnormals, and so is not used. */
+#define LANES_BYTES 64
+#include "reduce/lanes.h"
+#include <immintrin.h>
+
+#define NATIVE_FLOAT16
+INLINED struct fold float16_widen(lanes packed)
+{
+    return (struct fold){{(lanes)_mm512_cvtph_ps(_mm512_castsi512_si256((__m512i)packed)),
+                          (lanes)_mm512_cvtph_ps(_mm512_extracti64x4_epi64((__m512i)packed, 1))}};
+}
+
+INLINED lanes float16_narrow(lanes first, lanes second)
+{
+    __m512i low = _mm512_castsi256_si512(_mm512_cvtps_ph((__m512)first, _MM_FROUND_TO_NEAREST_INT));
+    __m512i packed = _mm512_inserti64x4(low, _mm512_cvtps_ph((__m512)second, _MM_FROUND_TO_NEAREST_INT), 1);
+    __m512i nan = _mm512_set1_epi16(0x7fff);
+    return (lanes)_mm512_mask_mov_epi16(packed, _mm512_cmpgt_epi16_mask(packed & nan, _mm512_set1_epi16(0x7c00)), nan);
+}
+
+INLINED void store_uncached(void *to, lanes value)
+{
+    _mm512_stream_si512(to, (__m512i)value);
+}
+
+INLINED void order_uncached(void)
+{
+    _mm_sfence();
+}
+
+#include "reduce/loops.h"
+
+const struct reduce_kernels reduce_avx512 = {"avx512", reduce, scale, copy_uncached};
