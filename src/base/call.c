@@ -2,17 +2,17 @@
 
 const char *kind_name(enum call_kind kind)
 {
-    static const char *const names[CALL_KINDS] = {"AllReduce",  "AllGather",      "ReduceScatter", "Broadcast", "Reduce",
-                                                  "AlltoAll",   "Gather",         "Scatter",       "Barrier",   "AlltoAllv",
-                                                  "AllGatherv", "ReduceScatterv", "Send",          "Recv"};
+    static const char *const names[CALL_KINDS] = {
+        "AllReduce", "AllGather", "ReduceScatter", "Broadcast",  "Reduce",         "AlltoAll", "Gather",
+        "Scatter",   "Barrier",   "AlltoAllv",     "AllGatherv", "ReduceScatterv", "Send",     "Recv"};
     return kind < CALL_KINDS ? names[kind] : "unknown";
 }
 
 const char *element_name(enum element type)
 {
-    static const char *const names[ELEMENTS] = {"int8",       "uint8",      "int32",          "uint32",        "int64",
-                                                "uint64",     "float16",    "float32",        "float64",       "bfloat16",
-                                                "float8e4m3", "float8e5m2", "float8e4m3fnuz", "float8e5m2fnuz"};
+    static const char *const names[ELEMENTS] = {
+        "int8",    "uint8",   "int32",    "uint32",     "int64",      "uint64",         "float16",
+        "float32", "float64", "bfloat16", "float8e4m3", "float8e5m2", "float8e4m3fnuz", "float8e5m2fnuz"};
     return type < ELEMENTS ? names[type] : "unknown";
 }
 

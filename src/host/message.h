@@ -15,6 +15,7 @@ struct message {
     bool sending;
     const struct iovec *pieces; /* at most MESSAGE_PIECES; they stay in place until the message is done */
     int npieces;
+    size_t held_back; /* this many bytes at the end must not move yet */
 
     /* Zero at first. */
     size_t moved;

@@ -1,0 +1,37 @@
+/* Collectives between the ranks of one host: the radix-n exchange, lowered to loads and stores.
+ *
+ * Each rank has a ring of slots that all can read. A call is cut into chunks, and each chunk takes one slot on every
+ * rank and goes through up to three stages, which overlap between chunks:
+ *   post     copy what the others need into my slot
+ *   combine  read the others' slots, reducing or copying into my output
+ *   collect  after a split reduction, in which each rank combined only its share, fetch the other shares */
+#pragma once
+
+#include "host/message.h"
+
+struct board {
+    char *memory;
+    size_t slot_bytes;
+    size_t uncached_from;  /* an output this large would not stay in the cache anyway */
+    uint64_t steps;        /* chunks of all earlier calls */
+    uint64_t all_finished; /* every rank has finished this many steps, as last seen */
+    const void **sources;  /* room for one from each rank */
+
+    /* The call in progress. */
+    const struct call *call;
+    size_t bytes;   /* of a block, or of the whole buffer if it has no blocks */
+    size_t chunk;   /* how many of those bytes a chunk covers */
+    size_t share;   /* the bytes of a slot meant for one rank; 0 if all read the same bytes */
+    size_t payload; /* where in a slot the data starts */
+    bool split, uncached;
+    uint64_t chunks, posted, combined, collected;
+    int heard; /* the peers found ready for the chunk that is to be combined */
+    int fetched;
+};
+
+size_t board_bytes(int nranks);
+ncclResult_t board_open(struct host_rank *rank, void *memory);
+void board_close(struct board *board);
+
+void board_start(struct host_rank *rank, const struct call *call);
+enum progress board_advance(struct host_rank *rank);

@@ -1,0 +1,79 @@
+#include "comm/diagnose.h"
+#include "host/rank.h"
+#include "host/wait.h"
+
+static ncclResult_t find_link(struct host_rank *rank, int peer, enum lane lane, struct link **link)
+{
+    struct team *team = rank->team;
+    const struct member *member = &team->members[peer];
+    if (!rank->shared || member->host != team->members[team->rank].host)
+        return team_link(team, peer, lane, link);
+    struct pipe *pipe = &rank->pipes[member->local_rank * LANES + lane];
+    if (!pipe->link.methods)
+        pipe_open(pipe, rank->pipe_memory[lane], team->nlocal, team->local_rank, member->local_rank, rank->sleepers,
+                  &team->bell);
+    *link = &pipe->link;
+    return ncclSuccess;
+}
+
+static size_t payload_bytes(const struct message *message)
+{
+    size_t bytes = 0;
+    for (int i = 0; i < message->npieces; i++)
+        bytes += message->pieces[i].iov_len;
+    return bytes;
+}
+
+/* The header and the pieces, from where the message has got to and up to `end`. */
+static int remaining_pieces(struct message *message, size_t end, struct iovec remaining[MESSAGE_PIECES + 1])
+{
+    int count = 0;
+    size_t start = 0;
+    for (int i = -1; i < message->npieces; i++) {
+        struct iovec piece = i < 0 ? (struct iovec){&message->header, sizeof message->header} : message->pieces[i];
+        size_t from = MAX(start, message->moved), to = MIN(start + piece.iov_len, end);
+        if (from < to)
+            remaining[count++] = (struct iovec){(char *)piece.iov_base + (from - start), to - from};
+        start += piece.iov_len;
+    }
+    return count;
+}
+
+enum progress message_advance(struct host_rank *rank, struct message *message)
+{
+    struct link *link;
+    ncclResult_t result = find_link(rank, message->peer, message->lane, &link);
+    if (result != ncclSuccess) {
+        team_fail(rank->team, result, "%s", error_text());
+        return PROGRESS_FAILED;
+    }
+    struct message_header expected = {message->call->stamp, payload_bytes(message)};
+    if (message->sending && !message->moved)
+        message->header = expected;
+    size_t total = sizeof expected + expected.bytes, moved = 0;
+    struct iovec pieces[MESSAGE_PIECES + 1];
+    int npieces = remaining_pieces(message, total - message->held_back, pieces);
+    if (!link || !npieces) {
+        rank->awaited = message->peer;
+        return PROGRESS_STALLED;
+    }
+
+    /* A receive asks for its own size only, so a longer message cannot overrun it. */
+    if ((message->sending ? link->methods->send : link->methods->recv)(link, pieces, npieces, &moved) != ncclSuccess) {
+        diagnose_lost_link(rank->team, message->peer);
+        return PROGRESS_FAILED;
+    }
+    if (!moved) {
+        rank->awaited = message->peer;
+        if (rank->lying_down)
+            wait_note_stall(rank, (struct stall){link, message->sending});
+        return PROGRESS_STALLED;
+    }
+    message->moved += moved;
+    if (message->moved >= sizeof expected &&
+        (message->header.stamp != expected.stamp || message->header.bytes != expected.bytes)) {
+        diagnose_mismatch(rank->team, message->peer, message->call->index);
+        return PROGRESS_FAILED;
+    }
+    return message->moved == total ? PROGRESS_DONE : PROGRESS_MOVED;
+}

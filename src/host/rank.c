@@ -1,0 +1,70 @@
+#include "host/rank.h"
+#include "base/log.h"
+#include <stdlib.h>
+#include <sys/mman.h>
+
+static ncclResult_t share_memory(struct host_rank *rank)
+{
+    struct team *team = rank->team;
+    size_t sleepers = round_up(sleepers_bytes(team->nlocal), 4 * KIB);
+    size_t board = team->nhosts == 1 ? round_up(board_bytes(team->nlocal), 4 * KIB) : 0;
+    size_t pipes = pipes_bytes(team->nlocal);
+    rank->shared_bytes = sleepers + board + LANES * pipes;
+    TRY(team_map_shared(team, "tutti-data", rank->shared_bytes, &rank->shared));
+
+    char *memory = rank->shared;
+    rank->sleepers = rank->shared;
+    for (int lane = 0; lane < LANES; lane++)
+        rank->pipe_memory[lane] = memory + sleepers + board + lane * pipes;
+    rank->pipes = calloc((size_t)team->nlocal * LANES, sizeof *rank->pipes);
+    if (!rank->pipes)
+        return fail_errno("cannot allocate the links to %d local ranks", team->nlocal);
+    if (!board)
+        return ncclSuccess;
+
+    for (enum call_kind kind = 0; kind <= CALL_BARRIER; kind++)
+        rank->board_kinds |= (unsigned)!planned_is_forced(rank->planned, kind) << kind;
+    return board_open(rank, memory + sleepers);
+}
+
+static ncclResult_t set_up(struct host_rank *rank)
+{
+    struct team *team = rank->team;
+    TRY(reduce_kernels_for(team->settings.simd, &rank->kernels));
+    TRY(planned_open(rank, team, rank->kernels, &rank->planned));
+    if (team->nranks > 1 && !team->settings.shm_disable)
+        TRY(share_memory(rank));
+    log_info(LOG_INIT, "rank %d of %d: host memory, %s reductions; %d ranks on this host via %s%s", team->rank,
+             team->nranks, rank->kernels->name, team->nlocal, team->settings.shm_disable ? "sockets" : "shared memory",
+             team->crowded ? "; more ranks than processors" : "");
+    return ncclSuccess;
+}
+
+ncclResult_t host_open(struct team *team, bool relayed, struct host_rank **opened)
+{
+    struct host_rank *rank = calloc(1, sizeof *rank);
+    if (!rank)
+        return fail_errno("cannot allocate a rank");
+    rank->team = team;
+    rank->relayed = relayed;
+    rank->awaited = -1;
+    ncclResult_t result = set_up(rank);
+    if (result != ncclSuccess) {
+        host_close(rank);
+        return result;
+    }
+    *opened = rank;
+    return ncclSuccess;
+}
+
+void host_close(struct host_rank *rank)
+{
+    if (rank->planned)
+        planned_close(rank->planned);
+    board_close(&rank->board);
+    if (rank->shared)
+        munmap(rank->shared, rank->shared_bytes);
+    free(rank->pipes);
+    free(rank->stalls);
+    free(rank);
+}

@@ -1,0 +1,43 @@
+/* The state of one rank whose buffers are in host memory. */
+#pragma once
+
+#include "host/board.h"
+#include "host/planned.h"
+#include "link/pipe.h"
+
+/* Counts the queued groups that use a rank or a stream. */
+struct turnstile {
+    _Atomic uint64_t submitted, finished;
+};
+
+struct stall {
+    struct link *link;
+    bool sending;
+};
+
+struct host_rank {
+    struct team *team;
+    const struct reduce_kernels *kernels;
+    bool relayed;
+    unsigned board_kinds; /* a bit for each kind of collective that runs on the board; the rest follow their plans */
+    struct board board;
+    struct planned *planned;
+
+    /* NULL if no data may pass through shared memory. */
+    void *shared;
+    size_t shared_bytes;
+    struct sleepers *sleepers;
+    char *pipe_memory[LANES];
+    struct pipe *pipes; /* by local rank, then lane; opened at first use */
+
+    /* What the last look at this rank's work found it waiting for. */
+    int awaited;
+    bool lying_down; /* messages list their stalls only then */
+    struct stall *stalls;
+    size_t nstalls, stall_capacity;
+
+    struct turnstile turnstile;
+};
+
+/* Fails the teams of recorded calls that cannot run, since peers count on them, with this thread's last error. */
+ncclResult_t host_abandon(const struct call *calls, size_t ncalls, ncclResult_t code);

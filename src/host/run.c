@@ -1,0 +1,148 @@
+/* Advances all of a group's calls in one loop. Running them one by one would deadlock on a cycle of sends, and when
+ * one thread drives several ranks. */
+#include "host/task.h"
+#include "host/wait.h"
+#include <stdlib.h>
+#include <string.h>
+
+enum { QUEUES_ON_STACK = 16 };
+
+struct queue {
+    struct call *call, *end;
+    size_t slice, slices;
+    struct call sliced;
+    struct task task;
+};
+
+static void start_slice(struct queue *queue)
+{
+    if (queue->slices > 1)
+        queue->sliced = slice_of(queue->call, queue->slice);
+    task_start(&queue->task, queue->slices > 1 ? &queue->sliced : queue->call);
+}
+
+static void start_call(struct queue *queue)
+{
+    queue->slice = 0;
+    queue->slices = queue->call->host->relayed ? slice_count(queue->call) : 1;
+    start_slice(queue);
+}
+
+static enum progress advance_queue(struct queue *queue)
+{
+    /* First, since a failed rank may have been left in the middle of an earlier call. */
+    if (atomic_load_explicit(&queue->call->host->team->failure, memory_order_relaxed) != ncclSuccess)
+        return PROGRESS_FAILED;
+    enum progress progress = task_advance(&queue->task);
+    if (progress != PROGRESS_DONE)
+        return progress;
+    if (++queue->slice < queue->slices)
+        start_slice(queue);
+    else if (++queue->call < queue->end)
+        start_call(queue);
+    else
+        return PROGRESS_DONE;
+    return PROGRESS_MOVED;
+}
+
+/* When a rank swaps one buffer with a peer, what arrives must not overwrite what has yet to leave. */
+static size_t bytes_yet_to_leave(const struct queue *sends, const struct queue *receives)
+{
+    const struct call *out = sends->call, *in = receives->call;
+    if (out == sends->end || out->kind != CALL_SEND || out->host != in->host || out->peer != in->peer ||
+        out->send != in->recv || sends->slice > receives->slice)
+        return 0;
+    size_t sent = sends->slice < receives->slice ? 0 : sends->task.message.moved;
+    size_t gone = sent - MIN(sent, sizeof(struct message_header)), bytes = receives->task.piece.iov_len;
+    return bytes - MIN(gone, bytes);
+}
+
+static ncclResult_t run_queues(struct queue *queues, size_t nqueues, struct waiter *waiter)
+{
+    ncclResult_t result = ncclSuccess;
+    for (size_t running = nqueues; running;) {
+        bool moved = false;
+        for (struct queue *queue = queues; queue < queues + nqueues; queue++) {
+            if (queue->call == queue->end)
+                continue;
+            if (queue->call->kind == CALL_RECV && queue > queues)
+                queue->task.message.held_back = bytes_yet_to_leave(queue - 1, queue);
+            enum progress progress = advance_queue(queue);
+            moved |= progress != PROGRESS_STALLED;
+            /* Other communicators' calls go on: their peers count on them. */
+            if (progress == PROGRESS_FAILED) {
+                result = result ?: team_check(queue->call->host->team);
+                queue->call = queue->end;
+            }
+            running -= queue->call == queue->end;
+        }
+        if (moved)
+            wait_reset(waiter);
+        else
+            wait_idle(waiter);
+    }
+    return result;
+}
+
+/* The API has checked that a rank's sends to itself pair up with its receives, which follow them here. */
+static struct call *copy_to_self(struct call *sends, struct call *end)
+{
+    struct call *receives = queue_end(sends, end);
+    size_t pairs = receives - sends;
+    for (size_t i = 0; i < pairs; i++)
+        if (sends[i].count && receives[i].recv != sends[i].send)
+            memmove(receives[i].recv, sends[i].send, call_bytes(&receives[i]));
+    return receives + pairs;
+}
+
+static ncclResult_t run_group(struct call *calls, size_t ncalls, struct queue *queues, struct host_rank **ranks)
+{
+    struct waiter waiter = {.ranks = ranks};
+    size_t nqueues = 0;
+    queues_sort(calls, ncalls);
+    for (struct call *call = calls, *end = calls + ncalls; call < end;) {
+        if (call_is_to_self(call)) {
+            call = copy_to_self(call, end);
+            continue;
+        }
+        if (!waiter.nranks || ranks[waiter.nranks - 1] != call->host)
+            ranks[waiter.nranks++] = call->host;
+        struct queue *queue = &queues[nqueues++];
+        queue->call = call;
+        queue->end = call = queue_end(call, end);
+        start_call(queue);
+    }
+    return run_queues(queues, nqueues, &waiter);
+}
+
+ncclResult_t host_abandon(const struct call *calls, size_t ncalls, ncclResult_t code)
+{
+    for (size_t i = 0; i < ncalls; i++)
+        team_fail(calls[i].host->team, code, "%s", error_text());
+    return code;
+}
+
+static ncclResult_t run_large_group(struct call *calls, size_t ncalls)
+{
+    struct queue *queues = malloc(ncalls * (sizeof *queues + sizeof(struct host_rank *)));
+    if (!queues)
+        return host_abandon(calls, ncalls, fail_errno("cannot allocate a group of %zu calls", ncalls));
+    ncclResult_t result = run_group(calls, ncalls, queues, (struct host_rank **)(queues + ncalls));
+    free(queues);
+    return result;
+}
+
+ncclResult_t host_run(struct call *calls, size_t ncalls)
+{
+    struct queue queues[QUEUES_ON_STACK];
+    struct host_rank *ranks[QUEUES_ON_STACK];
+    ncclResult_t result =
+        ncalls <= QUEUES_ON_STACK ? run_group(calls, ncalls, queues, ranks) : run_large_group(calls, ncalls);
+    for (size_t i = 0; i < ncalls; i++) {
+        struct team *team = calls[i].host->team;
+        if ((result == ncclSuccess || team->failure == ncclSuccess) &&
+            calls[i].index > atomic_load_explicit(&team->journal->completed, memory_order_relaxed))
+            journal_complete(team->journal, calls[i].index);
+    }
+    return result;
+}

@@ -1,0 +1,127 @@
+#include "host/task.h"
+#include <stdlib.h>
+#include <string.h>
+
+static bool on_board(const struct call *call)
+{
+    return call->host->board_kinds >> call->kind & 1;
+}
+
+static bool needs_peers(const struct call *call)
+{
+    return !call_is_empty(call) && call->host->team->nranks > 1;
+}
+
+void task_start(struct task *task, const struct call *call)
+{
+    task->call = call;
+    if (kind_is_transfer(call->kind)) {
+        bool sending = call->kind == CALL_SEND;
+        task->piece = (struct iovec){sending ? (void *)call->send : call->recv, call_bytes(call)};
+        task->message = (struct message){.call = call,
+                                         .peer = call->peer,
+                                         .lane = LANE_TRANSFER,
+                                         .sending = sending,
+                                         .pieces = &task->piece,
+                                         .npieces = 1};
+    } else if (needs_peers(call)) {
+        if (on_board(call))
+            board_start(call->host, call);
+        else
+            planned_start(call->host->planned, call);
+    }
+}
+
+static void run_alone(const struct call *call)
+{
+    const struct premultiplier *factor = &call->premultiplier;
+    if (factor->present)
+        call->host->kernels->scale(call->type, call->send, factor->address ?: &factor->bits, call->recv, call->count);
+    else if (call->recv != call->send)
+        memmove(call->recv, call->send, call_bytes(call));
+}
+
+enum progress task_advance(struct task *task)
+{
+    const struct call *call = task->call;
+    struct host_rank *rank = call->host;
+    if (kind_is_transfer(call->kind))
+        return message_advance(rank, &task->message);
+
+    if (needs_peers(call)) {
+        enum progress progress = on_board(call) ? board_advance(rank) : planned_advance(rank->planned);
+        if (progress != PROGRESS_DONE)
+            return progress;
+    } else if (call->count) {
+        run_alone(call);
+    }
+    if (call->bias && call->count)
+        rank->kernels->reduce((struct reduction){call->type, OP_SUM, 1}, (const void *[]){call->recv, call->bias}, 2,
+                              call->recv, NULL, call->count, false);
+    return PROGRESS_DONE;
+}
+
+static int64_t queue_key(const struct call *call)
+{
+    return kind_is_transfer(call->kind) ? 2 * (int64_t)call->peer + (call->kind == CALL_RECV) : -1;
+}
+
+static int compare_calls(const void *left, const void *right)
+{
+    const struct call *a = left, *b = right;
+    if (a->host != b->host)
+        return (uintptr_t)a->host < (uintptr_t)b->host ? -1 : 1;
+    if (queue_key(a) != queue_key(b))
+        return queue_key(a) < queue_key(b) ? -1 : 1;
+    return (a->index > b->index) - (a->index < b->index);
+}
+
+void queues_sort(struct call *calls, size_t ncalls)
+{
+    for (size_t i = 1; i < ncalls; i++) {
+        if (compare_calls(&calls[i - 1], &calls[i]) > 0) {
+            qsort(calls, ncalls, sizeof *calls, compare_calls);
+            return;
+        }
+    }
+}
+
+struct call *queue_end(struct call *first, struct call *end)
+{
+    struct call *call = first;
+    while (call < end && call->host == first->host && queue_key(call) == queue_key(first))
+        call++;
+    return call;
+}
+
+size_t slice_capacity(bool transfer, int nranks)
+{
+    /* Each peer has staging of its own for transfers; a collective's must hold a cache line for each rank. */
+    if (transfer)
+        return MAX(MIN(2 * MIB, 8 * MIB / nranks / KIB * KIB), 4 * KIB);
+    return MAX(4 * MIB, (size_t)nranks * CACHE_LINE);
+}
+
+static size_t slice_elements(const struct call *call)
+{
+    int nranks = call->host->team->nranks;
+    size_t blocks = kind_sends_blocks(call->kind) || kind_receives_blocks(call->kind) ? nranks : 1;
+    size_t bytes = slice_capacity(kind_is_transfer(call->kind), nranks) / blocks / CACHE_LINE * CACHE_LINE;
+    return bytes / element_bytes(call->type);
+}
+
+size_t slice_count(const struct call *call)
+{
+    return MAX(divide_up(call->count, slice_elements(call)), 1);
+}
+
+struct call slice_of(const struct call *call, size_t index)
+{
+    size_t first = index * slice_elements(call), offset = first * element_bytes(call->type);
+    struct call slice = *call;
+    slice.count = MIN(slice_elements(call), call->count - first);
+    slice.send = call->send ? (const char *)call->send + offset : NULL;
+    slice.recv = call->recv ? (char *)call->recv + offset : NULL;
+    slice.bias = call->bias ? (const char *)call->bias + offset : NULL;
+    return slice;
+}

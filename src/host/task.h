@@ -1,0 +1,31 @@
+/* One call in progress on host memory, and the queues in which a group's calls wait their turn. */
+#pragma once
+
+#include "host/rank.h"
+
+struct task {
+    const struct call *call;
+    struct message message; /* of a send or receive */
+    struct iovec piece;
+};
+
+/* The call stays in place until the task is done, and is not between a rank and itself. */
+void task_start(struct task *task, const struct call *call);
+enum progress task_advance(struct task *task);
+
+/* Orders a group's calls into queues that advance independently: for each rank its collectives, and then for each
+ * peer its sends and its receives. */
+void queues_sort(struct call *calls, size_t ncalls);
+/* The end of the queue that starts at `first`. */
+struct call *queue_end(struct call *first, struct call *end);
+
+static inline bool call_is_to_self(const struct call *call)
+{
+    return kind_is_transfer(call->kind) && call->peer == call->host->team->rank;
+}
+
+/* Where any rank's buffers are on a GPU, all ranks cut each call into the same slices, which fit that rank's pinned
+ * staging. This is the most bytes of one buffer that a slice covers. */
+size_t slice_capacity(bool transfer, int nranks);
+size_t slice_count(const struct call *call);
+struct call slice_of(const struct call *call, size_t index);
