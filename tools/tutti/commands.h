@@ -1,0 +1,4 @@
+/* The subcommands. Each lives in the file of its name, and gets that name as argv[0]. */
+#pragma once
+
+int run_command(int argc, char **argv);
