@@ -5,6 +5,7 @@
 #pragma once
 
 #include "gpu/gpu.h"
+#include "kernels/images.h"
 
 /* Devices. These need no current GPU. */
 
@@ -47,6 +48,9 @@ struct gpu_kernel {
  * the whole GPU, so it comes before any wait is queued. Modules stay loaded. */
 ncclResult_t runtime_kernel(const struct gpu_device *gpu, const char *module, const char *name,
                             struct gpu_kernel *kernel);
+/* The same from another table that tutti_embed_kernels made. */
+ncclResult_t runtime_kernel_in(const struct gpu_device *gpu, const struct kernel_image *images, const char *module,
+                               const char *name, struct gpu_kernel *kernel);
 /* The same for a PTX text or an AMD code object of the caller's, which is told from others by its address. */
 ncclResult_t runtime_kernel_from(const struct gpu_device *gpu, const void *image, const char *name,
                                  struct gpu_kernel *kernel);
@@ -74,7 +78,7 @@ struct pointer_info {
     void *base;           /* the allocation that holds it, or for virtual memory the reserved range */
     size_t bytes;
     uint64_t id;     /* never reused in this process, even if the address is */
-    bool exportable; /* runtime_ipc_export takes `base` */
+    bool exportable; /* runtime_ipc_export takes `base`; on AMD it may still refuse */
 };
 
 struct ipc_handle {
@@ -110,7 +114,8 @@ ncclResult_t runtime_virtual_granularity(const struct gpu_device *gpu, size_t *b
 ncclResult_t runtime_virtual_reserve(const struct gpu_device *gpu, size_t bytes, size_t alignment, void **address);
 void runtime_virtual_unreserve(const struct gpu_device *gpu, void *address, size_t bytes);
 ncclResult_t runtime_virtual_create(const struct gpu_device *gpu, size_t bytes, physical_handle *handle);
-/* A new handle to the piece that is mapped at `address`, and the bounds of that mapping. */
+/* A new handle to the piece that is mapped at `address`, and the bounds of that mapping. Some versions of HIP
+ * crash if the address is of any other kind of memory. */
 ncclResult_t runtime_virtual_retain(const struct gpu_device *gpu, void *address, physical_handle *handle, void **base,
                                     size_t *bytes);
 void runtime_virtual_release(const struct gpu_device *gpu, physical_handle handle);
