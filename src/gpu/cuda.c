@@ -62,7 +62,7 @@ static int describe(struct gpu_properties *properties, int ordinal)
     TRY_STATUS(INVOKE(cuda.attribute, &virtual_memory, VIRTUAL_MEMORY, ordinal));
     TRY_STATUS(INVOKE(cuda.attribute, &descriptors, DESCRIPTORS, ordinal));
     snprintf(properties->architecture, sizeof properties->architecture, "sm_%d%d", major, minor);
-    properties->virtual_memory = virtual_memory && descriptors;
+    properties->virtual_memory = properties->virtual_flags = virtual_memory && descriptors;
     properties->stream_values = properties->captures_stream_values = cuda.batch.call != NULL;
     return 0;
 }
@@ -112,17 +112,20 @@ static int copy_2d(void *to, size_t to_pitch, const void *from, size_t from_pitc
 
 static int stream_values(void *stream, const struct stream_value *values, size_t count)
 {
-    enum { WAIT_32 = 1, WRITE_32 = 2, EQUAL = 1, LARGEST_BATCH = 255 };
+    enum { WAIT_32 = 1, WRITE_32 = 2, WAIT_64 = 4, WRITE_64 = 5, EQUAL = 1, NO_BARRIER = 1, LARGEST_BATCH = 255 };
     struct memory_operation batch[LARGEST_BATCH];
     for (size_t done = 0; done < count; done += LARGEST_BATCH) {
         unsigned size = MIN(count - done, LARGEST_BATCH);
         for (unsigned i = 0; i < size; i++) {
             const struct stream_value *value = &values[done + i];
+            bool writes = value->action == VALUE_WRITE;
             batch[i] = (struct memory_operation){
-                .operation = value->action == VALUE_WRITE ? WRITE_32 : WAIT_32,
+                .operation = value->wide ? (writes ? WRITE_64 : WAIT_64) : (writes ? WRITE_32 : WAIT_32),
                 .address = value->device_address,
-                .value = value->value,
-                .flags = value->action == VALUE_WAIT_EQUAL ? EQUAL : 0,
+                .value = value->wide ? value->value : (uint32_t)value->value,
+                .flags = value->action == VALUE_WAIT_EQUAL ? EQUAL
+                         : writes && value->unordered      ? NO_BARRIER
+                                                           : 0,
             };
         }
         TRY_STATUS(INVOKE(cuda.batch, stream, size, batch, 0));
@@ -180,6 +183,7 @@ struct driver cuda_driver = {
             .virtual_reserve = {"cuMemAddressReserve"},
             .virtual_unreserve = {"cuMemAddressFree"},
             .virtual_create = {"cuMemCreate"},
+            .virtual_create_flags = {"cuMemCreate"},
             .virtual_retain = {"cuMemRetainAllocationHandle"},
             .virtual_release = {"cuMemRelease"},
             .virtual_export = {"cuMemExportToShareableHandle"},

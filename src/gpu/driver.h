@@ -80,6 +80,8 @@ struct driver_entries {
     ENTRY(virtual_unreserve, void *address, size_t bytes);
     ENTRY(virtual_create, physical_handle *handle, size_t bytes, const struct virtual_properties *properties,
           uint64_t flags);
+    ENTRY(virtual_create_flags, physical_handle *handle, size_t bytes, const struct virtual_properties *properties,
+          uint64_t flags);
     ENTRY(virtual_retain, physical_handle *handle, void *address);
     ENTRY(virtual_release, physical_handle handle);
     ENTRY(virtual_export, int *descriptor, physical_handle handle, int type, uint64_t flags);

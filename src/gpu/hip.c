@@ -42,8 +42,10 @@ static struct {
     ENTRY(copy_2d, void *to, size_t to_pitch, const void *from, size_t from_pitch, size_t row_bytes, size_t rows,
           int direction, void *stream);
     ENTRY(virtual_import, physical_handle *handle, void *descriptor, int type);
-    ENTRY(wait_value, void *stream, void *address, uint32_t value, unsigned flags, uint32_t mask);
-    ENTRY(write_value, void *stream, void *address, uint32_t value, unsigned flags);
+    ENTRY(wait_64, void *stream, void *address, uint64_t value, unsigned flags, uint64_t mask);
+    ENTRY(write_64, void *stream, void *address, uint64_t value, unsigned flags);
+    ENTRY(wait_32, void *stream, void *address, uint32_t value, unsigned flags, uint32_t mask);
+    ENTRY(write_32, void *stream, void *address, uint32_t value, unsigned flags);
     ENTRY(event_record, void *event, void *stream);
     ENTRY(event_wait, void *stream, void *event, unsigned flags);
     ENTRY(add_record_node, void **node, void *graph, void **after, size_t count, void *event);
@@ -64,8 +66,10 @@ static struct {
     .copy = {"hipMemcpyAsync"},
     .copy_2d = {"hipMemcpy2DAsync"},
     .virtual_import = {"hipMemImportFromShareableHandle"},
-    .wait_value = {"hipStreamWaitValue32"},
-    .write_value = {"hipStreamWriteValue32"},
+    .wait_64 = {"hipStreamWaitValue64"},
+    .write_64 = {"hipStreamWriteValue64"},
+    .wait_32 = {"hipStreamWaitValue32"},
+    .write_32 = {"hipStreamWriteValue32"},
     .event_record = {"hipEventRecord"},
     .event_wait = {"hipStreamWaitEvent"},
     .add_record_node = {"hipGraphAddEventRecordNode"},
@@ -110,6 +114,7 @@ static int describe(struct gpu_properties *properties, int ordinal)
     const char *name = all.architecture;
     snprintf(properties->architecture, sizeof properties->architecture, "%.*s", (int)strcspn(name, ":"), name);
     properties->virtual_memory = virtual_memory;
+    properties->virtual_flags = virtual_memory && version >= VERSION(7, 1);
     properties->stream_values = stream_values;
     properties->captures_stream_values = false;
     return 0;
@@ -194,6 +199,15 @@ static int copy_2d(void *to, size_t to_pitch, const void *from, size_t from_pitc
     return INVOKE(hip.copy_2d, to, to_pitch, from, from_pitch, row_bytes, rows, ANY_DIRECTION, stream);
 }
 
+static int virtual_create_flags(physical_handle *handle, size_t bytes, const struct virtual_properties *properties,
+                                uint64_t flags)
+{
+    enum { TYPE_UNCACHED = 0x40000000 };
+    struct virtual_properties uncached = *properties;
+    uncached.type = TYPE_UNCACHED;
+    return INVOKE(hip_driver.entries.virtual_create, handle, bytes, &uncached, flags);
+}
+
 /* Before 7.1, the argument points to the descriptor. */
 static int virtual_import(physical_handle *handle, void *descriptor, int type)
 {
@@ -201,21 +215,27 @@ static int virtual_import(physical_handle *handle, void *descriptor, int type)
     return INVOKE(hip.virtual_import, handle, version >= VERSION(7, 1) ? descriptor : &number, type);
 }
 
+static int stream_value(void *stream, const struct stream_value *value)
+{
+    enum { AT_LEAST, EQUAL };
+    void *address = value->device_address;
+    if (value->action == VALUE_WRITE)
+        return value->wide ? INVOKE(hip.write_64, stream, address, value->value, 0)
+                           : INVOKE(hip.write_32, stream, address, value->value, 0);
+    unsigned test = value->action == VALUE_WAIT_EQUAL ? EQUAL : AT_LEAST;
+    return value->wide ? INVOKE(hip.wait_64, stream, address, value->value, test, UINT64_MAX)
+                       : INVOKE(hip.wait_32, stream, address, value->value, test, UINT32_MAX);
+}
+
 /* HIP would run these at once on a capturing stream, and leave them out of the graph. */
 static int stream_values(void *stream, const struct stream_value *values, size_t count)
 {
-    enum { AT_LEAST, EQUAL };
     int capturing = 0;
     TRY_STATUS(INVOKE(hip_driver.entries.capture_info, stream, &capturing, NULL, NULL, NULL, NULL));
     if (capturing)
         return STATUS_NOT_SUPPORTED;
-    for (const struct stream_value *value = values; value < values + count; value++) {
-        if (value->action == VALUE_WRITE)
-            TRY_STATUS(INVOKE(hip.write_value, stream, value->device_address, value->value, 0));
-        else
-            TRY_STATUS(INVOKE(hip.wait_value, stream, value->device_address, value->value,
-                              value->action == VALUE_WAIT_EQUAL ? EQUAL : AT_LEAST, UINT32_MAX));
-    }
+    for (size_t i = 0; i < count; i++)
+        TRY_STATUS(stream_value(stream, &values[i]));
     return 0;
 }
 
@@ -291,6 +311,7 @@ struct driver hip_driver = {
             .virtual_reserve = {"hipMemAddressReserve"},
             .virtual_unreserve = {"hipMemAddressFree"},
             .virtual_create = {"hipMemCreate"},
+            .virtual_create_flags = {"hipMemCreate", virtual_create_flags},
             .virtual_retain = {"hipMemRetainAllocationHandle"},
             .virtual_release = {"hipMemRelease"},
             .virtual_export = {"hipMemExportToShareableHandle"},
@@ -303,7 +324,7 @@ struct driver hip_driver = {
             .stream_destroy = {"hipStreamDestroy"},
             .stream_synchronize = {"hipStreamSynchronize"},
             .stream_query = {"hipStreamQuery"},
-            .stream_values = {"hipStreamWaitValue32", stream_values},
+            .stream_values = {"hipStreamWaitValue", stream_values},
             .stream_call = {"hipLaunchHostFunc"},
             .event_create = {"hipEventCreateWithFlags"},
             .event_destroy = {"hipEventDestroy"},

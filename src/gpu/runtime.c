@@ -203,6 +203,12 @@ ncclResult_t runtime_virtual_create(const struct gpu_device *gpu, size_t bytes, 
     return CALL(gpu, virtual_create, handle, bytes, &properties, 0);
 }
 
+ncclResult_t runtime_virtual_create_flags(const struct gpu_device *gpu, size_t bytes, physical_handle *handle)
+{
+    struct virtual_properties properties = exportable(gpu);
+    return CALL(gpu, virtual_create_flags, handle, bytes, &properties, 0);
+}
+
 ncclResult_t runtime_virtual_retain(const struct gpu_device *gpu, void *address, physical_handle *handle, void **base,
                                     size_t *bytes)
 {

@@ -18,6 +18,7 @@ struct gpu_properties {
     int wave_lanes;
     size_t memory_bytes;
     bool virtual_memory;         /* the runtime_virtual_* calls work, with descriptors */
+    bool virtual_flags;          /* so does runtime_virtual_create_flags; on AMD, from HIP 7.1 */
     bool stream_values;          /* runtime_stream_values works */
     bool captures_stream_values; /* it also works during graph capture */
 };
@@ -114,6 +115,8 @@ ncclResult_t runtime_virtual_granularity(const struct gpu_device *gpu, size_t *b
 ncclResult_t runtime_virtual_reserve(const struct gpu_device *gpu, size_t bytes, size_t alignment, void **address);
 void runtime_virtual_unreserve(const struct gpu_device *gpu, void *address, size_t bytes);
 ncclResult_t runtime_virtual_create(const struct gpu_device *gpu, size_t bytes, physical_handle *handle);
+/* The same for memory that is used as MEMORY_FLAGS is. */
+ncclResult_t runtime_virtual_create_flags(const struct gpu_device *gpu, size_t bytes, physical_handle *handle);
 /* A new handle to the piece that is mapped at `address`, and the bounds of that mapping. Some versions of HIP
  * crash if the address is of any other kind of memory. */
 ncclResult_t runtime_virtual_retain(const struct gpu_device *gpu, void *address, physical_handle *handle, void **base,
@@ -131,8 +134,10 @@ void runtime_virtual_unmap(const struct gpu_device *gpu, void *address, size_t b
 
 struct stream_value {
     enum { VALUE_WAIT_EQUAL, VALUE_WAIT_AT_LEAST, VALUE_WRITE } action; /* AT_LEAST is cyclic on NVIDIA only */
-    uint32_t value;
-    uint32_t *device_address;
+    uint64_t value;
+    void *device_address;
+    bool wide;      /* the word has 64 bits, not 32 */
+    bool unordered; /* a write that need not follow what the stream wrote before */
 };
 
 /* The stream does not synchronise with the NULL stream. */
@@ -144,7 +149,7 @@ void runtime_stream_destroy(const struct gpu_device *gpu, void *stream);
 ncclResult_t runtime_stream_synchronize(const struct gpu_device *gpu, void *stream);
 /* ncclInProgress while work remains, as for runtime_event_query. */
 ncclResult_t runtime_stream_query(const struct gpu_device *gpu, void *stream);
-/* Any number, done in order. A write follows all that the stream wrote before it. */
+/* Any number, done in order. */
 ncclResult_t runtime_stream_values(const struct gpu_device *gpu, void *stream, const struct stream_value *values,
                                    size_t count);
 /* `function` makes no GPU call. */
