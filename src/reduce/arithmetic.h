@@ -121,6 +121,12 @@ INLINED struct fold fold_apply(enum shape shape, struct reduction how, struct fo
     return fold;
 }
 
+/* divisor / 2^headroom */
+INLINED double float_divisor(struct reduction how)
+{
+    return how.divisor * ((lanes_f64)(lanes_u64){(1023ULL - how.headroom) << 52})[0];
+}
+
 INLINED struct fold fold_divide(enum shape shape, struct reduction how, struct fold fold)
 {
     if (shape <= SHAPE_INT64) {
@@ -129,9 +135,9 @@ INLINED struct fold fold_divide(enum shape shape, struct reduction how, struct f
             packed[i] = integers_divide(how.type, packed[i], how.divisor);
         fold.part[0] = (lanes)packed;
     } else if (shape == SHAPE_FLOAT64) {
-        fold.part[0] = (lanes)((lanes_f64)fold.part[0] / (double)how.divisor);
+        fold.part[0] = (lanes)((lanes_f64)fold.part[0] / float_divisor(how));
     } else {
-        float divisor = (float)how.divisor;
+        float divisor = (float)float_divisor(how);
         fold.part[0] = (lanes)((lanes_f32)fold.part[0] / divisor);
         if (shape > SHAPE_FLOAT32)
             fold.part[1] = (lanes)((lanes_f32)fold.part[1] / divisor);
@@ -152,9 +158,9 @@ INLINED lanes fold_narrow(enum shape shape, enum element type, struct fold fold)
     case SHAPE_FLOAT32:
         return float32_canonical(fold.part[0]);
     case SHAPE_FLOAT16:
-        return float16_narrow(fold.part[0], fold.part[1]);
+        return halves_canonical(float16_narrow(fold.part[0], fold.part[1]), 0x7c00);
     case SHAPE_BFLOAT16:
-        return bfloat16_narrow(fold.part[0], fold.part[1]);
+        return halves_canonical(bfloat16_narrow(fold.part[0], fold.part[1]), 0x7f80);
     case SHAPE_FLOAT8:
         return float8_narrow(type, fold);
     default:

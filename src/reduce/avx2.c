@@ -12,10 +12,8 @@ INLINED struct fold float16_widen(lanes packed)
 
 INLINED lanes float16_narrow(lanes first, lanes second)
 {
-    __m256i packed = _mm256_set_m128i(_mm256_cvtps_ph((__m256)second, _MM_FROUND_TO_NEAREST_INT),
-                                      _mm256_cvtps_ph((__m256)first, _MM_FROUND_TO_NEAREST_INT));
-    __m256i nan = _mm256_set1_epi16(0x7fff);
-    return (lanes)_mm256_blendv_epi8(packed, nan, _mm256_cmpgt_epi16(packed & nan, _mm256_set1_epi16(0x7c00)));
+    return (lanes)_mm256_set_m128i(_mm256_cvtps_ph((__m256)second, _MM_FROUND_TO_NEAREST_INT),
+                                   _mm256_cvtps_ph((__m256)first, _MM_FROUND_TO_NEAREST_INT));
 }
 
 INLINED void store_uncached(void *to, lanes value)

@@ -13,9 +13,7 @@ INLINED struct fold float16_widen(lanes packed)
 INLINED lanes float16_narrow(lanes first, lanes second)
 {
     __m512i low = _mm512_castsi256_si512(_mm512_cvtps_ph((__m512)first, _MM_FROUND_TO_NEAREST_INT));
-    __m512i packed = _mm512_inserti64x4(low, _mm512_cvtps_ph((__m512)second, _MM_FROUND_TO_NEAREST_INT), 1);
-    __m512i nan = _mm512_set1_epi16(0x7fff);
-    return (lanes)_mm512_mask_mov_epi16(packed, _mm512_cmpgt_epi16_mask(packed & nan, _mm512_set1_epi16(0x7c00)), nan);
+    return (lanes)_mm512_inserti64x4(low, _mm512_cvtps_ph((__m512)second, _MM_FROUND_TO_NEAREST_INT), 1);
 }
 
 INLINED void store_uncached(void *to, lanes value)

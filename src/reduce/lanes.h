@@ -9,6 +9,7 @@
 
 typedef uint32_t lanes __attribute__((vector_size(LANES_BYTES)));
 typedef int32_t lanes_i32 __attribute__((vector_size(LANES_BYTES)));
+typedef int16_t lanes_i16 __attribute__((vector_size(LANES_BYTES)));
 typedef int8_t lanes_i8 __attribute__((vector_size(LANES_BYTES)));
 typedef uint8_t lanes_u8 __attribute__((vector_size(LANES_BYTES)));
 typedef int64_t lanes_i64 __attribute__((vector_size(LANES_BYTES)));
@@ -28,4 +29,4 @@ INLINED lanes lanes_of(uint32_t value)
 }
 
 /* `mask` is the result of comparing vectors, and the three have lanes of one width. */
-#define CHOOSE(mask, yes, no) ((lanes)(((mask) & (__typeof__(mask))(yes)) | (~(mask) & (__typeof__(mask))(no))))
+#define CHOOSE(mask, yes, no) ((lanes)(no) ^ ((lanes)(mask) & ((lanes)(yes) ^ (lanes)(no))))

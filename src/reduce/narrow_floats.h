@@ -49,6 +49,12 @@ INLINED lanes float32_canonical(lanes value)
     return CHOOSE(float32_is_nan(value), lanes_of(FLOAT32_MAGNITUDE), value);
 }
 
+/* For both 16-bit types, whose conversions may give any NaN. */
+INLINED lanes halves_canonical(lanes packed, int16_t infinity)
+{
+    return CHOOSE((lanes_i16)(packed & 0x7fff7fff) > infinity, lanes_of(0x7fff7fff), packed);
+}
+
 /* Widens the element in the low bits of each lane. */
 INLINED lanes float_decode(struct float_format format, lanes word)
 {
@@ -112,10 +118,11 @@ INLINED struct fold bfloat16_widen(lanes packed)
 }
 
 #ifndef NATIVE_BFLOAT16
-/* Leaves the result in the top half of each lane. */
+/* Leaves the result in the top half of each lane. A NaN that a CPU makes from bfloat16 operands has a lower half of
+ * zero, so it stays a NaN. */
 INLINED lanes bfloat16_round(lanes value)
 {
-    return CHOOSE(float32_is_nan(value), lanes_of(FLOAT32_MAGNITUDE), value + 0x7fff + (value >> 16 & 1));
+    return value + 0x7fff + (value >> 16 & 1);
 }
 
 INLINED lanes bfloat16_narrow(lanes first, lanes second)

@@ -12,9 +12,7 @@ INLINED struct fold float16_widen(lanes packed)
 
 INLINED lanes float16_narrow(lanes first, lanes second)
 {
-    uint16x8_t packed = (uint16x8_t)vcvt_high_f16_f32(vcvt_f16_f32((float32x4_t)first), (float32x4_t)second);
-    uint16x8_t nan = vdupq_n_u16(0x7fff);
-    return (lanes)vbslq_u16(vcgtq_u16(packed & nan, vdupq_n_u16(0x7c00)), nan, packed);
+    return (lanes)vcvt_high_f16_f32(vcvt_f16_f32((float32x4_t)first), (float32x4_t)second);
 }
 
 INLINED void store_uncached(void *to, lanes value)

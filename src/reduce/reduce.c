@@ -49,7 +49,7 @@ static float round_to_odd(double value)
     float nearest = (float)value;
     uint32_t bits;
     memcpy(&bits, &nearest, sizeof bits);
-    if (nearest == value || bits % 2)
+    if (nearest == value || isnan(value) || bits % 2)
         return nearest;
     return nextafterf(nearest, value > nearest ? INFINITY : -INFINITY);
 }
@@ -58,6 +58,8 @@ uint64_t element_from_double(enum element type, double value)
 {
     if (element_is_integer(type))
         return integer_from_double(type, value);
+    if (isnan(value))
+        value = NAN; /* with no payload */
     if (type != ELEMENT_FLOAT64)
         return element_from_float(type, type == ELEMENT_FLOAT32 ? (float)value : round_to_odd(value));
     uint64_t bits;
