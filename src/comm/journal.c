@@ -29,12 +29,17 @@ static uint64_t count_one(_Atomic uint64_t *counter)
     return value;
 }
 
+static uint64_t entry_op(const struct call *call)
+{
+    return call->premultiplier.present ? JOURNAL_PREMULSUM : call->op;
+}
+
 /* Ranks may copy the same bytes as different types. */
 static uint64_t collective_stamp(uint64_t previous, const struct call *call)
 {
     uint64_t shape = (uint64_t)(uint32_t)call->peer << 32 | (call->kind + 1) << 16;
     if (kind_reduces(call->kind))
-        shape |= call->type << 8 | call->op;
+        shape |= call->type << 8 | entry_op(call);
     return hash_mix(hash_mix(previous, shape), call_bytes(call));
 }
 
@@ -42,7 +47,7 @@ static uint64_t collective_stamp(uint64_t previous, const struct call *call)
 static uint64_t last_word(const struct call *call, bool starts_group)
 {
     _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the fields are laid out from the low byte up");
-    return (uint32_t)call->peer | (uint64_t)call->kind << 32 | (uint64_t)call->type << 40 | (uint64_t)call->op << 48 |
+    return (uint32_t)call->peer | (uint64_t)call->kind << 32 | (uint64_t)call->type << 40 | entry_op(call) << 48 |
            (uint64_t)starts_group << 56;
 }
 

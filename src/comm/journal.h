@@ -6,7 +6,7 @@
 #include "base/util.h"
 #include <stdatomic.h>
 
-enum { JOURNAL_VERSION = 1, JOURNAL_ENTRIES = 1024 };
+enum { JOURNAL_VERSION = 1, JOURNAL_ENTRIES = 1024, JOURNAL_PREMULSUM = OPS };
 enum { WAITING_FOR_NOBODY = -1, WAITING_FOR_SOMEONE = -2 };
 enum standing { STANDING_MEMBER, STANDING_FAILED, STANDING_LEFT };
 

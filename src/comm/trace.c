@@ -72,19 +72,6 @@ static void put_escaped(struct trace_file *file, const char *text)
     }
 }
 
-static void expand_path(const char *pattern, const char *hostname, char path[PATH_MAX])
-{
-    size_t length = 0;
-    for (const char *at = pattern; *at && length < PATH_MAX - 1; at++) {
-        if (at[0] == '%' && (at[1] == 'h' || at[1] == 'p'))
-            length += *++at == 'h' ? snprintf(path + length, PATH_MAX - length, "%s", hostname)
-                                   : snprintf(path + length, PATH_MAX - length, "%d", getpid());
-        else
-            path[length++] = *at;
-    }
-    path[MIN(length, PATH_MAX - 1)] = 0;
-}
-
 /* The record lock belongs to the process, and keeps a second one from writing over the first one's events. */
 static ncclResult_t claim(const char *path, int fd)
 {
@@ -124,7 +111,8 @@ ncclResult_t trace_open(struct team *team)
     if (!team->settings.trace_file[0])
         return ncclSuccess;
     char path[PATH_MAX];
-    expand_path(team->settings.trace_file, team->members[team->rank].hostname, path);
+    if (!path_expand(team->settings.trace_file, path, sizeof path))
+        return fail(ncclInvalidArgument, "TUTTI_TRACE_FILE gives a path that is too long");
     struct trace *trace = calloc(1, sizeof *trace);
     if (!trace)
         return fail_errno("cannot allocate a trace");
