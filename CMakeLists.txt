@@ -18,7 +18,7 @@ set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
-add_compile_definitions(_GNU_SOURCE TUTTI_VERSION="${PROJECT_VERSION}")
+add_compile_definitions(_GNU_SOURCE TUTTI_NO_GPU_HEADERS TUTTI_VERSION="${PROJECT_VERSION}")
 # Contraction into fused multiply-adds would make a reduction's bits depend on the processor.
 add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers -ffp-contract=off
     $<$<BOOL:${TUTTI_WERROR}>:-Werror>)

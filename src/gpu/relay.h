@@ -17,5 +17,6 @@ void relay_close(struct relay *relay);
 struct host_rank *relay_host(const struct relay *relay);
 
 /* Enqueues calls of one or more ranks of the current GPU, among them `relay`'s. The stream must already follow all
- * earlier calls of those ranks. `graph` is what it captures into, or NULL. The relay completes the journal. */
-ncclResult_t relay_submit(struct relay *relay, const struct call *calls, size_t ncalls, void *stream, void *graph);
+ * earlier calls of those ranks. `graph` is what it captures into, or NULL. It may reorder the array.
+ * The relay completes the journal. */
+ncclResult_t relay_submit(struct relay *relay, struct call *calls, size_t ncalls, void *stream, void *graph);

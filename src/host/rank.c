@@ -47,7 +47,6 @@ ncclResult_t host_open(struct team *team, bool relayed, struct host_rank **opene
         return fail_errno("cannot allocate a rank");
     rank->team = team;
     rank->relayed = relayed;
-    rank->awaited = -1;
     ncclResult_t result = set_up(rank);
     if (result != ncclSuccess) {
         host_close(rank);

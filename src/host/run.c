@@ -48,9 +48,8 @@ static enum progress advance_queue(struct queue *queue)
 /* When a rank swaps one buffer with a peer, what arrives must not overwrite what has yet to leave. */
 static size_t bytes_yet_to_leave(const struct queue *sends, const struct queue *receives)
 {
-    const struct call *out = sends->call, *in = receives->call;
-    if (out == sends->end || out->kind != CALL_SEND || out->host != in->host || out->peer != in->peer ||
-        out->send != in->recv || sends->slice > receives->slice)
+    if (sends->call == sends->end || !calls_swap_in_place(sends->call, receives->call) ||
+ sends->slice > receives->slice)
         return 0;
     size_t sent = sends->slice < receives->slice ? 0 : sends->task.message.moved;
     size_t gone = sent - MIN(sent, sizeof(struct message_header)), bytes = receives->task.piece.iov_len;
@@ -138,11 +137,6 @@ ncclResult_t host_run(struct call *calls, size_t ncalls)
     struct host_rank *ranks[QUEUES_ON_STACK];
     ncclResult_t result =
         ncalls <= QUEUES_ON_STACK ? run_group(calls, ncalls, queues, ranks) : run_large_group(calls, ncalls);
-    for (size_t i = 0; i < ncalls; i++) {
-        struct team *team = calls[i].host->team;
-        if ((result == ncclSuccess || team->failure == ncclSuccess) &&
-            calls[i].index > atomic_load_explicit(&team->journal->completed, memory_order_relaxed))
-            journal_complete(team->journal, calls[i].index);
-    }
+    calls_complete(calls, ncalls);
     return result;
 }

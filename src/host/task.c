@@ -94,11 +94,21 @@ struct call *queue_end(struct call *first, struct call *end)
     return call;
 }
 
+void calls_complete(const struct call *calls, size_t ncalls)
+{
+    for (const struct call *call = calls; call < calls + ncalls; call++) {
+        struct team *team = call->host->team;
+        if (atomic_load_explicit(&team->failure, memory_order_relaxed) == ncclSuccess &&
+            call->index > atomic_load_explicit(&team->journal->completed, memory_order_relaxed))
+            journal_complete(team->journal, call->index);
+    }
+}
+
 size_t slice_capacity(bool transfer, int nranks)
 {
     /* Each peer has staging of its own for transfers; a collective's must hold a cache line for each rank. */
     if (transfer)
-        return MAX(MIN(2 * MIB, 8 * MIB / nranks / KIB * KIB), 4 * KIB);
+        return MAX(MIN(MIB, 4 * MIB / nranks / KIB * KIB), 4 * KIB);
     return MAX(4 * MIB, (size_t)nranks * CACHE_LINE);
 }
 

@@ -24,6 +24,15 @@ static inline bool call_is_to_self(const struct call *call)
     return kind_is_transfer(call->kind) && call->peer == call->host->team->rank;
 }
 
+/* Whether a send and a receive exchange one buffer with one peer. */
+static inline bool calls_swap_in_place(const struct call *send, const struct call *recv)
+{
+    return send->kind == CALL_SEND && send->host == recv->host && send->peer == recv->peer && send->send == recv->recv;
+}
+
+/* Marks the calls as ended in the journals of their ranks, unless those have failed. */
+void calls_complete(const struct call *calls, size_t ncalls);
+
 /* Where any rank's buffers are on a GPU, all ranks cut each call into the same slices, which fit that rank's pinned
  * staging. This is the most bytes of one buffer that a slice covers. */
 size_t slice_capacity(bool transfer, int nranks);

@@ -38,22 +38,30 @@ static void lie_down(struct waiter *waiter)
             sleepers_enter(rank->sleepers, rank->team->local_rank, &rank->team->bell);
         rank->lying_down = true;
         rank->nstalls = 0;
-        rank->awaited = -1;
+        rank->awaited = WAITING_FOR_NOBODY;
     }
-    waiter->lying_down = true;
+    waiter->lying_down = waiter->has_slept = true;
     waiter->sleeps = 0;
 }
 
-void wait_get_up(struct waiter *waiter)
+static void get_up(struct waiter *waiter)
 {
     for (size_t i = 0; i < waiter->nranks; i++) {
         struct host_rank *rank = waiter->ranks[i];
         if (rank->sleepers)
             sleepers_leave(rank->sleepers, rank->team->local_rank);
         rank->lying_down = false;
-        atomic_store_explicit(&rank->team->journal->waiting_for, -1, memory_order_relaxed);
     }
     waiter->lying_down = false;
+}
+
+void wait_end(struct waiter *waiter)
+{
+    if (waiter->lying_down)
+        get_up(waiter);
+    for (size_t i = 0; i < waiter->nranks; i++)
+        journal_wait(waiter->ranks[i]->team->journal, WAITING_FOR_NOBODY);
+    waiter->has_slept = false;
 }
 
 /* Returns whether something woke the thread. */
@@ -65,7 +73,8 @@ static bool sleep_once(struct waiter *waiter)
     size_t nevents = 0;
     for (size_t i = 0; i < waiter->nranks; i++) {
         struct host_rank *rank = waiter->ranks[i];
-        atomic_store_explicit(&rank->team->journal->waiting_for, rank->awaited, memory_order_relaxed);
+        if (!waiter->longest_sleep)
+ journal_wait(rank->team->journal, rank->awaited);
         if (nevents < MOST_EVENTS)
             events[nevents++] = (struct pollfd){.fd = rank->team->bell.fd, .events = POLLIN};
         for (size_t j = 0; j < rank->nstalls && nevents < MOST_EVENTS; j++) {
@@ -99,7 +108,7 @@ void wait_idle(struct waiter *waiter)
         sched_yield();
     } else if (waiter->lying_down) {
         if (sleep_once(waiter))
-            wait_get_up(waiter);
+            get_up(waiter);
     } else {
         uint64_t now = now_ns();
         waiter->since = waiter->since ?: now;

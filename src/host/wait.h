@@ -12,20 +12,20 @@ struct waiter {
     unsigned stalls;
     uint64_t since;
     unsigned sleeps;
-    bool lying_down;
+    bool lying_down, has_slept;
 };
 
 /* After a look in which nothing moved. */
 void wait_idle(struct waiter *waiter);
 
-void wait_get_up(struct waiter *waiter);
+void wait_end(struct waiter *waiter);
 
 /* After a look in which something moved, and before the thread stops looking. */
 static inline void wait_reset(struct waiter *waiter)
 {
     waiter->stalls = 0;
-    if (waiter->lying_down)
-        wait_get_up(waiter);
+    if (waiter->has_slept)
+        wait_end(waiter);
 }
 
 void wait_note_stall(struct host_rank *rank, struct stall stall);
