@@ -129,9 +129,9 @@ static struct relay *claim_idle_relay(const struct gpu_device *gpu, size_t stagi
 {
     pthread_mutex_lock(&lock);
     struct relay *relay = relays;
-    while (relay && (relay->claimed || relay->tickets_naming || relay->staging_bytes < staging_bytes ||
-                     relay->gpu.kind != gpu->kind || relay->gpu.context != gpu->context ||
-                     relay->gpu.ordinal != gpu->ordinal))
+    while (relay &&
+           (relay->claimed || relay->tickets_naming || relay->staging_bytes < staging_bytes ||
+            relay->gpu.kind != gpu->kind || relay->gpu.context != gpu->context || relay->gpu.ordinal != gpu->ordinal))
         relay = relay->next;
     if (relay)
         relay->claimed = true;
@@ -263,8 +263,8 @@ static ncclResult_t enqueue_flag(struct relay *relay, _Atomic uint32_t *flag, bo
         return runtime_stream_values(
             &relay->gpu, stream, &(struct stream_value){wait ? VALUE_WAIT_EQUAL : VALUE_WRITE, value, (uint32_t *)flag},
             1);
-    return runtime_launch(&relay->gpu, &relay->flag, 1, 1, &(struct relay_flag_arguments){(uint32_t *)flag, value, wait},
-                          stream);
+    return runtime_launch(&relay->gpu, &relay->flag, 1, 1,
+                          &(struct relay_flag_arguments){(uint32_t *)flag, value, wait}, stream);
 }
 
 static ncclResult_t enqueue_steps(struct relay *relay, size_t steps, void *stream, bool captured)
@@ -273,7 +273,7 @@ static ncclResult_t enqueue_steps(struct relay *relay, size_t steps, void *strea
         typeof(*relay->desk->slots) *slot = &relay->desk->slots[step % RELAY_ORDERS];
         TRY(enqueue_flag(relay, &slot->ready, true, 1, stream, captured));
         if (step < steps)
-            TRY(runtime_launch(&relay->gpu, &relay->copy, COPY_BLOCKS, RELAY_THREADS,
+            TRY(runtime_launch(&relay->gpu, &relay->copy, COPY_BLOCKS, MIN(RELAY_THREADS, relay->copy.max_threads),
                                &(struct relay_copy_arguments){&slot->order}, stream));
         TRY(enqueue_flag(relay, &slot->ready, false, 0, stream, captured));
     }

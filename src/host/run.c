@@ -49,7 +49,7 @@ static enum progress advance_queue(struct queue *queue)
 static size_t bytes_yet_to_leave(const struct queue *sends, const struct queue *receives)
 {
     if (sends->call == sends->end || !calls_swap_in_place(sends->call, receives->call) ||
- sends->slice > receives->slice)
+        sends->slice > receives->slice)
         return 0;
     size_t sent = sends->slice < receives->slice ? 0 : sends->task.message.moved;
     size_t gone = sent - MIN(sent, sizeof(struct message_header)), bytes = receives->task.piece.iov_len;

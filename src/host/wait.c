@@ -74,7 +74,7 @@ static bool sleep_once(struct waiter *waiter)
     for (size_t i = 0; i < waiter->nranks; i++) {
         struct host_rank *rank = waiter->ranks[i];
         if (!waiter->longest_sleep)
- journal_wait(rank->team->journal, rank->awaited);
+            journal_wait(rank->team->journal, rank->awaited);
         if (nevents < MOST_EVENTS)
             events[nevents++] = (struct pollfd){.fd = rank->team->bell.fd, .events = POLLIN};
         for (size_t j = 0; j < rank->nstalls && nevents < MOST_EVENTS; j++) {

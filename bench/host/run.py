@@ -1,0 +1,163 @@
+"""Measures Tutti on host memory beside Open MPI, MPICH and UCC, and prints the tables of docs/performance.md."""
+
+import argparse
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+KIB, MIB = 1 << 10, 1 << 20
+SIZES = (8, KIB, 32 * KIB, MIB, 16 * MIB)
+OPERATIONS = ("allreduce", "allgather", "reducescatter", "broadcast", "alltoall", "sendrecv")
+PACKAGES = {"openmpi": ["openmpi=5", "ucc"], "mpich": ["mpich=5"]}
+PEERS = ("Open MPI", "UCC", "MPICH")
+# Keeps the peers' temporary buffers from being unmapped and faulted in again at each call.
+COMMON_SETTINGS = ["MALLOC_MMAP_MAX_=0", "MALLOC_TRIM_THRESHOLD_=4000000000", "NCCL_SOCKET_IFNAME=lo"]
+FLAG_DIRECTORIES = (("I", "include"), ("L", "lib"), ("Wl,-rpath,", "lib"))
+LOOPBACK_ONLY = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec env "$@"', "-"]
+
+
+@dataclass(frozen=True)
+class Point:
+    """Microseconds a call, and the median ratio of theirs to ours."""
+
+    ours: float
+    theirs: float
+    ratio: float
+
+
+@dataclass(frozen=True)
+class Bench:
+    build: Path
+    peers: Path
+    cores: int
+
+    def prepare(self) -> None:
+        for name, packages in PACKAGES.items():
+            prefix = self.peers / name
+            if not (prefix / "bin/mpirun").exists():
+                if not shutil.which("micromamba"):
+                    sys.exit(f"Install micromamba, or put conda-forge's {' and '.join(packages)} in {prefix}")
+                subprocess.run(
+                    ["micromamba", "create", "-yq", "-p", prefix, "-c", "conda-forge", *packages], check=True
+                )
+            flags = [f"-{flag}{root}/{part}" for root in (self.build, prefix) for flag, part in FLAG_DIRECTORIES]
+            source, program = Path(__file__).with_name("versus_mpi.c"), self.build / f"versus_{name}"
+            subprocess.run(
+                ["cc", "-O2", "-DTUTTI_NO_GPU_HEADERS", source, *flags, "-ltutti", "-lmpi", "-o", program], check=True
+            )
+
+    def command(self, peer: str, ranks: int, tcp: bool) -> list[str]:
+        """Each peer with the settings that make it fastest."""
+        crowded = ranks > self.cores
+        settings = [*COMMON_SETTINGS, f"UCX_TLS={'tcp' if tcp else 'sm'},self"]
+        if tcp:
+            settings += ["PRETEND_HOSTS=1", "UCX_TCP_TX_SEG_SIZE=256k", "UCX_TCP_RX_SEG_SIZE=256k"]
+        if peer == "MPICH":
+            name, options = "mpich", "" if crowded else "-bind-to core"
+            settings += ["MPIR_CVAR_CH4_NETMOD=ucx", "MPIR_CVAR_NOLOCAL=1" if tcp else "MPIR_CVAR_CH4_CMA_ENABLE=1"]
+        else:
+            name, options = "openmpi", "--allow-run-as-root "
+            options += (
+                "--map-by :OVERSUBSCRIBE --bind-to none --mca mpi_yield_when_idle 1 " if crowded else "--bind-to core "
+            )
+            if peer == "UCC":
+                options += "--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any "
+                options += "--mca coll_ucc_enable 1 --mca coll_ucc_priority 100"
+            else:
+                options += f"--mca pml ob1 --mca btl self,{'tcp --mca btl_tcp_if_include lo' if tcp else 'sm'}"
+        launcher = [f"{self.peers / name}/bin/mpirun", "-n", str(ranks), *options.split()]
+        return [*LOOPBACK_ONLY, *settings, *launcher, str(self.build / f"versus_{name}")]
+
+    def measure(
+        self, cases: Sequence[str], ranks: int, tcp: bool = False, peers: Sequence[str] = PEERS
+    ) -> dict[str, Point]:
+        """For each case, the comparison with the peer that does best at it."""
+        best: dict[str, Point] = {}
+        for peer in peers:
+            command = [*self.command(peer, ranks, tcp), *cases]
+            output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, timeout=600).stdout
+            for words in map(str.split, output.splitlines()):
+                if words and words[0] in cases:
+                    point = Point(*map(float, words[1:]))
+                    best[words[0]] = min(best.get(words[0], point), point, key=lambda each: each.ratio)
+        return best
+
+
+def size_name(size: int) -> str:
+    return f"{size // MIB} MiB" if size >= MIB else f"{size // KIB} KiB" if size >= KIB else f"{size} B"
+
+
+def print_table(title: str, sizes: Sequence[int], rows: dict[str, list[Point]]) -> None:
+    print(f"\n### {title}\n\n| | {' | '.join(map(size_name, sizes))} | Mean |\n{'|---' * (len(sizes) + 2)}|")
+    for name, points in rows.items():
+        cells = " | ".join(f"{point.ours:g} ({point.ratio:.2f}×)" for point in points)
+        print(f"| {name} | {cells} | {statistics.geometric_mean(point.ratio for point in points):.2f}× |")
+    ratios = [point.ratio for points in rows.values() for point in points]
+    print(f"\nAll points: mean {statistics.geometric_mean(ratios):.2f}×, lowest {min(ratios):.2f}×.", flush=True)
+
+
+def rows_of(
+    bench: Bench,
+    patterns: dict[str, str],
+    sizes: Sequence[int],
+    ranks: int = 2,
+    tcp: bool = False,
+    peers: Sequence[str] = PEERS,
+) -> dict[str, list[Point]]:
+    points = bench.measure([pattern.format(size) for pattern in patterns.values() for size in sizes], ranks, tcp, peers)
+    return {name: [points[pattern.format(size)] for size in sizes] for name, pattern in patterns.items()}
+
+
+def print_tables(bench: Bench, tables: Sequence[str]) -> None:
+    six = {operation: operation + ":{}" for operation in OPERATIONS}
+    # MPICH never yields the processor, so with more ranks than cores it takes milliseconds a call.
+    yielding = ("Open MPI", "UCC")
+    if "shared" in tables:
+        print_table("Two ranks, shared memory", SIZES, rows_of(bench, six, SIZES))
+    if "rewritten" in tables:
+        rewritten = {operation: pattern + ":rewritten" for operation, pattern in six.items()}
+        print_table("Two ranks, input rewritten before each call", SIZES, rows_of(bench, rewritten, SIZES))
+    if "sweep" in tables:
+        sizes = [8 << shift for shift in range(0, 23, 2)]
+        print_table("Two ranks, the sizes between", sizes, rows_of(bench, {"allreduce": six["allreduce"]}, sizes))
+    if "crowded" in tables:
+        rows: dict[str, list[Point]] = {}
+        for ranks in range(3, 9):
+            peers = yielding if ranks > bench.cores else PEERS
+            rows |= rows_of(bench, {f"{ranks} ranks": six["allreduce"]}, SIZES, ranks, peers=peers)
+        print_table(f"All-reduce on {bench.cores} cores", SIZES, rows)
+    if "tcp" in tables:
+        print_table("Two ranks, loopback TCP", SIZES, rows_of(bench, six, SIZES, tcp=True))
+    if "types" in tables:
+        variants = {variant: "allreduce:{}:" + variant for variant in ("float16", "bfloat16", "odd", "offset")}
+        print_table(
+            "All-reduce beside aligned float32", SIZES[2:], rows_of(bench, variants, SIZES[2:], peers=PEERS[:1])
+        )
+    if "memory" in tables:
+        cases = [*(pattern.format(4 * MIB) for pattern in six.values()), "memory"]
+        print(
+            f"\nResident staging at 8 ranks: {bench.measure(cases, 8, peers=yielding[:1])['memory'].ours} MiB a rank."
+        )
+
+
+def main() -> None:
+    tables = ["shared", "rewritten", "sweep", "crowded", "tcp", "types", "memory"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--build", type=Path, default=Path("build"))
+    parser.add_argument("--peers", type=Path, help="where the peers are installed (default: BUILD/peers)")
+    parser.add_argument("--tables", nargs="+", choices=tables, default=tables)
+    arguments = parser.parse_args()
+    build = arguments.build.resolve()
+    bench = Bench(build, (arguments.peers or build / "peers").resolve(), len(os.sched_getaffinity(0)))
+    bench.prepare()
+    print("Each cell is Tutti's microseconds a call, and its speed relative to the best peer at that point.")
+    print_tables(bench, arguments.tables)
+
+
+if __name__ == "__main__":
+    main()
