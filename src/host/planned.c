@@ -1,0 +1,357 @@
+/* Two segments run at a time, each on a track of its own, so that one is reduced while the other's data travels.
+ *
+ * Both ends of a link must put its messages in one order: by pair of segments, then by round, then by track. So the
+ * tracks take turns to send, and take turns to receive. */
+#include "host/planned.h"
+#include "base/log.h"
+#include "plan/predict.h"
+#include <stdlib.h>
+#include <string.h>
+
+enum { TRACKS = 2 };
+enum direction { SENDING, RECEIVING, DIRECTIONS };
+
+/* A transfer under way. It goes as messages of up to MESSAGE_PIECES blocks, since only the blocks, and not which of
+ * them lie side by side, are the same at both ends. */
+struct flow {
+    const struct transfer *transfer;
+    int posted_blocks;
+    struct message message;
+    struct iovec pieces[MESSAGE_PIECES];
+};
+
+/* Where one of the plan's buffers lies for a segment. */
+struct area {
+    char *start;
+    size_t pitch;
+    const int *order;
+};
+
+struct track {
+    bool running;
+    size_t segment;
+    size_t block_bytes;
+    size_t bytes_left; /* in a sliced buffer, from the segment's start */
+    struct area areas[BUFFERS];
+
+    int next_round;
+    bool had_turn[DIRECTIONS];
+    unsigned unfinished[DIRECTIONS]; /* a bit for each flow */
+    struct round round;
+    struct flow flows[DIRECTIONS][FANOUT];
+};
+
+struct workspace {
+    _Alignas(CACHE_LINE) char scratch[TRACKS][SEGMENT_SCRATCH];
+    struct track tracks[TRACKS];
+    const void *sources[]; /* one for each rank */
+};
+
+struct planned {
+    struct host_rank *rank;
+    struct team *team;
+    const struct reduce_kernels *kernels;
+    struct selector selector;
+    struct workspace *workspace; /* made at first use */
+
+    const struct call *call;
+    const struct plan *plan; /* NULL if the call could not start */
+    struct role role;
+    struct cut cut;
+    size_t bytes;
+    int headroom; /* inputs are divided by 2 to this power */
+    int turn[DIRECTIONS];
+};
+
+ncclResult_t planned_open(struct host_rank *rank, struct team *team, const struct reduce_kernels *kernels,
+                          struct planned **planned)
+{
+    struct planned *made = malloc(sizeof *made);
+    if (!made)
+        return fail_errno("cannot allocate a communicator's plans");
+    *made = (struct planned){.rank = rank, .team = team, .kernels = kernels};
+    ncclResult_t result = selector_open_for(&made->selector, team);
+    if (result == ncclSuccess)
+        *planned = made;
+    else
+        free(made);
+    return result;
+}
+
+void planned_close(struct planned *planned)
+{
+    if (!planned)
+        return;
+    selector_close(&planned->selector);
+    free(planned->workspace);
+    free(planned);
+}
+
+bool planned_is_forced(const struct planned *planned, enum call_kind kind)
+{
+    return selector_is_forced(&planned->selector, kind);
+}
+
+static struct iovec locate(const struct planned *planned, const struct track *track, const struct span *span, int i)
+{
+    const struct area *area = &track->areas[span->buffer];
+    size_t block = span_block(span, i), bytes = track->block_bytes;
+    if (kind_is_sliced(planned->call->kind))
+        bytes = MIN(bytes, track->bytes_left - MIN(track->bytes_left, block * bytes));
+    if (!bytes)
+        return (struct iovec){0};
+    if (span->buffer == BUFFER_INBOX)
+        block = (size_t)span->slot * span->count + i;
+    return (struct iovec){area->start + (area->order ? (size_t)area->order[block] : block) * area->pitch, bytes};
+}
+
+static void post_message(const struct planned *planned, const struct track *track, struct flow *flow, bool sending)
+{
+    const struct span *span = &flow->transfer->span;
+    int npieces = 0;
+    if (!track->block_bytes)
+        flow->posted_blocks = span->count;
+    for (int end = MIN(span->count, flow->posted_blocks + MESSAGE_PIECES); flow->posted_blocks < end;) {
+        struct iovec piece = locate(planned, track, span, flow->posted_blocks++);
+        struct iovec *last = npieces ? &flow->pieces[npieces - 1] : NULL;
+        if (last && (char *)last->iov_base + last->iov_len == piece.iov_base)
+            last->iov_len += piece.iov_len;
+        else if (piece.iov_len)
+            flow->pieces[npieces++] = piece;
+    }
+    flow->message = (struct message){.call = planned->call,
+                                     .peer = flow->transfer->peer,
+                                     .lane = LANE_COLLECTIVE,
+                                     .sending = sending,
+                                     .pieces = flow->pieces,
+                                     .npieces = npieces};
+}
+
+static void post_transfers(const struct planned *planned, struct track *track, enum direction direction,
+                           const struct transfer *transfers, int count)
+{
+    track->had_turn[direction] = false;
+    track->unfinished[direction] = (1U << count) - 1;
+    for (int i = 0; i < count; i++) {
+        struct flow *flow = &track->flows[direction][i];
+        flow->transfer = &transfers[i];
+        flow->posted_blocks = 0;
+        post_message(planned, track, flow, direction == SENDING);
+    }
+}
+
+static void fold_blocks(const struct planned *planned, const struct track *track, const struct fold *fold)
+{
+    const struct call *call = planned->call;
+    const void **sources = planned->workspace->sources;
+    struct reduction how = {.type = call->type,
+                            .op = call->op == OP_AVG && !fold->completes ? OP_SUM : call->op,
+                            .divisor = planned->team->nranks,
+                            .headroom = planned->headroom};
+    for (int i = 0; i < fold->out.count; i++) {
+        struct iovec out = locate(planned, track, &fold->out, i);
+        if (!out.iov_len)
+            continue;
+        for (int source = 0; source < fold->nsources; source++) {
+            size_t slot = source - (source > fold->own_at);
+            sources[source] = source == fold->own_at ? locate(planned, track, &fold->own, i).iov_base
+                                                     : track->areas[BUFFER_INBOX].start +
+                                                           (slot * fold->out.count + i) * track->block_bytes;
+        }
+        planned->kernels->reduce(how, sources, fold->nsources, out.iov_base, NULL,
+                                 out.iov_len / element_bytes(call->type), false);
+    }
+}
+
+static void copy_blocks(const struct planned *planned, const struct track *track, const struct copy *copy)
+{
+    for (int i = 0; i < copy->to.count; i++) {
+        struct iovec from = locate(planned, track, &copy->from, i), to = locate(planned, track, &copy->to, i);
+        if (from.iov_len && to.iov_len && from.iov_base != to.iov_base)
+            memcpy(to.iov_base, from.iov_base, to.iov_len);
+    }
+}
+
+static bool scales_input(const struct planned *planned)
+{
+    return kind_reduces(planned->call->kind) && (planned->call->premultiplier.present || planned->headroom);
+}
+
+/* Makes a scaled copy of the segment's input, which the plan then reads instead. */
+static void scale_input(const struct planned *planned, struct track *track, struct area scaled)
+{
+    const struct call *call = planned->call;
+    const void *factor = call->premultiplier.address ? call->premultiplier.address : &call->premultiplier.bits;
+    struct reduction shrink = {.type = call->type, .op = OP_AVG, .divisor = 1 << planned->headroom};
+    struct span all = {.buffer = BUFFER_INPUT, .count = planned->plan->nblocks, .wrap = planned->plan->nblocks};
+    for (int block = 0; block < all.count; block++) {
+        struct iovec in = locate(planned, track, &all, block);
+        size_t count = in.iov_len / element_bytes(call->type);
+        if (count && call->premultiplier.present)
+            planned->kernels->scale(call->type, in.iov_base, factor, scaled.start + block * scaled.pitch, count);
+        else if (count)
+            planned->kernels->reduce(shrink, (const void *[]){in.iov_base}, 1, scaled.start + block * scaled.pitch,
+                                     NULL, count, false);
+    }
+    track->areas[BUFFER_INPUT] = scaled;
+}
+
+static struct area user_area(const struct planned *planned, const void *buffer, size_t offset, bool block_each)
+{
+    struct area area = {.start = buffer ? (char *)buffer + offset : NULL};
+    if (kind_is_sliced(planned->call->kind))
+        area.pitch = planned->cut.block_bytes;
+    else if (block_each)
+        area = (struct area){area.start, planned->call->stride, planned->plan->order};
+    return area;
+}
+
+static void start_segment(const struct planned *planned, struct track *track, size_t segment)
+{
+    const struct call *call = planned->call;
+    const struct plan *plan = planned->plan;
+    bool sliced = kind_is_sliced(call->kind);
+    size_t offset = segment * planned->cut.block_bytes * (sliced ? plan->nblocks : 1);
+    track->segment = segment;
+    track->next_round = 0;
+    track->bytes_left = planned->bytes - offset;
+    track->block_bytes = sliced ? planned->cut.block_bytes : MIN(planned->cut.block_bytes, track->bytes_left);
+
+    char *scratch = planned->workspace->scratch[segment % TRACKS];
+    size_t pitch = track->block_bytes;
+    track->areas[BUFFER_INPUT] = user_area(planned, call->send, offset, kind_sends_blocks(call->kind));
+    track->areas[BUFFER_OUTPUT] = user_area(planned, call->recv, offset, kind_receives_blocks(call->kind));
+    track->areas[BUFFER_INBOX] = (struct area){scratch, pitch};
+    track->areas[BUFFER_WORK] = (struct area){scratch + plan->inbox_blocks * pitch, pitch};
+    if (scales_input(planned)) {
+        struct area staging = {scratch + (plan->inbox_blocks + plan->work_blocks) * pitch, pitch};
+        scale_input(planned, track, call->kind == CALL_ALL_REDUCE ? track->areas[BUFFER_OUTPUT] : staging);
+    }
+}
+
+/* Posts the track's next round that has work for this rank, or else stops the track. */
+static void start_round(struct planned *planned, struct track *track)
+{
+    struct round *round = &track->round;
+    do {
+        if (track->next_round == planned->plan->nrounds) {
+            track->running = track->segment + TRACKS < planned->cut.nsegments;
+            if (!track->running)
+                return;
+            start_segment(planned, track, track->segment + TRACKS);
+        }
+        plan_round(planned->plan, &planned->role, track->next_round, round);
+        track->next_round += 1 + round->skip;
+    } while (round_is_idle(round));
+    post_transfers(planned, track, SENDING, round->sends, round->nsends);
+    post_transfers(planned, track, RECEIVING, round->recvs, round->nrecvs);
+}
+
+/* The partial sums of an average could overflow a type with few exponent bits. Dividing the inputs by a power of two
+ * prevents that and, unlike dividing by the number of ranks, loses no digits. */
+static int headroom_for(const struct call *call, const struct plan *plan)
+{
+    bool narrow = !element_is_integer(call->type) && element_bytes(call->type) < sizeof(float);
+    if (!kind_reduces(call->kind) || call->op != OP_AVG || !narrow || call->type == ELEMENT_BFLOAT16 ||
+        plan->in_rank_order)
+        return 0;
+    return phases_to_reach(plan->layout->nranks, 2);
+}
+
+static ncclResult_t prepare(struct planned *planned, const struct call *call)
+{
+    size_t bytes = round_up(sizeof(struct workspace) + planned->team->nranks * sizeof(void *), CACHE_LINE);
+    if (!planned->workspace && !(planned->workspace = aligned_alloc(CACHE_LINE, bytes)))
+        return fail_errno("cannot allocate %zu bytes of scratch memory", bytes);
+    return selector_choose(&planned->selector, call, &planned->plan);
+}
+
+void planned_start(struct planned *planned, const struct call *call)
+{
+    planned->plan = NULL;
+    ncclResult_t result = prepare(planned, call);
+    if (result != ncclSuccess) {
+        team_fail(planned->team, result, "%s", error_text());
+        return;
+    }
+    planned->call = call;
+    planned->role = (struct role){planned->team->rank, call->peer, call->send == call->recv};
+    planned->bytes = call->kind == CALL_BARRIER ? 0 : call_bytes(call);
+    planned->headroom = headroom_for(call, planned->plan);
+    planned->cut = plan_cut(planned->plan, planned->bytes, scales_input(planned) && call->kind != CALL_ALL_REDUCE);
+    planned->turn[SENDING] = planned->turn[RECEIVING] = 0;
+
+    char text[PLAN_TEXT_BYTES];
+    log_info(LOG_TUNING, "%s of %zu bytes: %s; rounds %d, segments %zu", kind_name(call->kind), planned->bytes,
+             plan_describe(planned->plan, text), planned->plan->nrounds, planned->cut.nsegments);
+    for (size_t segment = 0; segment < TRACKS; segment++) {
+        struct track *track = &planned->workspace->tracks[segment];
+        track->running = segment < planned->cut.nsegments;
+        if (track->running) {
+            start_segment(planned, track, segment);
+            start_round(planned, track);
+        }
+    }
+}
+
+/* Advances the flows of the track whose turn it is, and passes the turn on when they are all done. */
+static enum progress take_turn(struct planned *planned, enum direction direction)
+{
+    int *turn = &planned->turn[direction];
+    if (!planned->workspace->tracks[*turn].running)
+        *turn = !*turn;
+    struct track *track = &planned->workspace->tracks[*turn];
+    if (track->had_turn[direction])
+        return PROGRESS_STALLED;
+
+    bool moved = false;
+    for (unsigned left = track->unfinished[direction]; left; left &= left - 1) {
+        int i = __builtin_ctz(left);
+        struct flow *flow = &track->flows[direction][i];
+        enum progress progress = message_advance(planned->rank, &flow->message);
+        if (progress == PROGRESS_FAILED)
+            return PROGRESS_FAILED;
+        moved |= progress != PROGRESS_STALLED;
+        if (progress == PROGRESS_DONE && flow->posted_blocks < flow->transfer->span.count)
+            post_message(planned, track, flow, direction == SENDING);
+        else if (progress == PROGRESS_DONE)
+            track->unfinished[direction] &= ~(1U << i);
+    }
+    if (track->unfinished[direction])
+        return moved ? PROGRESS_MOVED : PROGRESS_STALLED;
+    track->had_turn[direction] = true;
+    *turn = !*turn;
+    return PROGRESS_DONE;
+}
+
+static void finish_round(struct planned *planned, struct track *track)
+{
+    if (track->round.fold.nsources)
+        fold_blocks(planned, track, &track->round.fold);
+    for (int i = 0; i < track->round.ncopies; i++)
+        copy_blocks(planned, track, &track->round.copies[i]);
+    start_round(planned, track);
+}
+
+enum progress planned_advance(struct planned *planned)
+{
+    if (!planned->plan)
+        return PROGRESS_FAILED;
+    /* All that can be sent goes first, so that it travels during the work below. */
+    enum progress progress;
+    bool moved = false;
+    while ((progress = take_turn(planned, SENDING)) == PROGRESS_DONE)
+        moved = true;
+    moved |= progress == PROGRESS_MOVED;
+    if (progress == PROGRESS_FAILED || (progress = take_turn(planned, RECEIVING)) == PROGRESS_FAILED)
+        return PROGRESS_FAILED;
+    moved |= progress != PROGRESS_STALLED;
+
+    bool running = false;
+    for (struct track *track = planned->workspace->tracks; track < planned->workspace->tracks + TRACKS; track++) {
+        if (track->running && track->had_turn[SENDING] && track->had_turn[RECEIVING])
+            finish_round(planned, track);
+        running |= track->running;
+    }
+    return !running ? PROGRESS_DONE : moved ? PROGRESS_MOVED : PROGRESS_STALLED;
+}

@@ -1,0 +1,35 @@
+/* Which plans exist for a kind of call on a layout. */
+#pragma once
+
+#include "plan/plan.h"
+
+enum { MAX_PLANS = 24, PLAN_TEXT_BYTES = RADICES_TEXT_BYTES + 48 };
+
+/* From this many bytes, exact radices are prime: fewer peers at a time, in more phases. */
+#define PRIME_RADICES_FROM GIB
+
+struct catalog {
+    int count;
+    struct plan plans[MAX_PLANS];
+};
+
+/* For two ranks or more. The layout must outlive the plans. */
+void catalog_fill(struct catalog *catalog, enum call_kind kind, const struct layout *layout);
+
+/* The all-gather with these radices. One radix is repeated, by Bruck's algorithm unless the size is a power of it.
+ * False for a sequence that does not multiply to the size. */
+bool plan_all_gather(struct plan *plan, const struct layout *layout, struct radices radices);
+
+/* Algorithms count from 0. NULL for any other number. */
+const char *algorithm_name(int algorithm);
+bool algorithm_covers(enum algorithm algorithm, enum call_kind kind);
+
+/* Writes "radix 4x4x6", or "twolevel ring on 4 rails". */
+const char *plan_describe(const struct plan *plan, char text[PLAN_TEXT_BYTES]);
+
+/* Appends the stages of plan->between_hosts, for the whole job or for rails. `stage` gives what they have in common:
+ * the level, the size, the blocks, and where the data comes from and goes. */
+void plan_add_algorithm(struct plan *plan, struct stage stage, bool part_each);
+
+/* The same, with the work within hosts around it. */
+void plan_add_two_levels(struct plan *plan, bool part_each);

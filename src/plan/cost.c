@@ -1,0 +1,85 @@
+#include "plan/cost.h"
+
+const struct medium_model medium_models[MEDIA] = {
+    [MEDIUM_MEMORY] = {"memory", 500, 200, 6000, 12000},
+    [MEDIUM_TCP] = {"tcp", 15000, 4000, 3000, 12000},
+    [MEDIUM_RDMA] = {"rdma", 2000, 400, 12000, 12000},
+    [MEDIUM_GPU] = {"gpu", 4000, 0, 200000, 2000000},
+};
+
+static uint64_t count_blocks(const struct plan *plan, const struct transfer *transfers, int count, int rank,
+                             enum reach *reach)
+{
+    uint64_t blocks = 0;
+    for (int i = 0; i < count; i++) {
+        blocks += transfers[i].span.count;
+        if (plan->layout->host[transfers[i].peer] != plan->layout->host[rank])
+            *reach = BETWEEN_HOSTS;
+    }
+    return blocks;
+}
+
+/* The first rank of the largest host, as the root, does at least as much as any other. */
+struct tally plan_tally(const struct plan *plan)
+{
+    const struct layout *layout = plan->layout;
+    int rank = layout_rank(layout, layout->largest, 0);
+    struct role role = {.rank = rank, .root = rank};
+    struct tally tally = {0};
+    for (int k = 0; k < plan->nrounds; k++) {
+        struct round round;
+        plan_round(plan, &role, k, &round);
+        /* A ring goes at the pace of its slowest link. */
+        enum reach reach = plan->algorithm == ALGORITHM_RING && layout->nhosts > 1 ? BETWEEN_HOSTS : WITHIN_HOST;
+        uint64_t sent = count_blocks(plan, round.sends, round.nsends, rank, &reach);
+        uint64_t received = count_blocks(plan, round.recvs, round.nrecvs, rank, &reach);
+        tally.traffic[reach].rounds += round.nsends || round.nrecvs;
+        tally.traffic[reach].messages += MAX(round.nsends, round.nrecvs);
+        tally.traffic[reach].blocks += MAX(sent, received);
+        if (round.fold.nsources)
+            tally.worked_blocks += (uint64_t)round.fold.nsources * round.fold.out.count;
+        for (int i = 0; i < round.ncopies; i++)
+            tally.worked_blocks += round.copies[i].to.count;
+        tally.idle_rounds += round_is_idle(&round) + round.skip;
+        k += round.skip;
+    }
+    return tally;
+}
+
+/* How many ranks of a host use its network adapter at the same time. */
+static uint64_t sharing(const struct plan *plan)
+{
+    const struct layout *layout = plan->layout;
+    if (plan->algorithm == ALGORITHM_TWO_LEVEL)
+        return plan->nrails;
+    if (plan->algorithm == ALGORITHM_RING || plan->algorithm == ALGORITHM_KNOMIAL)
+        return layout->crossings;
+    bool only_root = plan->algorithm == ALGORITHM_DIRECT && plan->nstages == 1 && kind_has_root(plan->kind);
+    return only_root ? 1 : layout->host_size[layout->largest];
+}
+
+uint64_t plan_predict_ns(const struct plan *plan, const struct tally *tally, const struct fabric *fabric, size_t bytes)
+{
+    struct cut cut = plan_cut(plan, bytes, false);
+    uint64_t block_bytes = divide_up(bytes, cut.nsegments * (kind_is_sliced(plan->kind) ? plan->nblocks : 1));
+    uint64_t waiting = 0, rounds = 0;
+    uint64_t working =
+        tally->worked_blocks * block_bytes * 1000 / medium_models[fabric->medium[WITHIN_HOST]].folded_bytes_per_us;
+    for (enum reach reach = 0; reach < REACHES; reach++) {
+        const struct traffic *traffic = &tally->traffic[reach];
+        const struct medium_model *model = &medium_models[fabric->medium[reach]];
+        uint64_t moved = traffic->blocks * block_bytes * (reach == BETWEEN_HOSTS ? sharing(plan) : 1);
+        rounds += traffic->rounds;
+        waiting += traffic->rounds * model->latency_ns;
+        working += traffic->messages * model->message_ns + moved * 1000 / model->bytes_per_us;
+    }
+    /* The first segment also waits out the rounds of others. Later ones run two at a time, which halves the waits. */
+    uint64_t first = (waiting + working) * (rounds + tally->idle_rounds) / MAX(1, rounds);
+    return first + (cut.nsegments - 1) * (waiting / 2 + working);
+}
+
+uint64_t message_predict_ns(enum medium medium, size_t bytes)
+{
+    const struct medium_model *model = &medium_models[medium];
+    return model->latency_ns + model->message_ns + bytes * 1000 / model->bytes_per_us;
+}

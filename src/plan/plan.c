@@ -1,0 +1,94 @@
+#include "plan/plan.h"
+
+/* Large enough to hide the cost of a message, and small enough to be reduced while it is still in the cache. */
+#define LARGEST_BLOCK (256 * KIB)
+
+/* Completes a stage's scope for one rank. False if the rank sits the stage out. */
+static bool place_rank(const struct plan *plan, const struct stage *stage, const struct role *role, struct scope *scope)
+{
+    const struct layout *layout = plan->layout;
+    int host = layout->host[role->rank], local = layout->local[role->rank];
+    /* On every host, the rank with the root's local number stands for it; a smaller host counts round. */
+    int root = stage->rooted ? role->root : 0, leader = layout->local[root] % layout->host_size[host];
+    scope->in_place = role->in_place;
+    scope->host = host;
+    switch (scope->level) {
+    case LEVEL_WORLD:
+        scope->me = role->rank;
+        scope->root = root;
+        break;
+    case LEVEL_HOST:
+        scope->size = layout->host_size[host];
+        scope->me = local;
+        scope->root = leader;
+        break;
+    case LEVEL_GROUP: {
+        const int *start = &layout->group_start[layout_group(layout, host, local)];
+        scope->size = scope->nparts = start[1] - start[0];
+        scope->me = local / layout->nrails;
+        scope->first_member = local % layout->nrails;
+        scope->member_step = layout->nrails;
+        scope->first_block = start[0];
+        break;
+    }
+    case LEVEL_RAIL:
+        scope->me = host;
+        scope->root = stage->rooted ? layout->host[root] : 0;
+        scope->local = stage->rooted ? layout->local[root] : local;
+        scope->first_block = stage->rooted ? 0 : local * stage->rail_blocks;
+        return stage->rooted ? local == leader : local < plan->nrails;
+    }
+    return true;
+}
+
+void plan_round(const struct plan *plan, const struct role *role, int k, struct round *round)
+{
+    const struct stage *stage = plan->stages;
+    for (; k >= stage->nrounds; stage++)
+        k -= stage->nrounds;
+    round->nsends = round->nrecvs = round->ncopies = round->fold.nsources = round->skip = 0;
+    struct scope scope = stage->scope;
+    if (place_rank(plan, stage, role, &scope))
+        stage->generator->round(&scope, k, round);
+    else
+        round->skip = stage->nrounds - 1 - k;
+}
+
+static int largest_part(const struct plan *plan, const struct scope *scope)
+{
+    if (!scope->edges)
+        return scope->part_blocks;
+    int largest = 0;
+    for (int at = 0; at < plan->layout->nrails * plan->layout->nhosts; at += scope->part_blocks)
+        largest = MAX(largest, scope->edges[at + scope->part_blocks] - scope->edges[at]);
+    return largest;
+}
+
+void plan_add_stage(struct plan *plan, struct stage stage)
+{
+    struct scope *scope = &stage.scope;
+    scope->layout = plan->layout;
+    scope->radices = plan->radices;
+    scope->member_step = 1;
+    scope->part_blocks = MAX(1, scope->part_blocks);
+    struct needs needs = stage.generator->needs(scope);
+    stage.nrounds = needs.rounds;
+    plan->nrounds += needs.rounds;
+    plan->inbox_blocks = MAX(plan->inbox_blocks, (long)needs.inbox_parts * largest_part(plan, scope));
+    if (scope->output == BUFFER_WORK || (needs.partial && scope->partial == BUFFER_WORK))
+        plan->work_blocks = plan->nblocks;
+    plan->stages[plan->nstages++] = stage;
+}
+
+/* It goes by bytes alone, since the ranks of a call that only copies may name different types. */
+struct cut plan_cut(const struct plan *plan, size_t bytes, bool staged)
+{
+    if (bytes == 0)
+        return (struct cut){.nsegments = 1};
+    size_t scratch_blocks = plan->work_blocks + plan->inbox_blocks + (staged ? plan->nblocks : 0);
+    size_t most = MIN(LARGEST_BLOCK, SEGMENT_SCRATCH / MAX(1, scratch_blocks));
+    size_t share = kind_is_sliced(plan->kind) ? divide_up(bytes, plan->nblocks) : bytes;
+    size_t unit = MIN(most, share) >= KIB ? CACHE_LINE : WIDEST_ELEMENT;
+    size_t block_bytes = round_up(divide_up(share, divide_up(share, most - most % unit)), unit);
+    return (struct cut){.nsegments = divide_up(share, block_bytes), .block_bytes = block_bytes};
+}

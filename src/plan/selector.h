@@ -1,0 +1,45 @@
+/* Chooses the plan of each call, from nothing but what all ranks agree on. */
+#pragma once
+
+#include "plan/catalog.h"
+#include "plan/cost.h"
+#include "plan/overrides.h"
+
+/* The plans of one kind, made when that kind is first used. */
+struct menu {
+    struct catalog catalog;
+    struct tally tallies[MAX_PLANS];
+    struct choice choice;
+    /* Programs repeat their calls. */
+    size_t last_bytes;
+    bool last_in_rank_order;
+    const struct plan *last_plan;
+};
+
+struct selector {
+    struct layout layout;
+    struct fabric fabric;
+    struct overrides overrides;
+    bool reproducible;
+    struct menu *menus[COLLECTIVE_KINDS];
+    struct plan *rule_plans[MAX_RADIX_RULES]; /* NULL for `auto`, and for a sequence that does not fit */
+};
+
+/* hosts[rank] is as for layout_create. The selector must not move afterwards. */
+ncclResult_t selector_open(struct selector *selector, const struct settings *settings, int nranks, const int *hosts,
+                           struct fabric fabric);
+void selector_close(struct selector *selector);
+
+/* Whether the settings name an algorithm, or radices, for this kind. */
+bool selector_is_forced(const struct selector *selector, enum call_kind kind);
+
+/* These two need two ranks or more. What they give lasts as long as the selector. */
+ncclResult_t selector_menu(struct selector *selector, enum call_kind kind, struct menu **menu);
+ncclResult_t selector_choose(struct selector *selector, const struct call *call, const struct plan **plan);
+
+/* Whether a plan is meant for calls of this size. */
+static inline bool plan_suits(const struct plan *plan, size_t bytes)
+{
+    size_t buffer_bytes = plan_buffer_bytes(plan, bytes);
+    return !plan->to || (plan->from <= buffer_bytes && buffer_bytes < plan->to);
+}
