@@ -47,7 +47,8 @@ DEVICE bool is_common_sum(struct reduction how)
         expression;                     \
     })
 
-/* A struct fold as a vector, which a call passes in registers. */
+/* A struct fold as a vector, which a call passes in registers. No such call leaves the module. */
+#pragma clang diagnostic ignored "-Wpsabi"
 typedef uint32_t fold_bits __attribute__((vector_size(sizeof(struct fold))));
 
 DEVICE fold_bits fold_to_bits(struct fold fold)

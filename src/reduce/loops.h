@@ -22,7 +22,7 @@ INLINED lanes load_few(const void *base, size_t offset, size_t bytes)
 {
     const char *from = (const char *)base + offset;
     uint64_t word = 0;
-    if (bytes >= 8) {
+    if (__builtin_expect(bytes >= 8, 1)) {
         memcpy(&word, from, 8);
     } else if (bytes == 4) {
         uint32_t half;
@@ -39,7 +39,7 @@ INLINED void store_few(void *base, size_t offset, size_t bytes, lanes value)
 {
     char *to = (char *)base + offset;
     uint64_t word = ((lanes_u64)value)[0];
-    if (bytes >= 8) {
+    if (__builtin_expect(bytes >= 8, 1)) {
         memcpy(to, &word, 8);
     } else if (bytes == 4) {
         memcpy(to, &word, 4);
@@ -99,7 +99,13 @@ INLINED size_t bytes_to_alignment(const void *address)
     return -(uintptr_t)address % LANES_BYTES;
 }
 
+/* The short sum of two has a function of its own, which takes its arguments in registers and saves none. */
 #define DEFINE_REDUCE(shape)                                                                                          \
+    OUTLINED void pair_##shape(enum element type, const void *first, const void *second, void *out, void *also,       \
+                               size_t bytes)                                                                          \
+    {                                                                                                                 \
+        reduce_few(shape, (struct reduction){type, OP_SUM}, (const void *[]){first, second}, 2, out, also, 0, bytes); \
+    }                                                                                                                 \
     OUTLINED void few_##shape(struct reduction how, const void *const *sources, int nsources, void *out, void *also,  \
                               size_t at, size_t end)                                                                  \
     {                                                                                                                 \
@@ -110,7 +116,7 @@ INLINED size_t bytes_to_alignment(const void *address)
     {                                                                                                                 \
         reduce_many(shape, how, sources, nsources, out, also, at, end, uncached);                                     \
     }
-#define LOOPS_OF(shape) [shape] = {few_##shape, many_##shape},
+#define LOOPS_OF(shape) [shape] = {pair_##shape, few_##shape, many_##shape},
 #define EACH_SHAPE(X) \
     X(SHAPE_INT8)     \
     X(SHAPE_INT32) X(SHAPE_INT64) X(SHAPE_FLOAT64) X(SHAPE_FLOAT32) X(SHAPE_FLOAT16) X(SHAPE_BFLOAT16) X(SHAPE_FLOAT8)
@@ -118,6 +124,7 @@ INLINED size_t bytes_to_alignment(const void *address)
 EACH_SHAPE(DEFINE_REDUCE)
 
 static const struct loops {
+    __typeof__(pair_SHAPE_INT8) *pair;
     __typeof__(few_SHAPE_INT8) *few;
     __typeof__(many_SHAPE_INT8) *many;
 } loops_by_shape[SHAPES] = {EACH_SHAPE(LOOPS_OF)};
@@ -147,7 +154,9 @@ static void reduce(struct reduction how, const void *const *sources, int nsource
                    bool uncached)
 {
     size_t bytes = count * element_bytes(how.type);
-    if (bytes < LANES_BYTES)
+    if (bytes < LANES_BYTES && nsources == 2 && how.op == OP_SUM)
+        loops_by_shape[shape_of(how.type)].pair(how.type, sources[0], sources[1], out, also, bytes);
+    else if (bytes < LANES_BYTES)
         loops_by_shape[shape_of(how.type)].few(how, sources, nsources, out, also, 0, bytes);
     else
         reduce_bytes(how, sources, nsources, out, also, bytes, uncached);

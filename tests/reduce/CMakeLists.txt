@@ -1,0 +1,23 @@
+add_library(reduce_cases OBJECT cases.c reference.c)
+target_link_libraries(reduce_cases PUBLIC tutti_core)
+
+add_executable(reduce_levels reduce_levels.c)
+target_link_libraries(reduce_levels PRIVATE reduce_cases)
+set(levels conversion portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+    list(APPEND levels avx2 avx512)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+    list(APPEND levels neon)
+endif()
+foreach(level ${levels})
+    tutti_test(reduce_${level} COMMAND reduce_levels ${level})
+endforeach()
+
+# Other processors run NEON in an emulator. It is built when the test runs, which keeps it out of every other build.
+if(NOT neon IN_LIST levels)
+    tutti_test(reduce_neon LABELS long unsanitized COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/emulate-neon)
+endif()
+
+tutti_embed_kernels(combine_images combine_kernel.c)
+add_executable(combine_device combine_device.c)
+target_link_libraries(combine_device PRIVATE reduce_cases combine_images)
