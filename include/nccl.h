@@ -243,7 +243,7 @@ ncclResult_t ncclCommInitRank(ncclComm_t *comm, int nranks, ncclUniqueId id, int
 ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId id, int rank, ncclConfig_t *config);
 ncclResult_t ncclCommInitRankScalable(ncclComm_t *comm, int nranks, int rank, int nids, ncclUniqueId *ids,
                                       ncclConfig_t *config);
-/* All ranks in this process. A device may be listed twice; NULL gives rank i GPU i. */
+/* All ranks in this process. A device may be listed twice; NULL deals the GPUs out in turn. */
 ncclResult_t ncclCommInitAll(ncclComm_t *comms, int nranks, const int *devices);
 /* Ranks of one color form a child, in the order of their keys. A NULL config inherits the parent's. */
 ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *child, ncclConfig_t *config);
@@ -258,7 +258,7 @@ ncclResult_t ncclCommGrow(ncclComm_t comm, int nranks, const ncclUniqueId *id, i
 
 /* Pausing and ending them */
 
-/* Waits for the calls issued, on all ranks. */
+/* Waits for this rank's calls, and takes no more. */
 ncclResult_t ncclCommFinalize(ncclComm_t comm);
 /* Waits for this rank's calls, and frees it. */
 ncclResult_t ncclCommDestroy(ncclComm_t comm);

@@ -86,8 +86,9 @@ static bool parse_seconds(const char *text, uint64_t *nanoseconds)
     return true;
 }
 
-static bool parse(const struct setting *setting, const char *text, void *field)
+bool setting_parse(const struct setting *setting, const char *text, struct settings *settings)
 {
+    void *field = (char *)settings + setting->offset;
     switch (setting->type) {
     case TYPE_FLAG:
         return parse_flag(text, field);
@@ -122,7 +123,7 @@ ncclResult_t settings_parse(const struct setting_texts *texts, struct settings *
         if (text->too_long)
             return fail(ncclInvalidArgument, "%s, set in %s, is longer than %zu characters", setting->name,
                         text->origin, sizeof text->value - 1);
-        if (!parse(setting, value, (char *)settings + setting->offset))
+        if (!setting_parse(setting, value, settings))
             return fail(ncclInvalidArgument, "%s is \"%s\" in %s, but must be %s%s%s", setting->name, value,
                         text->origin, expected[setting->type], setting->words ? " " : "", setting->words ?: "");
     }

@@ -1,0 +1,89 @@
+#include "api/checks.h"
+#include "api/operators.h"
+#include <tutti.h>
+
+static ncclResult_t check_operator(const struct ncclComm *comm, struct call *call, const char *function)
+{
+    unsigned op = call->op;
+    if (op >= tuttiBitAnd && op <= tuttiBitXor) {
+        call->op = OP_AND + (op - tuttiBitAnd);
+        if (!element_is_integer(call->type))
+            return fail(ncclInvalidArgument, "%s: bitwise %s takes integers, not %s", function, op_name(call->op),
+                        element_name(call->type));
+    } else if (op >= ncclNumOps) {
+        TRY(operator_apply(comm, call, function));
+    }
+    if (call->type >= ELEMENT_E4M3 && comm->mixes_fp8)
+        return fail(ncclInvalidArgument,
+                    "%s: some ranks of this communicator encode fp8 as FNUZ and others as OCP, so it cannot be "
+                    "reduced. Convert it to a wider type",
+                    function);
+    return ncclSuccess;
+}
+
+static ncclResult_t check_buffer(const struct call *call, const void *buffer, const char *which, const char *function)
+{
+    if (!buffer)
+        return fail(ncclInvalidArgument, "%s: the %s buffer is NULL, but the count is %zu", function, which,
+                    call->count);
+    if ((uintptr_t)buffer & (element_bytes(call->type) - 1) && kind_reduces(call->kind))
+        return fail(ncclInvalidArgument, "%s: the %s buffer at %p is not aligned for %s", function, which, buffer,
+                    element_name(call->type));
+    return ncclSuccess;
+}
+
+/* Benchmarks run all-to-all in place and ignore the data, so it is let through. */
+static ncclResult_t check_overlap(const struct team *team, const struct call *call, const char *function)
+{
+    uintptr_t send = (uintptr_t)call->send, recv = (uintptr_t)call->recv;
+    size_t block = call->stride, all = block * team->nranks, own = block * team->rank;
+    bool sends_blocks = kind_sends_blocks(call->kind), receives_blocks = kind_receives_blocks(call->kind);
+    if (send >= recv + (receives_blocks ? all : block) || recv >= send + (sends_blocks ? all : block))
+        return ncclSuccess;
+    if (send + (sends_blocks ? own : 0) == recv + (receives_blocks ? own : 0))
+        return ncclSuccess;
+    return fail(ncclInvalidArgument, "%s: the buffers at %p and %p overlap. In place, %s", function, call->send,
+                call->recv,
+                sends_blocks == receives_blocks ? "they must be equal"
+                : sends_blocks                  ? "recv must be send + rank * count"
+                                                : "send must be recv + rank * count");
+}
+
+static ncclResult_t check_buffers(const struct team *team, const struct call *call, const char *function)
+{
+    size_t blocks = kind_sends_blocks(call->kind) || kind_receives_blocks(call->kind) ? team->nranks : 1;
+    ptrdiff_t bytes;
+    if (__builtin_mul_overflow(call->count, element_bytes(call->type) * blocks, &bytes))
+        return fail(ncclInvalidArgument, "%s: a count of %zu is more than memory can hold", function, call->count);
+    bool reads = call_reads(call, team->rank), writes = call_writes(call, team->rank);
+    if (reads)
+        TRY(check_buffer(call, call->send, "send", function));
+    if (writes)
+        TRY(check_buffer(call, call->recv, "receive", function));
+    if (call->bias)
+        TRY(check_buffer(call, call->bias, "bias", function));
+    return reads && writes ? check_overlap(team, call, function) : ncclSuccess;
+}
+
+ncclResult_t check_call(const struct ncclComm *comm, struct call *call, const char *function)
+{
+    const struct team *team = comm->team;
+    if ((unsigned)call->type >= ncclNumTypes)
+        return fail(ncclInvalidArgument, "%s: %d is not a data type", function, (int)call->type);
+    if (call->peer < 0 || call->peer >= team->nranks)
+        return fail(ncclInvalidArgument, "%s: the %s is %d, but the ranks are 0 to %d", function,
+                    kind_is_transfer(call->kind) ? "peer" : "root", call->peer, team->nranks - 1);
+    if (kind_reduces(call->kind))
+        TRY(check_operator(comm, call, function));
+    if (call->type >= ELEMENT_E4M3 && comm->device.fnuz)
+        call->type += ELEMENT_E4M3_FNUZ - ELEMENT_E4M3;
+    call->stride = call_bytes(call);
+    call->host = comm->host;
+    call->gpu = comm->gpu;
+    if (call->host && call->stream && !host_stream_exists(call->stream))
+        return fail(ncclInvalidArgument,
+                    "%s: the communicator is on the host, so its stream must be NULL or come from "
+                    "tuttiHostStreamCreate",
+                    function);
+    return call->count ? check_buffers(team, call, function) : ncclSuccess;
+}

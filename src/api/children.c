@@ -1,0 +1,251 @@
+/* Communicators made from another: split, shrink and grow. Each rank works out the child's id for itself. */
+#include "api/group.h"
+#include "api/init.h"
+#include <stdlib.h>
+
+enum { SALT_SPLIT = 1, SALT_STAND_IN, SALT_SHRINK, SALT_GROW };
+
+/* Ranks that have their child may abort the parent, so its failure ends the others' wait only after this long. */
+#define GRACE (700 * MILLISECOND)
+#define LOOK_EVERY (10 * MILLISECOND)
+
+/* This rank's place in a child. `leader` is the parent's rank that becomes rank 0. */
+struct seat {
+    int rank, nranks, leader;
+    uint64_t salt;
+};
+
+struct child_job {
+    struct job job; /* on the parent */
+    ncclComm_t *handle;
+    struct config config;
+    struct seat seat;
+    bool needs_all; /* every rank of the parent takes part, so the parent's failure is the child's */
+    int color, key;
+};
+
+static void await_child(struct ncclComm *parent, struct ncclComm *child, bool needs_all)
+{
+    uint64_t failed_for = 0;
+    while (!jobs_wait_for(child, LOOK_EVERY)) {
+        failed_for += needs_all && parent->team->failure && !(parent->obstacles & OBSTACLE_REVOKED) ? LOOK_EVERY : 0;
+        if (!(parent->holds & HOLD_OPEN) && parent->team->failure)
+            comm_abandon(child, "aborted");
+        else if (failed_for >= GRACE && !child->joined)
+            team_fail(child->team, parent->team->failure, "%s", team_failure_text(parent->team));
+    }
+}
+
+static ncclResult_t make_child(const struct child_job *plan, struct seat seat, struct ncclComm **made)
+{
+    struct ncclComm *parent = plan->job.comm, *child;
+    TRY(comm_create(&plan->config, &child));
+    child->team->rank = seat.rank;
+    child->team->nranks = seat.nranks;
+    child->device = parent->device;
+    struct init_job init = {{child, init_run, .background = true}};
+    team_derive_id(parent->team, seat.leader, seat.salt, &init.id);
+    ncclResult_t result = job_start(&init.job, sizeof init);
+    await_child(parent, child, plan->needs_all);
+    if ((result = result ?: jobs_check(child)))
+        comm_close(child);
+    else /* Release: the child, before the handle that a non-blocking caller polls. */
+        __atomic_store_n(made, child, __ATOMIC_RELEASE);
+    comm_release(child, HOLD_USER);
+    return result;
+}
+
+static ncclResult_t run_seated(struct job *job)
+{
+    struct child_job *plan = (struct child_job *)job;
+    return make_child(plan, plan->seat, plan->handle);
+}
+
+struct wish {
+    int color, key;
+};
+
+/* A revoked team carries no exchange, so its ranks meet in a stand-in for it. */
+static ncclResult_t exchange_wishes(const struct child_job *plan, struct wish *wishes)
+{
+    struct ncclComm *parent = plan->job.comm, *stand_in;
+    struct wish mine = {plan->color, plan->key};
+    if (!(parent->obstacles & OBSTACLE_REVOKED))
+        return team_exchange(parent->team, &mine, wishes, sizeof mine);
+    struct seat seat = {parent->team->rank, parent->team->nranks, 0, hash_mix(SALT_STAND_IN, plan->seat.salt)};
+    TRY(make_child(plan, seat, &stand_in));
+    ncclResult_t result = team_exchange(stand_in->team, &mine, wishes, sizeof mine);
+    ncclCommDestroy(stand_in);
+    return result;
+}
+
+static struct seat seat_by_wish(const struct team *parent, const struct wish *wishes, uint64_t salt)
+{
+    struct wish mine = wishes[parent->rank];
+    struct seat seat = {.salt = hash_mix(salt, (unsigned)mine.color)};
+    for (int rank = 0; rank < parent->nranks; rank++) {
+        if (wishes[rank].color != mine.color)
+            continue;
+        if (!seat.nranks++ || wishes[rank].key < wishes[seat.leader].key)
+            seat.leader = rank;
+        seat.rank += wishes[rank].key < mine.key || (wishes[rank].key == mine.key && rank < parent->rank);
+    }
+    return seat;
+}
+
+static ncclResult_t run_split(struct job *job)
+{
+    struct child_job *plan = (struct child_job *)job;
+    struct team *parent = job->comm->team;
+    struct wish *wishes = calloc(parent->nranks, sizeof *wishes);
+    if (!wishes)
+        return team_fail(parent, ncclSystemError, "Out of host memory to split %d ranks", parent->nranks);
+    ncclResult_t result = exchange_wishes(plan, wishes);
+    if (!result && plan->color != NCCL_SPLIT_NOCOLOR)
+        result = make_child(plan, seat_by_wish(parent, wishes, plan->seat.salt), plan->handle);
+    free(wishes);
+    return result;
+}
+
+static ncclResult_t plan_child(struct ncclComm *parent, ncclComm_t *handle, const ncclConfig_t *config,
+                               struct child_job *plan, const char *function)
+{
+    if (!handle)
+        return fail(ncclInvalidArgument, "%s: the place for the new communicator is NULL", function);
+    /* Earlier jobs need no waiting for, as this one queues behind them. */
+    if (parent->obstacles & ~(unsigned)(OBSTACLE_JOBS | OBSTACLE_REVOKED))
+        TRY(comm_pass_obstacles(parent, OBSTACLE_REVOKED, function));
+    *plan = (struct child_job){{parent, run_seated, .background = !parent->config.blocking}, handle};
+    return config_read(config, &parent->config, &plan->config);
+}
+
+static ncclResult_t submit(const struct child_job *plan)
+{
+    *plan->handle = NULL;
+    return job_submit(&plan->job, sizeof *plan);
+}
+
+static ncclResult_t split(ncclComm_t comm, int color, int key, ncclComm_t *child, const ncclConfig_t *config)
+{
+    HOLD_FOR(comm, "ncclCommSplit");
+    struct child_job plan;
+    TRY(plan_child(comm, child, config, &plan, "ncclCommSplit"));
+    plan.job.run = run_split;
+    plan.needs_all = true;
+    plan.color = color;
+    plan.key = key;
+    plan.seat.salt = hash_mix(hash_mix(0, SALT_SPLIT), comm->splits++);
+    return submit(&plan);
+}
+
+ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *child, ncclConfig_t *config)
+{
+    return group_note(split(comm, color, key, child, config));
+}
+
+static ncclResult_t seat_without(const struct team *parent, const int *excluded, int nexcluded, bool *gone,
+                                 struct seat *seat)
+{
+    for (int i = 0; i < nexcluded; i++) {
+        if (excluded[i] < 0 || excluded[i] >= parent->nranks)
+            return fail(ncclInvalidArgument, "ncclCommShrink: it excludes rank %d, but the ranks are 0 to %d",
+                        excluded[i], parent->nranks - 1);
+        gone[excluded[i]] = true;
+    }
+    if (gone[parent->rank])
+        return fail(ncclInvalidArgument, "ncclCommShrink: rank %d excludes itself. Only the ranks that stay call it",
+                    parent->rank);
+    seat->salt = hash_mix(0, SALT_SHRINK);
+    for (int rank = 0; rank < parent->nranks; rank++) {
+        if (gone[rank]) {
+            seat->salt = hash_mix(seat->salt, rank);
+            continue;
+        }
+        if (!seat->nranks++)
+            seat->leader = rank;
+        seat->rank += rank < parent->rank;
+    }
+    return ncclSuccess;
+}
+
+/* Excluded ranks do not call Shrink, so only the shrinks with the same members count alike on all of them. */
+static ncclResult_t count_shrink(struct ncclComm *parent, uint64_t *salt)
+{
+    uint64_t *shrinks = reallocarray(parent->shrinks, parent->nshrinks + 1, sizeof *shrinks), repeats = 0;
+    if (!shrinks)
+        return fail(ncclSystemError, "Out of host memory to shrink a communicator");
+    for (size_t i = 0; i < parent->nshrinks; i++)
+        repeats += shrinks[i] == *salt;
+    shrinks[parent->nshrinks++] = *salt;
+    parent->shrinks = shrinks;
+    *salt = hash_mix(*salt, repeats);
+    return ncclSuccess;
+}
+
+static ncclResult_t shrink(ncclComm_t comm, const int *excluded, int nexcluded, ncclComm_t *child,
+                           const ncclConfig_t *config, int flags)
+{
+    HOLD_FOR(comm, "ncclCommShrink");
+    struct child_job plan;
+    TRY(plan_child(comm, child, config, &plan, "ncclCommShrink"));
+    if (flags & ~NCCL_SHRINK_ABORT)
+        return fail(ncclInvalidArgument, "ncclCommShrink: %#x is not a flag", flags);
+    if (!excluded || nexcluded < 1)
+        return fail(ncclInvalidArgument, "ncclCommShrink: there is no rank to exclude");
+    bool *gone = calloc(comm->team->nranks, sizeof *gone);
+    if (!gone)
+        return fail(ncclSystemError, "Out of host memory to shrink %d ranks", comm->team->nranks);
+    ncclResult_t result = seat_without(comm->team, excluded, nexcluded, gone, &plan.seat);
+    free(gone);
+    TRY(result);
+    TRY(count_shrink(comm, &plan.seat.salt));
+    if (flags & NCCL_SHRINK_ABORT)
+        comm_revoke(comm);
+    return submit(&plan);
+}
+
+ncclResult_t ncclCommShrink(ncclComm_t comm, int *excluded, int nexcluded, ncclComm_t *child, ncclConfig_t *config,
+                            int flags)
+{
+    return group_note(shrink(comm, excluded, nexcluded, child, config, flags));
+}
+
+static uint64_t next_grow_salt(const struct ncclComm *comm)
+{
+    return hash_mix(hash_mix(0, SALT_GROW), comm->grows);
+}
+
+ncclResult_t ncclCommGetUniqueId(ncclComm_t comm, ncclUniqueId *id)
+{
+    HOLD(comm);
+    REQUIRE(id);
+    TRY(comm_pass_obstacles(comm, OBSTACLE_REVOKED, __func__));
+    team_derive_id(comm->team, 0, next_grow_salt(comm), id);
+    return ncclSuccess;
+}
+
+static ncclResult_t grow(ncclComm_t comm, int nranks, int rank, ncclComm_t *child, const ncclConfig_t *config)
+{
+    HOLD_FOR(comm, "ncclCommGrow");
+    struct child_job plan;
+    TRY(plan_child(comm, child, config, &plan, "ncclCommGrow"));
+    if (rank != -1)
+        return fail(ncclInvalidArgument, "ncclCommGrow: a member keeps its rank, and passes -1, not %d", rank);
+    if (nranks <= comm->team->nranks || nranks > MAX_RANKS)
+        return fail(ncclInvalidArgument, "ncclCommGrow: the new size is %d, but must be %d to %d", nranks,
+                    comm->team->nranks + 1, MAX_RANKS);
+    plan.needs_all = true;
+    plan.seat = (struct seat){comm->team->rank, nranks, 0, next_grow_salt(comm)};
+    comm->grows++;
+    return submit(&plan);
+}
+
+ncclResult_t ncclCommGrow(ncclComm_t comm, int nranks, const ncclUniqueId *id, int rank, ncclComm_t *child,
+                          ncclConfig_t *config)
+{
+    if (comm)
+        return group_note(grow(comm, nranks, rank, child, config));
+    if (!id)
+        return group_note(fail(ncclInvalidArgument, "%s: a newcomer needs the id from ncclCommGetUniqueId", __func__));
+    return group_note(init_rank(child, nranks, id, rank, CURRENT_DEVICE, config, __func__));
+}

@@ -1,0 +1,198 @@
+#include "api/communicator.h"
+#include "api/group.h"
+#include "api/job.h"
+#include "api/operators.h"
+#include "base/log.h"
+#include "comm/diagnose.h"
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* A handle's memory is never given back, and is reused only after this many others. So a stale handle gets an error,
+ * and a thread that races with Abort touches nothing that has been freed. */
+enum { SPARES_KEPT = 256 };
+
+static struct {
+    pthread_mutex_t lock;
+    struct ncclComm *oldest, *newest;
+    int count;
+} spares = {PTHREAD_MUTEX_INITIALIZER};
+
+#define FIRST_MAGIC UINT64_C(0x7475747469000000)
+uint64_t comm_magic = FIRST_MAGIC;
+
+/* A forked child has none of the threads behind its parent's handles. */
+static void disown_handles(void)
+{
+    comm_magic++;
+    spares = (typeof(spares)){PTHREAD_MUTEX_INITIALIZER};
+}
+
+__attribute__((constructor)) static void watch_forks(void)
+{
+    pthread_atfork(NULL, NULL, disown_handles);
+}
+
+static bool inherited(const struct ncclComm *comm)
+{
+    return comm->magic >= FIRST_MAGIC && comm->magic < comm_magic;
+}
+
+static struct ncclComm *take_spare(void)
+{
+    struct ncclComm *comm = NULL;
+    pthread_mutex_lock(&spares.lock);
+    if (spares.count > SPARES_KEPT) {
+        comm = spares.oldest;
+        spares.oldest = comm->next_closed;
+        spares.count--;
+    }
+    pthread_mutex_unlock(&spares.lock);
+    return comm ?: calloc(1, sizeof *comm);
+}
+
+static void keep_spare(struct ncclComm *comm)
+{
+    size_t kept = offsetof(struct ncclComm, obstacles);
+    memset((char *)comm + kept, 0, sizeof *comm - kept);
+    pthread_mutex_lock(&spares.lock);
+    *(spares.count++ ? &spares.newest->next_closed : &spares.oldest) = comm;
+    spares.newest = comm;
+    pthread_mutex_unlock(&spares.lock);
+}
+
+ncclResult_t comm_create(const struct config *config, struct ncclComm **made)
+{
+    struct team *team;
+    TRY(team_create(&team));
+    struct ncclComm *comm = take_spare();
+    if (!comm) {
+        team_destroy(team);
+        return fail(ncclSystemError, "Out of host memory for a communicator");
+    }
+    struct settings *settings = &team->settings;
+    memcpy(team->name, config->name, sizeof team->name);
+    settings->net = settings->net ?: (int)config->net;
+    comm->team = team;
+    comm->config = *config;
+    comm->config.max_blocks = (int)settings->max_ctas ?: config->max_blocks;
+    if (settings->comm_blocking >= 0)
+        comm->config.blocking = settings->comm_blocking;
+    comm->obstacles = OBSTACLE_UNBUILT;
+    comm->magic = comm_magic;
+    comm->holds = HOLD_OPEN + HOLD_USER;
+    *made = comm;
+    return ncclSuccess;
+}
+
+bool comm_close(struct ncclComm *comm)
+{
+    return atomic_fetch_and(&comm->holds, ~(unsigned)HOLD_OPEN) & HOLD_OPEN;
+}
+
+ncclResult_t comm_drain(struct ncclComm *comm)
+{
+    if (comm->host)
+        host_drain(comm->host);
+    return comm->gpu ? gpu_drain(comm->gpu) : ncclSuccess;
+}
+
+void comm_free(struct ncclComm *comm)
+{
+    comm_drain(comm);
+    log_info(LOG_DESTROY, "comm %p rank %d nranks %d - Destroy COMPLETE", (void *)comm, comm->team->rank,
+             comm->team->nranks);
+    if (comm->host)
+        host_close(comm->host);
+    if (comm->gpu)
+        gpu_close(comm->gpu);
+    watch_stop(comm->team);
+    team_destroy(comm->team);
+    operators_forget(comm);
+    free(comm->shrinks);
+    free(comm->job_failure_text);
+    keep_spare(comm);
+}
+
+ncclResult_t comm_refuse(const struct ncclComm *comm, const char *function)
+{
+    if (!comm)
+        return fail(ncclInvalidArgument, "%s: the communicator is NULL", function);
+    if (inherited(comm))
+        return fail(ncclInvalidUsage, "%s: the communicator belongs to the process that forked this one", function);
+    if (comm->magic != comm_magic)
+        return fail(ncclInvalidArgument, "%s: %p is not a communicator of this library", function, (void *)comm);
+    if (!(comm->holds & HOLD_OPEN))
+        return fail(ncclInvalidArgument, "%s: the communicator has been destroyed or aborted", function);
+    return fail(ncclInvalidUsage,
+                "%s: another thread is in a call or a group on this communicator. Give each thread its own, or use a "
+                "lock",
+                function);
+}
+
+ncclResult_t comm_pass_obstacles(struct ncclComm *comm, unsigned allowed, const char *function)
+{
+    jobs_wait(comm);
+    unsigned obstacles = comm->obstacles & ~allowed;
+    if (obstacles & OBSTACLE_UNBUILT) {
+        TRY(team_check(comm->team));
+        return fail(ncclInvalidUsage, "%s: the communicator is not ready until the group that makes it ends", function);
+    }
+    if (obstacles & OBSTACLE_REVOKED)
+        return fail(ncclInvalidUsage, "%s: the communicator has been revoked. Split, shrink or destroy it", function);
+    if (obstacles & OBSTACLE_FINALIZED)
+        return fail(ncclInvalidArgument, "%s: the communicator has been finalized", function);
+    if (obstacles & OBSTACLE_SUSPENDED)
+        return fail(ncclInvalidUsage, "%s: the communicator is suspended. Call ncclCommResume first", function);
+    return ncclSuccess;
+}
+
+ncclResult_t ncclCommDestroy(ncclComm_t comm)
+{
+    if (!comm || inherited(comm))
+        return ncclSuccess;
+    HOLD(comm);
+    /* The handle stays open meanwhile, so that Abort can end these waits. */
+    if (!group_is_open()) {
+        jobs_wait(comm);
+        comm_drain(comm);
+    }
+    if (comm_close(comm))
+        group_keep_closed(comm);
+    return ncclSuccess;
+}
+
+ncclResult_t ncclCommAbort(ncclComm_t comm)
+{
+    if (!comm || inherited(comm))
+        return ncclSuccess;
+    HOLD(comm);
+    bool closed = comm_close(comm);
+    comm_abandon(comm, "aborted");
+    jobs_wait(comm);
+    /* Another thread may be the one to free it, but no queued call may touch its buffers once this returns. */
+    if (!(comm->obstacles & OBSTACLE_UNBUILT) && comm->host)
+        host_drain(comm->host);
+    if (closed)
+        group_keep_closed(comm);
+    return ncclSuccess;
+}
+
+void comm_abandon(struct ncclComm *comm, const char *verb)
+{
+    char own[64], remote[64 + RANK_TEXT_BYTES], who[RANK_TEXT_BYTES];
+    /* Until then, another thread may be filling in the members. */
+    if (!comm->joined)
+        snprintf(who, sizeof who, "rank %d", comm->team->rank);
+    else
+        team_describe(comm->team, comm->team->rank, who);
+    snprintf(own, sizeof own, "This rank has %s the communicator", verb);
+    snprintf(remote, sizeof remote, "%s has %s the communicator", who, verb);
+    team_abandon(comm->team, own, remote);
+}
+
+void comm_revoke(struct ncclComm *comm)
+{
+    comm->obstacles |= OBSTACLE_REVOKED;
+    comm_abandon(comm, "revoked");
+}
