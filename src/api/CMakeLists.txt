@@ -1,7 +1,7 @@
 file(GLOB sources CONFIGURE_DEPENDS *.c)
 list(FILTER sources EXCLUDE REGEX /pending.c$)
 add_library(tutti_pending STATIC pending.c)
-target_link_libraries(tutti_pending PRIVATE tutti_core)
+target_include_directories(tutti_pending PRIVATE .. ../../include)
 add_library(tutti_api OBJECT ${sources})
 target_link_libraries(tutti_api PUBLIC tutti_core tutti_pending)
 # exports.txt alone decides what is visible.
