@@ -2,3 +2,4 @@
 #pragma once
 
 int run_command(int argc, char **argv);
+int env_command(int argc, char **argv);

@@ -9,6 +9,7 @@ static const struct {
     const char *summary;
 } commands[] = {
     {"run", run_command, "start the ranks of a job on this machine"},
+    {"env", env_command, "show and check the settings"},
 };
 
 static void print_usage(FILE *out)
