@@ -1,14 +1,66 @@
 #include "comm/diagnose.h"
+#include "comm/inquiry.h"
+#include <stdio.h>
+#include <unistd.h>
+
+static void pause_briefly(void)
+{
+    usleep(1000);
+}
+
+/* Fails the team if the journals known so far show a cause. */
+static bool find_cause(struct team *team, uint64_t round, bool desertion_too)
+{
+    struct survey survey;
+    char text[ERROR_TEXT_BYTES];
+    if (!team->failure && inquiry_survey(team, round, &survey)) {
+        if (verdict_mismatch(&survey, text))
+            team_fail(team, ncclInvalidUsage, "%s", text);
+        else if (desertion_too && verdict_deserted(&survey, text))
+            team_fail(team, ncclRemoteError, "%s", text);
+        survey_free(&survey);
+    }
+    return team->failure;
+}
+
+static bool ask_for_cause(struct team *team, int peer)
+{
+    uint64_t round = inquiry_ask(team, peer), deadline = now_ns() + INQUIRY_PATIENCE;
+    while (!team->failure && !inquiry_answered(team, peer, round) && now_ns() < deadline)
+        pause_briefly();
+    return find_cause(team, round, false);
+}
 
 ncclResult_t diagnose_mismatch(struct team *team, int peer, uint64_t index)
 {
-    char own[RANK_TEXT_BYTES];
-    return team_fail(team, ncclInvalidUsage, "ranks disagree: call %llu of %s differs from that of rank %d",
-                     (unsigned long long)index, team_describe(team, team->rank, own), peer);
+    if (team->watch && (ask_for_cause(team, peer < 0 ? team->rank : peer) || ask_for_cause(team, EVERYONE)))
+        return team_check(team);
+
+    /* The other rank has gone too far ahead, does not answer, or replays another graph. */
+    struct journal_entry entry;
+    char own[RANK_TEXT_BYTES], other[RANK_TEXT_BYTES] = "another rank", call[ENTRY_TEXT_BYTES] = "a call not on record";
+    if (peer >= 0)
+        team_describe(team, peer, other);
+    if (journal_read(team->journal, index, &entry))
+        entry_describe_numbered(&entry, call);
+    return team_fail(team, ncclInvalidUsage,
+                     "ranks disagree on a call\n  %s: %s\n  %s: a different call, not on record\n"
+                     "  Every rank must make the same calls, and launch the same graphs, in the same order.",
+                     team_describe(team, team->rank, own), call, other);
 }
 
+/* A link usually ends because its peer has failed, died or left, and that news is then on its way. */
 ncclResult_t diagnose_lost_link(struct team *team, int peer)
 {
-    char other[RANK_TEXT_BYTES];
-    return team_fail(team, ncclRemoteError, "lost the link to %s: %s", team_describe(team, peer, other), error_text());
+    char how[ERROR_TEXT_BYTES], own[RANK_TEXT_BYTES], other[RANK_TEXT_BYTES];
+    snprintf(how, sizeof how, "%s", error_text());
+    uint64_t deadline = now_ns() + INQUIRY_PATIENCE;
+    for (unsigned examined = 0; team->watch && !team->failure && now_ns() < deadline; pause_briefly()) {
+        unsigned departures = team->watch->departures;
+        if (departures != examined)
+            find_cause(team, UINT64_MAX, true);
+        examined = departures;
+    }
+    return team_fail(team, ncclRemoteError, "%s lost its link to %s: %s", team_describe(team, team->rank, own),
+                     team_describe(team, peer, other), how);
 }

@@ -143,6 +143,12 @@ void trace_flush(struct trace *trace)
     pthread_mutex_unlock(&lock);
 }
 
+void trace_forget(void)
+{
+    lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    files = NULL;
+}
+
 void trace_close(struct team *team)
 {
     struct trace *trace = team->journal->trace;

@@ -10,3 +10,5 @@ void trace_close(struct team *team);
 void trace_issued(struct trace *trace, const struct call *call, uint64_t sequence);
 /* Writes out what has been buffered, so that a job that is killed leaves its trace. */
 void trace_flush(struct trace *trace);
+/* In a forked child, whose parent's files are not its own. */
+void trace_forget(void);

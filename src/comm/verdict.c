@@ -1,0 +1,405 @@
+#include "comm/verdict.h"
+#include <inttypes.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* Longer than the pauses of a rank that is only slow to be scheduled, or to connect. */
+#define DEADLOCK_AFTER (2 * SECOND)
+enum { RANKS_LISTED = 6 };
+
+/* Words. */
+
+__attribute__((format(printf, 2, 3))) static void say(char text[ERROR_TEXT_BYTES], const char *format, ...)
+{
+    size_t length = strlen(text);
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text + length, ERROR_TEXT_BYTES - length, format, arguments);
+    va_end(arguments);
+}
+
+static void say_communicator(char text[ERROR_TEXT_BYTES], const struct team *team)
+{
+    if (team->name[0])
+        say(text, "communicator \"%s\"", team->name);
+    else
+        say(text, "communicator %016" PRIx64, team->job);
+}
+
+static void say_rank(char text[ERROR_TEXT_BYTES], const struct team *team, int rank)
+{
+    say(text, "\n  %s: ", team_describe(team, rank, (char[RANK_TEXT_BYTES]){0}));
+}
+
+static void say_call(char text[ERROR_TEXT_BYTES], const char *before, const struct journal_entry *entry)
+{
+    say(text, "%s%s", before, entry_describe_numbered(entry, (char[ENTRY_TEXT_BYTES]){0}));
+}
+
+static void say_last_call(char text[ERROR_TEXT_BYTES], const struct snapshot *snapshot)
+{
+    const struct journal_entry *last = snapshot_entry(snapshot, snapshot->issued);
+    const struct journal_entry *pending = snapshot_entry(snapshot, snapshot->completed + 1);
+    if (pending)
+        say_call(text, "has not finished ", pending);
+    else if (last)
+        say_call(text, "its last call was ", last);
+    else
+        say(text, "has made no call");
+}
+
+/* Mismatches. */
+
+struct witness {
+    int rank;
+    const struct journal_entry *call;
+};
+
+static const struct journal_entry *find_call(const struct snapshot *snapshot, enum call_kind transfer, int peer,
+                                             uint64_t sequence)
+{
+    for (uint32_t i = 0; snapshot && i < snapshot->nentries; i++) {
+        const struct journal_entry *entry = &snapshot->entries[i];
+        bool same_series = kind_is_transfer(transfer) ? entry->kind == transfer && entry->peer == peer
+                                                      : !kind_is_transfer(entry->kind);
+        if (same_series && entry->sequence == sequence)
+            return entry;
+    }
+    return NULL;
+}
+
+static size_t entry_bytes(const struct journal_entry *entry)
+{
+    return entry->count * element_bytes(entry->type);
+}
+
+static bool calls_agree(const struct journal_entry *a, const struct journal_entry *b)
+{
+    return a->kind == b->kind && a->peer == b->peer && entry_bytes(a) == entry_bytes(b) &&
+           (!kind_reduces(a->kind) || (a->type == b->type && a->op == b->op));
+}
+
+/* Stamps differ from the first difference on, so the earliest pair that differs is the cause. */
+static bool find_differing_collectives(const struct survey *survey, struct witness pair[2])
+{
+    enum { SLOTS = 4 * JOURNAL_ENTRIES };
+    struct witness *seen = calloc(SLOTS, sizeof *seen);
+    pair[0].call = NULL;
+    for (int rank = 0; seen && rank < survey->team->nranks; rank++) {
+        for (uint32_t i = 0; survey->of[rank] && i < survey->of[rank]->nentries; i++) {
+            struct witness this = {rank, &survey->of[rank]->entries[i]};
+            struct witness *first = &seen[this.call->sequence % SLOTS];
+            if (kind_is_transfer(this.call->kind))
+                continue;
+            if (!first->call || first->call->sequence != this.call->sequence) {
+                *first = this;
+            } else if (first->call->stamp != this.call->stamp &&
+                       (!pair[0].call || this.call->sequence < pair[0].call->sequence)) {
+                pair[0] = this;
+                pair[1] = *first;
+            }
+        }
+    }
+    free(seen);
+    return pair[0].call != NULL;
+}
+
+static void say_witness(char text[ERROR_TEXT_BYTES], const struct survey *survey, struct witness witness)
+{
+    say_rank(text, survey->team, witness.rank);
+    say(text, "%s", entry_describe(witness.call, (char[ENTRY_TEXT_BYTES]){0}));
+    if (kind_is_transfer(witness.call->kind)) {
+        say(text, " (%zu bytes)", entry_bytes(witness.call));
+        return;
+    }
+    int alike = 0;
+    for (int rank = 0; rank < survey->team->nranks; rank++) {
+        const struct journal_entry *call = find_call(survey->of[rank], witness.call->kind, 0, witness.call->sequence);
+        alike += rank != witness.rank && call && call->stamp == witness.call->stamp;
+    }
+    if (alike > 0)
+        say(text, " (like %d other%s)", alike, alike > 1 ? "s" : "");
+}
+
+static bool find_differing_transfers(const struct survey *survey, struct witness pair[2])
+{
+    int rank = survey->team->rank;
+    const struct snapshot *own = survey->of[rank];
+    for (const struct journal_entry *call = own->entries; call < own->entries + own->nentries; call++) {
+        if (!kind_is_transfer(call->kind))
+            continue;
+        bool sending = call->kind == CALL_SEND;
+        const struct journal_entry *other =
+            find_call(survey->of[call->peer], sending ? CALL_RECV : CALL_SEND, rank, call->sequence);
+        if (other && other->stamp != call->stamp) {
+            pair[!sending] = (struct witness){rank, call};
+            pair[sending] = (struct witness){call->peer, other};
+            return true;
+        }
+    }
+    return false;
+}
+
+bool verdict_mismatch(const struct survey *survey, char text[ERROR_TEXT_BYTES])
+{
+    struct witness pair[2];
+    if (!find_differing_collectives(survey, pair) && !find_differing_transfers(survey, pair))
+        return false;
+    bool transfer = kind_is_transfer(pair[0].call->kind);
+    text[0] = 0;
+    say(text, "ranks disagree on %s %" PRIu64 " of ",
+        transfer                                  ? "transfer"
+        : calls_agree(pair[0].call, pair[1].call) ? "some operation before"
+                                                  : "operation",
+        pair[0].call->sequence);
+    say_communicator(text, survey->team);
+    say_witness(text, survey, pair[0]);
+    say_witness(text, survey, pair[1]);
+    say(text, transfer ? "\n  A receive must be as large as its send, and no larger."
+                       : "\n  Every rank must make the same collective calls in the same order.");
+    return true;
+}
+
+/* Waits. */
+
+/* The ranks [first, end) that take part in a call. */
+struct partners {
+    int first, end;
+};
+
+static struct partners partners_of(const struct survey *survey, const struct journal_entry *call)
+{
+    if (kind_is_transfer(call->kind))
+        return (struct partners){call->peer, call->peer + 1};
+    return (struct partners){0, entry_can_wait(call) ? survey->team->nranks : 0};
+}
+
+static bool has_left(const struct snapshot *snapshot)
+{
+    return snapshot && snapshot->standing == STANDING_LEFT;
+}
+
+bool verdict_deserted(const struct survey *survey, char text[ERROR_TEXT_BYTES])
+{
+    const struct team *team = survey->team;
+    const struct snapshot *own = survey->of[team->rank];
+    for (uint64_t index = MAX(own->completed, own->issued - own->nentries) + 1; index <= own->issued; index++) {
+        const struct journal_entry *call = snapshot_entry(own, index);
+        struct partners partners = partners_of(survey, call);
+        for (int peer = partners.first; peer < partners.end; peer++) {
+            if (!has_left(survey->of[peer]) || snapshot_has_reached(survey->of[peer], team->rank, call))
+                continue;
+            text[0] = 0;
+            say(text, "a rank left ");
+            say_communicator(text, team);
+            say_call(text, " before ", call);
+            say_rank(text, team, peer);
+            say_last_call(text, survey->of[peer]);
+            say(text, "\n  A rank must make all its calls before it destroys the communicator or exits.");
+            return true;
+        }
+    }
+    return false;
+}
+
+/* The ranks that this one waits for, directly or through others. */
+struct chain {
+    int count;
+    struct link_in_chain {
+        int rank;
+        const struct journal_entry *unmet; /* a call of its own that some rank has not reached, or NULL */
+        bool certain;                      /* its group cannot end until an unmet call is met */
+    } *ranks;
+    bool *included;
+    /* One pass over the ranks serves all who wait in the same collective. */
+    uint64_t fewest_collectives, followed;
+};
+
+static bool is_absent(const struct snapshot *peer, int caller, const struct journal_entry *call)
+{
+    return !peer || !snapshot_has_reached(peer, caller, call);
+}
+
+/* Adds the ranks that have not reached a call, and says whether there are any. */
+static bool follow_call(const struct survey *survey, struct chain *chain, int caller, const struct journal_entry *call)
+{
+    bool collective = !kind_is_transfer(call->kind), unmet = false;
+    if (collective && call->sequence <= chain->followed)
+        return call->sequence > chain->fewest_collectives;
+    if (collective)
+        chain->followed = call->sequence;
+    struct partners partners = partners_of(survey, call);
+    for (int peer = partners.first; peer < partners.end; peer++) {
+        if (!is_absent(survey->of[peer], caller, call))
+            continue;
+        unmet = true;
+        if (!chain->included[peer])
+            chain->ranks[chain->count++].rank = peer;
+        chain->included[peer] = true;
+    }
+    return unmet;
+}
+
+/* A send, or a rooted collective, can end before all its partners reach it, and the journal does not say if it has. */
+static void follow_rank(const struct survey *survey, struct chain *chain, struct link_in_chain *link)
+{
+    const struct snapshot *snapshot = survey->of[link->rank];
+    if (!snapshot || snapshot->stopped || has_left(snapshot))
+        return;
+    bool all_unmet = true;
+    for (uint64_t index = snapshot->completed + 1; index <= snapshot->group_end; index++) {
+        const struct journal_entry *call = snapshot_entry(snapshot, index);
+        if (!entry_can_wait(call))
+            continue;
+        if (!follow_call(survey, chain, link->rank, call)) {
+            all_unmet = false;
+            continue;
+        }
+        link->unmet = link->unmet ? link->unmet : call;
+        link->certain |= call->kind != CALL_SEND && !kind_has_root(call->kind);
+    }
+    link->certain |= link->unmet && all_unmet;
+}
+
+static void chain_free(struct chain *chain)
+{
+    free(chain->ranks);
+    free(chain->included);
+}
+
+static bool chain_follow(const struct survey *survey, struct chain *chain)
+{
+    int nranks = survey->team->nranks;
+    *chain = (struct chain){1, calloc(nranks, sizeof *chain->ranks), calloc(nranks, sizeof(bool)), UINT64_MAX};
+    if (!chain->ranks || !chain->included) {
+        chain_free(chain);
+        return false;
+    }
+    for (int rank = 0; rank < nranks; rank++)
+        chain->fewest_collectives = MIN(chain->fewest_collectives, survey->of[rank] ? survey->of[rank]->collectives : 0);
+    chain->ranks[0].rank = survey->team->rank;
+    chain->included[survey->team->rank] = true;
+    for (int i = 0; i < chain->count; i++)
+        follow_rank(survey, chain, &chain->ranks[i]);
+    return true;
+}
+
+static void say_omitted(char text[ERROR_TEXT_BYTES], int count)
+{
+    if (count > RANKS_LISTED)
+        say(text, "\n  and %d more", count - RANKS_LISTED);
+}
+
+static void say_cycle(char text[ERROR_TEXT_BYTES], const struct survey *survey, const struct chain *chain)
+{
+    for (int i = 0; i < MIN(chain->count, RANKS_LISTED); i++) {
+        say_rank(text, survey->team, chain->ranks[i].rank);
+        say_call(text, "waits in ", chain->ranks[i].unmet);
+    }
+    say_omitted(text, chain->count);
+    say(text, "\n  Put sends and receives that must go on together in one group, between ncclGroupStart and ncclGroupEnd.");
+}
+
+static bool is_stuck(const struct snapshot *snapshot)
+{
+    return snapshot && !snapshot->stopped && snapshot->waiting && snapshot->stalled_ns >= DEADLOCK_AFTER;
+}
+
+/* A rank outside the chain that has reached a rooted collective, and is slow in it, may yet let one inside go on. */
+static bool anyone_is_at_work(const struct survey *survey)
+{
+    for (int rank = 0; rank < survey->team->nranks; rank++) {
+        const struct snapshot *snapshot = survey->of[rank];
+        if (!snapshot || (!has_left(snapshot) && snapshot->completed < snapshot->issued && !is_stuck(snapshot)))
+            return true;
+    }
+    return false;
+}
+
+bool verdict_deadlock(const struct survey *survey, char text[ERROR_TEXT_BYTES])
+{
+    struct chain chain;
+    if (!is_stuck(survey->of[survey->team->rank]) || !chain_follow(survey, &chain))
+        return false;
+    bool deadlock = true;
+    for (int i = 0; i < chain.count && deadlock; i++) {
+        deadlock = chain.ranks[i].certain && is_stuck(survey->of[chain.ranks[i].rank]);
+    }
+    deadlock = deadlock && !(chain.followed > 0 && anyone_is_at_work(survey));
+    if (deadlock) {
+        text[0] = 0;
+        say(text, "ranks of ");
+        say_communicator(text, survey->team);
+        say(text, " wait on each other, and none can go on");
+        say_cycle(text, survey, &chain);
+    }
+    chain_free(&chain);
+    return deadlock;
+}
+
+static void say_late_rank(char text[ERROR_TEXT_BYTES], const struct survey *survey, int rank)
+{
+    const struct snapshot *snapshot = survey->of[rank];
+    say_rank(text, survey->team, rank);
+    if (!snapshot) {
+        say(text, "does not answer; it may be stopped or cut off");
+        return;
+    }
+    say(text, "%s", has_left(snapshot) ? "has left; " : snapshot->stopped ? "seems to be stopped; " : "");
+    say_last_call(text, snapshot);
+}
+
+/* Every partner has made the call, or it is a graph's and in no journal. Those who do not wait are the slow ones. */
+static int say_slow_ranks(char text[ERROR_TEXT_BYTES], const struct survey *survey, bool in_graph)
+{
+    int count = 0;
+    for (int rank = 0; rank < survey->team->nranks; rank++) {
+        const struct snapshot *snapshot = survey->of[rank];
+        bool slow = !snapshot || snapshot->stopped ||
+                    (!snapshot->waiting && (in_graph || snapshot->completed < snapshot->issued));
+        if (slow && rank != survey->team->rank && count++ < RANKS_LISTED)
+            say_late_rank(text, survey, rank);
+    }
+    return count;
+}
+
+bool verdict_late(const struct survey *survey, char text[ERROR_TEXT_BYTES])
+{
+    const struct snapshot *own = survey->of[survey->team->rank];
+    struct chain chain;
+    if (!chain_follow(survey, &chain))
+        return false;
+    const struct journal_entry *call = chain.ranks[0].unmet;
+    if (!call && !own->waiting) {
+        chain_free(&chain);
+        return false;
+    }
+    for (uint64_t index = own->completed + 1; index <= own->group_end && !call; index++)
+        call = entry_can_wait(snapshot_entry(own, index)) ? snapshot_entry(own, index) : NULL;
+
+    text[0] = 0;
+    say_communicator(text, survey->team);
+    say(text, " has waited %.1f s", (double)own->stalled_ns / SECOND);
+    if (call)
+        say_call(text, " in ", call);
+    else
+        say(text, own->completed == own->issued ? " in a graph" : " with more calls pending than it keeps a record of");
+    say(text, ", for");
+
+    int late = 0;
+    for (int i = 1; i < chain.count; i++)
+        if (!chain.ranks[i].unmet && late++ < RANKS_LISTED)
+            say_late_rank(text, survey, chain.ranks[i].rank);
+    if (late == 0 && chain.ranks[0].unmet) {
+        say(text, " ranks that seem to wait on each other");
+        say_cycle(text, survey, &chain);
+    } else if (late == 0 && (late = say_slow_ranks(text, survey, !call)) == 0) {
+        say(text, " no rank that can be named: none is behind, yet no data moves."
+                  "\n  Look at the network, and for a call that waits for a whole GPU, such as cudaFree.");
+    }
+    say_omitted(text, late);
+    chain_free(&chain);
+    return true;
+}
