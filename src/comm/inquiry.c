@@ -126,8 +126,9 @@ bool inquiry_survey(struct team *team, uint64_t round, struct survey *survey)
         return false;
     for (int local = 0; local < team->nlocal; local++) {
         int rank = team->local_ranks[local];
-        survey->of[rank] = snapshot_take(journal_at(team->journals, team->nranks, local), team->nranks,
-                                         rank == team->rank ? JOURNAL_ENTRIES : history_for(team->nlocal), team->nranks);
+        survey->of[rank] =
+            snapshot_take(journal_at(team->journals, team->nranks, local), team->nranks,
+                          rank == team->rank ? JOURNAL_ENTRIES : history_for(team->nlocal), team->nranks);
     }
     pthread_mutex_lock(&watch->lock);
     for (int rank = 0; watch->answers && rank < team->nranks; rank++) {

@@ -278,7 +278,8 @@ static bool chain_follow(const struct survey *survey, struct chain *chain)
         return false;
     }
     for (int rank = 0; rank < nranks; rank++)
-        chain->fewest_collectives = MIN(chain->fewest_collectives, survey->of[rank] ? survey->of[rank]->collectives : 0);
+        chain->fewest_collectives =
+            MIN(chain->fewest_collectives, survey->of[rank] ? survey->of[rank]->collectives : 0);
     chain->ranks[0].rank = survey->team->rank;
     chain->included[survey->team->rank] = true;
     for (int i = 0; i < chain->count; i++)
@@ -299,7 +300,8 @@ static void say_cycle(char text[ERROR_TEXT_BYTES], const struct survey *survey, 
         say_call(text, "waits in ", chain->ranks[i].unmet);
     }
     say_omitted(text, chain->count);
-    say(text, "\n  Put sends and receives that must go on together in one group, between ncclGroupStart and ncclGroupEnd.");
+    say(text,
+        "\n  Put sends and receives that must go on together in one group, between ncclGroupStart and ncclGroupEnd.");
 }
 
 static bool is_stuck(const struct snapshot *snapshot)

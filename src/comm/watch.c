@@ -192,7 +192,8 @@ static ncclResult_t enlist(struct team_watch *watch)
 {
     pthread_mutex_lock(&watcher.thread_lock);
     pthread_mutex_lock(&watcher.lock);
-    ncclResult_t result = watcher.watches ? ncclSuccess : thread_start(&watcher.thread, "tutti-watch", run_watcher, NULL);
+    ncclResult_t result =
+        watcher.watches ? ncclSuccess : thread_start(&watcher.thread, "tutti-watch", run_watcher, NULL);
     if (result == ncclSuccess) {
         watch->next = watcher.watches;
         watcher.watches = watch;
