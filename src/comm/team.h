@@ -50,6 +50,8 @@ struct team {
 
 /* Starts to listen for the ranks of a new job. */
 ncclResult_t team_make_id(ncclUniqueId *id);
+/* Stops listening for an id that no rank will use, if this process made it. */
+void team_discard_id(const ncclUniqueId *id);
 /* An id that every rank of `parent` computes alike, with no message, for a team whose rank 0 is `leader` of the parent.
  * It works after the parent has failed. Ids with different salts are unrelated. */
 void team_derive_id(const struct team *parent, int leader, uint64_t salt, ncclUniqueId *id);
