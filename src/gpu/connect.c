@@ -1,0 +1,229 @@
+/* How a team's GPU ranks choose a path and map each other. Every choice is made from what all of them have reported. */
+#include "base/log.h"
+#include "gpu/rank.h"
+#include <string.h>
+
+enum {
+    THREADS = 512,
+    LINK_BLOCKS = 32, /* enough to fill the links between GPUs, which leaves most of a GPU to the application */
+};
+static const size_t FIRST_STAGING = 8 * MIB, LEAST_STAGING = 64 * KIB;
+
+struct report {
+    struct gpu_device gpu;
+    uint8_t uuid[16];
+    uint64_t nonce;
+    size_t granularity;
+    int processors, resident_blocks, max_blocks;
+    bool can_map, can_wait;
+};
+
+struct survey {
+    struct report reports[GPU_MAX_RANKS];
+    int most_sharers;
+    bool one_process, one_context, processes_share, process_has_several, can_map, can_wait;
+};
+
+static bool must_relay(const struct team *team)
+{
+    const struct settings *settings = &team->settings;
+    bool mixed = false;
+    for (int i = 0; i < team->nranks; i++)
+        mixed |= team->members[i].device != team->device;
+    return mixed || team->nhosts > 1 || team->nranks > GPU_MAX_RANKS || settings->gpu_path == GPU_PATH_RELAY ||
+           (team->nranks > 1 && (settings->shm_disable || settings->p2p_disable));
+}
+
+static ncclResult_t write_report(struct gpu_rank *rank, int max_blocks, struct report *report)
+{
+    const struct gpu_device *gpu = &rank->gpu;
+    const struct gpu_properties *properties = &rank->properties;
+    TRY(runtime_kernel(gpu, "engine", "run_jobs", &rank->kernel));
+    TRY(runtime_kernel(gpu, "engine", "upload", &rank->upload));
+    rank->threads = MIN(THREADS, rank->kernel.max_threads);
+    memset(report, 0, sizeof *report);
+    TRY(runtime_occupancy(gpu, &rank->kernel, rank->threads, &report->resident_blocks));
+    report->gpu = *gpu;
+    memcpy(report->uuid, properties->uuid, sizeof report->uuid);
+    report->nonce = hash_mix(now_ns(), (uintptr_t)rank);
+    report->processors = properties->processors;
+    report->resident_blocks *= properties->processors;
+    report->max_blocks = max_blocks > 0 ? max_blocks : (int)MIN(MAX(rank->team->settings.max_ctas, 0), GPU_MAX_BLOCKS);
+    report->can_map = properties->virtual_flags;
+    report->can_wait = properties->stream_values;
+    return report->can_map ? runtime_virtual_granularity(gpu, &report->granularity) : ncclSuccess;
+}
+
+static void sum_up(const struct team *team, struct survey *survey)
+{
+    survey->one_process = survey->one_context = survey->can_map = survey->can_wait = true;
+    for (int i = 0; i < team->nranks; i++) {
+        const struct report *report = &survey->reports[i];
+        int sharers = 1;
+        for (int j = 0; j < i; j++) {
+            bool same_gpu = memcmp(report->uuid, survey->reports[j].uuid, sizeof report->uuid) == 0;
+            bool same_process = team->members[i].process == team->members[j].process;
+            sharers += same_gpu;
+            survey->one_process &= same_process;
+            survey->one_context &= same_process && report->gpu.context == survey->reports[j].gpu.context;
+            survey->processes_share |= same_gpu && !same_process;
+            survey->process_has_several |= same_process;
+        }
+        survey->most_sharers = MAX(survey->most_sharers, sharers);
+        survey->can_map &= report->can_map;
+        survey->can_wait &= report->can_wait;
+    }
+}
+
+/* Ranks of one process may share a stream, where one's wait would block the other, so they do not take turns. */
+static enum gpu_path choose_path(const struct team *team, const struct survey *survey)
+{
+    enum gpu_path wanted = team->settings.gpu_path;
+    if (!survey->can_map)
+        return GPU_PATH_RELAY;
+    if (team->nranks == 1 || !survey->can_wait || wanted == GPU_PATH_SPIN)
+        return GPU_PATH_SPIN;
+    bool turns = wanted == GPU_PATH_TURNS || (survey->processes_share && !survey->process_has_several);
+    return turns ? GPU_PATH_TURNS : GPU_PATH_SPIN;
+}
+
+/* Spinning blocks must all be resident. By default they take a processor each, which leaves room for another team. */
+static void choose_sizes(struct gpu_rank *rank, const struct survey *survey)
+{
+    const struct team *team = rank->team;
+    bool alone = rank->path == GPU_PATH_TURNS || team->nranks == 1;
+    int sharers = alone ? 1 : survey->most_sharers, usual = GPU_MAX_BLOCKS, most = GPU_MAX_BLOCKS, asked = 0;
+    for (int i = 0; i < team->nranks; i++) {
+        const struct report *report = &survey->reports[i];
+        most = MIN(most, report->resident_blocks / sharers);
+        if (!alone)
+            usual = MIN(usual, sharers > 1 ? report->processors / sharers : LINK_BLOCKS);
+        if (report->max_blocks)
+            asked = asked ? MIN(asked, report->max_blocks) : report->max_blocks;
+        rank->granularity = MAX(rank->granularity, report->granularity);
+    }
+    rank->staging_bytes = MAX(LEAST_STAGING, MIN(FIRST_STAGING, team->settings.gpu_staging / 2 / GRAIN * GRAIN));
+    most = MIN(most, (int)(rank->staging_bytes / GRAIN) / staged_pieces(CALL_ALL_TO_ALL, team->nranks));
+    rank->max_blocks = MAX(1, MIN(most, asked ?: usual));
+}
+
+static ncclResult_t all_agree(struct team *team, bool mine, bool *all)
+{
+    bool each[GPU_MAX_RANKS];
+    TRY(team_exchange(team, &mine, each, sizeof mine));
+    *all = !memchr(each, false, team->nranks);
+    return ncclSuccess;
+}
+
+static ncclResult_t choose_reach(struct gpu_rank *rank, const struct survey *survey)
+{
+    if (rank->path == GPU_PATH_TURNS || !survey->one_process)
+        return ncclSuccess;
+    rank->reach = REACH_ALL;
+    if (survey->one_context)
+        return ncclSuccess;
+    bool enabled = true;
+    for (int i = 0; i < rank->team->nranks; i++) {
+        const struct gpu_device *peer = &survey->reports[i].gpu;
+        if (peer->context != rank->gpu.context)
+            enabled = enabled && peer->ordinal != rank->gpu.ordinal && runtime_can_access_peer(&rank->gpu, peer->ordinal) &&
+                      runtime_enable_peer(&rank->gpu, peer) == ncclSuccess;
+    }
+    TRY(all_agree(rank->team, enabled, &enabled));
+    rank->reach = enabled ? REACH_ALLOCATIONS : REACH_NONE;
+    return ncclSuccess;
+}
+
+static ncclResult_t open_home(struct gpu_rank *rank, void *stream)
+{
+    struct team *team = rank->team;
+    struct job *blank = &rank->blank;
+    TRY(team_map_shared(team, "tutti-gpu", sizeof *rank->board, (void **)&rank->board));
+    TRY(runtime_register_host(&rank->gpu, rank->board, sizeof *rank->board, (void **)&blank->board));
+
+    size_t arena_bytes = round_up(sizeof(struct arena), 4 * KIB);
+    rank->home = (struct region){.part_bytes = round_up(arena_bytes + 2 * rank->staging_bytes, rank->granularity),
+                                 .nowners = team->nranks,
+                                 .key = rank->identity >> 1};
+    TRY(region_open(&rank->home, team, &rank->gpu));
+    blank->arenas = rank->home.base;
+    blank->staging = rank->home.base + arena_bytes;
+    blank->arena_stride = blank->staging_stride = rank->home.part_bytes;
+    blank->distant = rank->reach != REACH_ALL;
+    blank->lends = rank->reach != REACH_NONE;
+
+    struct arena *arena = rank_arena(rank, team->rank);
+    TRY(runtime_fill(&rank->gpu, arena->trial, 0, (char *)&arena->desks[rank->max_blocks] - (char *)arena->trial, stream));
+    /* A kernel's first launch may wait for the whole GPU, so it must not come while a peer's kernel waits for it. */
+    TRY(launch_jobs(rank, &(struct launch){.njobs = 1}, 1, stream));
+    return runtime_stream_synchronize(&rank->gpu, stream);
+}
+
+static ncclResult_t write_trial(struct gpu_rank *rank, void *stream)
+{
+    struct uploader uploader;
+    uploader_start(&uploader, rank, stream);
+    for (int peer = 0; peer < rank->team->nranks; peer++)
+        TRY(uploader_add(&uploader, &rank_arena(rank, peer)->trial[rank->team->rank], &rank->identity, sizeof(uint64_t)));
+    TRY(uploader_flush(&uploader));
+    return runtime_stream_synchronize(&rank->gpu, stream);
+}
+
+/* Some machines map a peer's memory and then lose what is written to it. */
+static ncclResult_t try_mappings(struct gpu_rank *rank, void *stream, bool *work)
+{
+    struct team *team = rank->team;
+    TRY(all_agree(team, region_attach(&rank->home, team, &rank->gpu) == ncclSuccess, work));
+    region_withdraw(&rank->home, team);
+    if (!*work)
+        return ncclSuccess;
+    TRY(write_trial(rank, stream));
+    TRY(all_agree(team, true, work));
+    uint64_t seen[GPU_MAX_RANKS];
+    TRY(runtime_copy(&rank->gpu, seen, rank_arena(rank, team->rank)->trial, sizeof seen, stream));
+    TRY(runtime_stream_synchronize(&rank->gpu, stream));
+    for (int peer = 0; peer < team->nranks; peer++)
+        *work &= seen[peer] == rank->identity;
+    return all_agree(team, *work, work);
+}
+
+static ncclResult_t map_peers(struct gpu_rank *rank)
+{
+    void *stream;
+    bool work = false;
+    TRY(runtime_stream_create(&rank->gpu, &stream));
+    ncclResult_t result = open_home(rank, stream) ?: try_mappings(rank, stream, &work);
+    runtime_stream_destroy(&rank->gpu, stream);
+    TRY(result);
+    if (!work) {
+        log_warn("rank %d: the GPUs cannot use each other's memory, so data will pass through the host", rank->team->rank);
+        region_close(&rank->home, &rank->gpu);
+        rank->path = GPU_PATH_RELAY;
+        return ncclSuccess;
+    }
+    log_info(LOG_INIT, "rank %d: GPU path %s on %s, at most %d blocks of %d threads, %zu MiB of GPU memory", rank->team->rank,
+             rank->path == GPU_PATH_TURNS ? "turns" : "spin", rank->properties.name, rank->max_blocks, rank->threads,
+             rank->home.part_bytes / MIB);
+    return ncclSuccess;
+}
+
+ncclResult_t connect_peers(struct gpu_rank *rank, int max_blocks)
+{
+    struct team *team = rank->team;
+    rank->path = GPU_PATH_RELAY;
+    if (must_relay(team))
+        return ncclSuccess;
+    struct report report;
+    struct survey survey = {0};
+    TRY(write_report(rank, max_blocks, &report));
+    TRY(team_exchange(team, &report, survey.reports, sizeof report));
+    sum_up(team, &survey);
+    rank->path = choose_path(team, &survey);
+    if (rank->path == GPU_PATH_RELAY)
+        return ncclSuccess;
+    rank->identity = hash_mix(team->job, survey.reports[0].nonce) >> 1 | 1;
+    rank->blank = (struct job){.rank = team->rank, .nranks = team->nranks};
+    choose_sizes(rank, &survey);
+    TRY(choose_reach(rank, &survey));
+    return map_peers(rank);
+}

@@ -1,0 +1,197 @@
+/* Turns calls into the kernel's jobs. Whatever shapes a job follows from what all ranks agree on. */
+#include "gpu/rank.h"
+#include <stdlib.h>
+#include <string.h>
+
+/* Less than this is not worth another block. */
+static const size_t BLOCK_BYTES = 8 * KIB;
+
+void uploader_start(struct uploader *uploader, struct gpu_rank *rank, void *stream)
+{
+    uploader->rank = rank;
+    uploader->stream = stream;
+    uploader->nruns = uploader->nwords = 0;
+}
+
+ncclResult_t uploader_flush(struct uploader *uploader)
+{
+    const struct gpu_rank *rank = uploader->rank;
+    int nruns = uploader->nruns;
+    uploader->nruns = uploader->nwords = 0;
+    if (nruns == 0)
+        return ncclSuccess;
+    return runtime_launch(&rank->gpu, &rank->upload, nruns, rank->properties.wave_lanes, &uploader->upload,
+                          uploader->stream);
+}
+
+ncclResult_t uploader_add(struct uploader *uploader, void *to, const void *from, size_t bytes)
+{
+    unsigned count = bytes / sizeof(uint64_t);
+    if (uploader->nruns == UPLOAD_RUNS || uploader->nwords + count > UPLOAD_WORDS)
+        TRY(uploader_flush(uploader));
+    typeof(*uploader->upload.runs) *run = &uploader->upload.runs[uploader->nruns];
+    if (uploader->nruns && run[-1].to + run[-1].count == to) {
+        run[-1].count += count;
+    } else {
+        *run = (typeof(*run)){to, uploader->nwords, count};
+        uploader->nruns++;
+    }
+    memcpy(&uploader->upload.words[uploader->nwords], from, bytes);
+    uploader->nwords += count;
+    return ncclSuccess;
+}
+
+static reference refer_to(const struct gpu_rank *rank, const void *buffer, size_t bytes)
+{
+    if (!buffer || !bytes || rank->reach == REACH_ALL)
+        return (reference)buffer;
+    struct pointer_info info;
+    if (rank->reach == REACH_ALLOCATIONS && runtime_pointer_info(&rank->gpu, buffer, &info) == ncclSuccess &&
+        info.exportable && info.ordinal == rank->gpu.ordinal)
+        return (reference)buffer;
+    return STAGED;
+}
+
+static uint64_t completed_after(struct gpu_rank *rank, uint64_t index)
+{
+    if (rank->share.capture.graph)
+        return 0;
+    for (const struct call *call = rank->share.transfers; call < rank->share.end; call++)
+        index = MIN(index, call->index - 1);
+    return index;
+}
+
+static size_t slice_for(size_t bytes, size_t least, int blocks)
+{
+    return round_up(MAX(least, divide_up(bytes, blocks)), GRAIN);
+}
+
+void job_spread(const struct gpu_rank *rank, struct job *job)
+{
+    size_t least = BLOCK_BYTES;
+    bool blocked = kind_sends_blocks(job->kind) || kind_receives_blocks(job->kind);
+    if (job->kind == CALL_ALL_TO_ALL || (blocked && rank->reach == REACH_NONE))
+        least /= job->nranks;
+    else if (!blocked && rank->reach != REACH_NONE)
+        least *= job->nranks;
+    job->slice = job->task == TASK_PUSH ? PUSH_BYTES : slice_for(job->bytes, least, rank->max_blocks);
+    job->blocks = MAX(1, divide_up(job->bytes, job->slice));
+}
+
+static bool pushes(const struct gpu_rank *rank, size_t bytes)
+{
+    if (rank->path != GPU_PATH_SPIN)
+        return false;
+    /* On one GPU a meeting costs less than the extra copy. */
+    return bytes <= (rank->reach == REACH_ALL ? 0 : (size_t)MIN(PUSH_BLOCKS, rank->max_blocks) * PUSH_BYTES);
+}
+
+ncclResult_t job_for_collective(struct gpu_rank *rank, struct job *job)
+{
+    const struct call *call = rank->share.next;
+    struct staging staging;
+    TRY(staging_for(rank, call, true, &staging));
+    *job = rank->blank;
+    job->staging = staging.base;
+    job->staging_stride = staging.stride;
+    job->kind = call->kind;
+    job->type = call->type;
+    job->op = call->op;
+    job->root = call->peer;
+    job->stamp = call->stamp;
+    job->index = call->index;
+    job->completes = completed_after(rank, call->index);
+    job->bytes = call_bytes(call);
+    job->stride = call->stride;
+    job->send = job->bytes && call_reads(call, job->rank) ? call->send : NULL;
+    job->recv = job->bytes && call_writes(call, job->rank) ? call->recv : NULL;
+    job->bias = call->bias;
+    job->premultiplier = call->premultiplier;
+    job->task = pushes(rank, job->bytes) ? TASK_PUSH : TASK_MEET;
+    job_spread(rank, job);
+    if (job->task == TASK_PUSH)
+        return ncclSuccess;
+
+    job->piece = staging.bytes / job->blocks / staged_pieces(call->kind, job->nranks) / GRAIN * GRAIN;
+    size_t all_blocks = job->bytes + (job->nranks - 1) * job->stride;
+    bool overwritten = call->kind == CALL_ALL_TO_ALL && job->send == job->recv;
+    job->send_as = call->premultiplier.present || overwritten
+                       ? STAGED
+                       : refer_to(rank, job->send, kind_sends_blocks(call->kind) ? all_blocks : job->bytes);
+    job->recv_as =
+        call->bias ? STAGED : refer_to(rank, job->recv, kind_receives_blocks(call->kind) ? all_blocks : job->bytes);
+    return ncclSuccess;
+}
+
+size_t transfer_slice(const struct gpu_rank *rank, size_t bytes)
+{
+    size_t first_slot = rank->staging_bytes / rank->blank.nranks / rank->max_blocks / GRAIN * GRAIN;
+    return slice_for(bytes, MIN(BLOCK_BYTES, first_slot), rank->max_blocks);
+}
+
+static ncclResult_t describe_transfer(struct gpu_rank *rank, const struct call *call, struct transfer *transfer)
+{
+    struct staging staging;
+    TRY(staging_for(rank, call, true, &staging));
+    bool sends = call->kind == CALL_SEND;
+    size_t bytes = call_bytes(call);
+    *transfer = (struct transfer){
+        .buffer = sends ? (char *)call->send : call->recv,
+        .staging = staging.base,
+        .bytes = bytes,
+        .slice = transfer_slice(rank, bytes),
+        .index = call->index,
+        .slot_bytes = MIN(staging.bytes / rank->max_blocks, GIB) / GRAIN * GRAIN,
+        .peer = call->peer,
+        .sends = sends,
+    };
+    if (sends && bytes)
+        transfer->as = call->peer == rank->blank.rank ? (reference)call->send : refer_to(rank, call->send, bytes);
+    return ncclSuccess;
+}
+
+static bool continues_channel(const struct call *call, const struct call *first)
+{
+    return call > first && call[-1].kind == call->kind && call[-1].peer == call->peer;
+}
+
+/* The calls are sorted by channel. In the list, the channels' heads come first and then the rest in that order. */
+ncclResult_t job_for_transfers(struct gpu_rank *rank, struct job *job, struct launch *launch, struct uploader *uploader,
+                               size_t *events)
+{
+    const struct call *first = rank->share.transfers, *end = rank->share.end;
+    if (end - first > GPU_MAX_TRANSFERS)
+        return fail(ncclInvalidUsage, "a group has %td sends and receives of one GPU rank; the limit is %d",
+                    end - first, GPU_MAX_TRANSFERS);
+    *job = rank->blank;
+    job->task = TASK_TRANSFERS;
+    job->listed = !launch || end - first > INLINE_TRANSFERS;
+    for (const struct call *call = first; call < end; call++) {
+        job->nchannels += !continues_channel(call, first);
+        job->completes = rank->share.capture.graph ? 0 : MAX(job->completes, call->index);
+    }
+    if (job->completes && first > rank->share.calls)
+        job->completes = MAX(job->completes, first[-1].index);
+
+    *events = 0;
+    unsigned heads = 0, rest = job->nchannels;
+    for (const struct call *call = first; call < end; call++) {
+        struct transfer transfer;
+        TRY(describe_transfer(rank, call, &transfer));
+        unsigned place = continues_channel(call, first) ? rest++ : heads++;
+        transfer.next = call + 1 < end && continues_channel(call + 1, first) ? rest : 0;
+        job->blocks = MAX(job->blocks, MAX(1, divide_up(transfer.bytes, transfer.slice)));
+        if (call->peer != job->rank)
+            *events += divide_up(transfer.slice, transfer.slot_bytes);
+        if (job->listed)
+            TRY(uploader_add(uploader, &rank_arena(rank, job->rank)->transfers[place], &transfer, sizeof transfer));
+        else
+            launch->transfers[place] = transfer;
+    }
+    return ncclSuccess;
+}
+
+ncclResult_t launch_jobs(struct gpu_rank *rank, const struct launch *launch, int blocks, void *stream)
+{
+    return runtime_launch(&rank->gpu, &rank->kernel, blocks, rank->threads, launch, stream);
+}

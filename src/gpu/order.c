@@ -1,0 +1,73 @@
+/* A rank's launches run one at a time, in the order of its calls. On one stream that costs nothing. A new stream waits
+ * for the count of completed calls, since the old one may no longer exist. Once a graph can replay calls unseen, every
+ * launch waits for an event and records it. */
+#include "gpu/rank.h"
+
+/* This handle means another stream in each thread. */
+#define PER_THREAD_STREAM ((void *)2)
+
+ncclResult_t order_open(struct gpu_rank *rank)
+{
+    struct order *order = &rank->order;
+    order->records = rank->relay || !rank->properties.captures_stream_values;
+    TRY(runtime_event_create(&rank->gpu, false, &order->event));
+    TRY(runtime_event_create(&rank->gpu, false, &order->captured_event));
+    return runtime_event_create(&rank->gpu, false, &order->join_event);
+}
+
+void order_close(struct gpu_rank *rank)
+{
+    struct order *order = &rank->order;
+    runtime_event_destroy(&rank->gpu, order->event);
+    runtime_event_destroy(&rank->gpu, order->captured_event);
+    runtime_event_destroy(&rank->gpu, order->join_event);
+    order->event = order->captured_event = order->join_event = NULL;
+}
+
+static void graph_gone(void *order)
+{
+    ((struct order *)order)->graphs--;
+}
+
+static ncclResult_t enter_capture(struct gpu_rank *rank)
+{
+    struct order *order = &rank->order;
+    order->graphs++;
+    ncclResult_t result = runtime_graph_attach(&rank->gpu, rank->share.capture.graph, graph_gone, order);
+    order->graphs -= result != ncclSuccess;
+    order->records = true;
+    return result;
+}
+
+ncclResult_t order_begin(struct gpu_rank *rank, void *stream)
+{
+    struct order *order = &rank->order;
+    struct capture capture = rank->share.capture;
+    bool follows = stream == order->stream && stream != PER_THREAD_STREAM;
+    if (capture.graph && capture.id == order->capture_id)
+        return follows ? ncclSuccess : runtime_event_wait(&rank->gpu, order->captured_event, stream, false);
+    if (capture.graph)
+        TRY(enter_capture(rank));
+    if ((order->records || !follows) && rank_completed(rank) < order->unrecorded) {
+        struct stream_value wait = {VALUE_WAIT_AT_LEAST, order->unrecorded,
+                                    &device_seat(rank, rank->blank.rank)->completed, .wide = true};
+        TRY(runtime_stream_values(&rank->gpu, stream, &wait, 1));
+    }
+    return order->records ? runtime_event_wait(&rank->gpu, order->event, stream, capture.graph != NULL) : ncclSuccess;
+}
+
+ncclResult_t order_end(struct gpu_rank *rank, void *stream)
+{
+    struct order *order = &rank->order;
+    struct capture capture = rank->share.capture;
+    order->stream = stream;
+    if (!order->records) {
+        order->unrecorded = rank->launched;
+        return ncclSuccess;
+    }
+    TRY(runtime_event_record(&rank->gpu, order->event, stream, capture.graph != NULL));
+    if (!capture.graph)
+        return ncclSuccess;
+    order->capture_id = capture.id;
+    return runtime_event_record(&rank->gpu, order->captured_event, stream, false);
+}

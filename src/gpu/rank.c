@@ -1,0 +1,140 @@
+/* A GPU rank's life. A closed rank lingers until no stream or graph can use its memory. */
+#include "gpu/rank.h"
+#include <stdlib.h>
+#include <sys/mman.h>
+
+/* Unpinning a board waits for the whole GPU, and so for other communicators' kernels. It is put off until there are
+ * no others, or until this many boards have piled up. */
+enum { MOST_LINGERING = 256 };
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static struct gpu_rank *closed;
+static int nopen, nclosed;
+
+ncclResult_t visit_begin(const struct gpu_device *gpu, struct visit *visit)
+{
+    TRY(runtime_enter(gpu, &visit->context));
+    visit->mode = runtime_swap_capture_mode(gpu, CAPTURE_RELAXED);
+    return ncclSuccess;
+}
+
+void visit_end(const struct gpu_device *gpu, struct visit visit)
+{
+    runtime_swap_capture_mode(gpu, visit.mode);
+    runtime_leave(gpu, visit.context);
+}
+
+/* Returns whether the rank now holds nothing. */
+static bool release_unused(struct gpu_rank *rank, bool unpin)
+{
+    struct visit visit;
+    if (rank->order.graphs || visit_begin(&rank->gpu, &visit) != ncclSuccess)
+        return false;
+    bool idle = rank_is_idle(rank);
+    if (idle) {
+        rank->launched = 0;
+        staging_shrink(rank, true);
+        region_close(&rank->home, &rank->gpu);
+        order_close(rank);
+    }
+    if (idle && unpin && rank->blank.board)
+        runtime_unregister_host(&rank->gpu, rank->board);
+    visit_end(&rank->gpu, visit);
+    return idle && (unpin || !rank->blank.board);
+}
+
+static void linger(struct gpu_rank *rank)
+{
+    pthread_mutex_lock(&lock);
+    rank->next_closed = closed;
+    closed = rank;
+    nclosed++;
+    pthread_mutex_unlock(&lock);
+}
+
+static void sweep(int newly_open)
+{
+    pthread_mutex_lock(&lock);
+    nopen += newly_open;
+    bool unpin = nopen == 0 || nclosed >= MOST_LINGERING;
+    struct gpu_rank *rank = closed;
+    closed = NULL;
+    nclosed = 0;
+    pthread_mutex_unlock(&lock);
+    for (struct gpu_rank *next; rank; rank = next) {
+        next = rank->next_closed;
+        if (!release_unused(rank, unpin)) {
+            linger(rank);
+            continue;
+        }
+        if (rank->board)
+            munmap(rank->board, sizeof *rank->board);
+        free(rank);
+    }
+}
+
+static ncclResult_t set_up(struct gpu_rank *rank, int max_blocks)
+{
+    TRY(runtime_properties(&rank->gpu, &rank->properties));
+    TRY(connect_peers(rank, max_blocks));
+    if (rank->path == GPU_PATH_RELAY)
+        TRY(relay_open(rank->team, &rank->gpu, &rank->relay));
+    else
+        health_observe(rank);
+    return order_open(rank);
+}
+
+ncclResult_t gpu_open(struct team *team, const struct gpu_device *device, int max_blocks, struct gpu_rank **opened)
+{
+    struct gpu_rank *rank = calloc(1, sizeof *rank);
+    if (!rank)
+        return fail_errno("cannot allocate a GPU rank");
+    rank->team = team;
+    rank->gpu = *device;
+    sweep(1);
+    struct visit visit;
+    ncclResult_t result = visit_begin(device, &visit);
+    if (result == ncclSuccess) {
+        result = set_up(rank, max_blocks);
+        visit_end(device, visit);
+    }
+    if (result != ncclSuccess)
+        gpu_close(rank);
+    else
+        *opened = rank;
+    return result;
+}
+
+void gpu_close(struct gpu_rank *rank)
+{
+    if (rank->relay)
+        relay_close(rank->relay);
+    else
+        team_observe(rank->team, NULL);
+    region_withdraw(&rank->home, rank->team);
+    for (const struct growth *growth = rank->growths; growth; growth = growth->next)
+        region_withdraw(&growth->region, rank->team);
+    rank->team = NULL;
+    linger(rank);
+    sweep(-1);
+}
+
+ncclResult_t gpu_suspend(struct gpu_rank *rank)
+{
+    struct visit visit;
+    TRY(team_check(rank->team));
+    TRY(visit_begin(&rank->gpu, &visit));
+    staging_shrink(rank, false);
+    visit_end(&rank->gpu, visit);
+    return ncclSuccess;
+}
+
+size_t gpu_memory_bytes(const struct gpu_rank *rank)
+{
+    return rank->home.part_bytes + rank->grown_bytes;
+}
+
+size_t gpu_suspendable_bytes(const struct gpu_rank *rank)
+{
+    return rank->suspendable_bytes;
+}

@@ -1,0 +1,148 @@
+/* A GPU rank, and what the files of this engine ask of each other. */
+#pragma once
+
+#include "gpu/region.h"
+#include "gpu/relay.h"
+#include "kernels/job.h"
+
+/* Which of the application's buffers peers can use in place. */
+enum reach { REACH_NONE, REACH_ALLOCATIONS, REACH_ALL };
+
+/* Staging that was added when a call needed it. */
+struct growth {
+    struct growth *next;
+    struct region region;
+    bool captured; /* a graph may use it */
+};
+
+/* Keeps a rank's launches in order, whatever their streams and graphs. */
+struct order {
+    void *stream;         /* of the last launch */
+    uint64_t unrecorded;  /* the `completed` that ends the last launch which `event` does not cover */
+    bool records;         /* every launch now records `event`, since replays do not pass through here */
+    void *event;
+    void *captured_event; /* within the capture with this id */
+    uint64_t capture_id;
+    void *join_event;     /* between the streams of one group */
+    _Atomic int graphs;   /* that hold launches of this rank */
+};
+
+/* A rank's calls in the group that is being submitted: collectives, then sends and receives. */
+struct share {
+    struct call *calls, *next, *transfers, *end;
+    struct capture capture;
+    uint64_t completes;
+    struct gpu_rank *next_in_batch;
+    /* In the first rank of a batch. */
+    struct gpu_rank *next_batch;
+    void *stream;
+};
+
+struct gpu_rank {
+    struct team *team; /* NULL once closed */
+    struct gpu_device gpu;
+    struct gpu_properties properties;
+    enum gpu_path path;
+    struct relay *relay;
+    struct order order;
+    struct share share;
+
+    /* The same on all ranks. */
+    uint64_t identity; /* unlike the job's number, it differs between teams of one process that had equal ids */
+    enum reach reach;
+    int max_blocks;
+    size_t granularity;
+    size_t staging_bytes; /* for collectives, in the home region; as much again is split into a lane for each peer */
+    uint64_t rounds;      /* eager ones, while taking turns */
+    unsigned suspensions;
+    int nwindows;
+
+    struct gpu_kernel kernel, upload;
+    int threads;
+    struct region home; /* arena, staging, lanes */
+    struct growth *growths;
+    _Atomic size_t grown_bytes, suspendable_bytes;
+    struct board *board;
+    struct job blank; /* what all this rank's jobs have in common */
+
+    _Atomic uint64_t launched;  /* the `completed` that the last eager launch will set */
+    _Atomic uint64_t submitted; /* the last call that has been enqueued, captured or found empty */
+    struct team_observer observer;
+    uint64_t last_waiting, waiting_since;
+    bool warned;
+    struct gpu_rank *next_closed;
+};
+
+static inline struct arena *rank_arena(const struct gpu_rank *rank, int owner)
+{
+    return (struct arena *)(rank->home.base + owner * rank->home.part_bytes);
+}
+
+/* The seat's address for the GPU. */
+static inline struct seat *device_seat(const struct gpu_rank *rank, int owner)
+{
+    return &rank->blank.board->seats[owner];
+}
+
+/* Acquire: the kernel's last accesses, before the host frees anything. */
+static inline uint64_t rank_completed(const struct gpu_rank *rank)
+{
+    return rank->board ? __atomic_load_n(&rank->board->seats[rank->blank.rank].completed, __ATOMIC_ACQUIRE) : 0;
+}
+
+/* Makes the rank's GPU current, and lets this thread allocate and wait although a graph is being captured. */
+struct visit {
+    void *context;
+    enum capture_mode mode;
+};
+ncclResult_t visit_begin(const struct gpu_device *gpu, struct visit *visit);
+void visit_end(const struct gpu_device *gpu, struct visit visit);
+
+/* connect.c: collective. Chooses the path and, unless that is the relay, maps the peers. */
+ncclResult_t connect_peers(struct gpu_rank *rank, int max_blocks);
+
+/* health.c: from here until the observer is removed, failures end waits and the journal follows the GPU. */
+void health_observe(struct gpu_rank *rank);
+bool rank_is_idle(const struct gpu_rank *rank);
+
+/* order.c: these bracket the launches of a rank's share on `stream`. */
+ncclResult_t order_open(struct gpu_rank *rank);
+void order_close(struct gpu_rank *rank);
+ncclResult_t order_begin(struct gpu_rank *rank, void *stream);
+ncclResult_t order_end(struct gpu_rank *rank, void *stream);
+
+/* staging.c */
+struct staging {
+    char *base;
+    size_t stride, bytes; /* from one owner's to the next, and of each */
+};
+/* Finds or grows the staging for a call of the rank's share. Unless `attach`, that waits for no peer, and the result is
+ * not ready for use. */
+ncclResult_t staging_for(struct gpu_rank *rank, const struct call *call, bool attach, struct staging *staging);
+/* Frees what has grown, or only what no graph can use. */
+void staging_shrink(struct gpu_rank *rank, bool all);
+
+/* jobs.c */
+struct uploader {
+    struct gpu_rank *rank;
+    void *stream;
+    unsigned nruns, nwords;
+    struct upload upload;
+};
+void uploader_start(struct uploader *uploader, struct gpu_rank *rank, void *stream);
+ncclResult_t uploader_add(struct uploader *uploader, void *to, const void *from, size_t bytes);
+ncclResult_t uploader_flush(struct uploader *uploader);
+
+size_t transfer_slice(const struct gpu_rank *rank, size_t bytes);
+/* Cuts a job's bytes among blocks. */
+void job_spread(const struct gpu_rank *rank, struct job *job);
+/* These take the next collective, or all the transfers, from the rank's share. Transfers go in `launch` if it is not
+ * NULL and they fit. `events` is how often the job can have to wait for a peer. */
+ncclResult_t job_for_collective(struct gpu_rank *rank, struct job *job);
+ncclResult_t job_for_transfers(struct gpu_rank *rank, struct job *job, struct launch *launch, struct uploader *uploader,
+                               size_t *events);
+ncclResult_t launch_jobs(struct gpu_rank *rank, const struct launch *launch, int blocks, void *stream);
+
+/* turns.c: these enqueue what the two above take. */
+ncclResult_t turns_collective(struct gpu_rank *rank, void *stream);
+ncclResult_t turns_transfers(struct gpu_rank *rank, void *stream);

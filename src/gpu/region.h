@@ -1,0 +1,26 @@
+/* GPU memory that a run of ranks each own an equal part of, and that a rank maps side by side. */
+#pragma once
+
+#include "gpu/runtime.h"
+
+struct region {
+    char *base; /* NULL until opened */
+    size_t part_bytes;
+    int first_owner, nowners;
+    uint64_t key;    /* names the region within its team */
+    uint64_t mapped; /* a bit for each part */
+};
+
+/* Allocates this rank's part, if it has one, and offers it to the others. Waits for nobody. */
+ncclResult_t region_open(struct region *region, struct team *team, const struct gpu_device *gpu);
+/* Maps the other parts, waiting for their owners to open the region. */
+ncclResult_t region_attach(struct region *region, struct team *team, const struct gpu_device *gpu);
+/* For when everyone has attached, or nobody will. */
+void region_withdraw(const struct region *region, struct team *team);
+/* A part lives on until every rank has closed the region. */
+void region_close(struct region *region, const struct gpu_device *gpu);
+
+static inline bool region_has_owner(const struct region *region, int rank)
+{
+    return region->base && rank >= region->first_owner && rank < region->first_owner + region->nowners;
+}

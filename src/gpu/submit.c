@@ -1,0 +1,272 @@
+/* Enqueues a group. Communicators go in an order that all ranks share; within one, collectives come before sends and
+ * receives. The ranks that spin on one GPU form a batch and share each launch, since separate launches may be queued
+ * behind each other. Relayed ranks of one GPU form a batch too. */
+#include "gpu/rank.h"
+#include <stdlib.h>
+
+#define FOR_BATCH(rank, batch) for (struct gpu_rank *rank = (batch); rank; rank = rank->share.next_in_batch)
+
+#define ORDER_BY(a, b) \
+    if ((a) != (b))    \
+    return (a) < (b) ? -1 : 1
+
+/* All relayed communicators count as one. */
+static uint64_t team_key(const struct gpu_rank *rank)
+{
+    return rank->relay ? UINT64_MAX : rank->identity;
+}
+
+static int channel_key(const struct call *call)
+{
+    return kind_is_transfer(call->kind) ? 1 + 2 * call->peer + (call->kind == CALL_RECV) : 0;
+}
+
+static int compare_calls(const void *left, const void *right)
+{
+    const struct call *a = left, *b = right;
+    ORDER_BY(team_key(a->gpu), team_key(b->gpu));
+    ORDER_BY((uintptr_t)a->gpu->gpu.context, (uintptr_t)b->gpu->gpu.context);
+    ORDER_BY((uintptr_t)a->gpu, (uintptr_t)b->gpu);
+    ORDER_BY(channel_key(a), channel_key(b));
+    ORDER_BY(a->index, b->index);
+    return 0;
+}
+
+static bool needs_launch(const struct call *call)
+{
+    bool marker = call->kind > CALL_BARRIER && !kind_is_transfer(call->kind);
+    bool changes = call->premultiplier.present || call->bias || (call->send != call->recv && call->count);
+    return !marker && !call_is_empty(call) && (call->gpu->blank.nranks > 1 || changes);
+}
+
+static void skip_idle_calls(struct share *share)
+{
+    while (share->next < share->transfers && !needs_launch(share->next))
+        share->next++;
+}
+
+static ncclResult_t look_at_share(struct gpu_rank *rank)
+{
+    struct share *share = &rank->share;
+    TRY(runtime_capture_info(&rank->gpu, share->calls->stream, &share->capture));
+    for (const struct call *call = share->calls + 1; call < share->end; call++) {
+        struct capture other = share->capture;
+        if (call->stream != call[-1].stream)
+            TRY(runtime_capture_info(&rank->gpu, call->stream, &other));
+        if (other.id != share->capture.id)
+            return fail(ncclInvalidUsage, "a communicator's streams in one group must all be captured by the same graph, or by none");
+    }
+    if (rank->path != GPU_PATH_TURNS)
+        return ncclSuccess;
+    if (share->capture.graph && !rank->properties.captures_stream_values)
+        return fail(ncclInvalidUsage, "graphs of this GPU cannot hold stream waits; set TUTTI_GPU_PATH=spin");
+    /* Offering staging before waiting for anyone's keeps ranks from waiting for each other. */
+    struct staging staging;
+    for (const struct call *call = share->next; call < share->end; call++)
+        if (call >= share->transfers || needs_launch(call))
+            TRY(staging_for(rank, call, false, &staging));
+    return ncclSuccess;
+}
+
+/* Makes `stream` wait for the batch's other streams, or them for it. */
+static ncclResult_t join_streams(struct gpu_rank *batch, void *stream, bool after)
+{
+    const struct gpu_device *gpu = &batch->gpu;
+    void *event = batch->order.join_event, *previous = stream;
+    bool recorded = false;
+    FOR_BATCH(rank, batch) {
+        for (const struct call *call = rank->share.calls; call < rank->share.end; previous = call++->stream) {
+            if (call->stream == stream || call->stream == previous)
+                continue;
+            if (!after || !recorded)
+                TRY(runtime_event_record(gpu, event, after ? stream : call->stream, false));
+            recorded = true;
+            TRY(runtime_event_wait(gpu, event, after ? call->stream : stream, false));
+        }
+    }
+    return ncclSuccess;
+}
+
+static ncclResult_t begin_batch(struct gpu_rank *batch)
+{
+    void *stream = batch->share.stream;
+    TRY(join_streams(batch, stream, false));
+    FOR_BATCH(rank, batch)
+        TRY(order_begin(rank, stream));
+    return ncclSuccess;
+}
+
+static ncclResult_t end_batch(struct gpu_rank *batch)
+{
+    void *stream = batch->share.stream;
+    FOR_BATCH(rank, batch)
+        TRY(order_end(rank, stream));
+    return join_streams(batch, stream, true);
+}
+
+static bool has_work(const struct gpu_rank *rank, bool transfers)
+{
+    return transfers ? rank->share.transfers < rank->share.end : rank->share.next < rank->share.transfers;
+}
+
+static ncclResult_t spin(struct gpu_rank *batch, bool transfers)
+{
+    struct launch launch;
+    struct uploader uploader;
+    uploader_start(&uploader, batch, batch->share.stream);
+    int blocks = 0, njobs = 0;
+    FOR_BATCH(rank, batch)
+        njobs += has_work(rank, transfers);
+    launch.njobs = 0;
+    FOR_BATCH(rank, batch) {
+        if (!has_work(rank, transfers))
+            continue;
+        struct job *job = &launch.job, *uploaded = &rank_arena(rank, rank->blank.rank)->job;
+        size_t events;
+        TRY(transfers ? job_for_transfers(rank, job, njobs == 1 ? &launch : NULL, &uploader, &events)
+                      : job_for_collective(rank, job));
+        if (njobs > 1) {
+            TRY(uploader_add(&uploader, uploaded, job, sizeof *job));
+            launch.jobs[launch.njobs] = uploaded;
+        }
+        launch.njobs++;
+        blocks = MAX(blocks, job->blocks);
+        rank->share.completes = job->completes;
+    }
+    TRY(uploader_flush(&uploader));
+    TRY(launch_jobs(batch, &launch, blocks * njobs, batch->share.stream));
+    FOR_BATCH(rank, batch)
+        if (rank->share.completes)
+            atomic_store_explicit(&rank->launched, rank->share.completes, memory_order_release);
+    return ncclSuccess;
+}
+
+static bool batch_has_work(struct gpu_rank *batch, bool transfers)
+{
+    FOR_BATCH(rank, batch)
+        if (has_work(rank, transfers))
+            return true;
+    return false;
+}
+
+static ncclResult_t enqueue_collective(struct gpu_rank *batch)
+{
+    TRY(batch->path == GPU_PATH_TURNS ? turns_collective(batch, batch->share.stream) : spin(batch, false));
+    FOR_BATCH(rank, batch) {
+        rank->share.next += has_work(rank, false);
+        skip_idle_calls(&rank->share);
+    }
+    return ncclSuccess;
+}
+
+static ncclResult_t enqueue_transfers(struct gpu_rank *batch)
+{
+    return batch->path == GPU_PATH_TURNS ? turns_transfers(batch, batch->share.stream) : spin(batch, true);
+}
+
+static ncclResult_t enqueue_relayed(struct gpu_rank *batch)
+{
+    struct call *calls = batch->share.calls, *end = calls;
+    FOR_BATCH(rank, batch)
+        for (; end < rank->share.end; end++)
+            end->host = relay_host(rank->relay);
+    /* That reorders the calls within the batch, whose streams are all that is read of them afterwards. */
+    return relay_submit(batch->relay, calls, end - calls, batch->share.stream, batch->share.capture.graph);
+}
+
+static ncclResult_t on_gpu(struct gpu_rank *rank, ncclResult_t (*action)(struct gpu_rank *))
+{
+    void *previous;
+    TRY(runtime_enter(&rank->gpu, &previous));
+    ncclResult_t result = action(rank);
+    runtime_leave(&rank->gpu, previous);
+    return result;
+}
+
+static bool joins_batch(const struct gpu_rank *rank, const struct gpu_rank *last)
+{
+    return last && rank->path != GPU_PATH_TURNS && rank->gpu.context == last->gpu.context &&
+           rank->share.capture.id == last->share.capture.id;
+}
+
+/* Links the ranks that have something to do into batches. */
+static ncclResult_t form_batches(struct call *calls, struct call *end, struct gpu_rank **batches)
+{
+    struct gpu_rank *last = NULL;
+    while (calls < end) {
+        struct gpu_rank *rank = calls->gpu;
+        struct share *share = &rank->share;
+        *share = (struct share){calls, calls, calls, calls, .stream = calls->stream};
+        for (; calls < end && calls->gpu == rank; calls++) {
+            share->transfers += !kind_is_transfer(calls->kind);
+            share->end++;
+        }
+        if (!rank->relay)
+            skip_idle_calls(share);
+        if (share->next == share->end)
+            continue;
+        TRY(on_gpu(rank, look_at_share));
+        if (joins_batch(rank, last)) {
+            last->share.next_in_batch = rank;
+        } else {
+            *batches = rank;
+            batches = &share->next_batch;
+        }
+        last = rank;
+    }
+    return ncclSuccess;
+}
+
+/* Batches advance in step: one GPU's queue could fill while its first kernel waits for another GPU's. */
+static ncclResult_t enqueue_batches(struct gpu_rank *batches)
+{
+    for (struct gpu_rank *batch = batches; batch; batch = batch->share.next_batch)
+        TRY(on_gpu(batch, begin_batch));
+    for (bool more = true; more;) {
+        more = false;
+        for (struct gpu_rank *batch = batches; batch; batch = batch->share.next_batch) {
+            if (batch->relay || !batch_has_work(batch, false))
+                continue;
+            TRY(on_gpu(batch, enqueue_collective));
+            more = true;
+        }
+    }
+    for (struct gpu_rank *batch = batches; batch; batch = batch->share.next_batch) {
+        if (batch->relay || batch_has_work(batch, true))
+            TRY(on_gpu(batch, batch->relay ? enqueue_relayed : enqueue_transfers));
+        TRY(on_gpu(batch, end_batch));
+    }
+    return ncclSuccess;
+}
+
+static ncclResult_t submit_team(struct call *calls, struct call *end)
+{
+    struct gpu_rank *batches = NULL;
+    ncclResult_t result = form_batches(calls, end, &batches) ?: enqueue_batches(batches);
+    for (const struct call *call = calls; call < end; call++) {
+        struct gpu_rank *rank = call->gpu;
+        /* Release: `launched`, before the news that it covers this call. */
+        if (call->index > atomic_load_explicit(&rank->submitted, memory_order_relaxed))
+            atomic_store_explicit(&rank->submitted, call->index, memory_order_release);
+    }
+    /* Part of a call may be on its stream, and nothing else would tell when that has ended. */
+    for (struct gpu_rank *batch = batches; result != ncclSuccess && batch; batch = batch->share.next_batch) {
+        FOR_BATCH(rank, batch)
+            rank->order.records = true;
+        if (!batch->share.capture.graph)
+            on_gpu(batch, end_batch);
+    }
+    return result;
+}
+
+ncclResult_t gpu_submit(struct call *calls, size_t ncalls)
+{
+    if (ncalls > 1)
+        qsort(calls, ncalls, sizeof *calls, compare_calls);
+    for (struct call *end = calls + ncalls, *next = calls; calls < end; calls = next) {
+        while (next < end && team_key(next->gpu) == team_key(calls->gpu))
+            next++;
+        TRY(submit_team(calls, next));
+    }
+    return ncclSuccess;
+}

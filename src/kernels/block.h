@@ -1,0 +1,161 @@
+/* What one block of the collective kernel knows, and how it moves bytes, writes to peers and waits for them. */
+#pragma once
+
+#include "kernels/combine.h"
+#include "kernels/job.h"
+
+enum { MOST_MOVES = 2 * GPU_MAX_RANKS };
+
+/* In shared memory. */
+struct block {
+    struct job job;
+    struct transfer transfers[INLINE_TRANSFERS];
+    struct progress progress[MOST_MOVES];
+    reference sends[GPU_MAX_RANKS], recvs[GPU_MAX_RANKS];
+    const void *sources[MOST_MOVES];
+    void *destinations[MOST_MOVES];
+    size_t lengths[MOST_MOVES];
+    uint64_t epoch;
+    unsigned number; /* among its job's blocks */
+};
+
+/* Shares out 0 to count - 1 among the block's threads. */
+#define FOR_EACH(i, count) NO_UNROLL for (int i = thread_index(); i < (count); i += block_threads())
+
+DEVICE size_t smaller(size_t a, size_t b)
+{
+    return a < b ? a : b;
+}
+
+DEVICE struct threads all_threads(void)
+{
+    return (struct threads){thread_index(), block_threads()};
+}
+
+DEVICE struct arena *arena_of(const struct block *block, int rank)
+{
+    return (struct arena *)(block->job.arenas + rank * block->job.arena_stride);
+}
+
+DEVICE struct desk *desk_of(const struct block *block, int rank)
+{
+    return &arena_of(block, rank)->desks[block->number];
+}
+
+DEVICE struct seat *own_seat(const struct block *block)
+{
+    return &block->job.board->seats[block->job.rank];
+}
+
+/* For any reference but STAGED. */
+DEVICE char *address_of(const struct block *block, reference place, int owner)
+{
+    if (!(place & IN_WINDOW))
+        return (char *)place;
+    struct window_view view = arena_of(block, block->job.rank)->windows[(place ^ IN_WINDOW) >> WINDOW_OFFSET_BITS];
+    return view.base + owner * view.stride + place % (UINT64_C(1) << WINDOW_OFFSET_BITS);
+}
+
+DEVICE void plan_move(struct block *block, int i, const void *source, void *destination, size_t length)
+{
+    block->sources[i] = source;
+    block->destinations[i] = destination;
+    block->lengths[i] = length;
+}
+
+DEVICE uint64_t factor_of(const struct job *job)
+{
+    const char *address = job->premultiplier.address;
+    return address ? load_element(address, 0, element_bytes(job->type)) : job->premultiplier.bits;
+}
+
+/* Makes the planned moves, between two barriers. Short ones go side by side, so that their latencies overlap. */
+OUTLINED void make_moves(struct block *block, int count, bool scaled)
+{
+    block_sync();
+    size_t longest = 0;
+    NO_UNROLL
+    for (int i = 0; i < count; i++)
+        longest = block->lengths[i] > longest ? block->lengths[i] : longest;
+    unsigned crew = block_threads(), crews = 1;
+    while (crews < (unsigned)count && crew > wave_lanes() && longest <= 32 * crew) {
+        crew /= 2;
+        crews *= 2;
+    }
+    struct threads threads = {thread_index() % crew, crew};
+    NO_UNROLL
+    for (int i = thread_index() / crew; i < count; i += crews) {
+        enum element type = block->job.type;
+        size_t length = block->lengths[i];
+        if (length && scaled)
+            combine_scale(type, factor_of(&block->job), block->sources[i], block->destinations[i],
+                          length >> __builtin_ctz(element_bytes(type)), threads);
+        else if (length && block->sources[i] != block->destinations[i])
+            combine_copy((struct operands){&block->sources[i], &block->destinations[i], 1, 1, 0}, length, threads);
+    }
+    block_sync();
+}
+
+/* Orders all that the block read and wrote before its last barrier ahead of this thread's next stores. */
+DEVICE void publish(const struct block *block)
+{
+    if (block->job.distant)
+        fence(system);
+    else
+        fence(device);
+}
+
+DEVICE uint64_t letter_text(uint64_t word)
+{
+    return word % (UINT64_C(1) << LETTER_BITS);
+}
+
+DEVICE void post(struct letter *box, uint64_t number, struct letter letter)
+{
+    store_relaxed(&box->stamp, number << LETTER_BITS | letter_text(letter.stamp), system);
+    store_relaxed(&box->send, number << LETTER_BITS | letter.send, system);
+    store_relaxed(&box->recv, number << LETTER_BITS | letter.recv, system);
+}
+
+/* Whether the letter with that number has come. If so, what its writer published is visible. */
+DEVICE bool collect(const struct letter *box, uint64_t number, struct letter *letter)
+{
+    uint64_t seal = number << LETTER_BITS;
+    letter->send = load_relaxed(&box->send, system) ^ seal;
+    letter->recv = load_relaxed(&box->recv, system) ^ seal;
+    letter->stamp = load_acquire(&box->stamp, system) ^ seal;
+    return (letter->send | letter->recv | letter->stamp) >> LETTER_BITS == 0;
+}
+
+DEVICE bool has_failed(const struct block *block)
+{
+    return load_relaxed(&arena_of(block, block->job.rank)->failed, system);
+}
+
+/* After the team has stopped, stamps are stale and prove nothing. */
+DEVICE void report_mismatch(const struct block *block, int peer, uint64_t index)
+{
+    if (!load_relaxed(&block->job.board->stopped, system))
+        store_relaxed(&own_seat(block)->mismatch, with_peer(index, peer), system);
+}
+
+/* Host memory is slow to reach, so only a wait that has lasted looks at it. */
+enum { POLLS_PER_LOOK = 512 };
+
+/* Follows each poll that found nothing; false if the wait must end. `position` changes whenever the rank moves. */
+DEVICE bool keep_waiting(const struct block *block, uint64_t *polls, int peer, uint64_t position)
+{
+    spin_pause();
+    if (++*polls % POLLS_PER_LOOK)
+        return true;
+    if (block->number == 0)
+        store_relaxed(&own_seat(block)->waiting, with_peer(position, peer), system);
+    return !load_relaxed(&block->job.board->stopped, system);
+}
+
+DEVICE void end_waiting(const struct block *block, uint64_t *polls)
+{
+    if (*polls >= POLLS_PER_LOOK && block->number == 0)
+        store_relaxed(&own_seat(block)->waiting, 0, system);
+    *polls = 0;
+}

@@ -1,0 +1,112 @@
+/* The kernel that runs every call. It is one kernel so that the driver compiles the arithmetic once. */
+#include "kernels/collective.h"
+#include "kernels/transfer.h"
+
+#define COPY_WORDS(to, from, bytes) FOR_EACH(word, (int)((bytes) / 8))((uint64_t *)(to))[word] = ((const uint64_t *)(from))[word]
+
+DEVICE enum outcome run_task(struct block *block)
+{
+    bool well = true;
+    switch (block->job.task) {
+    case TASK_TRANSFERS:
+        return run_transfers(block);
+    case TASK_PUSH:
+        well = run_push(block);
+        break;
+    case TASK_MEET:
+        well = run_meet(block);
+        break;
+    case TASK_STAGE_IN:
+        stage_in(block, slice_of(block));
+        break;
+    case TASK_LEAD:
+        well = run_lead(block);
+        break;
+    case TASK_STAGE_OUT:
+        stage_out(block, slice_of(block));
+        break;
+    }
+    return well ? OUTCOME_DONE : OUTCOME_FAILED;
+}
+
+/* Ends every rank's waits, and waits for peers that are still using this rank's buffers. */
+OUTLINED void give_up(const struct block *block)
+{
+    const struct job *job = &block->job;
+    FOR_EACH(peer, job->nranks) {
+        /* The cause comes before the stop, which comes before any other kernel's end. */
+        store_release(&job->board->stopped, 1, system);
+        store_release(&arena_of(block, peer)->failed, 1, system);
+        /* Either the peer sees the failure, or this sees that it is borrowing. */
+        fence(system);
+        while (job->lends && load_acquire(&desk_of(block, peer)->borrowing, system))
+            spin_pause();
+    }
+    block_sync();
+}
+
+/* The last of a job's blocks to leave tells the host, and any stream that waits for the call. */
+DEVICE void depart(const struct block *block, bool paused)
+{
+    enum { PAUSED = 1 << 16 };
+    const struct job *job = &block->job;
+    uint32_t *departures = &arena_of(block, job->rank)->departures, tally = paused ? PAUSED + 1 : 1;
+    /* This block's stores come before the count, and all blocks' before the news. */
+    fence(device);
+    if (job->blocks > 1) {
+        tally += fetch_add(departures, tally, device);
+        if (tally % PAUSED != job->blocks)
+            return;
+        store_relaxed(departures, 0, device);
+        fence(device);
+    }
+    if (job->yields && tally < PAUSED)
+        store_relaxed(&own_seat(block)->bell.open, 1, system);
+    if (job->completes)
+        store_relaxed(&own_seat(block)->completed, job->completes, system);
+}
+
+KERNEL(run_jobs, struct launch, launch)
+{
+    SHARED(struct block, block);
+    const struct job *job = &block->job;
+    unsigned njobs = launch->njobs;
+    if (njobs > 1) {
+        COPY_WORDS(&block->job, launch->jobs[block_index() % njobs], sizeof *job);
+    } else {
+        COPY_WORDS(&block->job, &launch->job, sizeof *job);
+        if (launch->job.nchannels)
+            COPY_WORDS(block->transfers, launch->transfers, sizeof block->transfers);
+    }
+    if (thread_index() == 0)
+        block->number = block_index() / njobs;
+    block_sync();
+    if (block->number >= job->blocks)
+        return;
+
+    struct desk *desk = desk_of(block, job->rank);
+    bool failed = false;
+    if (thread_index() == 0) {
+        store_relaxed(&desk->borrowing, 1, system);
+        block->epoch = desk->epoch;
+        failed = has_failed(block);
+    }
+    enum outcome outcome = block_any(failed) ? OUTCOME_FAILED : run_task(block);
+    block_sync();
+    if (thread_index() == 0) {
+        desk->epoch = block->epoch;
+        store_relaxed(&desk->borrowing, 0, system);
+    }
+    if (outcome == OUTCOME_FAILED)
+        give_up(block);
+    if (thread_index() == 0 && (job->completes || job->yields))
+        depart(block, outcome == OUTCOME_PAUSED);
+}
+
+/* A block for each run. */
+KERNEL(upload, struct upload, upload)
+{
+    unsigned run = block_index();
+    FOR_EACH(i, (int)upload->runs[run].count)
+        upload->runs[run].to[i] = upload->words[upload->runs[run].first + i];
+}

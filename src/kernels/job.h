@@ -1,0 +1,178 @@
+/* What the host tells the collective kernel, and the memory through which ranks' kernels meet. */
+#pragma once
+
+#include "base/call.h"
+
+enum {
+    GPU_MAX_RANKS = 32,
+    GPU_MAX_BLOCKS = 256,
+    GPU_MAX_TRANSFERS = 16384, /* of one rank in one group */
+    GRAIN = 128,               /* work is cut at multiples of this many bytes */
+    PUSH_BLOCKS = 8,
+    PUSH_BYTES = 4096, /* for each block */
+};
+
+/* How a rank names a buffer to its peers: as STAGED, as a place in a window, or by an address that they can use. */
+typedef uint64_t reference;
+enum { STAGED = 1, WINDOW_OFFSET_BITS = 44, GPU_MAX_WINDOWS = 2048 };
+#define IN_WINDOW (UINT64_C(1) << 55)
+
+/* Where a rank has mapped a window: rank r's part starts at base + r * stride. */
+struct window_view {
+    char *base;
+    size_t stride;
+};
+
+/* Each word's top byte is the letter's number, so the words may arrive in any order. */
+struct letter {
+    _Alignas(32) uint64_t stamp;
+    reference send, recv;
+};
+enum { LETTER_BITS = 56 };
+
+enum task {
+    TASK_NOTHING,
+    TASK_PUSH,      /* a small collective */
+    TASK_MEET,      /* any collective */
+    TASK_TRANSFERS, /* a group's sends and receives */
+    /* The parts of one round of a collective, for ranks that take turns. */
+    TASK_STAGE_IN,
+    TASK_LEAD,
+    TASK_STAGE_OUT,
+};
+
+/* One rank's part of a launch. */
+struct job {
+    char *arenas; /* rank r's is at r * arena_stride, as its staging is at r * staging_stride */
+    char *staging;
+    size_t arena_stride, staging_stride;
+    struct board *board;
+    uint64_t completes; /* unless 0, what the rank's `completed` becomes */
+
+    const char *send; /* NULL if not read */
+    char *recv;       /* NULL if not written */
+    const char *bias;
+    reference send_as, recv_as;
+    struct premultiplier premultiplier;
+    size_t bytes, stride; /* as in struct call */
+    size_t slice;         /* the bytes that one block handles */
+    size_t piece;         /* how many of those fit its staging at once */
+    uint64_t stamp, index;
+
+    uint16_t blocks;
+    uint8_t task, kind, type, op, rank, nranks, root;
+    uint8_t nchannels; /* transfers: the first so many head the channels */
+    bool listed;       /* they are in the arena, not in the launch */
+    bool resumes;      /* an earlier launch has begun them */
+    bool yields;       /* return rather than wait, and ring the rank's own bell if all is done */
+    bool rings;        /* peers wait for their bells */
+    bool distant;      /* some rank is in another context */
+    bool lends;        /* peers touch buffers that the application may free once this kernel has ended */
+};
+
+/* A channel is the chain of a group's sends to, or receives from, one peer. */
+struct transfer {
+    char *buffer;
+    reference as;  /* of a send */
+    char *staging; /* the sender's, for this peer: a slot for each block */
+    size_t bytes, slice;
+    uint64_t index;
+    uint32_t slot_bytes;
+    uint16_t next; /* 0 ends the channel */
+    uint8_t peer;
+    bool sends;
+};
+
+enum { INLINE_TRANSFERS = 8 };
+
+struct launch {
+    struct job job;
+    uint64_t njobs; /* if more than 1, they are in their ranks' arenas and take blocks in rotation */
+    union {
+        struct transfer transfers[INLINE_TRANSFERS];
+        const struct job *jobs[GPU_MAX_RANKS];
+    };
+};
+
+/* Carries to device memory what does not fit a launch. Unlike a copy from the host, a graph keeps its own. */
+enum { UPLOAD_RUNS = 32, UPLOAD_WORDS = 440 };
+struct upload {
+    struct {
+        uint64_t *to;
+        uint32_t first, count;
+    } runs[UPLOAD_RUNS];
+    uint64_t words[UPLOAD_WORDS];
+};
+
+/* How far one block has got with a channel. */
+struct progress {
+    uint64_t pieces; /* since the communicator began */
+    size_t moved;    /* of the block's slice of the current transfer */
+    int current;     /* -1 once the channel is done */
+    bool offered, ready, owes_ring;
+};
+
+/* A block deals only with the same block of its peers. */
+struct desk {
+    _Alignas(128) uint64_t epoch; /* meetings so far; kept here so that graphs and eager calls count alike */
+    uint64_t borrowing;           /* it may be using peers' buffers */
+    struct progress progress[GPU_MAX_RANKS][2];
+    /* Written by peers. */
+    struct letter meetings[2][GPU_MAX_RANKS]; /* by the epoch's parity, since a peer may be one meeting ahead */
+    struct letter offers[GPU_MAX_RANKS];
+    uint64_t receipts[GPU_MAX_RANKS];
+};
+
+/* The start of a rank's device memory, which all its peers map. */
+struct arena {
+    char inboxes[PUSH_BLOCKS][2][GPU_MAX_RANKS][PUSH_BYTES];
+    struct transfer transfers[GPU_MAX_TRANSFERS];
+    struct window_view windows[GPU_MAX_WINDOWS];
+    struct job job;
+    /* The rest starts as zeros. */
+    uint64_t trial[GPU_MAX_RANKS];
+    struct letter requests[GPU_MAX_RANKS]; /* to the rank that leads a round */
+    uint32_t failed;                       /* some rank's kernel has given up */
+    uint32_t departures;                   /* of this launch's blocks */
+    struct desk desks[GPU_MAX_BLOCKS];
+};
+
+/* A stream waits until a door is not 0. Ranks open and shut its low half; a failure opens the high half for good. */
+union door {
+    uint64_t whole;
+    struct {
+        uint32_t open, broken;
+    };
+};
+
+/* A rank's state, where hosts can see it. A peer is in the low byte, plus 1. */
+struct seat {
+    _Alignas(64) uint64_t completed; /* the index of the last eager call to end */
+    uint64_t waiting;                /* for that peer; the rest changes as the rank moves */
+    uint64_t mismatch;               /* with that peer; the rest is the call's index */
+    union door arrived, released, bell;
+};
+enum { SOME_PEER = 254 };
+
+/* Pinned host memory that all ranks share. */
+struct board {
+    uint32_t stopped;
+    struct seat seats[GPU_MAX_RANKS];
+};
+
+static inline uint64_t with_peer(uint64_t rest, int peer)
+{
+    return rest << 8 | (uint64_t)(peer + 1);
+}
+
+static inline int peer_in(uint64_t word)
+{
+    return (int)(word & 0xff) - 1;
+}
+
+/* How many pieces a block's staging holds for a collective. Input and output share theirs, but in an all-to-all. */
+static inline int staged_pieces(enum call_kind kind, int nranks)
+{
+    int blocked = kind_sends_blocks(kind) + kind_receives_blocks(kind);
+    return blocked ? blocked * nranks : 1;
+}

@@ -1,0 +1,159 @@
+/* A group's sends and receives. The sender offers a piece, in its buffer or its staging; the receiver checks the size,
+ * copies the piece and returns a receipt. A block polls all its channels, so no peer holds up another. */
+#pragma once
+
+#include "kernels/block.h"
+
+/* What a look at the channels found, as a set. */
+enum { FOUND_WORK = 1, FOUND_WAIT = 2, FOUND_FAULT = 4 };
+
+DEVICE const struct transfer *transfer_at(const struct block *block, int i)
+{
+    return block->job.listed ? &arena_of(block, block->job.rank)->transfers[i] : &block->transfers[i];
+}
+
+DEVICE struct progress *saved_progress(const struct block *block, int channel)
+{
+    const struct transfer *head = transfer_at(block, channel);
+    return &desk_of(block, block->job.rank)->progress[head->peer][head->sends];
+}
+
+DEVICE size_t bytes_left(const struct block *block, const struct transfer *transfer, const struct progress *progress)
+{
+    return smaller(transfer->slice, transfer->bytes - block->number * transfer->slice) - progress->moved;
+}
+
+DEVICE void next_transfer(const struct transfer *transfer, struct progress *progress)
+{
+    progress->current = transfer->next ? transfer->next : -1;
+    progress->moved = 0;
+}
+
+DEVICE void offer(const struct block *block, const struct transfer *transfer, struct progress *progress)
+{
+    post(&desk_of(block, transfer->peer)->offers[block->job.rank], ++progress->pieces,
+         (struct letter){transfer->bytes, transfer->as, 0});
+    progress->offered = progress->owes_ring = true;
+}
+
+/* Takes a channel as far as one thread can, and plans the copy that it needs next. */
+DEVICE int poll_channel(struct block *block, int channel)
+{
+    struct progress *progress = &block->progress[channel];
+    const struct desk *desk = desk_of(block, block->job.rank);
+    int found = 0;
+    block->lengths[channel] = 0;
+    while (progress->current >= 0) {
+        const struct transfer *transfer = transfer_at(block, progress->current);
+        size_t at = block->number * transfer->slice;
+        if (at && at >= transfer->bytes) {
+            next_transfer(transfer, progress);
+            continue;
+        }
+        at += progress->moved;
+        size_t left = bytes_left(block, transfer, progress), piece = smaller(left, transfer->slot_bytes);
+        char *slot = transfer->staging + (size_t)block->number * transfer->slot_bytes;
+
+        if (!transfer->sends) {
+            struct letter letter;
+            if (!collect(&desk->offers[transfer->peer], progress->pieces + 1, &letter))
+                return found | FOUND_WAIT;
+            if (letter.stamp != transfer->bytes) {
+                report_mismatch(block, transfer->peer, transfer->index);
+                return FOUND_FAULT;
+            }
+            if (letter.send == STAGED)
+                plan_move(block, channel, slot, transfer->buffer + at, piece);
+            else
+                plan_move(block, channel, address_of(block, letter.send, transfer->peer) + at, transfer->buffer + at, left);
+        } else if (progress->offered) {
+            if (load_acquire(&desk->receipts[transfer->peer], system) != progress->pieces)
+                return found | FOUND_WAIT;
+            progress->offered = false;
+            if (transfer->as != STAGED || left == 0)
+                next_transfer(transfer, progress);
+            continue;
+        } else if (transfer->as == STAGED) {
+            plan_move(block, channel, transfer->buffer + at, slot, piece);
+        } else {
+            offer(block, transfer, progress);
+            return FOUND_WORK;
+        }
+        progress->ready = true;
+        return FOUND_WORK;
+    }
+    return found;
+}
+
+DEVICE void announce_copy(struct block *block, int channel)
+{
+    struct progress *progress = &block->progress[channel];
+    const struct transfer *transfer = transfer_at(block, progress->current);
+    progress->ready = false;
+    progress->moved += block->lengths[channel];
+    publish(block);
+    if (transfer->sends) {
+        offer(block, transfer, progress);
+        return;
+    }
+    store_relaxed(&desk_of(block, transfer->peer)->receipts[block->job.rank], ++progress->pieces, system);
+    progress->owes_ring = true;
+    if (bytes_left(block, transfer, progress) == 0)
+        next_transfer(transfer, progress);
+}
+
+DEVICE void ring_peers(struct block *block)
+{
+    FOR_EACH(channel, block->job.nchannels) {
+        int peer = transfer_at(block, channel)->peer;
+        /* The offer or receipt comes before the bell that wakes its reader. */
+        if (block->progress[channel].owes_ring && peer != block->job.rank)
+            store_release(&block->job.board->seats[peer].bell.open, 1, system);
+        block->progress[channel].owes_ring = false;
+    }
+}
+
+enum outcome { OUTCOME_DONE, OUTCOME_PAUSED, OUTCOME_FAILED };
+
+OUTLINED enum outcome run_transfers(struct block *block)
+{
+    const struct job *job = &block->job;
+    FOR_EACH(channel, job->nchannels) {
+        struct progress saved = *saved_progress(block, channel);
+        block->progress[channel] = job->resumes ? saved : (struct progress){.pieces = saved.pieces, .current = channel};
+    }
+    enum outcome outcome;
+    uint64_t polls = 0;
+    for (;;) {
+        int found = thread_index() == 0 && has_failed(block) ? FOUND_FAULT : 0;
+        FOR_EACH(channel, job->nchannels) {
+            found |= poll_channel(block, channel);
+            const struct progress *progress = &block->progress[channel];
+            if (found == FOUND_WAIT && !keep_waiting(block, &polls, transfer_at(block, channel)->peer, progress->pieces))
+                found = FOUND_FAULT;
+        }
+        if (block_any(found & FOUND_FAULT)) {
+            outcome = OUTCOME_FAILED;
+            break;
+        }
+        if (block_any(found & FOUND_WORK)) {
+            end_waiting(block, &polls);
+            make_moves(block, job->nchannels, false);
+            FOR_EACH(channel, job->nchannels)
+                if (block->progress[channel].ready)
+                    announce_copy(block, channel);
+            /* A send to this rank itself must be seen by the next look, which may be the last. */
+            block_sync();
+            continue;
+        }
+        if (job->rings)
+            ring_peers(block);
+        outcome = block_any(found & FOUND_WAIT) ? OUTCOME_PAUSED : OUTCOME_DONE;
+        if (outcome == OUTCOME_DONE || job->yields)
+            break;
+    }
+    end_waiting(block, &polls);
+    FOR_EACH(channel, job->nchannels)
+        *saved_progress(block, channel) = block->progress[channel];
+    return outcome;
+}
