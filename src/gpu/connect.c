@@ -126,7 +126,8 @@ static ncclResult_t choose_reach(struct gpu_rank *rank, const struct survey *sur
     for (int i = 0; i < rank->team->nranks; i++) {
         const struct gpu_device *peer = &survey->reports[i].gpu;
         if (peer->context != rank->gpu.context)
-            enabled = enabled && peer->ordinal != rank->gpu.ordinal && runtime_can_access_peer(&rank->gpu, peer->ordinal) &&
+            enabled = enabled && peer->ordinal != rank->gpu.ordinal &&
+                      runtime_can_access_peer(&rank->gpu, peer->ordinal) &&
                       runtime_enable_peer(&rank->gpu, peer) == ncclSuccess;
     }
     TRY(all_agree(rank->team, enabled, &enabled));
@@ -153,7 +154,8 @@ static ncclResult_t open_home(struct gpu_rank *rank, void *stream)
     blank->lends = rank->reach != REACH_NONE;
 
     struct arena *arena = rank_arena(rank, team->rank);
-    TRY(runtime_fill(&rank->gpu, arena->trial, 0, (char *)&arena->desks[rank->max_blocks] - (char *)arena->trial, stream));
+    TRY(runtime_fill(&rank->gpu, arena->trial, 0, (char *)&arena->desks[rank->max_blocks] - (char *)arena->trial,
+                     stream));
     /* A kernel's first launch may wait for the whole GPU, so it must not come while a peer's kernel waits for it. */
     TRY(launch_jobs(rank, &(struct launch){.njobs = 1}, 1, stream));
     return runtime_stream_synchronize(&rank->gpu, stream);
@@ -164,7 +166,8 @@ static ncclResult_t write_trial(struct gpu_rank *rank, void *stream)
     struct uploader uploader;
     uploader_start(&uploader, rank, stream);
     for (int peer = 0; peer < rank->team->nranks; peer++)
-        TRY(uploader_add(&uploader, &rank_arena(rank, peer)->trial[rank->team->rank], &rank->identity, sizeof(uint64_t)));
+        TRY(uploader_add(&uploader, &rank_arena(rank, peer)->trial[rank->team->rank], &rank->identity,
+                         sizeof(uint64_t)));
     TRY(uploader_flush(&uploader));
     return runtime_stream_synchronize(&rank->gpu, stream);
 }
@@ -196,14 +199,15 @@ static ncclResult_t map_peers(struct gpu_rank *rank)
     runtime_stream_destroy(&rank->gpu, stream);
     TRY(result);
     if (!work) {
-        log_warn("rank %d: the GPUs cannot use each other's memory, so data will pass through the host", rank->team->rank);
+        log_warn("rank %d: the GPUs cannot use each other's memory, so data will pass through the host",
+                 rank->team->rank);
         region_close(&rank->home, &rank->gpu);
         rank->path = GPU_PATH_RELAY;
         return ncclSuccess;
     }
-    log_info(LOG_INIT, "rank %d: GPU path %s on %s, at most %d blocks of %d threads, %zu MiB of GPU memory", rank->team->rank,
-             rank->path == GPU_PATH_TURNS ? "turns" : "spin", rank->properties.name, rank->max_blocks, rank->threads,
-             rank->home.part_bytes / MIB);
+    log_info(LOG_INIT, "rank %d: GPU path %s on %s, at most %d blocks of %d threads, %zu MiB of GPU memory",
+             rank->team->rank, rank->path == GPU_PATH_TURNS ? "turns" : "spin", rank->properties.name, rank->max_blocks,
+             rank->threads, rank->home.part_bytes / MIB);
     return ncclSuccess;
 }
 

@@ -34,3 +34,6 @@ void gpu_poll(struct gpu_rank *rank);
 
 /* The GPU memory that the rank holds now. */
 size_t gpu_memory_bytes(const struct gpu_rank *rank);
+/* On all ranks, after gpu_drain: frees the staging that has grown and that no graph uses. It grows again on demand. */
+ncclResult_t gpu_suspend(struct gpu_rank *rank);
+size_t gpu_suspendable_bytes(const struct gpu_rank *rank);

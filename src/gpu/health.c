@@ -67,7 +67,8 @@ static void watch_replay(struct gpu_rank *rank, int peer)
     int named = 0;
     for (int i = 0; i < team->nranks && named < 8; i++)
         if (!__atomic_load_n(&rank->board->seats[i].waiting, __ATOMIC_RELAXED))
-            length += snprintf(text + length, sizeof text - length, "%s %s", named++ ? "," : "", team_describe(team, i, other));
+            length += snprintf(text + length, sizeof text - length, "%s %s", named++ ? "," : "",
+                               team_describe(team, i, other));
     if (!named)
         snprintf(text + length, sizeof text - length, " %s, and every rank is waiting",
                  peer == SOME_PEER ? "its peers" : team_describe(team, peer, other));
@@ -122,7 +123,8 @@ ncclResult_t gpu_drain(struct gpu_rank *rank)
         relay_drain(rank->relay);
     struct visit visit;
     TRY(visit_begin(&rank->gpu, &visit));
-    for (uint64_t since = now_ns(), healthy = since; !rank_is_idle(rank) && now_ns() - healthy < ABORT_TIME; nap(since)) {
+    for (uint64_t since = now_ns(), healthy = since; !rank_is_idle(rank) && now_ns() - healthy < ABORT_TIME;
+         nap(since)) {
         gpu_poll(rank);
         if (!rank->team->failure)
             healthy = now_ns();

@@ -17,14 +17,14 @@ struct growth {
 
 /* Keeps a rank's launches in order, whatever their streams and graphs. */
 struct order {
-    void *stream;         /* of the last launch */
-    uint64_t unrecorded;  /* the `completed` that ends the last launch which `event` does not cover */
-    bool records;         /* every launch now records `event`, since replays do not pass through here */
+    void *stream;        /* of the last launch */
+    uint64_t unrecorded; /* the `completed` that ends the last launch which `event` does not cover */
+    bool records;        /* every launch now records `event`, since replays do not pass through here */
     void *event;
     void *captured_event; /* within the capture with this id */
     uint64_t capture_id;
-    void *join_event;     /* between the streams of one group */
-    _Atomic int graphs;   /* that hold launches of this rank */
+    void *join_event;   /* between the streams of one group */
+    _Atomic int graphs; /* that hold launches of this rank */
 };
 
 /* A rank's calls in the group that is being submitted: collectives, then sends and receives. */

@@ -1,6 +1,6 @@
 /* Where buffers stand in when peers cannot reach them. Ranks that spin make do with the staging that they start with.
- * For ranks that take turns each round costs a switch of the GPU, so they add staging in sizes that are a factor of four
- * apart. Which one a call uses follows from its size alone, so the ranks agree without a message. */
+ * For ranks that take turns each round costs a switch of the GPU, so they add staging in sizes that are a factor of
+ * four apart. Which one a call uses follows from its size alone, so the ranks agree without a message. */
 #include "base/log.h"
 #include "gpu/rank.h"
 #include <stdlib.h>
@@ -86,7 +86,8 @@ ncclResult_t staging_for(struct gpu_rank *rank, const struct call *call, bool at
         return ncclSuccess;
     uint64_t name = transfer ? 1 + sender * nranks + receiver : 0;
     uint64_t key = hash_mix(hash_mix(hash_mix(rank->identity, rank->suspensions), size), name) >> 1;
-    struct region region = {.part_bytes = size, .first_owner = transfer ? sender : 0, .nowners = transfer ? 1 : nranks, .key = key};
+    struct region region = {
+        .part_bytes = size, .first_owner = transfer ? sender : 0, .nowners = transfer ? 1 : nranks, .key = key};
     return use_growth(rank, region, attach, staging);
 }
 

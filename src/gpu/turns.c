@@ -115,8 +115,8 @@ ncclResult_t turns_collective(struct gpu_rank *rank, void *stream)
         at += job.bytes;
     } while (at < whole.bytes);
     if (whole.completes)
-        script.values[script.count++] =
-            (struct stream_value){VALUE_WRITE, whole.completes, &device_seat(rank, whole.rank)->completed, .wide = true};
+        script.values[script.count++] = (struct stream_value){VALUE_WRITE, whole.completes,
+                                                              &device_seat(rank, whole.rank)->completed, .wide = true};
     TRY(play(rank, &script, stream));
     rank->launched = MAX(rank->launched, whole.completes);
     return ncclSuccess;
