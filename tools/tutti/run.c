@@ -1,7 +1,7 @@
 /* `tutti run`: starts the ranks of a job on this machine, and sees that all of them end. */
 #include "commands.h"
 #include "common/board.h"
-#include "common/tool.h"
+#include "common/device.h"
 #include <errno.h>
 #include <fcntl.h>
 #include <getopt.h>
@@ -17,7 +17,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { MAX_RANKS = 4096 };
+enum { MAX_LOCAL_RANKS = 4096 };
 
 /* After a failure the other ranks get time to report it, then SIGTERM, then time to save their work, then SIGKILL. */
 static const uint64_t report_time = 2 * SECOND, cleanup_time = 10 * SECOND;
@@ -217,8 +217,8 @@ static int run_ranks(int count, char **command)
         sigaddset(&signals, handled[i]);
     sigprocmask(SIG_BLOCK, &signals, &original_mask);
 
-    int gpus = 0;
-    preload("libnccl.so.2");
+    int gpus;
+    preload(device_kind_here(&gpus) == DEVICE_HIP ? "librccl.so.1" : "libnccl.so.2");
     set_number("WORLD_SIZE", count);
     set_number("LOCAL_WORLD_SIZE", count);
     setenv("MASTER_ADDR", "127.0.0.1", 1);
@@ -250,7 +250,7 @@ int run_command(int argc, char **argv)
             fputs(usage, flag == 'h' ? stdout : stderr);
             return flag == 'h' ? 0 : EXIT_USAGE;
         }
-        count = parse_integer("-n", optarg, 1, MAX_RANKS);
+        count = parse_integer("-n", optarg, 1, MAX_LOCAL_RANKS);
     }
     if (!count || optind == argc)
         die_usage("give the number of ranks and a command, as in `tutti run -n 2 python train.py`");

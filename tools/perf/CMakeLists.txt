@@ -1,0 +1,14 @@
+# One program under eleven names. It tells its collective from the name that it was run by.
+find_path(JANSSON_INCLUDE_DIR jansson.h REQUIRED)
+# Linked statically where possible, so that a copied build needs nothing installed.
+find_library(JANSSON_LIBRARY NAMES libjansson.a jansson REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS *.c)
+add_executable(all_reduce_perf ${sources})
+target_include_directories(all_reduce_perf SYSTEM PRIVATE ${JANSSON_INCLUDE_DIR})
+target_link_libraries(all_reduce_perf PRIVATE tools_common ${JANSSON_LIBRARY})
+
+foreach(name all_gather broadcast reduce reduce_scatter alltoall alltoallv gather scatter sendrecv hypercube)
+    add_custom_command(TARGET all_reduce_perf POST_BUILD
+        COMMAND ${CMAKE_COMMAND} -E create_symlink all_reduce_perf ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/${name}_perf)
+endforeach()

@@ -1,0 +1,12 @@
+/* Creates and destroys ranks: their devices, communicators and buffers. */
+#pragma once
+
+#include "crew.h"
+
+/* Of each of a rank's two buffers. */
+size_t ranks_buffer_bytes(void);
+void ranks_open_device(struct rank *rank, int gpu_index);
+/* `owner` is a thread with its own ranks, or the main thread with all of them. */
+void ranks_connect(const struct worker *owner, const ncclUniqueId *id);
+void ranks_allocate(const struct worker *owner);
+void ranks_close(const struct worker *owner);
