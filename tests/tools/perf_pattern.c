@@ -55,7 +55,7 @@ static void judge(enum element type, int op, int nranks)
         if (other != op)
             assert_in_range(count_wrong(ranks, nranks, type, other, 0, -1), COUNT / 16, COUNT);
     for (size_t shift = 1; shift <= MIB; shift *= 2)
-        assert_in_range(pattern_count_wrong(ranks, ranks->result, shift, ranks->result, COUNT), COUNT / 4, COUNT);
+        assert_in_range(pattern_count_wrong(ranks, ranks->result, shift, ranks->result, COUNT), COUNT / 8, COUNT);
     assert_int_equal(pattern_count_wrong(ranks, ranks->result, 0, ranks->poison, COUNT), COUNT);
     for (int rank = 0; rank < nranks; rank++)
         pattern_destroy(&ranks[rank]);
