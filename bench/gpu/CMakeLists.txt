@@ -1,0 +1,5 @@
+tutti_embed_kernels(bench_images values.c)
+add_executable(gpu_versus versus.c)
+target_link_libraries(gpu_versus PRIVATE tools_common bench_images)
+configure_file(run ${PROJECT_BINARY_DIR}/bin/gpu_bench COPYONLY)
+configure_file(train.py ${PROJECT_BINARY_DIR}/bin/gpu_train.py COPYONLY)
