@@ -11,11 +11,11 @@
 enum { TRACKS = 2 };
 enum direction { SENDING, RECEIVING, DIRECTIONS };
 
-/* A transfer under way. It goes as messages of up to MESSAGE_PIECES blocks, since only the blocks, and not which of
- * them lie side by side, are the same at both ends. */
+/* A transfer under way, as one message. */
 struct flow {
     const struct transfer *transfer;
     int posted_blocks;
+    size_t posted_bytes;
     struct message message;
     struct iovec pieces[MESSAGE_PIECES];
 };
@@ -105,26 +105,26 @@ static struct iovec locate(const struct planned *planned, const struct track *tr
     return (struct iovec){area->start + (area->order ? (size_t)area->order[block] : block) * area->pitch, bytes};
 }
 
-static void post_message(const struct planned *planned, const struct track *track, struct flow *flow, bool sending)
+/* Gives the message the next of its blocks. If they lie in more pieces than it can hold, the first and last piece only
+ * stand for the bytes before and after them. Sliced buffers, whose blocks differ in size, never lie in so many. */
+static void post_blocks(const struct planned *planned, const struct track *track, struct flow *flow)
 {
     const struct span *span = &flow->transfer->span;
-    int npieces = 0;
-    if (!track->block_bytes)
-        flow->posted_blocks = span->count;
-    for (int end = MIN(span->count, flow->posted_blocks + MESSAGE_PIECES); flow->posted_blocks < end;) {
+    struct iovec *next = flow->pieces;
+    if (flow->posted_bytes)
+        *next++ = (struct iovec){NULL, flow->posted_bytes};
+    while (flow->posted_blocks < span->count && track->block_bytes && next < flow->pieces + MESSAGE_PIECES - 1) {
         struct iovec piece = locate(planned, track, span, flow->posted_blocks++);
-        struct iovec *last = npieces ? &flow->pieces[npieces - 1] : NULL;
-        if (last && (char *)last->iov_base + last->iov_len == piece.iov_base)
-            last->iov_len += piece.iov_len;
+        flow->posted_bytes += piece.iov_len;
+        if (next > flow->pieces && (uintptr_t)next[-1].iov_base + next[-1].iov_len == (uintptr_t)piece.iov_base)
+            next[-1].iov_len += piece.iov_len;
         else if (piece.iov_len)
-            flow->pieces[npieces++] = piece;
+            *next++ = piece;
     }
-    flow->message = (struct message){.call = planned->call,
-                                     .peer = flow->transfer->peer,
-                                     .lane = LANE_COLLECTIVE,
-                                     .sending = sending,
-                                     .pieces = flow->pieces,
-                                     .npieces = npieces};
+    flow->message.held_back = (span->count - flow->posted_blocks) * track->block_bytes;
+    if (flow->message.held_back)
+        *next++ = (struct iovec){NULL, flow->message.held_back};
+    flow->message.npieces = (int)(next - flow->pieces);
 }
 
 static void post_transfers(const struct planned *planned, struct track *track, enum direction direction,
@@ -136,7 +136,13 @@ static void post_transfers(const struct planned *planned, struct track *track, e
         struct flow *flow = &track->flows[direction][i];
         flow->transfer = &transfers[i];
         flow->posted_blocks = 0;
-        post_message(planned, track, flow, direction == SENDING);
+        flow->posted_bytes = 0;
+        flow->message = (struct message){.call = planned->call,
+                                         .peer = transfers[i].peer,
+                                         .lane = LANE_COLLECTIVE,
+                                         .sending = direction == SENDING,
+                                         .pieces = flow->pieces};
+        post_blocks(planned, track, flow);
     }
 }
 
@@ -312,10 +318,10 @@ static enum progress take_turn(struct planned *planned, enum direction direction
         if (progress == PROGRESS_FAILED)
             return PROGRESS_FAILED;
         moved |= progress != PROGRESS_STALLED;
-        if (progress == PROGRESS_DONE && flow->posted_blocks < flow->transfer->span.count)
-            post_message(planned, track, flow, direction == SENDING);
-        else if (progress == PROGRESS_DONE)
+        if (progress == PROGRESS_DONE)
             track->unfinished[direction] &= ~(1U << i);
+        else if (flow->message.moved == sizeof flow->message.header + flow->posted_bytes)
+            post_blocks(planned, track, flow);
     }
     if (track->unfinished[direction])
         return moved ? PROGRESS_MOVED : PROGRESS_STALLED;

@@ -1,10 +1,10 @@
 #include "plan/cost.h"
 
 const struct medium_model medium_models[MEDIA] = {
-    [MEDIUM_MEMORY] = {"memory", 500, 200, 6000, 12000},
-    [MEDIUM_TCP] = {"tcp", 15000, 4000, 3000, 12000},
-    [MEDIUM_RDMA] = {"rdma", 2000, 400, 12000, 12000},
-    [MEDIUM_GPU] = {"gpu", 4000, 0, 200000, 2000000},
+    [MEDIUM_MEMORY] = {"memory", 500, 200, 6000, 0, 12000},
+    [MEDIUM_TCP] = {"tcp", 15000, 4000, 3000, 500, 12000},
+    [MEDIUM_RDMA] = {"rdma", 2000, 400, 12000, 20, 12000},
+    [MEDIUM_GPU] = {"gpu", 4000, 0, 200000, 0, 2000000},
 };
 
 static uint64_t count_blocks(const struct plan *plan, const struct transfer *transfers, int count, int rank,
@@ -68,18 +68,45 @@ uint64_t plan_predict_ns(const struct plan *plan, const struct tally *tally, con
     for (enum reach reach = 0; reach < REACHES; reach++) {
         const struct traffic *traffic = &tally->traffic[reach];
         const struct medium_model *model = &medium_models[fabric->medium[reach]];
-        uint64_t moved = traffic->blocks * block_bytes * (reach == BETWEEN_HOSTS ? sharing(plan) : 1);
+        uint64_t users = reach == BETWEEN_HOSTS ? sharing(plan) : 1;
         rounds += traffic->rounds;
         waiting += traffic->rounds * model->latency_ns;
-        working += traffic->messages * model->message_ns + moved * 1000 / model->bytes_per_us;
+        working += traffic->messages * (model->message_ns + (users - 1) * model->adapter_ns);
+        working += traffic->blocks * block_bytes * users * 1000 / model->bytes_per_us;
     }
     /* The first segment also waits out the rounds of others. Later ones run two at a time, which halves the waits. */
-    uint64_t first = (waiting + working) * (rounds + tally->idle_rounds) / MAX(1, rounds);
-    return first + (cut.nsegments - 1) * (waiting / 2 + working);
+    __uint128_t first = (__uint128_t)(waiting + working) * (rounds + tally->idle_rounds) / MAX(1, rounds);
+    return MIN(first + (__uint128_t)(cut.nsegments - 1) * (waiting / 2 + working), UINT64_MAX);
 }
 
 uint64_t message_predict_ns(enum medium medium, size_t bytes)
 {
     const struct medium_model *model = &medium_models[medium];
     return model->latency_ns + model->message_ns + bytes * 1000 / model->bytes_per_us;
+}
+
+/* A span's bytes in all segments. In a sliced buffer the last segment has some full blocks, and then a short one. */
+static uint64_t span_bytes(const struct plan *plan, const struct span *span, struct cut cut, size_t bytes)
+{
+    if (!kind_is_sliced(plan->kind))
+        return span->count * bytes;
+    size_t earlier = (cut.nsegments - 1) * cut.block_bytes, last = bytes - earlier * plan->nblocks;
+    uint64_t total = span->count * earlier;
+    for (int i = 0; i < span->count; i++)
+        total += MIN(cut.block_bytes, last - MIN(last, span_block(span, i) * cut.block_bytes));
+    return total;
+}
+
+struct volume plan_volume(const struct plan *plan, const struct role *role, size_t bytes)
+{
+    struct cut cut = plan_cut(plan, bytes, false);
+    struct volume volume = {0};
+    for (int k = 0; k < plan->nrounds; k++) {
+        struct round round;
+        plan_round(plan, role, k, &round);
+        volume.messages += round.nsends * cut.nsegments;
+        for (int i = 0; i < round.nsends; i++)
+            volume.bytes += span_bytes(plan, &round.sends[i].span, cut, bytes);
+    }
+    return volume;
 }

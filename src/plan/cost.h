@@ -15,6 +15,7 @@ struct fabric {
 struct medium_model {
     const char *name;
     uint64_t latency_ns, message_ns, bytes_per_us;
+    uint64_t adapter_ns;          /* what a message costs the other ranks that share its adapter */
     uint64_t folded_bytes_per_us; /* of sources */
 };
 
@@ -35,3 +36,10 @@ struct tally plan_tally(const struct plan *plan);
 /* `bytes` is call_bytes(). */
 uint64_t plan_predict_ns(const struct plan *plan, const struct tally *tally, const struct fabric *fabric, size_t bytes);
 uint64_t message_predict_ns(enum medium medium, size_t bytes);
+
+/* Exactly what one rank sends in a whole call, headers aside. */
+struct volume {
+    uint64_t messages, bytes;
+};
+
+struct volume plan_volume(const struct plan *plan, const struct role *role, size_t bytes);
