@@ -9,6 +9,7 @@ static const struct {
     const char *summary;
 } commands[] = {
     {"run", run_command, "start the ranks of a job on this machine"},
+    {"plan", plan_command, "show the schedule of a collective, and its predicted time"},
     {"env", env_command, "show and check the settings"},
 };
 
