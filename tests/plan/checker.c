@@ -1,0 +1,327 @@
+#include "checker.h"
+#include <stdlib.h>
+#include <string.h>
+
+/* Each block of each rank's input has a random 64-bit label. A sum of labels stands for a multiset of contributions, so
+ * a wrong one passes with probability 2^-64. */
+struct symbol {
+    uint64_t labels;
+    uint64_t shape; /* a hash of the order in which they were folded */
+    int block;
+    bool defined, divided;
+};
+
+struct cell {
+    struct symbol symbol;
+    int read_in, written_in; /* by a transfer: the round, plus 1 */
+};
+
+struct machine {
+    struct check *check;
+    const struct plan *plan;
+    struct call call;
+    int nranks;
+    size_t cells_each;
+    struct cell *cells, nowhere;
+    struct round *rounds;
+    int *idle_until;
+    long *sent;
+    enum verdict verdict;
+};
+
+static void expect(struct machine *machine, bool holds, enum verdict otherwise, int rank)
+{
+    if (!holds && machine->verdict == PLAN_IS_SOUND) {
+        machine->verdict = otherwise;
+        machine->check->rank = rank;
+    }
+}
+
+static uint64_t label(int rank, int block)
+{
+    return hash_mix(hash_mix(hash_mix(1, rank), block), 0);
+}
+
+static bool in_place(const struct machine *machine, int rank)
+{
+    return machine->check->placing == IN_PLACE || (machine->check->placing == ODD_RANKS_IN_PLACE && rank % 2);
+}
+
+/* A user's buffers are indexed by the rank that a block belongs to. */
+static int user_index(const struct machine *machine, int block)
+{
+    return machine->plan->order ? machine->plan->order[block] : block;
+}
+
+static bool has_block(const struct machine *machine, int rank, enum buffer buffer, int index)
+{
+    enum call_kind kind = machine->call.kind;
+    if (buffer == BUFFER_INPUT)
+        return call_reads(&machine->call, rank) && (kind_is_sliced(kind) || kind_sends_blocks(kind) || index == rank);
+    return call_writes(&machine->call, rank) && (kind_is_sliced(kind) || kind_receives_blocks(kind) || index == rank);
+}
+
+/* In place, an input block is the output block of the same index. */
+static struct cell *cell_at(struct machine *machine, int rank, enum buffer buffer, size_t index)
+{
+    if (buffer == BUFFER_INPUT && in_place(machine, rank))
+        buffer = BUFFER_OUTPUT;
+    return &machine->cells[rank * machine->cells_each + (size_t)buffer * machine->plan->nblocks + index];
+}
+
+static struct cell *find(struct machine *machine, int rank, const struct span *span, int i)
+{
+    const struct plan *plan = machine->plan;
+    long index = span_block(span, i);
+    bool exists = index >= 0 && index < plan->nblocks;
+    if (span->buffer == BUFFER_INBOX) {
+        index = (long)span->slot * span->count + i;
+        exists &= index >= 0 && index < plan->inbox_blocks;
+    } else if (span->buffer == BUFFER_WORK) {
+        exists &= index < plan->work_blocks;
+    } else if (exists) {
+        index = user_index(machine, (int)index);
+        exists = has_block(machine, rank, span->buffer, (int)index);
+    }
+    expect(machine, exists, PLAN_OUT_OF_BOUNDS, rank);
+    return exists ? cell_at(machine, rank, span->buffer, index) : &machine->nowhere;
+}
+
+/* Blocks may differ in size, so one must keep its number wherever it goes. Those of an all-to-all do not differ. */
+static void expect_block(struct machine *machine, int rank, struct symbol symbol, const struct span *span, int i)
+{
+    bool same = machine->call.kind == CALL_ALL_TO_ALL || symbol.block == user_index(machine, span_block(span, i));
+    expect(machine, symbol.defined && same, PLAN_WRONG_BLOCK, rank);
+}
+
+static struct symbol load(struct machine *machine, int rank, const struct span *span, int i)
+{
+    struct symbol symbol = find(machine, rank, span, i)->symbol;
+    if (machine->verdict == PLAN_IS_SOUND)
+        expect_block(machine, rank, symbol, span, i);
+    return symbol;
+}
+
+static void store(struct machine *machine, int rank, const struct span *span, int i, struct symbol symbol)
+{
+    expect(machine, span->buffer != BUFFER_INPUT, PLAN_OUT_OF_BOUNDS, rank);
+    find(machine, rank, span, i)->symbol = symbol;
+    if (machine->verdict == PLAN_IS_SOUND)
+        expect_block(machine, rank, symbol, span, i);
+}
+
+static const struct transfer *only_transfer(const struct transfer *transfers, int count, int peer)
+{
+    const struct transfer *found = NULL;
+    for (int i = 0; i < count; i++) {
+        if (transfers[i].peer == peer && found)
+            return NULL;
+        if (transfers[i].peer == peer)
+            found = &transfers[i];
+    }
+    return found;
+}
+
+static bool is_peer(const struct machine *machine, int rank, int peer)
+{
+    return peer >= 0 && peer < machine->nranks && peer != rank;
+}
+
+static void check_transfers(struct machine *machine, int rank, int k)
+{
+    const struct round *round = &machine->rounds[rank];
+    for (const struct transfer *send = round->sends; send < round->sends + round->nsends; send++) {
+        const struct round *theirs = is_peer(machine, rank, send->peer) ? &machine->rounds[send->peer] : NULL;
+        const struct transfer *recv = theirs ? only_transfer(theirs->recvs, theirs->nrecvs, rank) : NULL;
+        expect(machine, recv && recv->span.count == send->span.count, PLAN_UNMATCHED, rank);
+        for (int i = 0; i < send->span.count; i++)
+            find(machine, rank, &send->span, i)->read_in = k + 1;
+    }
+    for (const struct transfer *recv = round->recvs; recv < round->recvs + round->nrecvs; recv++) {
+        const struct round *theirs = is_peer(machine, rank, recv->peer) ? &machine->rounds[recv->peer] : NULL;
+        expect(machine, theirs && only_transfer(theirs->sends, theirs->nsends, rank), PLAN_UNMATCHED, rank);
+        for (int i = 0; i < recv->span.count; i++) {
+            struct cell *cell = find(machine, rank, &recv->span, i);
+            expect(machine, cell->read_in <= k && cell->written_in <= k, PLAN_HAZARD, rank);
+            cell->written_in = k + 1;
+        }
+    }
+}
+
+static void deliver(struct machine *machine, int rank)
+{
+    const struct round *round = &machine->rounds[rank];
+    const int *host = machine->plan->layout->host;
+    for (const struct transfer *send = round->sends; send < round->sends + round->nsends; send++) {
+        const struct round *theirs = &machine->rounds[send->peer];
+        const struct transfer *recv = only_transfer(theirs->recvs, theirs->nrecvs, rank);
+        for (int i = 0; i < send->span.count; i++)
+            store(machine, send->peer, &recv->span, i, load(machine, rank, &send->span, i));
+        machine->sent[rank] += send->span.count;
+        machine->check->between_hosts += host[rank] == host[send->peer] ? 0 : send->span.count;
+    }
+}
+
+static void fold(struct machine *machine, int rank, const struct fold *fold)
+{
+    expect(machine, fold->own.count == fold->out.count && fold->nsources <= machine->nranks, PLAN_OUT_OF_BOUNDS, rank);
+    for (int i = 0; i < fold->out.count; i++) {
+        struct symbol result = {.defined = true, .divided = fold->completes};
+        struct span slot = fold->out;
+        slot.buffer = BUFFER_INBOX;
+        for (int source = 0; source < fold->nsources; source++) {
+            slot.slot = source - (source > fold->own_at);
+            struct symbol symbol = load(machine, rank, source == fold->own_at ? &fold->own : &slot, i);
+            expect(machine, !symbol.divided, PLAN_WRONG_RESULT, rank);
+            expect(machine, !source || symbol.block == result.block, PLAN_WRONG_BLOCK, rank);
+            result.labels += symbol.labels;
+            result.shape = hash_mix(result.shape, symbol.shape);
+            result.block = symbol.block;
+        }
+        store(machine, rank, &fold->out, i, result);
+    }
+}
+
+static void work(struct machine *machine, int rank)
+{
+    const struct round *round = &machine->rounds[rank];
+    if (round->fold.nsources)
+        fold(machine, rank, &round->fold);
+    for (const struct copy *copy = round->copies; copy < round->copies + round->ncopies; copy++) {
+        expect(machine, copy->from.count == copy->to.count, PLAN_OUT_OF_BOUNDS, rank);
+        for (int i = 0; i < copy->to.count; i++)
+            store(machine, rank, &copy->to, i, load(machine, rank, &copy->from, i));
+    }
+}
+
+/* Like the executor, it does not ask for a round that an earlier one said to skip. */
+static void generate(struct machine *machine, int rank, int k)
+{
+    struct round *round = &machine->rounds[rank];
+    if (k < machine->idle_until[rank]) {
+        round->nsends = round->nrecvs = round->ncopies = round->fold.nsources = 0;
+        return;
+    }
+    plan_round(machine->plan, &(struct role){rank, machine->check->root, in_place(machine, rank)}, k, round);
+    if (machine->check->tamper)
+        machine->check->tamper(rank, k, round);
+    machine->idle_until[rank] = k + 1 + round->skip;
+    expect(machine, round->skip >= 0 && machine->idle_until[rank] <= machine->plan->nrounds, PLAN_OUT_OF_BOUNDS, rank);
+}
+
+static void fill_inputs(struct machine *machine)
+{
+    for (int rank = 0; rank < machine->nranks; rank++)
+        for (int index = 0; index < machine->plan->nblocks; index++)
+            if (has_block(machine, rank, BUFFER_INPUT, index))
+                cell_at(machine, rank, BUFFER_INPUT, index)->symbol =
+                    (struct symbol){label(rank, index), label(rank, index), index, true};
+}
+
+/* What each output block of this index must hold, taken from the collectives' definitions. */
+static void check_outputs(struct machine *machine, int index)
+{
+    enum call_kind kind = machine->call.kind;
+    uint64_t all = 0, in_rank_order = 0;
+    for (int rank = 0; rank < machine->nranks && kind_reduces(kind); rank++) {
+        all += label(rank, index);
+        in_rank_order = hash_mix(in_rank_order, label(rank, index));
+    }
+    const struct symbol *first = NULL;
+    for (int rank = 0; rank < machine->nranks; rank++) {
+        if (!has_block(machine, rank, BUFFER_OUTPUT, index))
+            continue;
+        const struct symbol *symbol = &cell_at(machine, rank, BUFFER_OUTPUT, index)->symbol;
+        uint64_t wanted = kind_reduces(kind)                               ? all
+                          : kind == CALL_ALL_TO_ALL                        ? label(index, rank)
+                          : kind == CALL_BROADCAST || kind == CALL_SCATTER ? label(machine->check->root, index)
+                                                                           : label(index, index);
+        expect(machine, symbol->defined && symbol->labels == wanted && symbol->divided == kind_reduces(kind),
+               PLAN_WRONG_RESULT, rank);
+        first = first ? first : symbol;
+        if (kind_reduces(kind))
+            expect(machine, symbol->shape == (machine->plan->in_rank_order ? in_rank_order : first->shape),
+                   PLAN_BITS_DIFFER, rank);
+    }
+}
+
+static void run(struct machine *machine)
+{
+    struct check *check = machine->check;
+    fill_inputs(machine);
+    for (int k = 0; k < machine->plan->nrounds && !machine->verdict; k++) {
+        check->k = k;
+        for (int rank = 0; rank < machine->nranks; rank++)
+            generate(machine, rank, k);
+        for (int rank = 0; rank < machine->nranks; rank++)
+            check_transfers(machine, rank, k);
+        for (int rank = 0; rank < machine->nranks && !machine->verdict; rank++)
+            deliver(machine, rank);
+        for (int rank = 0; rank < machine->nranks && !machine->verdict; rank++)
+            work(machine, rank);
+    }
+    for (int index = 0; index < machine->plan->nblocks; index++)
+        check_outputs(machine, index);
+    for (int rank = 0; rank < machine->nranks; rank++)
+        check->most_sent = MAX(check->most_sent, machine->sent[rank]);
+}
+
+enum verdict check_plan(struct check *check)
+{
+    const struct plan *plan = check->plan;
+    int nranks = plan->layout->nranks;
+    /* A barrier holds if every rank hears from every other, as in an all-gather. */
+    struct machine machine = {.check = check,
+                              .plan = plan,
+                              .call = {plan->kind == CALL_BARRIER ? CALL_ALL_GATHER : plan->kind, .peer = check->root},
+                              .nranks = nranks,
+                              .cells_each = (size_t)BUFFER_INBOX * plan->nblocks + plan->inbox_blocks,
+                              .rounds = malloc(nranks * sizeof(struct round)),
+                              .idle_until = calloc(nranks, sizeof(int)),
+                              .sent = calloc(nranks, sizeof(long))};
+    machine.cells = calloc(nranks * machine.cells_each, sizeof(struct cell));
+    if (!machine.cells || !machine.rounds || !machine.idle_until || !machine.sent)
+        abort();
+    check->most_sent = check->between_hosts = 0;
+    run(&machine);
+    free(machine.cells);
+    free(machine.rounds);
+    free(machine.idle_until);
+    free(machine.sent);
+    return machine.verdict;
+}
+
+static int host_for(enum spread spread, int nranks, int rank)
+{
+    int each = nranks % 8 == 0 && nranks > 8 ? 8 : nranks % 3 == 0 ? 3 : 2, host = 0;
+    switch (spread) {
+    case HOST_EACH:
+        return rank;
+    case EVEN_HOSTS:
+        return rank / each;
+    case UNEVEN_HOSTS:
+        for (int end = 3; end <= rank; end += 2 + host * 5 % 11)
+            host++;
+        return host;
+    case SCATTERED_HOSTS:
+        return (int)(label(rank, nranks) % (2 + nranks % 7));
+    case ONE_LONE_RANK:
+        return rank == nranks / 2;
+    default:
+        return 0;
+    }
+}
+
+void spread_ranks(enum spread spread, int nranks, int *hosts)
+{
+    /* Hosts are numbered in the order of their first ranks. */
+    int *numbers = calloc(nranks + 8, sizeof *numbers), nhosts = 0;
+    if (!numbers)
+        abort();
+    for (int rank = 0; rank < nranks; rank++) {
+        int *number = &numbers[host_for(spread, nranks, rank)];
+        *number = *number ? *number : ++nhosts;
+        hosts[rank] = *number - 1;
+    }
+    free(numbers);
+}

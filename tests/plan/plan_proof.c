@@ -1,0 +1,106 @@
+/* plan_proof SIZE|FIRST-LAST...: checks every plan of the catalog for those numbers of ranks. */
+#include "checker.h"
+#include <stdio.h>
+#include <stdlib.h>
+
+/* Beyond this, only plans with one block and few rounds fit in the checker's memory and time. */
+enum { MOST_RANKS_IN_FULL = 1024, EVERY_ROOT_UP_TO = 12 };
+
+static long nchecked, nfailed;
+
+/* What the algorithms' descriptions promise about traffic. */
+static bool traffic_is_least(const struct check *check)
+{
+    const struct plan *plan = check->plan;
+    long nranks = plan->layout->nranks, nhosts = plan->layout->nhosts;
+    long passes = plan->kind == CALL_ALL_REDUCE ? 2 : 1;
+    if (plan->algorithm == ALGORITHM_TWO_LEVEL)
+        return plan->between_hosts == ALGORITHM_EXCHANGE ||
+               check->between_hosts == passes * plan->nblocks * (nhosts - 1);
+    bool each_sends_all_but_one = plan->nblocks > 1 && !kind_has_root(plan->kind) &&
+                                  (plan->kind != CALL_ALL_TO_ALL || plan->algorithm == ALGORITHM_PAIRWISE);
+    return !each_sends_all_but_one || check->most_sent == passes * (nranks - 1);
+}
+
+static void prove_once(struct check check, enum spread spread)
+{
+    char text[PLAN_TEXT_BYTES];
+    enum verdict verdict = check_plan(&check);
+    nchecked++;
+    if (verdict == PLAN_IS_SOUND && traffic_is_least(&check))
+        return;
+    if (nfailed++ < 20)
+        printf(
+            "%s by %s, %d ranks in spread %d, root %d, placing %d: verdict %d at rank %d, round %d; %ld blocks sent, "
+            "%ld between hosts\n",
+            kind_name(check.plan->kind), plan_describe(check.plan, text), check.plan->layout->nranks, spread,
+            check.root, check.placing, verdict, check.rank, check.k, check.most_sent, check.between_hosts);
+}
+
+static void prove(const struct plan *plan, enum spread spread)
+{
+    int nranks = plan->layout->nranks, rooted = kind_has_root(plan->kind);
+    if (nranks > MOST_RANKS_IN_FULL && (plan->nblocks > 1 || plan->nrounds > 64))
+        return;
+    if (nranks > EVERY_ROOT_UP_TO) {
+        prove_once((struct check){plan, rooted * (nranks * 5 / 7), OUT_OF_PLACE}, spread);
+        prove_once((struct check){plan, rooted * (nranks % 2 ? nranks - 1 : 0), IN_PLACE}, spread);
+        return;
+    }
+    for (int root = 0; root < (rooted ? nranks : 1); root++)
+        for (enum placing placing = OUT_OF_PLACE; placing <= ODD_RANKS_IN_PLACE; placing++)
+            prove_once((struct check){plan, root, placing}, spread);
+}
+
+static void prove_chosen_radices(const struct layout *layout)
+{
+    int nranks = layout->nranks, factor = 2;
+    while (nranks % factor)
+        factor++;
+    const struct radices choices[] = {radices_one(2), radices_one(3), radices_one(11), {2, {nranks / factor, factor}}};
+    for (size_t i = 0; i < COUNT_OF(choices) - (factor == nranks); i++) {
+        struct plan plan;
+        if (plan_all_gather(&plan, layout, choices[i]))
+            prove(&plan, HOST_EACH);
+        else
+            nfailed++;
+    }
+}
+
+static void prove_spread(int nranks, enum spread spread)
+{
+    static struct catalog catalog;
+    static int hosts[1 << MAX_PHASES];
+    struct layout layout;
+    spread_ranks(spread, nranks, hosts);
+    if (layout_create(&layout, nranks, hosts) != ncclSuccess)
+        abort();
+    for (enum call_kind kind = 0; kind <= CALL_BARRIER; kind++) {
+        catalog_fill(&catalog, kind, &layout);
+        /* Only two-level plans depend on the spread, and a barrier's plans are all-gather's. */
+        for (const struct plan *plan = catalog.plans; plan < catalog.plans + catalog.count; plan++)
+            if ((spread == HOST_EACH || plan->algorithm == ALGORITHM_TWO_LEVEL) &&
+                (kind != CALL_BARRIER || nranks <= EVERY_ROOT_UP_TO))
+                prove(plan, spread);
+    }
+    if (spread == HOST_EACH)
+        prove_chosen_radices(&layout);
+    layout_destroy(&layout);
+}
+
+int main(int argc, char **argv)
+{
+    for (int i = 1; i < argc; i++) {
+        char *end;
+        int first = (int)strtol(argv[i], &end, 10), last = *end == '-' ? (int)strtol(end + 1, &end, 10) : first;
+        if (*end || first < 2 || last > 1 << MAX_PHASES) {
+            fprintf(stderr, "\"%s\" is not a number of ranks, or a range of them\n", argv[i]);
+            return 2;
+        }
+        for (int nranks = first; nranks <= last; nranks++)
+            for (enum spread spread = 0; spread < ONE_HOST; spread++)
+                prove_spread(nranks, spread);
+    }
+    printf("%ld runs checked, %ld failed\n", nchecked, nfailed);
+    return nfailed || !nchecked;
+}
