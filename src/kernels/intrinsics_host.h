@@ -1,25 +1,9 @@
 /* intrinsics.h for the stand-in drivers in tests/standin/, which run each thread of a block as a fibre. */
 #pragma once
 
+#include "kernels/fibre.h"
+
 #define GLOBAL
-
-struct standin_kernel {
-    void (*run)(const void *arguments);
-    size_t argument_bytes;
-};
-
-struct standin_place {
-    unsigned thread, threads, block, blocks, lanes;
-};
-
-/* The running fibre's. */
-extern struct standin_place standin_place;
-
-void *standin_shared(const void *key, size_t bytes);
-/* Waits for `count` threads of the block that name the same barrier. Gives whether any of them voted true. */
-bool standin_barrier(uint64_t name, unsigned count, bool vote);
-void standin_pause(void);
-uint64_t standin_clock(void);
 
 #define KERNEL(name, type, args)                                                    \
     static void name##_body(const type *args);                                      \
@@ -74,7 +58,7 @@ DEVICE void block_sync(void)
 DEVICE void wave_sync(uint64_t lanes)
 {
     unsigned first = thread_index() / wave_lanes() * wave_lanes() + __builtin_ctzll(lanes);
-    standin_barrier(1 + first, __builtin_popcountll(lanes), false);
+    standin_barrier(STANDIN_NAMED_BARRIERS + first, __builtin_popcountll(lanes), false);
 }
 
 DEVICE void spin_pause(void)
@@ -89,8 +73,8 @@ DEVICE uint64_t clock_ns(void)
 
 #define load_relaxed(p, scope) __atomic_load_n(p, __ATOMIC_RELAXED)
 #define load_acquire(p, scope) __atomic_load_n(p, __ATOMIC_ACQUIRE)
-#define store_relaxed(p, value, scope) __atomic_store_n(p, value, __ATOMIC_RELAXED)
-#define store_release(p, value, scope) __atomic_store_n(p, value, __ATOMIC_RELEASE)
+#define store_relaxed(p, value, scope) (standin_signals++, __atomic_store_n(p, value, __ATOMIC_RELAXED))
+#define store_release(p, value, scope) (standin_signals++, __atomic_store_n(p, value, __ATOMIC_RELEASE))
 #define fetch_add(p, value, scope) __atomic_fetch_add(p, value, __ATOMIC_RELAXED)
 #define compare_swap(p, expected, value, scope) __sync_val_compare_and_swap(p, expected, value)
 #define fence(scope) __sync_synchronize()
@@ -102,5 +86,6 @@ DEVICE vector16 load16_volatile(const void *address)
 
 DEVICE void store16_volatile(void *address, vector16 value)
 {
+    standin_signals++;
     *(volatile vector16 *)address = value;
 }

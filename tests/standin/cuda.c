@@ -1,0 +1,245 @@
+/* The stand-in libcuda.so.1. A context is its device's ordinal plus one. */
+#include "standin.h"
+#include <stdio.h>
+#include <string.h>
+
+#define EXPORT __attribute__((visibility("default"))) int
+#define API(name, need, call, ...) \
+    EXPORT name(__VA_ARGS__)       \
+    {                              \
+        return LOCKED(need, call); \
+    }
+
+const char vendor_name[] = "CUDA";
+_Thread_local int current_device = -1;
+
+unsigned vendor_wave_lanes(void)
+{
+    return 32;
+}
+
+bool vendor_image_is_valid(const void *image)
+{
+    return strstr(image, "\n.target sm_");
+}
+
+bool vendor_image_has(const void *image, const char *kernel)
+{
+    char entry[256];
+    snprintf(entry, sizeof entry, ".visible .entry %s(", kernel);
+    return strstr(image, entry);
+}
+
+static int device_attribute(int *value, int attribute, int device)
+{
+    PASS(device_check(device));
+    switch (attribute) {
+    case 10:
+        return ANSWER(value, vendor_wave_lanes());
+    case 16:
+        return ANSWER(value, PROCESSORS);
+    case 75: /* compute capability 8.0 */
+        return ANSWER(value, 8);
+    case 76:
+        return ANSWER(value, 0);
+    case 102: /* virtual memory, and its descriptors */
+    case 103:
+        return ANSWER(value, !fails("virtual_memory"));
+    default:
+        return broken_rule(INVALID_VALUE, __func__, "a known attribute");
+    }
+}
+
+/* An unknown pointer is no error. */
+static int pointer_attributes(unsigned count, const int *attributes, void **values, void *pointer)
+{
+    const struct region *region = region_at(pointer);
+    const struct region *range = region && region->kind == REGION_MAPPED ? reservation_at(pointer) : region;
+    for (unsigned i = 0; i < count && region; i++) {
+        switch (attributes[i]) {
+        case 2:
+            *(unsigned *)values[i] = region->kind == REGION_PINNED || region->kind == REGION_REGISTERED ? 1 : 2;
+            break;
+        case 3:
+            *(void **)values[i] = pointer;
+            break;
+        case 7:
+            *(uint64_t *)values[i] = region->id;
+            break;
+        case 8:
+            *(unsigned *)values[i] = region->kind == REGION_MANAGED;
+            break;
+        case 9:
+            *(int *)values[i] = region->device;
+            break;
+        case 10:
+            *(unsigned *)values[i] = region->kind == REGION_DEVICE;
+            break;
+        case 11:
+            *(void **)values[i] = range->base;
+            break;
+        case 12:
+            *(size_t *)values[i] = range->bytes;
+            break;
+        default:
+            return broken_rule(INVALID_VALUE, __func__, "a known attribute");
+        }
+    }
+    return OK;
+}
+
+struct rectangle {
+    struct {
+        size_t x, y;
+        int type;
+        void *host, *device, *array;
+        size_t pitch;
+    } from, to;
+    size_t width, height;
+};
+
+static int copy_rectangle(const struct rectangle *copy, void *stream)
+{
+    enum { UNIFIED = 4 };
+    REQUIRE(copy->from.type == UNIFIED && copy->to.type == UNIFIED, NOT_SUPPORTED);
+    REQUIRE(!(copy->from.x | copy->from.y | copy->to.x | copy->to.y), NOT_SUPPORTED);
+    return stream_copy(copy->to.device, copy->to.pitch, copy->from.device, copy->from.pitch, copy->width, copy->height,
+                       stream);
+}
+
+union batch_entry {
+    struct {
+        int operation;
+        void *address;
+        uint64_t value;
+        unsigned flags;
+    };
+    uint64_t padding[6];
+};
+
+static int batch(void *stream, unsigned count, const union batch_entry *entries)
+{
+    enum { WAIT_32 = 1, WRITE_32 = 2, WAIT_64 = 4, WRITE_64 = 5 };
+    REQUIRE(count > 0 && count < 256, INVALID_VALUE);
+    for (const union batch_entry *entry = entries; entry < entries + count; entry++) {
+        bool waits = entry->operation == WAIT_32 || entry->operation == WAIT_64, wide = entry->operation >= WAIT_64;
+        REQUIRE((waits || entry->operation == WRITE_32 || entry->operation == WRITE_64) && entry->flags <= 1,
+                INVALID_VALUE);
+        PASS(stream_word(stream, waits ? WORK_WAIT : WORK_WRITE, entry->address, wide ? 8 : 4,
+                         wide ? entry->value : (uint32_t)entry->value, entry->flags ? EQUAL : AT_LEAST_CYCLIC));
+    }
+    return OK;
+}
+
+struct handle {
+    char bytes[64];
+};
+
+EXPORT cuInit(unsigned flags)
+{
+    return device_init(flags);
+}
+
+EXPORT cuGetErrorString(int status, const char **text)
+{
+    return ANSWER(text, status_text(status));
+}
+
+API(cuDeviceGetCount, THE_DRIVER, ANSWER(count, device_count()), int *count)
+API(cuDeviceGetName, THE_DRIVER, device_name(name, bytes, device), char *name, int bytes, int device)
+API(cuDeviceGetPCIBusId, THE_DRIVER, device_bus_id(id, bytes, device), char *id, int bytes, int device)
+API(cuDeviceGetUuid_v2, THE_DRIVER, device_uuid(uuid, device), char *uuid, int device)
+API(cuDeviceTotalMem_v2, THE_DRIVER, device_check(device) ?: ANSWER(bytes, memory_total()), size_t *bytes, int device)
+API(cuDeviceGetAttribute, THE_DRIVER, device_attribute(value, which, device), int *value, int which, int device)
+API(cuDeviceCanAccessPeer, THE_DRIVER, device_can_access(can, device, peer), int *can, int device, int peer)
+API(cuDevicePrimaryCtxRetain, THE_DRIVER, device_check(device) ?: ANSWER(context, device + 1), intptr_t *context,
+    int device)
+API(cuCtxGetCurrent, THE_DRIVER, ANSWER(context, current_device + 1), intptr_t *context)
+API(cuCtxSetCurrent, THE_DRIVER, ANSWER(&current_device, context - 1), intptr_t context)
+API(cuCtxGetDevice, A_DEVICE, ANSWER(device, current_device), int *device)
+API(cuCtxEnablePeerAccess, A_DEVICE, device_enable_peer(peer - 1, flags), intptr_t peer, unsigned flags)
+API(cuCtxSynchronize, AN_UNSAFE_CALL, device_synchronize(), void)
+
+API(cuModuleLoadDataEx, A_DEVICE, module_load(module, image), struct module **module, const void *image)
+API(cuModuleGetFunction, A_DEVICE, module_function(function, module, name), struct function **function, void *module,
+    const char *name)
+API(cuFuncGetAttribute, A_DEVICE, function_attribute(value, which, function), int *value, int which, void *function)
+API(cuOccupancyMaxActiveBlocksPerMultiprocessor, A_DEVICE, function_occupancy(blocks, function, threads), int *blocks,
+    void *function, int threads)
+API(cuLaunchKernel, A_DEVICE,
+    shared ? NOT_SUPPORTED
+           : function_launch(function, (unsigned[]){gx, gy, gz}, (unsigned[]){bx, by, bz}, stream, arguments),
+    void *function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz, unsigned shared,
+    void *stream, void **arguments)
+
+API(cuMemAlloc_v2, AN_UNSAFE_CALL, memory_alloc(REGION_DEVICE, memory, bytes), void **memory, size_t bytes)
+API(cuMemAllocManaged, AN_UNSAFE_CALL, memory_alloc(REGION_MANAGED, memory, bytes), void **memory, size_t bytes)
+API(cuMemHostAlloc, AN_UNSAFE_CALL, memory_alloc(REGION_PINNED, memory, bytes), void **memory, size_t bytes)
+API(cuMemFree_v2, AN_UNSAFE_CALL, memory_free(REGION_DEVICE, memory), void *memory)
+API(cuMemFreeHost, AN_UNSAFE_CALL, memory_free(REGION_PINNED, memory), void *memory)
+API(cuMemGetInfo_v2, A_DEVICE, memory_info(left, total), size_t *left, size_t *total)
+API(cuMemHostRegister_v2, AN_UNSAFE_CALL, memory_register(memory, bytes), void *memory, size_t bytes)
+API(cuMemHostUnregister, AN_UNSAFE_CALL, memory_free(REGION_REGISTERED, memory), void *memory)
+API(cuMemHostGetDevicePointer_v2, A_DEVICE, memory_device_address(address, memory), void **address, void *memory)
+API(cuPointerGetAttributes, THE_DRIVER, pointer_attributes(count, which, values, pointer), unsigned count,
+    const int *which, void **values, void *pointer)
+API(cuMemGetAddressRange_v2, A_DEVICE, memory_range(base, bytes, address), void **base, size_t *bytes, void *address)
+API(cuIpcGetMemHandle, A_DEVICE, ipc_export(handle->bytes, base), struct handle *handle, void *base)
+API(cuIpcOpenMemHandle_v2, AN_UNSAFE_CALL, ipc_open(base, handle.bytes), void **base, struct handle handle)
+API(cuIpcCloseMemHandle, AN_UNSAFE_CALL, memory_free(REGION_OPENED, base), void *base)
+API(cuMemcpyAsync, A_DEVICE, stream_copy(to, bytes, from, bytes, bytes, 1, stream), void *to, const void *from,
+    size_t bytes, void *stream)
+API(cuMemcpy2DAsync_v2, A_DEVICE, copy_rectangle(copy, stream), const struct rectangle *copy, void *stream)
+API(cuMemsetD8Async, A_DEVICE, stream_fill(to, value, bytes, stream), void *to, unsigned char value, size_t bytes,
+    void *stream)
+
+API(cuMemGetAllocationGranularity, THE_DRIVER, ANSWER(bytes, GRANULARITY), size_t *bytes)
+API(cuMemAddressReserve, THE_DRIVER, virtual_reserve(address, bytes, alignment), void **address, size_t bytes,
+    size_t alignment)
+API(cuMemAddressFree, THE_DRIVER, virtual_unreserve(address, bytes), void *address, size_t bytes)
+API(cuMemCreate, THE_DRIVER, virtual_create(physical, bytes, request), struct physical **physical, size_t bytes,
+    const struct allocation_request *request)
+API(cuMemRetainAllocationHandle, THE_DRIVER, virtual_retain(physical, address), struct physical **physical,
+    void *address)
+API(cuMemRelease, THE_DRIVER, virtual_release(physical), void *physical)
+API(cuMemExportToShareableHandle, THE_DRIVER, virtual_export(descriptor, physical, type), int *descriptor,
+    void *physical, int type)
+API(cuMemImportFromShareableHandle, A_DEVICE, virtual_import(physical, descriptor, type), struct physical **physical,
+    intptr_t descriptor, int type)
+API(cuMemMap, THE_DRIVER, virtual_map(address, bytes, offset, physical), void *address, size_t bytes, size_t offset,
+    void *physical)
+API(cuMemSetAccess, THE_DRIVER, virtual_allow(address, bytes, access, count), void *address, size_t bytes,
+    const struct access_request *access, size_t count)
+API(cuMemUnmap, THE_DRIVER, virtual_unmap(address, bytes), void *address, size_t bytes)
+
+API(cuStreamCreate, A_DEVICE, stream_create(stream, flags), void **stream, unsigned flags)
+API(cuStreamDestroy_v2, THE_DRIVER, stream_destroy(stream), void *stream)
+API(cuStreamSynchronize, AN_UNSAFE_CALL, stream_finish(stream, true), void *stream)
+API(cuStreamQuery, AN_UNSAFE_CALL, stream_finish(stream, false), void *stream)
+API(cuStreamBatchMemOp_v2, A_DEVICE, batch(stream, count, entries), void *stream, unsigned count,
+    const union batch_entry *entries)
+API(cuLaunchHostFunc, A_DEVICE, stream_call(stream, function, argument), void *stream, void (*function)(void *),
+    void *argument)
+API(cuEventCreate, A_DEVICE, event_create(event, flags), struct event **event, unsigned flags)
+API(cuEventDestroy_v2, THE_DRIVER, event_destroy(event), void *event)
+API(cuEventRecordWithFlags, THE_DRIVER, event_order(stream, WORK_RECORD, event, flags), void *event, void *stream,
+    unsigned flags)
+API(cuStreamWaitEvent, THE_DRIVER, event_order(stream, WORK_AWAIT, event, flags), void *stream, void *event,
+    unsigned flags)
+API(cuEventQuery, THE_DRIVER, capture_check_unsafe_call() ?: event_finish(event, false), void *event)
+API(cuEventSynchronize, THE_DRIVER, capture_check_unsafe_call() ?: event_finish(event, true), void *event)
+API(cuEventElapsedTime, THE_DRIVER, event_elapsed(time, start, end), float *time, void *start, void *end)
+
+API(cuStreamGetCaptureInfo_v2, THE_DRIVER, capture_info(stream, state, id, graph), void *stream, int *state,
+    uint64_t *id, struct graph **graph)
+API(cuThreadExchangeStreamCaptureMode, THE_DRIVER, capture_swap_mode(mode), int *mode)
+API(cuStreamBeginCapture_v2, A_DEVICE, capture_begin(stream, mode), void *stream, int mode)
+API(cuStreamEndCapture, A_DEVICE, capture_end(stream, graph), void *stream, struct graph **graph)
+API(cuUserObjectCreate, THE_DRIVER, object_create(object, argument, release, count, flags), struct user_object **object,
+    void *argument, void (*release)(void *), unsigned count, unsigned flags)
+API(cuGraphRetainUserObject, THE_DRIVER, graph_retain(graph, object, count, flags), void *graph, void *object,
+    unsigned count, unsigned flags)
+API(cuGraphInstantiateWithFlags, A_DEVICE, graph_instantiate(executable, graph), struct graph **executable, void *graph)
+API(cuGraphDestroy, THE_DRIVER, graph_release(graph), void *graph)
+API(cuGraphLaunch, A_DEVICE, graph_launch(executable, stream), void *executable, void *stream)
+API(cuGraphExecDestroy, THE_DRIVER, graph_release(executable), void *executable)
