@@ -6,9 +6,16 @@
 
 enum { MOST_MOVES = 2 * GPU_MAX_RANKS };
 
-/* In shared memory. */
+/* Bytes of the call, counted within one rank's block where a buffer has several. */
+struct span {
+    size_t at, length;
+};
+
+/* In shared memory. What is kept here takes no registers from the loops that move data. */
 struct block {
     struct job job;
+    struct span span; /* in hand */
+    size_t end;       /* of the block's slice */
     struct transfer transfers[INLINE_TRANSFERS];
     struct progress progress[MOST_MOVES];
     reference sends[GPU_MAX_RANKS], recvs[GPU_MAX_RANKS];
@@ -69,10 +76,10 @@ DEVICE uint64_t factor_of(const struct job *job)
     return address ? load_element(address, 0, element_bytes(job->type)) : job->premultiplier.bits;
 }
 
-/* Makes the planned moves, between two barriers. Short ones go side by side, so that their latencies overlap. */
-OUTLINED void make_moves(struct block *block, int count, bool scaled)
+/* Makes the planned moves. Short ones go side by side, so that their latencies overlap. A lone one may have more
+ * destinations. */
+OUTLINED void move_all(struct block *block, int count, int ndestinations, bool scaled)
 {
-    block_sync();
     size_t longest = 0;
     NO_UNROLL
     for (int i = 0; i < count; i++)
@@ -90,9 +97,15 @@ OUTLINED void make_moves(struct block *block, int count, bool scaled)
         if (length && scaled)
             combine_scale(type, factor_of(&block->job), block->sources[i], block->destinations[i],
                           length >> __builtin_ctz(element_bytes(type)), threads);
-        else if (length && block->sources[i] != block->destinations[i])
-            combine_copy((struct operands){&block->sources[i], &block->destinations[i], 1, 1, 0}, length, threads);
+        else if (length)
+            combine_copy((struct operands){&block->sources[i], &block->destinations[i], 1, ndestinations, 0}, length, threads);
     }
+}
+
+DEVICE void make_moves(struct block *block, int count, bool scaled)
+{
+    block_sync();
+    move_all(block, count, 1, scaled);
     block_sync();
 }
 

@@ -8,17 +8,6 @@
 
 #include "kernels/block.h"
 
-/* Bytes of the call, counted within one rank's block where a buffer has several. */
-struct span {
-    size_t at, length;
-};
-
-DEVICE struct span slice_of(const struct block *block)
-{
-    size_t at = smaller(block->number * block->job.slice, block->job.bytes);
-    return (struct span){at, smaller(block->job.slice, block->job.bytes - at)};
-}
-
 DEVICE bool note_letter(struct block *block, int peer, struct letter letter)
 {
     block->sends[peer] = letter.send;
@@ -95,37 +84,42 @@ DEVICE char *staged_output(const struct block *block, int rank, int sender)
     return staged_piece(block, rank, kind_receives_blocks(kind) ? sender : kind_sends_blocks(kind) ? rank : 0);
 }
 
-DEVICE size_t input_offset(const struct job *job, int receiver, struct span span)
+DEVICE size_t input_offset(const struct block *block, int receiver)
 {
-    return span.at + (kind_sends_blocks(job->kind) ? receiver * job->stride : 0);
+    return block->span.at + (kind_sends_blocks(block->job.kind) ? receiver * block->job.stride : 0);
 }
 
-DEVICE size_t output_offset(const struct job *job, int sender, struct span span)
+DEVICE size_t output_offset(const struct block *block, int sender)
 {
-    return span.at + (kind_receives_blocks(job->kind) ? sender * job->stride : 0);
+    return block->span.at + (kind_receives_blocks(block->job.kind) ? sender * block->job.stride : 0);
 }
 
-DEVICE const char *input_of(const struct block *block, int rank, int receiver, struct span span)
+DEVICE const char *input_of(const struct block *block, int rank, int receiver)
 {
     if (block->sends[rank] == STAGED)
         return staged_input(block, rank, receiver);
-    return address_of(block, block->sends[rank], rank) + input_offset(&block->job, receiver, span);
+    return address_of(block, block->sends[rank], rank) + input_offset(block, receiver);
 }
 
-DEVICE char *output_of(const struct block *block, int rank, int sender, struct span span)
+DEVICE char *output_of(const struct block *block, int rank, int sender)
 {
     if (block->recvs[rank] == STAGED)
         return staged_output(block, rank, sender);
-    return address_of(block, block->recvs[rank], rank) + output_offset(&block->job, sender, span);
+    return address_of(block, block->recvs[rank], rank) + output_offset(block, sender);
 }
 
 /* Folds the block's first sources into its first destinations. */
-OUTLINED void reduce(const struct block *block, enum reduce_op op, int nsources, int ndestinations, size_t offset, size_t bytes)
+OUTLINED void reduce(const struct block *block, enum reduce_op op, int nsources, int ndestinations, size_t bytes)
 {
     const struct job *job = &block->job;
-    struct operands operands = {block->sources, block->destinations, nsources, ndestinations, offset};
+    struct operands operands = {block->sources, block->destinations, nsources, ndestinations, 0};
     size_t count = bytes >> __builtin_ctz(element_bytes(job->type));
     combine((struct reduction){job->type, op, job->nranks, 0}, operands, count, all_threads());
+}
+
+DEVICE int rank_after(const struct job *job, int rank, int steps)
+{
+    return rank + steps - (rank + steps < job->nranks ? 0 : job->nranks);
 }
 
 /* These have one result, of which every rank makes a part. */
@@ -135,15 +129,15 @@ DEVICE bool kind_is_divided(enum call_kind kind)
 }
 
 /* Does the work that falls to `worker`, which is one of `workers` for the kinds that are divided. */
-OUTLINED void do_share(struct block *block, int worker, int workers, struct span span)
+DEVICE void do_share(struct block *block, int worker, int workers)
 {
     const struct job *job = &block->job;
     enum call_kind kind = job->kind;
     int nranks = job->nranks;
     if (kind == CALL_ALL_TO_ALL) {
         FOR_EACH(i, nranks) {
-            int peer = (worker + i) % nranks;
-            plan_move(block, i, input_of(block, worker, peer, span), output_of(block, peer, worker, span), span.length);
+            int peer = rank_after(job, worker, i);
+            plan_move(block, i, input_of(block, worker, peer), output_of(block, peer, worker), block->span.length);
         }
         make_moves(block, nranks, false);
         return;
@@ -152,61 +146,59 @@ OUTLINED void do_share(struct block *block, int worker, int workers, struct span
     bool to_all = kind == CALL_ALL_REDUCE || kind == CALL_ALL_GATHER || kind == CALL_BROADCAST;
     int from = kind == CALL_BROADCAST || kind == CALL_SCATTER ? job->root : worker;
     int to = kind == CALL_REDUCE || kind == CALL_GATHER ? job->root : worker;
-    struct operands operands = {block->sources, block->destinations, kind_reduces(kind) ? nranks : 1,
-                                to_all ? nranks : 1, 0};
-    FOR_EACH(i, operands.nsources)
-        block->sources[i] = input_of(block, kind_reduces(kind) ? i : from, worker, span);
-    /* The source's own output comes last, where it can be dropped if the call is in place. */
-    FOR_EACH(i, operands.ndestinations)
-        block->destinations[i] = output_of(block, to_all ? (from + 1 + i) % nranks : to, worker, span);
-    block_sync();
-
-    size_t length = span.length;
+    int nsources = kind_reduces(kind) ? nranks : 1, ndestinations = to_all ? nranks : 1;
+    size_t at = 0, length = block->span.length;
     if (kind_is_divided(kind)) {
         size_t part = (size_t)((unsigned)((length - 1) / GRAIN) / (unsigned)workers + 1) * GRAIN;
-        operands.offset = smaller(worker * part, length);
-        length = smaller(part, length - operands.offset);
+        at = smaller(worker * part, length);
+        length = smaller(part, length - at);
     }
-    if (!kind_reduces(kind))
-        operands.ndestinations -= block->destinations[operands.ndestinations - 1] == block->sources[0];
-    if (length && kind_reduces(kind))
-        reduce(block, job->op, nranks, operands.ndestinations, operands.offset, length);
-    else if (length && operands.ndestinations)
-        combine_copy(operands, length, all_threads());
+    FOR_EACH(i, nsources) {
+        block->sources[i] = input_of(block, kind_reduces(kind) ? i : from, worker) + at;
+        block->lengths[i] = length;
+    }
+    /* The source's own output comes last, where it can be dropped if the call is in place. */
+    FOR_EACH(i, ndestinations)
+        block->destinations[i] = output_of(block, to_all ? rank_after(job, from, 1 + i) : to, worker) + at;
+    block_sync();
+    if (kind_reduces(kind))
+        reduce(block, job->op, nsources, ndestinations, length);
+    else if ((ndestinations -= block->destinations[ndestinations - 1] == block->sources[0]))
+        move_all(block, 1, ndestinations, false);
     block_sync();
 }
 
-OUTLINED void stage_in(struct block *block, struct span span)
+DEVICE void stage_in(struct block *block)
 {
     const struct job *job = &block->job;
     int count = kind_sends_blocks(job->kind) ? job->nranks : 1;
     FOR_EACH(i, count)
-        plan_move(block, i, job->send + input_offset(job, i, span), staged_input(block, job->rank, i), span.length);
+        plan_move(block, i, job->send + input_offset(block, i), staged_input(block, job->rank, i), block->span.length);
     make_moves(block, count, job->premultiplier.present);
 }
 
 /* The bias may be the output itself. */
-DEVICE void add_bias(struct block *block, const char *result, struct span span)
+DEVICE void add_bias(struct block *block, const char *result)
 {
     if (thread_index() == 0) {
-        plan_move(block, 0, result, block->job.recv + span.at, 0);
-        block->sources[1] = block->job.bias + span.at;
+        plan_move(block, 0, result, block->job.recv + block->span.at, 0);
+        block->sources[1] = block->job.bias + block->span.at;
     }
     block_sync();
-    reduce(block, OP_SUM, 2, 1, 0, span.length);
+    reduce(block, OP_SUM, 2, 1, block->span.length);
     block_sync();
 }
 
-OUTLINED void stage_out(struct block *block, struct span span)
+DEVICE void stage_out(struct block *block)
 {
     const struct job *job = &block->job;
     if (job->bias) {
-        add_bias(block, staged_output(block, job->rank, 0), span);
+        add_bias(block, staged_output(block, job->rank, 0));
         return;
     }
     int count = kind_receives_blocks(job->kind) ? job->nranks : 1;
     FOR_EACH(i, count)
-        plan_move(block, i, staged_output(block, job->rank, i), job->recv + output_offset(job, i, span), span.length);
+        plan_move(block, i, staged_output(block, job->rank, i), job->recv + output_offset(block, i), block->span.length);
     make_moves(block, count, false);
 }
 
@@ -218,27 +210,39 @@ DEVICE bool anyone_stages(const struct block *block)
     return block_any(stages);
 }
 
+DEVICE size_t bytes_after_span(const struct block *block)
+{
+    return block->end - block->span.at - block->span.length;
+}
+
+DEVICE void take_span(struct block *block, size_t skip, size_t most)
+{
+    size_t at = block->span.at + skip;
+    block_sync();
+    if (thread_index() == 0)
+        block->span = (struct span){at, smaller(most, block->end - at)};
+    block_sync();
+}
+
 DEVICE bool run_meet(struct block *block)
 {
     const struct job *job = &block->job;
-    struct span left = slice_of(block);
-    while (left.length) {
-        struct span span = {left.at, smaller(left.length, job->piece)};
+    for (take_span(block, 0, job->piece);; take_span(block, block->span.length, job->piece)) {
         if (job->send_as == STAGED)
-            stage_in(block, span);
+            stage_in(block);
         /* What earlier kernels wrote needs no publishing. */
         if (!meet(block, job->send_as == STAGED || job->recv_as == STAGED))
             return false;
-        if (left.length > span.length && !anyone_stages(block))
-            span = left;
-        do_share(block, job->rank, job->nranks, span);
+        if (bytes_after_span(block) && !anyone_stages(block))
+            take_span(block, 0, SIZE_MAX);
+        do_share(block, job->rank, job->nranks);
         if (!meet(block, true))
             return false;
         if (job->recv_as == STAGED)
-            stage_out(block, span);
-        left = (struct span){left.at + span.length, left.length - span.length};
+            stage_out(block);
+        if (!bytes_after_span(block))
+            return true;
     }
-    return true;
 }
 
 /* The stream has waited for every peer's request, so this rank does the work of all. */
@@ -250,11 +254,10 @@ DEVICE bool run_lead(struct block *block)
         well &= note_letter(block, peer, peer == job->rank ? own_letter(job) : arena_of(block, job->rank)->requests[peer]);
     if (block_any(!well))
         return false;
-    struct span span = slice_of(block);
-    int workers = !span.length ? 0 : kind_is_divided(job->kind) ? 1 : job->nranks;
+    int workers = !block->span.length ? 0 : kind_is_divided(job->kind) ? 1 : job->nranks;
     NO_UNROLL
     for (int worker = 0; worker < workers; worker++)
-        do_share(block, worker, 1, span);
+        do_share(block, worker, 1);
     return true;
 }
 
@@ -267,15 +270,14 @@ DEVICE char *inbox(const struct block *block, uint64_t epoch, int receiver, int 
 DEVICE bool run_push(struct block *block)
 {
     const struct job *job = &block->job;
-    struct span span = slice_of(block);
     uint64_t epoch = block->epoch + 1;
     bool to_root = job->kind == CALL_REDUCE || job->kind == CALL_GATHER;
     if (job->send) {
         int count = to_root ? 1 : job->nranks;
         FOR_EACH(i, count) {
             int peer = to_root ? job->root : i;
-            plan_move(block, i, job->send + input_offset(job, peer, span), inbox(block, epoch, peer, job->rank),
-                      span.length);
+            plan_move(block, i, job->send + input_offset(block, peer), inbox(block, epoch, peer, job->rank),
+                      block->span.length);
         }
         make_moves(block, count, job->premultiplier.present);
     }
@@ -289,16 +291,16 @@ DEVICE bool run_push(struct block *block)
     char *own_inbox = inbox(block, epoch, job->rank, job->rank);
     FOR_EACH(i, count)
         plan_move(block, i, inbox(block, epoch, job->rank, from_root ? job->root : i),
-                  job->bias ? own_inbox : job->recv + output_offset(job, i, span), span.length);
+                  job->bias ? own_inbox : job->recv + output_offset(block, i), block->span.length);
     if (!kind_reduces(job->kind)) {
         make_moves(block, count, false);
         return true;
     }
     block_sync();
-    reduce(block, job->op, count, 1, 0, span.length);
+    reduce(block, job->op, count, 1, block->span.length);
     if (job->bias) {
         block_sync();
-        add_bias(block, own_inbox, span);
+        add_bias(block, own_inbox);
     }
     return true;
 }

@@ -138,8 +138,10 @@ DEVICE unsigned batch_load(struct batch batch, int size, const char *source, vec
         }
     } else {
         UNROLL
-        for (int i = 0; i < size; i++)
+        for (int i = 0; i < size; i++) {
             vectors[i] = load16(source + batch_offset(batch, size, i));
+            spills[i] = (lanes){0}; /* left unset, they would hold their registers throughout the kernel */
+        }
     }
     return shift % 8;
 }

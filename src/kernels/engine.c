@@ -17,13 +17,13 @@ DEVICE enum outcome run_task(struct block *block)
         well = run_meet(block);
         break;
     case TASK_STAGE_IN:
-        stage_in(block, slice_of(block));
+        stage_in(block);
         break;
     case TASK_LEAD:
         well = run_lead(block);
         break;
     case TASK_STAGE_OUT:
-        stage_out(block, slice_of(block));
+        stage_out(block);
         break;
     }
     return well ? OUTCOME_DONE : OUTCOME_FAILED;
@@ -84,16 +84,20 @@ KERNEL(run_jobs, struct launch, launch)
     if (block->number >= job->blocks)
         return;
 
-    struct desk *desk = desk_of(block, job->rank);
     bool failed = false;
     if (thread_index() == 0) {
+        struct desk *desk = desk_of(block, job->rank);
         store_relaxed(&desk->borrowing, 1, system);
+        size_t at = smaller(block->number * job->slice, job->bytes);
+        block->end = smaller(at + job->slice, job->bytes);
+        block->span = (struct span){at, block->end - at};
         block->epoch = desk->epoch;
         failed = has_failed(block);
     }
     enum outcome outcome = block_any(failed) ? OUTCOME_FAILED : run_task(block);
     block_sync();
     if (thread_index() == 0) {
+        struct desk *desk = desk_of(block, job->rank);
         desk->epoch = block->epoch;
         store_relaxed(&desk->borrowing, 0, system);
     }

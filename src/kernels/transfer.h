@@ -115,7 +115,7 @@ DEVICE void ring_peers(struct block *block)
 
 enum outcome { OUTCOME_DONE, OUTCOME_PAUSED, OUTCOME_FAILED };
 
-OUTLINED enum outcome run_transfers(struct block *block)
+DEVICE enum outcome run_transfers(struct block *block)
 {
     const struct job *job = &block->job;
     FOR_EACH(channel, job->nchannels) {
