@@ -4,35 +4,16 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { SLOTS = 8, CHUNKS_AHEAD = 4 };
-
-/* A short message shares its cache line with the flag that announces it. */
-struct slot {
-    _Atomic uint64_t posted; /* the step, from 1 */
-    uint64_t stamp;
-    char small[CACHE_LINE - 16];
-    _Atomic uint64_t combined; /* the step whose share this slot's owner has reduced */
-    _Alignas(2 * CACHE_LINE) char large[];
-};
-
-struct desk {
-    _Atomic uint64_t finished; /* steps whose slots, on every rank, the owner no longer needs */
-    _Alignas(2 * CACHE_LINE) char slots[];
-};
+enum { CHUNKS_AHEAD = 4 };
 
 static size_t slot_bytes(int nranks)
 {
     return MAX(128 * KIB, (size_t)nranks * 4 * CACHE_LINE);
 }
 
-static size_t desk_bytes(size_t slot_size)
-{
-    return sizeof(struct desk) + SLOTS * (sizeof(struct slot) + slot_size);
-}
-
 size_t board_bytes(int nranks)
 {
-    return nranks * desk_bytes(slot_bytes(nranks));
+    return nranks * ring_bytes(slot_bytes(nranks));
 }
 
 ncclResult_t board_open(struct host_rank *rank, void *memory)
@@ -41,6 +22,7 @@ ncclResult_t board_open(struct host_rank *rank, void *memory)
     long cache = sysconf(_SC_LEVEL3_CACHE_SIZE);
     rank->board = (struct board){
         .memory = memory,
+        .nranks = nranks,
         .slot_bytes = slot_bytes(nranks),
         .uncached_from = MAX((cache > 0 ? (size_t)cache : 32 * MIB) / nranks, MIB),
         .sources = calloc(nranks, sizeof(void *)),
@@ -53,9 +35,9 @@ void board_close(struct board *board)
     free((void *)board->sources);
 }
 
-static inline struct desk *desk_of(const struct board *board, int rank)
+static inline struct ring *ring_of(const struct board *board, int rank)
 {
-    return (struct desk *)(board->memory + rank * desk_bytes(board->slot_bytes));
+    return (struct ring *)(board->memory + rank * ring_bytes(board->slot_bytes));
 }
 
 static inline uint64_t step_of(const struct board *board, uint64_t chunk)
@@ -63,16 +45,19 @@ static inline uint64_t step_of(const struct board *board, uint64_t chunk)
     return board->steps + chunk + 1;
 }
 
-static inline struct slot *slot_of(const struct board *board, int rank, uint64_t chunk)
-{
-    size_t index = step_of(board, chunk) % SLOTS;
-    return (struct slot *)(desk_of(board, rank)->slots + index * (sizeof(struct slot) + board->slot_bytes));
-}
-
-/* What `writer` posted for `reader`. */
+/* Where `writer` puts what `reader` needs. Writing is cheapest on lines that a core has just read, so ranks trade
+ * places on every other lap of the ring. In a split reduction the lines come back to their writer anyway. */
 static inline char *posted_for(const struct board *board, int writer, int reader, uint64_t chunk)
 {
-    return (char *)slot_of(board, writer, chunk) + board->payload + reader * board->share;
+    if (!board->takes_slots)
+        return ring_notice(ring_of(board, writer), step_of(board, chunk))->data + reader * board->share;
+    uint64_t turn = board->turns + chunk;
+    int owner = writer, place = reader;
+    if (turn / RING_SLOTS % 2 && !board->split) {
+        owner = board->share ? reader : board->nranks - 1 - writer;
+        place = writer;
+    }
+    return ring_slot(ring_of(board, owner), board->slot_bytes, turn) + place * board->share;
 }
 
 struct range {
@@ -116,9 +101,9 @@ void board_start(struct host_rank *rank, const struct call *call)
     size_t share = split ? round_up(divide_up(bytes, shares), CACHE_LINE) : bytes;
 
     board->chunks = 1;
-    if (share * shares > 8 * KIB) {
+    if (share * shares > 16 * KIB) {
         /* Several chunks let one rank's copy overlap another's, unless they take turns anyway. */
-        size_t wanted = team->crowded ? share : MAX(round_up(share / CHUNKS_AHEAD, CACHE_LINE), 8 * KIB);
+        size_t wanted = team->crowded ? share : MAX(round_up(share / CHUNKS_AHEAD, CACHE_LINE), 16 * KIB);
         size_t most = MIN(wanted, board->slot_bytes / shares / CACHE_LINE * CACHE_LINE);
         board->chunks = divide_up(share, most);
         share = MIN(share, most);
@@ -128,29 +113,28 @@ void board_start(struct host_rank *rank, const struct call *call)
     board->split = split;
     board->chunk = split ? share * shares : share;
     board->share = shares > 1 ? share : 0;
-    board->payload = share * shares <= sizeof(((struct slot *)0)->small) ? offsetof(struct slot, small)
-                                                                         : offsetof(struct slot, large);
+    board->takes_slots = share * shares > NOTICE_BYTES;
     board->uncached = bytes * (kind_receives_blocks(call->kind) ? team->nranks : 1) >= board->uncached_from;
     board->posted = board->combined = board->collected = 0;
     board->heard = board->fetched = 0;
 }
 
-static bool slot_is_free(struct host_rank *rank, uint64_t step)
+static bool all_finished(struct host_rank *rank, uint64_t steps)
 {
     struct board *board = &rank->board;
-    if (step <= board->all_finished + SLOTS)
+    if (board->writer.finished >= steps)
         return true;
     uint64_t least = UINT64_MAX;
-    for (int peer = 0; peer < rank->team->nranks; peer++) {
-        /* Acquire: the peer's use of the slot comes before we overwrite it. */
-        uint64_t finished = atomic_load_explicit(&desk_of(board, peer)->finished, memory_order_acquire);
-        if (step > finished + SLOTS) {
+    for (int peer = 0; peer < board->nranks; peer++) {
+        /* Acquire: the peer's use of the memory comes before we overwrite it. */
+        uint64_t finished = atomic_load_explicit(&ring_of(board, peer)->finished, memory_order_acquire);
+        if (finished < steps) {
             rank->awaited = peer;
             return false;
         }
         least = MIN(least, finished);
     }
-    board->all_finished = least;
+    board->writer.finished = least;
     return true;
 }
 
@@ -172,9 +156,11 @@ static bool post(struct host_rank *rank)
 {
     struct board *board = &rank->board;
     const struct call *call = board->call;
-    uint64_t chunk = board->posted;
-    if (!slot_is_free(rank, step_of(board, chunk)))
+    uint64_t chunk = board->posted, step = step_of(board, chunk), turn = board->turns + chunk;
+    if (!all_finished(rank, ring_needs(&board->writer, step, board->takes_slots, turn)))
         return false;
+    if (board->takes_slots)
+        board->writer.last_step_in[turn % RING_SLOTS] = step;
 
     /* A rank reads its own input where it lies, unless that must be scaled first. */
     int me = rank->team->rank;
@@ -189,12 +175,17 @@ static bool post(struct host_rank *rank)
             stage(rank, me, chunk);
         }
     }
-    struct slot *slot = slot_of(board, me, chunk);
-    slot->stamp = call->stamp;
+    struct notice *notice = ring_notice(ring_of(board, me), step);
+    notice->detail = call->stamp;
     /* Release: the data and the stamp come before the step. */
-    atomic_store_explicit(&slot->posted, step_of(board, chunk), memory_order_release);
+    atomic_store_explicit(&notice->step, step, memory_order_release);
     board->posted++;
     wake_all(rank);
+
+    /* The next call is likely to be like this one. */
+    ring_claim(ring_notice(ring_of(board, me), step + 1), CACHE_LINE);
+    if (board->takes_slots && !board->share && board->bytes <= RING_CLAIM_BYTES && call_reads(call, me))
+        ring_claim(posted_for(board, me, me, chunk + 1), board->bytes);
     return true;
 }
 
@@ -217,13 +208,14 @@ static enum progress hear_writers(struct host_rank *rank, struct rank_span write
     for (int peer; (peer = writers.first + board->heard) < writers.end; board->heard++) {
         if (peer == rank->team->rank)
             continue;
-        struct slot *slot = slot_of(board, peer, board->combined);
+        uint64_t step = step_of(board, board->combined);
+        struct notice *notice = ring_notice(ring_of(board, peer), step);
         /* Acquire: pairs with the release in post(). */
-        if (atomic_load_explicit(&slot->posted, memory_order_acquire) != step_of(board, board->combined)) {
+        if (atomic_load_explicit(&notice->step, memory_order_acquire) != step) {
             rank->awaited = peer;
             return PROGRESS_STALLED;
         }
-        if (slot->stamp != board->call->stamp) {
+        if (notice->detail != board->call->stamp) {
             diagnose_mismatch(rank->team, peer, board->call->index);
             return PROGRESS_FAILED;
         }
@@ -281,7 +273,7 @@ static void finish_chunk(struct host_rank *rank)
 {
     struct board *board = &rank->board;
     /* Release: our use of this step's slots comes before their reuse. */
-    atomic_store_explicit(&desk_of(board, rank->team->rank)->finished, step_of(board, board->collected++),
+    atomic_store_explicit(&ring_of(board, rank->team->rank)->finished, step_of(board, board->collected++),
                           memory_order_release);
     wake_all(rank);
 }
@@ -303,8 +295,7 @@ static enum progress combine(struct host_rank *rank)
     }
     if (board->split) {
         /* Release: the reduced share comes before the step. */
-        atomic_store_explicit(&slot_of(board, rank->team->rank, chunk)->combined, step_of(board, chunk),
-                              memory_order_release);
+        atomic_store_explicit(&ring_of(board, rank->team->rank)->combined, step_of(board, chunk), memory_order_release);
         wake_all(rank);
     } else {
         finish_chunk(rank);
@@ -322,8 +313,7 @@ static bool collect(struct host_rank *rank)
         int owner = me + 1 + board->fetched;
         owner -= owner >= nranks ? nranks : 0;
         /* Acquire: pairs with the release in combine(). */
-        if (atomic_load_explicit(&slot_of(board, owner, chunk)->combined, memory_order_acquire) !=
-            step_of(board, chunk)) {
+        if (atomic_load_explicit(&ring_of(board, owner)->combined, memory_order_acquire) < step_of(board, chunk)) {
             rank->awaited = owner;
             return false;
         }
@@ -339,7 +329,7 @@ static bool collect(struct host_rank *rank)
 enum progress board_advance(struct host_rank *rank)
 {
     struct board *board = &rank->board;
-    uint64_t ahead = rank->team->crowded ? SLOTS : CHUNKS_AHEAD;
+    uint64_t ahead = rank->team->crowded ? RING_SLOTS : CHUNKS_AHEAD;
     bool moved = board->posted < MIN(board->chunks, board->collected + ahead) && post(rank);
     /* Only a posted chunk is combined: in place, its output overwrites its input. */
     if (board->combined < board->posted) {
@@ -353,5 +343,6 @@ enum progress board_advance(struct host_rank *rank)
     if (board->collected < board->chunks)
         return moved ? PROGRESS_MOVED : PROGRESS_STALLED;
     board->steps += board->chunks;
+    board->turns += board->takes_slots ? board->chunks : 0;
     return PROGRESS_DONE;
 }

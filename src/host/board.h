@@ -1,6 +1,6 @@
 /* Collectives between the ranks of one host: the radix-n exchange, lowered to loads and stores.
  *
- * Each rank has a ring of slots that all can read. A call is cut into chunks, and each chunk takes one slot on every
+ * Each rank has a ring that all can read. A call is cut into chunks, and each chunk takes one step on every
  * rank and goes through up to three stages, which overlap between chunks:
  *   post     copy what the others need into my slot
  *   combine  read the others' slots, reducing or copying into my output
@@ -8,22 +8,23 @@
 #pragma once
 
 #include "host/message.h"
+#include "link/ring.h"
 
 struct board {
     char *memory;
+    int nranks;
     size_t slot_bytes;
     size_t uncached_from;  /* an output this large would not stay in the cache anyway */
-    uint64_t steps;        /* chunks of all earlier calls */
-    uint64_t all_finished; /* every rank has finished this many steps, as last seen */
-    const void **sources;  /* room for one from each rank */
+    uint64_t steps, turns; /* the chunks of all earlier calls, and those of them that took slots */
+    struct ring_writer writer;
+    const void **sources; /* room for one from each rank */
 
     /* The call in progress. */
     const struct call *call;
-    size_t bytes;   /* of a block, or of the whole buffer if it has no blocks */
-    size_t chunk;   /* how many of those bytes a chunk covers */
-    size_t share;   /* the bytes of a slot meant for one rank; 0 if all read the same bytes */
-    size_t payload; /* where in a slot the data starts */
-    bool split, uncached;
+    size_t bytes; /* of a block, or of the whole buffer if it has no blocks */
+    size_t chunk; /* how many of those bytes a chunk covers */
+    size_t share; /* the bytes of a slot meant for one rank; 0 if all read the same bytes */
+    bool split, takes_slots, uncached;
     uint64_t chunks, posted, combined, collected;
     int heard; /* the peers found ready for the chunk that is to be combined */
     int fetched;

@@ -13,7 +13,7 @@ struct message {
     int peer;
     enum lane lane;
     bool sending;
-    const struct iovec *pieces; /* at most MESSAGE_PIECES; they stay in place until the message is done */
+    const struct iovec *pieces; /* at most MESSAGE_PIECES; only their total, and what can move now, is looked at */
     int npieces;
     size_t held_back; /* this many bytes at the end must not move yet */
 

@@ -2,7 +2,6 @@
  * them have come up. Tickets are handed out under one lock, so their order has no cycle. */
 #include "host/rank.h"
 #include <errno.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -12,8 +11,16 @@ struct ticket {
     uint64_t number;
 };
 
+/* A failure and its text, kept for whoever waits. */
+struct verdict {
+    ncclResult_t code;
+    char *text;
+};
+
 struct job {
     struct job *next;
+    struct host_stream *runner; /* NULL if the caller runs it */
+    struct verdict verdict;
     struct ticket *tickets;
     size_t ntickets, ncalls;
     struct call calls[];
@@ -23,18 +30,33 @@ struct host_stream {
     struct host_stream *next;
     struct turnstile turnstile;
     pthread_t thread;
-    struct job *first, *last;
     bool closing;
 
     /* The first failure stays, as on a GPU stream: later work may have read what the failed call did not write. */
-    ncclResult_t failure;
+    struct verdict verdict;
     uint64_t failed_mark;
-    char failure_text[ERROR_TEXT_BYTES];
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
 static struct host_stream *streams;
+static struct job *unstarted, **unstarted_end = &unstarted; /* oldest first */
+
+static void keep_first(struct verdict *verdict, ncclResult_t code, const char *text)
+{
+    if (code != ncclSuccess && verdict->code == ncclSuccess)
+        *verdict = (struct verdict){code, strdup(text)};
+}
+
+static const char *text_of(const struct verdict *verdict)
+{
+    return verdict->text ?: "a queued call failed";
+}
+
+static ncclResult_t report(const struct verdict *verdict)
+{
+    return verdict->code == ncclSuccess ? ncclSuccess : fail(verdict->code, "%s", text_of(verdict));
+}
 
 static void take_ticket(struct job *job, struct turnstile *turnstile, struct host_stream *stream)
 {
@@ -57,20 +79,29 @@ static ncclResult_t run_job(struct job *job)
 {
     while (!has_turn(job))
         pthread_cond_wait(&changed, &lock);
+    struct job **place = &unstarted;
+    while (*place != job)
+        place = &(*place)->next;
+    if (!(*place = job->next))
+        unstarted_end = place;
+
     pthread_mutex_unlock(&lock);
     ncclResult_t result = host_run(job->calls, job->ncalls);
+    if (result != ncclSuccess)
+        keep_first(&job->verdict, result, error_text());
     pthread_mutex_lock(&lock);
 
     for (struct ticket *ticket = job->tickets; ticket < job->tickets + job->ntickets; ticket++) {
         struct host_stream *stream = ticket->stream;
-        if (stream && result != ncclSuccess && stream->failure == ncclSuccess) {
-            stream->failure = result;
+        if (stream && stream->verdict.code == ncclSuccess) {
+            keep_first(&stream->verdict, job->verdict.code, text_of(&job->verdict));
             stream->failed_mark = ticket->number;
-            snprintf(stream->failure_text, sizeof stream->failure_text, "%s", error_text());
         }
         ticket->turnstile->finished = ticket->number;
     }
     pthread_cond_broadcast(&changed);
+    result = report(&job->verdict);
+    free(job->verdict.text);
     free(job);
     return result;
 }
@@ -80,13 +111,13 @@ static void *serve(void *argument)
     struct host_stream *stream = argument;
     pthread_mutex_lock(&lock);
     while (!stream->closing) {
-        struct job *job = stream->first;
-        if (job) {
-            stream->first = job->next;
+        struct job *job = unstarted;
+        while (job && job->runner != stream)
+            job = job->next;
+        if (job)
             run_job(job);
-        } else {
+        else
             pthread_cond_wait(&changed, &lock);
-        }
     }
     pthread_mutex_unlock(&lock);
     return NULL;
@@ -110,10 +141,11 @@ ncclResult_t host_stream_create(struct host_stream **created)
     return ncclSuccess;
 }
 
-static void drain(const struct turnstile *turnstile)
+/* False once the deadline has passed. */
+static bool wait_until(uint64_t deadline)
 {
-    while (turnstile->finished != turnstile->submitted)
-        pthread_cond_wait(&changed, &lock);
+    struct timespec until = {(time_t)(deadline / SECOND), (long)(deadline % SECOND)};
+    return pthread_cond_clockwait(&changed, &lock, CLOCK_MONOTONIC, &until) != ETIMEDOUT;
 }
 
 static struct host_stream **place_of(const void *stream)
@@ -127,12 +159,14 @@ static struct host_stream **place_of(const void *stream)
 void host_stream_destroy(struct host_stream *stream)
 {
     pthread_mutex_lock(&lock);
-    drain(&stream->turnstile);
+    while (stream->turnstile.finished != stream->turnstile.submitted)
+        pthread_cond_wait(&changed, &lock);
     *place_of(stream) = stream->next;
     stream->closing = true;
     pthread_cond_broadcast(&changed);
     pthread_mutex_unlock(&lock);
     pthread_join(stream->thread, NULL);
+    free(stream->verdict.text);
     free(stream);
 }
 
@@ -151,23 +185,47 @@ uint64_t host_stream_mark(struct host_stream *stream)
 
 ncclResult_t host_stream_wait(struct host_stream *stream, uint64_t mark, uint64_t timeout_ns)
 {
-    uint64_t now = now_ns(), end = now + MIN(timeout_ns, UINT64_MAX - now);
-    struct timespec deadline = {(time_t)(end / SECOND), (long)(end % SECOND)};
+    uint64_t now = now_ns(), deadline = now + MIN(timeout_ns, UINT64_MAX - now);
     pthread_mutex_lock(&lock);
-    while (stream->turnstile.finished < mark &&
-           pthread_cond_clockwait(&changed, &lock, CLOCK_MONOTONIC, &deadline) != ETIMEDOUT)
+    while (stream->turnstile.finished < mark && timeout_ns && wait_until(deadline))
         ;
-    ncclResult_t result = stream->turnstile.finished < mark ? ncclInProgress : ncclSuccess;
-    if (result == ncclSuccess && stream->failure != ncclSuccess && stream->failed_mark <= mark)
-        result = fail(stream->failure, "%s", stream->failure_text);
+    ncclResult_t result = ncclInProgress;
+    if (stream->turnstile.finished >= mark)
+        result = stream->failed_mark <= mark ? report(&stream->verdict) : ncclSuccess;
     pthread_mutex_unlock(&lock);
     return result;
+}
+
+/* Takes a failed rank out of a job, which may be queued behind another communicator's stuck work. */
+static void withdraw(struct job *job, struct host_rank *rank)
+{
+    size_t kept = 0;
+    for (size_t i = 0; i < job->ncalls; i++)
+        if (job->calls[i].host != rank)
+            job->calls[kept++] = job->calls[i];
+    if (kept == job->ncalls)
+        return;
+    job->ncalls = kept;
+    struct ticket *ticket = job->tickets;
+    while (ticket->turnstile != &rank->turnstile)
+        ticket++;
+    *ticket = job->tickets[--job->ntickets];
+    rank->turnstile.submitted--;
+    keep_first(&job->verdict, rank->team->failure, team_failure_text(rank->team));
+    pthread_cond_broadcast(&changed);
 }
 
 void host_drain(struct host_rank *rank)
 {
     pthread_mutex_lock(&lock);
-    drain(&rank->turnstile);
+    while (rank->turnstile.finished != rank->turnstile.submitted) {
+        if (rank->team->failure != ncclSuccess)
+            for (struct job *job = unstarted; job; job = job->next)
+                withdraw(job, rank);
+        /* A failure signals nothing here, so it has to be looked for. */
+        if (rank->turnstile.finished != rank->turnstile.submitted)
+            wait_until(now_ns() + 50 * MILLISECOND);
+    }
     pthread_mutex_unlock(&lock);
 }
 
@@ -179,7 +237,7 @@ static ncclResult_t submit_job(const struct call *calls, size_t ncalls)
     *job = (struct job){.tickets = (struct ticket *)(job->calls + ncalls), .ncalls = ncalls};
     memcpy(job->calls, calls, ncalls * sizeof *calls);
 
-    struct host_stream *runner = calls[0].stream;
+    job->runner = calls[0].stream;
     pthread_mutex_lock(&lock);
     for (size_t i = 0; i < ncalls; i++) {
         struct host_stream *stream = calls[i].stream;
@@ -187,16 +245,12 @@ static ncclResult_t submit_job(const struct call *calls, size_t ncalls)
         if (stream)
             take_ticket(job, &stream->turnstile, stream);
         else
-            runner = NULL;
+            job->runner = NULL;
     }
-    ncclResult_t result = ncclSuccess;
-    if (runner) {
-        *(runner->first ? &runner->last->next : &runner->first) = job;
-        runner->last = job;
-        pthread_cond_broadcast(&changed);
-    } else {
-        result = run_job(job);
-    }
+    *unstarted_end = job;
+    unstarted_end = &job->next;
+    pthread_cond_broadcast(&changed);
+    ncclResult_t result = job->runner ? ncclSuccess : run_job(job);
     pthread_mutex_unlock(&lock);
     return result;
 }

@@ -1,20 +1,21 @@
-/* A link through shared memory: a ring of cells in each direction. */
+/* A link through shared memory: a ring in each direction. */
 #pragma once
 
 #include "link/link.h"
+#include "link/ring.h"
 #include "link/sleepers.h"
 
 struct pipe_end {
-    struct pipe_ring *ring;
-    uint64_t cells; /* filled, or emptied, so far */
+    struct ring *ring;
+    uint64_t steps, turns; /* the notices and the slots passed so far */
 };
 
 struct pipe {
     struct link link;
-    size_t cell_bytes;
+    size_t slot_bytes;
     struct pipe_end out, in;
-    uint64_t emptied_by_peer; /* as last seen */
-    size_t taken;             /* from the cell being emptied */
+    struct ring_writer writer;
+    size_t taken; /* of the step being read */
     struct sleepers *sleepers;
     const struct bell *bell;
     int peer;
