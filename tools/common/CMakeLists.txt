@@ -5,7 +5,8 @@ target_include_directories(tools_common PUBLIC ..)
 target_link_libraries(tools_common PUBLIC tutti_core)
 file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
 target_compile_definitions(tools_common PRIVATE BIN_TO_LIB="${bin_to_lib}")
-target_compile_definitions(tools_common PUBLIC SANITIZED=$<BOOL:${TUTTI_SANITIZE}>)
+string(REPLACE "," "+" sanitizers "${TUTTI_SANITIZE}")
+target_compile_definitions(tools_common PUBLIC SANITIZED=$<BOOL:${sanitizers}>)
 
 # Only PMIx's header is needed: its library is opened at run time.
 find_package(PkgConfig REQUIRED)
