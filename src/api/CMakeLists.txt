@@ -1,9 +1,6 @@
 file(GLOB sources CONFIGURE_DEPENDS *.c)
-list(FILTER sources EXCLUDE REGEX /pending.c$)
-add_library(tutti_pending STATIC pending.c)
-target_include_directories(tutti_pending PRIVATE .. ../../include)
 add_library(tutti_api OBJECT ${sources})
-target_link_libraries(tutti_api PUBLIC tutti_core tutti_pending)
+target_link_libraries(tutti_api PUBLIC tutti_core)
 # exports.txt alone decides what is visible.
 set_target_properties(tutti_api PROPERTIES C_VISIBILITY_PRESET default)
 target_compile_options(tutti_api PRIVATE -fno-semantic-interposition)

@@ -1,6 +1,5 @@
 #include "api/init.h"
 #include "api/group.h"
-#include "api/pending.h"
 #include "base/log.h"
 #include "comm/diagnose.h"
 #include "gpu/runtime.h"

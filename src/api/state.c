@@ -1,7 +1,6 @@
 /* Asks a communicator how it is, and pauses or retires it. */
 #include "api/group.h"
 #include "api/job.h"
-#include "api/pending.h"
 #include <stdlib.h>
 #include <tutti.h>
 

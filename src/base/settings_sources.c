@@ -93,7 +93,9 @@ static void scan_line(struct setting_texts *texts, const char *line, const char 
 
 void settings_scan(struct setting_texts *texts, const char *lines, size_t size, const char *origin)
 {
-    for (size_t at = 0; at < size;) {
+    /* Some editors start a file with a byte order mark. */
+    size_t at = size >= 3 && memcmp(lines, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
+    while (at < size) {
         const char *end = memchr(lines + at, '\n', size - at) ?: lines + size;
         scan_line(texts, lines + at, end, origin);
         at = end - lines + 1;
