@@ -1,0 +1,35 @@
+/* Each case is a job of host ranks that use the public API. */
+#pragma once
+
+#include "harness/harness.h"
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+struct test_case {
+    const char *name;
+    struct job job;
+};
+
+/* clang-format off */
+#define CASE(function, ...) {#function, {.body = (function), __VA_ARGS__}}
+/* clang-format on */
+#define BODY(function) static void function(struct rank *rank, __attribute__((unused)) int nlocal)
+
+/* Each ends with an empty case. */
+extern const struct test_case arguments[], calls[], children[], configs[], groups[], lifetime[], logging[], resources[];
+
+#define OK(call) MUST(rank, call)
+#define CHECK(condition) REQUIRE(rank, condition, "%s", #condition)
+/* The call gives that code, and the last error contains that text. */
+#define REFUSED(call, code, text) expect_refusal(rank, __FILE__, __LINE__, #call, call, code, text)
+void expect_refusal(const struct rank *rank, const char *file, int line, const char *call, ncclResult_t result,
+                    ncclResult_t code, const char *text);
+
+/* Shows that a communicator works: the sum of `mine` over its ranks. */
+int sum_over(const struct rank *rank, ncclComm_t comm, int mine);
+/* Polls until the communicator is no longer in progress, and gives its state. */
+ncclResult_t settle(const struct rank *rank, ncclComm_t comm);
+void expect_seat(const struct rank *rank, ncclComm_t comm, int own, int nranks);
+/* Makes an id on `maker`, and gives it to every rank of the job's communicator. */
+ncclUniqueId share_id(const struct rank *rank, int maker);
