@@ -31,9 +31,15 @@ function(tutti_device_compile output source architecture)
     endif()
     cmake_path(GET output FILENAME name)
     set(depfile ${CMAKE_CURRENT_BINARY_DIR}/${name}.d)
-    add_custom_command(OUTPUT ${output} DEPENDS ${source} DEPFILE ${depfile} VERBATIM
+    # Bitcode among the flags is an input, and one that compiler caches do not see.
+    set(bitcode ${ARGN})
+    list(FILTER bitcode INCLUDE REGEX "[.]bc$")
+    if(bitcode)
+        set(CMAKE_C_COMPILER_LAUNCHER "")
+    endif()
+    add_custom_command(OUTPUT ${output} DEPENDS ${source} ${bitcode} DEPFILE ${depfile} VERBATIM
         COMMAND ${CMAKE_C_COMPILER_LAUNCHER} ${TUTTI_CLANG} ${flags} ${ARGN} -MD -MF ${depfile} ${source} -o ${output})
-    if(architecture MATCHES "^(ptx|amdgcn|gfx942)$")
+    if(architecture MATCHES "^(ptx|amdgcn|gfx942)$" AND NOT bitcode)
         add_custom_target(tidy-${name} COMMAND ${TUTTI_CLANG_TIDY} --quiet ${source} -- ${flags} VERBATIM)
         add_dependencies(tidy-device tidy-${name})
     endif()
@@ -41,6 +47,17 @@ endfunction()
 
 set(TUTTI_CLANG_TIDY clang-tidy-19 CACHE STRING "The program that the target tidy-device runs")
 add_custom_target(tidy-device)
+
+# tutti_device_image(OUTPUT SOURCE ARCHITECTURE FLAG...) makes what a driver loads: PTX, or a linked code object.
+function(tutti_device_image image source architecture)
+    if(architecture STREQUAL ptx)
+        tutti_device_compile(${image} ${source} ptx -S ${ARGN})
+        return()
+    endif()
+    tutti_device_compile(${image}.o ${source} ${architecture} -c ${ARGN})
+    add_custom_command(OUTPUT ${image} DEPENDS ${image}.o VERBATIM
+        COMMAND ${TUTTI_CLANG} --target=amdgcn-amd-amdhsa -mcpu=${architecture} ${image}.o -o ${image})
+endfunction()
 
 # tutti_embed_kernels(TABLE SOURCE...) makes the object library TABLE, which defines `struct kernel_image TABLE[]`.
 function(tutti_embed_kernels table)
@@ -50,13 +67,7 @@ function(tutti_embed_kernels table)
         set_property(GLOBAL APPEND PROPERTY TUTTI_KERNEL_SOURCES ${source})
         foreach(architecture ptx ${TUTTI_AMD_ARCHITECTURES})
             set(image ${CMAKE_CURRENT_BINARY_DIR}/${module}.${architecture})
-            if(architecture STREQUAL ptx)
-                tutti_device_compile(${image} ${source} ptx -S)
-            else()
-                tutti_device_compile(${image}.o ${source} ${architecture} -c)
-                add_custom_command(OUTPUT ${image} DEPENDS ${image}.o VERBATIM
-                    COMMAND ${TUTTI_CLANG} --target=amdgcn-amd-amdhsa -mcpu=${architecture} ${image}.o -o ${image})
-            endif()
+            tutti_device_image(${image} ${source} ${architecture})
             list(APPEND images ${image})
             string(APPEND rows "    image ${module}, ${architecture}, \"${image}\"\n")
         endforeach()
@@ -69,3 +80,11 @@ endfunction()
 file(GLOB kernel_sources CONFIGURE_DEPENDS *.c)
 tutti_embed_kernels(kernel_images ${kernel_sources})
 target_sources(tutti_core PRIVATE $<TARGET_OBJECTS:kernel_images>)
+
+# The device API, for users' kernels. AMD's file is for no architecture in particular, so it links into all.
+set(device_api ${CMAKE_CURRENT_SOURCE_DIR}/bitcode/device_api.c)
+set(nvidia_bitcode ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/libnccl_device.bc)
+set(amd_bitcode ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/librccl_device.bc)
+tutti_device_compile(${nvidia_bitcode} ${device_api} ptx -emit-llvm -c)
+tutti_device_compile(${amd_bitcode} ${device_api} amdgcn -emit-llvm -c)
+add_custom_target(device_bitcode ALL DEPENDS ${nvidia_bitcode} ${amd_bitcode})

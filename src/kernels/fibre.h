@@ -19,11 +19,9 @@ extern struct standin_place standin_place;
 /* Counts the stores that another kernel may be polling for. While it grows, the stand-in does not sleep. */
 extern uint64_t standin_signals;
 
-/* Barrier 0 is the block's. The names after these belong to waves. */
-enum { STANDIN_NAMED_BARRIERS = 16 };
-
 void *standin_shared(const void *key, size_t bytes);
-/* Waits for `count` threads of the block that name the same barrier. Gives whether any of them voted true. */
+/* Waits for `count` threads of the block that name the same barrier. Gives whether any of them voted true.
+ * Names go up to the number of threads. */
 bool standin_barrier(uint64_t name, unsigned count, bool vote);
 void standin_pause(void);
 uint64_t standin_clock(void);

@@ -58,7 +58,7 @@ DEVICE void block_sync(void)
 DEVICE void wave_sync(uint64_t lanes)
 {
     unsigned first = thread_index() / wave_lanes() * wave_lanes() + __builtin_ctzll(lanes);
-    standin_barrier(STANDIN_NAMED_BARRIERS + first, __builtin_popcountll(lanes), false);
+    standin_barrier(1 + first, __builtin_popcountll(lanes), false);
 }
 
 DEVICE void spin_pause(void)

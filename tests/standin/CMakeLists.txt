@@ -22,7 +22,8 @@ add_custom_target(standin DEPENDS standin_cuda standin_hip)
 # accesses work with the host compiler's sanitizer library; those of stacks and globals do not.
 function(add_standin_kernels)
     set(flags -std=gnu11 -O1 -g1 -fPIC -fvisibility=hidden -ffp-contract=off -fno-math-errno -fno-strict-aliasing
-        -I${PROJECT_SOURCE_DIR}/src -I${PROJECT_SOURCE_DIR}/include)
+        -I${PROJECT_SOURCE_DIR}/src -I${PROJECT_SOURCE_DIR}/include
+        "-DTUTTI_DEVICE_PRIMITIVES=\"${PROJECT_SOURCE_DIR}/tests/standin/primitives.h\"")
     if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
         list(APPEND flags -mf16c)
     endif()

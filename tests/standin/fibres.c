@@ -152,7 +152,7 @@ static struct block *block_start(const struct work *work, unsigned index)
     started->work = work;
     started->index = index;
     started->running = threads;
-    started->barriers = allocate_zeroed((STANDIN_NAMED_BARRIERS + threads) * sizeof(struct barrier));
+    started->barriers = allocate_zeroed((1 + threads) * sizeof(struct barrier));
     for (unsigned i = 0; i < threads; i++) {
         if (!spare)
             add_spare_fibre();
