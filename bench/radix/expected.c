@@ -1,0 +1,28 @@
+#include "common/tool.h"
+#include "host/message.h"
+#include "plan/selector.h"
+#include "traffic.h"
+#include <stdlib.h>
+
+struct expectation expect_all_gather(int nranks, int rank, size_t block_bytes)
+{
+    int *hosts = allocate(nranks, sizeof *hosts);
+    for (int i = 0; i < nranks; i++)
+        hosts[i] = i;
+    struct settings settings;
+    struct selector selector;
+    const struct plan *plan;
+    must(settings_load(&settings));
+    must(selector_open(&selector, &settings, nranks, hosts, (struct fabric){{MEDIUM_MEMORY, MEDIUM_TCP}}));
+    must(selector_choose(&selector, &(struct call){CALL_ALL_GATHER, ELEMENT_UINT8, .count = block_bytes}, &plan));
+
+    struct volume volume = plan_volume(plan, &(struct role){rank}, block_bytes);
+    struct tally tally = plan_tally(plan);
+    struct expectation expectation = {
+        {plan->nrounds, (long)volume.messages, volume.bytes + volume.messages * sizeof(struct message_header)},
+        (double)plan_predict_ns(plan, &tally, &selector.fabric, block_bytes) / MICROSECOND};
+    plan_describe(plan, expectation.schedule);
+    selector_close(&selector);
+    free(hosts);
+    return expectation;
+}
