@@ -33,7 +33,7 @@ struct journal {
     _Atomic uint32_t standing;
     struct journal_label label;
     _Atomic uint64_t heartbeat;              /* when the watch last ran, which it does not in a stopped process */
-    _Atomic uint64_t stalled_ns, stalled_at; /* how long the watch has seen the rank pending at this position */
+    _Atomic uint64_t stalled_ns, stalled_at; /* how long the watch has seen the rank at this position */
     /* Only in a host's first journal, where all its ranks write them. */
     _Atomic uint64_t host_inquired_at, host_warned_at;
 

@@ -91,7 +91,8 @@ struct snapshot *snapshot_take(const struct journal *journal, int nranks, int hi
     head.issued = journal->issued;
     head.completed = MIN(head.completed, head.issued);
     head.collectives = journal->collectives;
-    head.stopped = head.standing != STANDING_LEFT && now_ns() > journal->heartbeat + STOPPED_AFTER;
+    uint64_t heartbeat = journal->heartbeat, now = now_ns(), silence = now > heartbeat ? now - heartbeat : 0;
+    head.stopped = head.standing != STANDING_LEFT && silence > STOPPED_AFTER;
     head.waiting = journal->waiting_for != WAITING_FOR_NOBODY;
 
     uint32_t wanted = (uint32_t)MIN(head.issued - head.completed + history, JOURNAL_ENTRIES);
@@ -107,7 +108,9 @@ struct snapshot *snapshot_take(const struct journal *journal, int nranks, int hi
     discount_after(snapshot, head.stopped || head.standing == STANDING_LEFT ? head.completed : snapshot->group_end);
 
     /* The watch's figure is out of date if the rank has moved since. It is cleared before the position changes. */
-    if (journal->stalled_at == journal_position(journal))
+    if (head.standing == STANDING_LEFT)
+        snapshot->stalled_ns = silence;
+    else if (journal->stalled_at == journal_position(journal))
         snapshot->stalled_ns = journal->stalled_ns;
     return snapshot;
 }

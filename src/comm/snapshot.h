@@ -13,7 +13,7 @@ struct snapshot {
     uint64_t issued, completed;
     uint64_t group_end;   /* the index of that group's last call; `completed` if it is too old for the journal */
     uint64_t collectives; /* reached */
-    uint64_t stalled_ns;
+    uint64_t stalled_ns;  /* since it last moved, whether or not a call is pending */
     uint32_t nentries, ntallies;
     uint8_t standing;
     uint8_t stopped;     /* its watch has not run lately */
@@ -38,7 +38,8 @@ bool snapshot_has_reached(const struct snapshot *snapshot, int caller, const str
 /* A number that changes whenever the rank moves. */
 static inline uint64_t journal_position(const struct journal *journal)
 {
-    return journal->completed + journal->naps;
+    uint64_t completed = journal->completed;
+    return 2 * (completed + journal->naps) + (journal->issued > completed);
 }
 
 /* An empty collective waits for nobody. */

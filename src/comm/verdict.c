@@ -309,15 +309,16 @@ static bool is_stuck(const struct snapshot *snapshot)
     return snapshot && !snapshot->stopped && snapshot->waiting && snapshot->stalled_ns >= DEADLOCK_AFTER;
 }
 
-/* A rank outside the chain that has reached a rooted collective, and is slow in it, may yet let one inside go on. */
-static bool anyone_is_at_work(const struct survey *survey)
+/* No rank is at work, or has been so lately that a waiting one may not have noticed yet. */
+static bool all_are_still(const struct survey *survey)
 {
     for (int rank = 0; rank < survey->team->nranks; rank++) {
         const struct snapshot *snapshot = survey->of[rank];
-        if (!snapshot || (!has_left(snapshot) && snapshot->completed < snapshot->issued && !is_stuck(snapshot)))
-            return true;
+        if (!snapshot || snapshot->stalled_ns < DEADLOCK_AFTER ||
+            (snapshot->completed < snapshot->issued && !is_stuck(snapshot)))
+            return false;
     }
-    return false;
+    return true;
 }
 
 bool verdict_deadlock(const struct survey *survey, char text[ERROR_TEXT_BYTES])
@@ -325,11 +326,14 @@ bool verdict_deadlock(const struct survey *survey, char text[ERROR_TEXT_BYTES])
     struct chain chain;
     if (!is_stuck(survey->of[survey->team->rank]) || !chain_follow(survey, &chain))
         return false;
-    bool deadlock = true;
-    for (int i = 0; i < chain.count && deadlock; i++) {
-        deadlock = chain.ranks[i].certain && is_stuck(survey->of[chain.ranks[i].rank]);
+    bool deadlock = true, certain = true;
+    for (int i = 0; i < chain.count; i++) {
+        deadlock &= chain.ranks[i].unmet && is_stuck(survey->of[chain.ranks[i].rank]);
+        certain &= chain.ranks[i].certain;
     }
-    deadlock = deadlock && !(chain.followed > 0 && anyone_is_at_work(survey));
+    /* A rank might be waiting only for a partner that has reached its call but is slow, or for data on a network. */
+    if (!certain || chain.followed > 0)
+        deadlock = deadlock && all_are_still(survey) && (certain || survey->team->nhosts == 1);
     if (deadlock) {
         text[0] = 0;
         say(text, "ranks of ");

@@ -120,7 +120,7 @@ static void tick(struct team_watch *watch)
     uint64_t position = journal_position(journal);
     bool pending = journal->standing == STANDING_MEMBER &&
                    (journal->completed < journal->issued || journal->waiting_for != WAITING_FOR_NOBODY);
-    if (!pending || !watch->stall.began || position != journal->stalled_at) {
+    if (pending != (watch->stall.began != 0) || position != journal->stalled_at) {
         watch->stall = (struct stall){.began = pending ? now : 0};
         journal->stalled_ns = 0;
         journal->stalled_at = position;
@@ -128,6 +128,8 @@ static void tick(struct team_watch *watch)
     }
 
     journal->stalled_ns += elapsed;
+    if (!pending)
+        return;
     unsigned departures = watch->departures;
     if (departures != watch->stall.departures)
         judge(watch, UINT64_MAX, false);
@@ -158,6 +160,7 @@ static void *run_watcher(void *unused)
 
 static void leave(struct team *team)
 {
+    team->journal->heartbeat = now_ns();
     team->journal->standing = team->failure ? STANDING_FAILED : STANDING_LEFT;
     inquiry_farewell(team);
 }

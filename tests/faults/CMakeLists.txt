@@ -10,3 +10,13 @@ tutti_test(faults_among_threads LABELS threaded COMMAND faults_test *_among_thre
 add_executable(survive ${PROJECT_SOURCE_DIR}/examples/survive.c)
 target_link_libraries(survive PRIVATE tutti)
 tutti_test(example_survive COMMAND survive)
+
+add_executable(chaos_test chaos.c model.c player.c)
+target_link_libraries(chaos_test PRIVATE harness)
+tutti_test(random_programs LABELS threaded COMMAND chaos_test -f none -r 12 -j 6)
+tutti_test(chaos COMMAND chaos_test -f kill,kill-at-init,pause,stop,abort,mismatch -r 24 -j 8)
+tutti_test(chaos_network LABELS long COMMAND chaos_test -f blip,partition -r 8 -j 4)
+
+include(../standin/standin.cmake)
+tutti_standin_test(faults_on_gpu cuda LABELS long COMMAND faults_test -d cuda -1 -j 8)
+tutti_standin_test(chaos_on_gpu cuda LABELS long COMMAND chaos_test -d cuda -f none,kill,abort,mismatch -n 3 -r 8)

@@ -61,7 +61,7 @@ static void be_looked_at(struct rank *rank)
     expect_working(rank, rank->comm);
     cue_give(rank->job);
     if (rank->rank == 1)
-        MUST(rank, ncclRecv(memory_of(rank), 5, ncclChar, 2, rank->comm, rank->stream));
+        MUST(rank, outcome(rank, ncclRecv(memory_of(rank), 5, ncclChar, 2, rank->comm, rank->stream)));
     if (rank->rank == 2) {
         cue_await(rank->job, rank->nranks + 1);
         MUST(rank, ncclSend(memory_of(rank), 5, ncclChar, 1, rank->comm, rank->stream));

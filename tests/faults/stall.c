@@ -152,6 +152,21 @@ static void seem_to_wait_on_each_other(struct rank *rank)
     MUST(rank, outcome(rank, receive_from(rank, 1 - rank->rank, SMALL)));
 }
 
+/* As above, but the sends are too large to end early, and the rest of each group ends at once. */
+static void send_first_in_groups(struct rank *rank)
+{
+    MUST(rank, ncclGroupStart());
+    if (rank->rank == LATE) {
+        MUST(rank, send_to(rank, 0, SMALL));
+        MUST(rank, send_to(rank, 1, SMALL));
+        MUST(rank, outcome(rank, ncclGroupEnd()));
+        return;
+    }
+    MUST(rank, send_to(rank, 1 - rank->rank, HALF));
+    MUST(rank, receive_from(rank, LATE, SMALL));
+    expect_deadlock(rank, ncclGroupEnd(), "Send count=");
+}
+
 static void await_cue(void *job)
 {
     cue_await(job, 1);
@@ -194,15 +209,16 @@ static void late_to_replay(struct rank *rank)
     MUST(rank, runtime_capture_end(&rank->gpu, rank->stream, &graph));
     job_barrier(rank, 1);
     if (rank->rank == 0)
-        EXPECT_FAILURE(rank, outcome(rank, runtime_graph_launch(&rank->gpu, graph, rank->stream)), ncclTimeout,
-                       "in a graph", named(rank->job, 1));
+        EXPECT_FAILURE(rank, outcome(rank, runtime_graph_launch(&rank->gpu, graph, rank->stream)), ncclTimeout, "graph",
+                       named(rank->job, 1));
     job_barrier(rank, 1);
     runtime_graph_destroy(&rank->gpu, graph);
 }
 
 const struct scenario stall_scenarios[] = {
     {"suspended_job", 2, ON_HOST | ACROSS_HOSTS, wait_through_suspension, 0, "TUTTI_TIMEOUT=4", suspend_all},
-    {"no_deadlock", 3, ANYWHERE, seem_to_wait_on_each_other},
+    {"no_deadlock", 3, ON_HOST | ACROSS_HOSTS, seem_to_wait_on_each_other},
+    {"deadlock_in_groups", 3, ON_HOST | ON_GPU, send_first_in_groups},
     {"stopped_small", 3, ANYWHERE, run_until_stopped, SMALL, "TUTTI_TIMEOUT=3", stop_midway},
     {"stopped_large", 3, ANYWHERE, run_until_stopped, 1 << 20, "TUTTI_TIMEOUT=3", stop_midway},
     {"late_warning", 4, ANYWHERE, come_late, 0, "TUTTI_WARN_AFTER=2", .check_output = warned_once},

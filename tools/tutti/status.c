@@ -141,10 +141,12 @@ static void print_state(const struct seen_rank *rank)
         puts("failed");
     else if (snapshot->stopped)
         puts(rank->process_state ? "stopped" : "dead");
+    else if (snapshot->completed == snapshot->issued && !snapshot->waiting)
+        puts("idle");
     else if (snapshot->stalled_ns > 0)
         printf("%s for %.1f s\n", snapshot->waiting ? "waiting" : "busy", (double)snapshot->stalled_ns / SECOND);
     else
-        puts(snapshot->completed < snapshot->issued || snapshot->waiting ? "running" : "idle");
+        puts("running");
 }
 
 static void print_rank(const struct seen_rank *rank, const struct seen_rank *team, size_t count)

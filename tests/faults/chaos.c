@@ -1,0 +1,302 @@
+/* Runs random valid programs against the model, and strikes them with a fault at a random moment. A run fails if a
+ * rank hangs, crashes, gets wrong data with no error, or gets an error that nothing called for. */
+#include "faults/program.h"
+#include "harness/random.h"
+#include <getopt.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum fault { NONE, KILL, KILL_AT_INIT, PAUSE, STOP, ABORT, MISMATCH, BLIP, PARTITION, FAULTS };
+
+static const char *const fault_names[FAULTS] = {"none",  "kill",     "kill-at-init", "pause",    "stop",
+                                                "abort", "mismatch", "blip",         "partition"};
+
+/* The job's context, which its processes share. */
+struct run {
+    uint64_t seed;
+    enum fault fault;
+    int victim, steps, fault_step;
+    double delay; /* from the start of that step to the fault */
+    _Atomic int victim_step, ended, errors;
+    _Atomic bool struck;
+};
+
+static bool is_harmless(enum fault fault)
+{
+    return fault == NONE || fault == PAUSE || fault == BLIP;
+}
+
+static void await_moment(struct run *run)
+{
+    while (run->victim_step < run->fault_step)
+        sleep_seconds(0.0001);
+    sleep_seconds(run->delay);
+    run->struck = true;
+}
+
+static void run_program(char *const arguments[])
+{
+    int status = 1;
+    pid_t child = fork();
+    if (child == 0) {
+        execvp(arguments[0], arguments);
+        _exit(1);
+    }
+    REQUIRE(NULL, waitpid(child, &status, 0) == child && status == 0, "%s %s failed", arguments[0], arguments[1]);
+}
+
+static void write_file(const char *path, const char *text)
+{
+    FILE *file = fopen(path, "w");
+    REQUIRE(NULL, file && fputs(text, file) >= 0 && fclose(file) == 0, "cannot write %s: %m", path);
+}
+
+/* A network of this run's own, which holds only a loopback interface. */
+static bool enter_namespace(void)
+{
+    char user[32], path[4096];
+    snprintf(user, sizeof user, "0 %d 1", geteuid());
+    if (unshare(CLONE_NEWUSER | CLONE_NEWNET) != 0)
+        return false;
+    write_file("/proc/self/uid_map", user);
+    snprintf(path, sizeof path, "%s:/usr/sbin:/sbin", getenv("PATH") ?: "/usr/bin");
+    setenv("PATH", path, 1);
+    run_program((char *[]){"ip", "link", "set", "lo", "up", NULL});
+    return true;
+}
+
+static void supervise(const struct job *job)
+{
+    struct run *run = job->context;
+    if (run->fault == NONE || run->fault == ABORT || run->fault == MISMATCH)
+        return;
+    await_moment(run);
+    if (run->fault == BLIP || run->fault == PARTITION)
+        run_program((char *[]){
+            "nft", "table inet cut { chain in { type filter hook input priority 0; policy drop; }; }", NULL});
+    else
+        job_signal(job, run->victim, run->fault == PAUSE || run->fault == STOP ? SIGSTOP : SIGKILL);
+
+    if (is_harmless(run->fault))
+        sleep_seconds((double)(run->seed % 8) * 0.08);
+    if (run->fault == PAUSE)
+        job_signal(job, run->victim, SIGCONT);
+    if (run->fault == BLIP)
+        run_program((char *[]){"nft", "flush ruleset", NULL});
+    for (double deadline = seconds_now() + job->seconds / 2; run->fault == STOP; sleep_seconds(0.005)) {
+        if (run->ended >= job->nranks - 1)
+            job_signal(job, run->victim, SIGKILL);
+        if (run->ended >= job->nranks - 1 || seconds_now() > deadline)
+            break;
+    }
+}
+
+static void *abort_at_moment(void *argument)
+{
+    struct player *player = argument;
+    await_moment(player->rank->job->context);
+    MUST(player->rank, ncclCommAbort(atomic_exchange(&player->comms[0], NULL)));
+    return NULL;
+}
+
+/* After a call that differs from the others', a barrier on each communicator must fail on one of them. */
+static ncclResult_t meet_everyone(struct player *player)
+{
+    ncclResult_t result = ncclGroupStart();
+    for (int layout = 0; layout < LAYOUTS && result == ncclSuccess; layout++)
+        if (player->comms[layout])
+            result = tuttiBarrier(player->comms[layout], player->rank->stream);
+    result = ncclGroupEnd() ?: result ?: rank_wait(player->rank);
+    for (int layout = 0; layout < LAYOUTS && result == ncclSuccess; layout++)
+        if (player->comms[layout])
+            MUST(player->rank, ncclCommGetAsyncError(player->comms[layout], &result));
+    REQUIRE(player->rank, result != ncclSuccess, "a mismatch went unnoticed");
+    return result;
+}
+
+static ncclResult_t play_steps(struct player *player, struct run *run, bool victim)
+{
+    for (int step = 1; step <= run->steps; step++) {
+        if (victim)
+            run->victim_step = step;
+        player->deviates = victim && run->fault == MISMATCH && step >= run->fault_step;
+        if (player->deviates)
+            run->struck = true;
+        TRY(player_step(player, step == run->steps));
+        if (player->has_deviated)
+            return meet_everyone(player);
+    }
+    return ncclSuccess;
+}
+
+static void play(struct rank *rank, int nranks)
+{
+    struct run *run = rank->job->context;
+    bool victim = rank->rank == run->victim;
+    struct player player;
+    player_open(&player, rank, run->seed);
+    player.dawdles = run->fault == NONE;
+    player.cautious = !is_harmless(run->fault);
+    job_barrier(rank, nranks);
+
+    rank_doing(rank, "joining");
+    ncclUniqueId id = job_id(rank->job);
+    if (victim)
+        run->victim_step = 0;
+    ncclComm_t world = NULL;
+    ncclResult_t result = ncclCommInitRank(&world, rank->nranks, id, rank->rank);
+    player.comms[0] = world;
+    if (run->fault != KILL_AT_INIT) {
+        MUST(rank, result);
+        job_barrier(rank, nranks);
+    }
+
+    pthread_t aborter;
+    bool aborts = victim && run->fault == ABORT;
+    REQUIRE(rank, !aborts || pthread_create(&aborter, NULL, abort_at_moment, &player) == 0, "cannot start a thread");
+    result = result ?: play_steps(&player, run, victim);
+    REQUIRE(rank, result == ncclSuccess || (run->struck && !is_harmless(run->fault)), "an error with no cause: %s",
+            ncclGetLastError(NULL));
+    if (getenv("SHOW_ERRORS") && result != ncclSuccess)
+        fprintf(stderr, "rank %d: %s\n", rank->rank, ncclGetLastError(NULL));
+    if (aborts)
+        pthread_join(aborter, NULL);
+    run->errors += result != ncclSuccess;
+    player_close(&player, !is_harmless(run->fault) && (result != ncclSuccess || rank->rank % 2));
+    run->ended += !victim;
+    if (rank->job->layout == AS_THREADS)
+        job_barrier(rank, nranks);
+    buffer_free(rank, &player.buffer);
+}
+
+struct options {
+    const char *device;
+    unsigned faults;
+    long runs, at_once, most_ranks, deadline;
+    uint64_t first_seed;
+    bool verbose;
+};
+
+/* By fault, in memory that the runs share. */
+struct score {
+    _Atomic int runs, noticed, skipped;
+};
+
+static void plan_run(const struct options *options, struct run *run, struct job *job)
+{
+    static const char *const hosts[] = {NULL, NULL, NULL, "1", "0,1", "2"};
+    uint64_t random = run->seed ^ UINT64_C(0x5eed);
+    do
+        run->fault = random_below(&random, FAULTS);
+    while (!(options->faults >> run->fault & 1));
+    bool network = run->fault == BLIP || run->fault == PARTITION;
+    bool signals = run->fault >= KILL && run->fault <= STOP;
+    job->nranks = 2 + (int)random_below(&random, options->most_ranks - 1);
+    job->hosts = network ? hosts[3 + random_below(&random, 2)] : hosts[random_below(&random, COUNT_OF(hosts))];
+    job->layout = !signals && random_one_in(&random, 3) ? AS_THREADS : AS_PROCESSES;
+    job->host_streams = random_one_in(&random, 3);
+    run->steps = 40;
+    run->victim = (int)random_below(&random, job->nranks);
+    run->victim_step = -1;
+    run->fault_step = run->fault == KILL_AT_INIT ? 0 : 1 + (int)random_below(&random, run->steps - 10);
+    run->delay = (double)random_below(&random, 3000) * 1e-6;
+    /* nft takes a while to start. */
+    run->steps += network ? 100 : 0;
+}
+
+static int one_run(const struct options *options, uint64_t seed, struct score *scores)
+{
+    struct run *run = shared_alloc(sizeof *run);
+    struct job job = {.devices = options->device,
+                      .unjoined = true,
+                      .seconds = (double)options->deadline,
+                      .body = play,
+                      .supervise = supervise,
+                      .context = run};
+    run->seed = seed;
+    plan_run(options, run, &job);
+    if ((run->fault == BLIP || run->fault == PARTITION) && !enter_namespace()) {
+        scores[run->fault].skipped++;
+        return 0;
+    }
+    /* Only a timeout can tell a rank that is stopped, or died before it was known, from one that is slow. */
+    if (run->fault == STOP || run->fault == KILL_AT_INIT)
+        setenv("TUTTI_TIMEOUT", "3", 1);
+    if (run->fault == PARTITION)
+        setenv("TUTTI_LINK_TIMEOUT", "3", 1);
+
+    double start = seconds_now();
+    int status = job_run(&job);
+    scores[run->fault].runs++;
+    scores[run->fault].noticed += run->errors > 0;
+    if (status != 0 || options->verbose)
+        printf("%s: seed %llu, %s of rank %d in step %d; %d ranks as %s%s, hosts %s; %d errors in %.1f s\n",
+               status ? "FAILED" : "ok", (unsigned long long)seed, fault_names[run->fault], run->victim,
+               run->fault_step, job.nranks, layout_name(job.layout), job.host_streams ? " with streams" : "",
+               job.hosts ?: "0", run->errors, seconds_now() - start);
+    return status;
+}
+
+static unsigned parse_faults(char *list)
+{
+    unsigned faults = 0;
+    while (list) {
+        const char *word = strsep(&list, ",");
+        int fault = 0;
+        while (fault < FAULTS && strcmp(word, fault_names[fault]) != 0)
+            fault++;
+        REQUIRE(NULL, fault < FAULTS, "there is no fault \"%s\"", word);
+        faults |= 1u << fault;
+    }
+    return faults;
+}
+
+static struct options parse_options(int argc, char **argv)
+{
+    struct options options = {"host", (1u << FAULTS) - 1 - (1u << NONE), 20, 4, PROGRAM_RANKS, 90, 1};
+    for (int option; (option = getopt(argc, argv, "d:f:r:j:n:D:x:v")) != -1;) {
+        REQUIRE(NULL, option != '?',
+                "usage: chaos_test [-d DEVICES] [-f FAULTS] [-r RUNS] [-j AT_ONCE] [-n MOST_RANKS] [-D DEADLINE]\n"
+                "                  [-x FIRST_SEED] [-v]\n"
+                "Faults: none, kill, kill-at-init, pause, stop, abort, mismatch, blip, partition (all but none).\n"
+                "A seed repeats a run if -d, -f and -n are the same. SHOW_ERRORS=1 prints the library's texts.");
+        long number = optarg ? strtol(optarg, NULL, 10) : 0;
+        options.device = option == 'd' ? optarg : options.device;
+        options.faults = option == 'f' ? parse_faults(optarg) : options.faults;
+        options.runs = option == 'r' ? number : options.runs;
+        options.at_once = option == 'j' ? MAX(number, 1) : options.at_once;
+        options.most_ranks = option == 'n' ? MAX(2, MIN(number, PROGRAM_RANKS)) : options.most_ranks;
+        options.deadline = option == 'D' ? number : options.deadline;
+        options.first_seed = option == 'x' ? (uint64_t)number : options.first_seed;
+        options.verbose |= option == 'v';
+    }
+    return options;
+}
+
+int main(int argc, char **argv)
+{
+    struct options options = parse_options(argc, argv);
+    if (!devices_exist(options.device))
+        return EXIT_SKIPPED;
+    struct score *scores = shared_alloc(FAULTS * sizeof *scores);
+    int failed = 0, skipped = 0;
+    for (long run = 0; run < options.runs + options.at_once; run++) {
+        int status;
+        if (run >= options.at_once && wait(&status) > 0)
+            failed += status != 0;
+        if (run < options.runs && fork() == 0)
+            return one_run(&options, options.first_seed + run, scores);
+    }
+    for (enum fault fault = 0; fault < FAULTS; fault++) {
+        if (scores[fault].runs > 0)
+            printf("%-12s %4d runs, %4d with errors\n", fault_names[fault], scores[fault].runs, scores[fault].noticed);
+        skipped += scores[fault].skipped;
+    }
+    printf("%ld runs: %d failed, %d skipped for want of a network namespace\n", options.runs, failed, skipped);
+    return failed > 0 ? 1 : skipped > 0 ? EXIT_SKIPPED : 0;
+}
