@@ -136,8 +136,7 @@ struct stream_value {
     enum { VALUE_WAIT_EQUAL, VALUE_WAIT_AT_LEAST, VALUE_WRITE } action; /* AT_LEAST is cyclic on NVIDIA only */
     uint64_t value;
     void *device_address;
-    bool wide;      /* the word has 64 bits, not 32 */
-    bool unordered; /* a write that need not follow what the stream wrote before */
+    bool wide; /* the word has 64 bits, not 32 */
 };
 
 /* The stream does not synchronise with the NULL stream. */

@@ -10,19 +10,19 @@ struct script {
 
 static void write_word(struct script *script, uint64_t *word, uint64_t value)
 {
-    script->values[script->count++] = (struct stream_value){VALUE_WRITE, value, word, .wide = true, .unordered = true};
+    script->values[script->count++] = (struct stream_value){VALUE_WRITE, value, word, .wide = true};
 }
 
-/* With `publishes`, whoever passes the door sees all that the stream has done. */
-static void open_door(struct script *script, union door *door, bool publishes)
+/* Whoever passes the door sees all that the stream has done. */
+static void open_door(struct script *script, union door *door)
 {
-    script->values[script->count++] = (struct stream_value){VALUE_WRITE, 1, &door->open, .unordered = !publishes};
+    script->values[script->count++] = (struct stream_value){VALUE_WRITE, 1, &door->open};
 }
 
 static void pass_door(struct script *script, union door *door)
 {
     script->values[script->count++] = (struct stream_value){VALUE_WAIT_AT_LEAST, 1, &door->whole, .wide = true};
-    script->values[script->count++] = (struct stream_value){VALUE_WRITE, 0, &door->open, .unordered = true};
+    script->values[script->count++] = (struct stream_value){VALUE_WRITE, 0, &door->open};
 }
 
 static ncclResult_t play(const struct gpu_rank *rank, struct script *script, void *stream)
@@ -56,7 +56,7 @@ static void request(const struct gpu_rank *rank, struct script *script, const st
     write_word(script, &letter->stamp, job->stamp);
     write_word(script, &letter->send, job->send_as);
     write_word(script, &letter->recv, job->recv_as);
-    open_door(script, &seat->arrived, true);
+    open_door(script, &seat->arrived);
     pass_door(script, &seat->released);
 }
 
@@ -85,7 +85,7 @@ static ncclResult_t enqueue_round(struct gpu_rank *rank, struct script *script, 
     if (leads)
         TRY(play_and_launch(rank, script, &launch, TASK_LEAD, stream));
     for (int i = 1; leads && i < job.nranks; i++)
-        open_door(script, &device_seat(rank, (leader + i) % job.nranks)->released, i == 1);
+        open_door(script, &device_seat(rank, (leader + i) % job.nranks)->released);
     return launch.job.recv_as == STAGED ? play_and_launch(rank, script, &launch, TASK_STAGE_OUT, stream) : ncclSuccess;
 }
 

@@ -109,7 +109,7 @@ static void a_stream_waits_for_a_word_of_the_host(void **state)
         {VALUE_WAIT_EQUAL, UINT32_MAX, seen + 2},
     };
     for (size_t i = 3; i < COUNT_OF(values); i++)
-        values[i] = (struct stream_value){VALUE_WRITE, i, seen + 2, .unordered = i == 3};
+        values[i] = (struct stream_value){VALUE_WRITE, i, seen + 2};
     words[0] = 9;
     OK(runtime_stream_values(gpu, stream, values, COUNT_OF(values)));
     OK(runtime_event_record(gpu, event, stream, false));
