@@ -21,16 +21,23 @@ struct child_job {
     struct config config;
     struct seat seat;
     bool needs_all; /* every rank of the parent takes part, so the parent's failure is the child's */
+    bool revoked;   /* the parent was, when this was asked for */
     int color, key;
 };
 
-static void await_child(struct ncclComm *parent, struct ncclComm *child, bool needs_all)
+/* Until the child's ranks have met, only the parent can say that the wait is in vain. */
+static void await_child(const struct child_job *plan, struct ncclComm *child)
 {
+    const struct ncclComm *parent = plan->job.comm;
     uint64_t failed_for = 0;
     while (!jobs_wait_for(child, LOOK_EVERY)) {
-        failed_for += needs_all && parent->team->failure && !(parent->obstacles & OBSTACLE_REVOKED) ? LOOK_EVERY : 0;
-        if (!(parent->holds & HOLD_OPEN) && parent->team->failure)
+        if (!parent->team->failure)
+            continue;
+        failed_for += plan->needs_all && !plan->revoked ? LOOK_EVERY : 0;
+        if (!(parent->holds & HOLD_OPEN))
             comm_abandon(child, "aborted");
+        else if (parent->obstacles & OBSTACLE_REVOKED && !plan->revoked)
+            comm_abandon(child, "revoked");
         else if (failed_for >= GRACE && !child->joined)
             team_fail(child->team, parent->team->failure, "%s", team_failure_text(parent->team));
     }
@@ -46,11 +53,11 @@ static ncclResult_t make_child(const struct child_job *plan, struct seat seat, s
     struct init_job init = {{child, init_run, .background = true}};
     team_derive_id(parent->team, seat.leader, seat.salt, &init.id);
     ncclResult_t result = job_start(&init.job, sizeof init);
-    await_child(parent, child, plan->needs_all);
+    await_child(plan, child);
     if ((result = result ?: jobs_check(child)))
         comm_close(child);
-    else /* Release: the child, before the handle that a non-blocking caller polls. */
-        __atomic_store_n(made, child, __ATOMIC_RELEASE);
+    else
+        comm_publish(made, child);
     comm_release(child, HOLD_USER);
     return result;
 }
@@ -70,7 +77,7 @@ static ncclResult_t exchange_wishes(const struct child_job *plan, struct wish *w
 {
     struct ncclComm *parent = plan->job.comm, *stand_in;
     struct wish mine = {plan->color, plan->key};
-    if (!(parent->obstacles & OBSTACLE_REVOKED))
+    if (!plan->revoked)
         return team_exchange(parent->team, &mine, wishes, sizeof mine);
     struct seat seat = {parent->team->rank, parent->team->nranks, 0, hash_mix(SALT_STAND_IN, plan->seat.salt)};
     TRY(make_child(plan, seat, &stand_in));
@@ -119,9 +126,10 @@ static ncclResult_t plan_child(struct ncclComm *parent, ncclComm_t *handle, cons
     return config_read(config, &parent->config, &plan->config);
 }
 
-static ncclResult_t submit(const struct child_job *plan)
+static ncclResult_t submit(struct child_job *plan)
 {
-    *plan->handle = NULL;
+    plan->revoked = plan->job.comm->obstacles & OBSTACLE_REVOKED;
+    comm_publish(plan->handle, NULL);
     return job_submit(&plan->job, sizeof *plan);
 }
 

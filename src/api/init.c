@@ -69,7 +69,7 @@ ncclResult_t init_run(struct job *job)
 static void init_end(struct job *job, ncclResult_t result)
 {
     if (result && !job->background) {
-        *((struct init_job *)job)->handle = NULL;
+        comm_publish(((struct init_job *)job)->handle, NULL);
         comm_close(job->comm);
     }
 }
@@ -79,7 +79,7 @@ ncclResult_t init_rank(ncclComm_t *handle, int nranks, const ncclUniqueId *id, i
 {
     if (!handle)
         return fail(ncclInvalidArgument, "%s: the place for the communicator is NULL", function);
-    *handle = NULL;
+    comm_publish(handle, NULL);
     if (nranks < 1 || nranks > MAX_RANKS)
         return fail(ncclInvalidArgument, "%s: a communicator has 1 to %d ranks, not %d", function, MAX_RANKS, nranks);
     if (rank < 0 || rank >= nranks)
@@ -96,8 +96,7 @@ ncclResult_t init_rank(ncclComm_t *handle, int nranks, const ncclUniqueId *id, i
         snprintf(init.failure_text, sizeof init.failure_text, "%s", error_text());
         comm->device = (struct gpu_device){DEVICE_HOST};
     }
-    /* Release: the communicator, before the handle that another thread may read in order to abort it. */
-    __atomic_store_n(handle, comm, __ATOMIC_RELEASE);
+    comm_publish(handle, comm);
     ncclResult_t result = job_submit(&init.job, sizeof init);
     comm_release(comm, HOLD_USER);
     return result;

@@ -12,6 +12,12 @@ struct init_job {
     char failure_text[ERROR_TEXT_BYTES];
 };
 
+/* Release: the communicator, before a handle that another thread may be polling, to use or to abort it. */
+static inline void comm_publish(ncclComm_t *handle, struct ncclComm *comm)
+{
+    __atomic_store_n(handle, comm, __ATOMIC_RELEASE);
+}
+
 /* A job's `run`. The team's rank and size, and the communicator's device, are set by then. */
 ncclResult_t init_run(struct job *job);
 

@@ -114,6 +114,17 @@ BODY(a_member_that_dies_ends_a_grow)
     CHECK(grown == NULL);
 }
 
+BODY(revoke_ends_a_background_grow)
+{
+    ncclComm_t grown;
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;
+    CHECK(ncclCommInitRankConfig(&rank->comm, 1, job_id(rank->job), 0, &config) == ncclInProgress);
+    CHECK(ncclCommGrow(rank->comm, 2, NULL, -1, &grown, NULL) == ncclInProgress);
+    CHECK(ncclCommRevoke(rank->comm, 0) == ncclInProgress);
+    CHECK(settle(rank, rank->comm) == ncclSuccess && grown == NULL);
+}
+
 const struct test_case children[] = {CASE(split_by_color_and_key, .nranks = 5),
                                      CASE(split_by_color_and_key, .nranks = 5, .layout = AS_THREADS, .hosts = "2"),
                                      CASE(non_blocking_split_is_inherited, .nranks = 2, .unjoined = true),
@@ -122,5 +133,6 @@ const struct test_case children[] = {CASE(split_by_color_and_key, .nranks = 5),
                                      CASE(split_after_revoke, .nranks = 3, .host_streams = true),
                                      CASE(grow_twice_from_one_parent, .nranks = 4),
                                      CASE(grow_twice_from_one_parent, .nranks = 4, .hosts = "1"),
+                                     CASE(revoke_ends_a_background_grow, .nranks = 1, .unjoined = true),
                                      CASE(a_member_that_dies_ends_a_grow, .nranks = 2),
                                      {0}};
