@@ -124,14 +124,14 @@ static void tick(struct team_watch *watch)
         watch->stall = (struct stall){.began = pending ? now : 0};
         journal->stalled_ns = 0;
         journal->stalled_at = position;
-        return;
+    } else {
+        journal->stalled_ns += elapsed;
     }
-
-    journal->stalled_ns += elapsed;
     if (!pending)
         return;
     unsigned departures = watch->departures;
-    if (departures != watch->stall.departures)
+    bool in_graph = journal->completed == journal->issued;
+    if (departures != watch->stall.departures || (departures > 0 && in_graph))
         judge(watch, UINT64_MAX, false);
     watch->stall.departures = departures;
     if (!team->failure)

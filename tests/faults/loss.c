@@ -231,11 +231,7 @@ enum { DESTROY_IDLE, ABORT_IDLE, ABORT_STUCK };
 
 static void close_before_graph(struct rank *rank)
 {
-    void *graph;
-    char *memory = memory_of(rank);
-    MUST(rank, runtime_capture_begin(&rank->gpu, rank->stream, CAPTURE_THREAD_LOCAL));
-    MUST(rank, ncclAllReduce(memory, memory, SMALL, ncclFloat, ncclSum, rank->comm, rank->stream));
-    MUST(rank, runtime_capture_end(&rank->gpu, rank->stream, &graph));
+    void *graph = capture_all_reduce(rank);
     MUST(rank, outcome(rank, runtime_graph_launch(&rank->gpu, graph, rank->stream)));
     job_barrier(rank, 1);
     if (variant_of(rank) == ABORT_STUCK && rank->rank == 0)
@@ -250,6 +246,36 @@ static void close_before_graph(struct rank *rank)
     runtime_graph_destroy(&rank->gpu, graph);
 }
 
+static void leave_before_replay(struct rank *rank)
+{
+    void *graph = capture_all_reduce(rank);
+    job_barrier(rank, 1);
+    fault_begins(rank->job);
+    if (rank->rank == VICTIM)
+        leave(rank);
+    else
+        EXPECT_FAILURE(rank, outcome(rank, runtime_graph_launch(&rank->gpu, graph, rank->stream)), ncclRemoteError,
+                       named(rank->job, VICTIM), "left");
+    runtime_graph_destroy(&rank->gpu, graph);
+}
+
+/* The receive from the leaver is the first of more calls than the journal holds. */
+static void leave_large_group(struct rank *rank)
+{
+    if (rank->rank == VICTIM)
+        leave(rank);
+    if (rank->rank != 0)
+        return;
+    char *memory = memory_of(rank);
+    MUST(rank, ncclGroupStart());
+    MUST(rank, ncclRecv(memory + LARGE, SMALL, ncclFloat, VICTIM, rank->comm, rank->stream));
+    for (int i = 0; i < 600; i++) {
+        MUST(rank, ncclSend(memory, 1, ncclChar, 0, rank->comm, rank->stream));
+        MUST(rank, ncclRecv(memory + 1 + i, 1, ncclChar, 0, rank->comm, rank->stream));
+    }
+    EXPECT_FAILURE(rank, outcome(rank, ncclGroupEnd()), ncclRemoteError, named(rank->job, VICTIM), "left");
+}
+
 const struct scenario loss_scenarios[] = {
     {"kill_small", 3, ANYWHERE, outlive, SMALL, .supervise = kill_victim},
     {"kill_large", 4, ANYWHERE, outlive, LARGE, .supervise = kill_victim},
@@ -261,6 +287,8 @@ const struct scenario loss_scenarios[] = {
     {"leave_too_soon", 3, ANYWHERE, leave_too_soon, BY_DESTROY},
     {"leave_too_soon_by_exit", 3, ANYWHERE, leave_too_soon, BY_EXIT},
     {"leave_before_sending", 3, ANYWHERE, leave_before_sending, BY_DESTROY},
+    {"leave_before_replay", 3, ON_GPU, leave_before_replay, BY_DESTROY},
+    {"leave_large_group", 3, ON_HOST | ON_GPU, leave_large_group, BY_DESTROY},
     {"leave_when_done", 3, ANYWHERE, leave_when_done, BY_DESTROY},
     {"leave_when_done_by_exit", 3, ANYWHERE, leave_when_done, BY_EXIT},
     {"abort_small", 3, ANYWHERE, abort_from_thread, SMALL},

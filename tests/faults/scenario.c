@@ -75,6 +75,16 @@ ncclResult_t all_reduce(const struct rank *rank, size_t count)
     return outcome(rank, ncclAllReduce(memory, memory, count, ncclFloat, ncclSum, rank->comm, rank->stream));
 }
 
+void *capture_all_reduce(const struct rank *rank)
+{
+    void *graph;
+    char *memory = memory_of(rank);
+    MUST(rank, runtime_capture_begin(&rank->gpu, rank->stream, CAPTURE_THREAD_LOCAL));
+    MUST(rank, ncclAllReduce(memory, memory, 16, ncclFloat, ncclSum, rank->comm, rank->stream));
+    MUST(rank, runtime_capture_end(&rank->gpu, rank->stream, &graph));
+    return graph;
+}
+
 void expect_working(const struct rank *rank, ncclComm_t comm)
 {
     enum { COUNT = 1000 };

@@ -63,6 +63,8 @@ enum { MEMORY_BYTES = 8 << 20 };
 ncclResult_t outcome(const struct rank *rank, ncclResult_t issued);
 /* Sums `count` floats in place, and waits. */
 ncclResult_t all_reduce(const struct rank *rank, size_t count);
+/* A graph of a small one. */
+void *capture_all_reduce(const struct rank *rank);
 /* Requires a sum over `comm` to give the right answer. */
 void expect_working(const struct rank *rank, ncclComm_t comm);
 

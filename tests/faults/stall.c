@@ -202,11 +202,7 @@ static void warned_of_stream(const char *output)
 
 static void late_to_replay(struct rank *rank)
 {
-    void *graph;
-    char *memory = memory_of(rank);
-    MUST(rank, runtime_capture_begin(&rank->gpu, rank->stream, CAPTURE_THREAD_LOCAL));
-    MUST(rank, ncclAllReduce(memory, memory, SMALL, ncclFloat, ncclSum, rank->comm, rank->stream));
-    MUST(rank, runtime_capture_end(&rank->gpu, rank->stream, &graph));
+    void *graph = capture_all_reduce(rank);
     job_barrier(rank, 1);
     if (rank->rank == 0)
         EXPECT_FAILURE(rank, outcome(rank, runtime_graph_launch(&rank->gpu, graph, rank->stream)), ncclTimeout, "graph",

@@ -1,168 +1,11 @@
+/* Follows who waits for whom, to a rank that has left, a rank that is late, or a cycle. */
 #include "comm/verdict.h"
-#include <inttypes.h>
-#include <stdarg.h>
-#include <stdio.h>
+#include "comm/wording.h"
 #include <stdlib.h>
-#include <string.h>
 
 /* Longer than the pauses of a rank that is only slow to be scheduled, or to connect. */
 #define DEADLOCK_AFTER (2 * SECOND)
 enum { RANKS_LISTED = 6 };
-
-/* Words. */
-
-__attribute__((format(printf, 2, 3))) static void say(char text[ERROR_TEXT_BYTES], const char *format, ...)
-{
-    size_t length = strlen(text);
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(text + length, ERROR_TEXT_BYTES - length, format, arguments);
-    va_end(arguments);
-}
-
-static void say_communicator(char text[ERROR_TEXT_BYTES], const struct team *team)
-{
-    if (team->name[0])
-        say(text, "communicator \"%s\"", team->name);
-    else
-        say(text, "communicator %016" PRIx64, team->job);
-}
-
-static void say_rank(char text[ERROR_TEXT_BYTES], const struct team *team, int rank)
-{
-    say(text, "\n  %s: ", team_describe(team, rank, (char[RANK_TEXT_BYTES]){0}));
-}
-
-static void say_call(char text[ERROR_TEXT_BYTES], const char *before, const struct journal_entry *entry)
-{
-    say(text, "%s%s", before, entry_describe_numbered(entry, (char[ENTRY_TEXT_BYTES]){0}));
-}
-
-static void say_last_call(char text[ERROR_TEXT_BYTES], const struct snapshot *snapshot)
-{
-    const struct journal_entry *last = snapshot_entry(snapshot, snapshot->issued);
-    const struct journal_entry *pending = snapshot_entry(snapshot, snapshot->completed + 1);
-    if (pending)
-        say_call(text, "has not finished ", pending);
-    else if (last)
-        say_call(text, "its last call was ", last);
-    else
-        say(text, "has made no call");
-}
-
-/* Mismatches. */
-
-struct witness {
-    int rank;
-    const struct journal_entry *call;
-};
-
-static const struct journal_entry *find_call(const struct snapshot *snapshot, enum call_kind transfer, int peer,
-                                             uint64_t sequence)
-{
-    for (uint32_t i = 0; snapshot && i < snapshot->nentries; i++) {
-        const struct journal_entry *entry = &snapshot->entries[i];
-        bool same_series = kind_is_transfer(transfer) ? entry->kind == transfer && entry->peer == peer
-                                                      : !kind_is_transfer(entry->kind);
-        if (same_series && entry->sequence == sequence)
-            return entry;
-    }
-    return NULL;
-}
-
-static size_t entry_bytes(const struct journal_entry *entry)
-{
-    return entry->count * element_bytes(entry->type);
-}
-
-static bool calls_agree(const struct journal_entry *a, const struct journal_entry *b)
-{
-    return a->kind == b->kind && a->peer == b->peer && entry_bytes(a) == entry_bytes(b) &&
-           (!kind_reduces(a->kind) || (a->type == b->type && a->op == b->op));
-}
-
-/* Stamps differ from the first difference on, so the earliest pair that differs is the cause. */
-static bool find_differing_collectives(const struct survey *survey, struct witness pair[2])
-{
-    enum { SLOTS = 4 * JOURNAL_ENTRIES };
-    struct witness *seen = calloc(SLOTS, sizeof *seen);
-    pair[0].call = NULL;
-    for (int rank = 0; seen && rank < survey->team->nranks; rank++) {
-        for (uint32_t i = 0; survey->of[rank] && i < survey->of[rank]->nentries; i++) {
-            struct witness this = {rank, &survey->of[rank]->entries[i]};
-            struct witness *first = &seen[this.call->sequence % SLOTS];
-            if (kind_is_transfer(this.call->kind))
-                continue;
-            if (!first->call || first->call->sequence != this.call->sequence) {
-                *first = this;
-            } else if (first->call->stamp != this.call->stamp &&
-                       (!pair[0].call || this.call->sequence < pair[0].call->sequence)) {
-                pair[0] = this;
-                pair[1] = *first;
-            }
-        }
-    }
-    free(seen);
-    return pair[0].call != NULL;
-}
-
-static void say_witness(char text[ERROR_TEXT_BYTES], const struct survey *survey, struct witness witness)
-{
-    say_rank(text, survey->team, witness.rank);
-    say(text, "%s", entry_describe(witness.call, (char[ENTRY_TEXT_BYTES]){0}));
-    if (kind_is_transfer(witness.call->kind)) {
-        say(text, " (%zu bytes)", entry_bytes(witness.call));
-        return;
-    }
-    int alike = 0;
-    for (int rank = 0; rank < survey->team->nranks; rank++) {
-        const struct journal_entry *call = find_call(survey->of[rank], witness.call->kind, 0, witness.call->sequence);
-        alike += rank != witness.rank && call && call->stamp == witness.call->stamp;
-    }
-    if (alike > 0)
-        say(text, " (like %d other%s)", alike, alike > 1 ? "s" : "");
-}
-
-static bool find_differing_transfers(const struct survey *survey, struct witness pair[2])
-{
-    int rank = survey->team->rank;
-    const struct snapshot *own = survey->of[rank];
-    for (const struct journal_entry *call = own->entries; call < own->entries + own->nentries; call++) {
-        if (!kind_is_transfer(call->kind))
-            continue;
-        bool sending = call->kind == CALL_SEND;
-        const struct journal_entry *other =
-            find_call(survey->of[call->peer], sending ? CALL_RECV : CALL_SEND, rank, call->sequence);
-        if (other && other->stamp != call->stamp) {
-            pair[!sending] = (struct witness){rank, call};
-            pair[sending] = (struct witness){call->peer, other};
-            return true;
-        }
-    }
-    return false;
-}
-
-bool verdict_mismatch(const struct survey *survey, char text[ERROR_TEXT_BYTES])
-{
-    struct witness pair[2];
-    if (!find_differing_collectives(survey, pair) && !find_differing_transfers(survey, pair))
-        return false;
-    bool transfer = kind_is_transfer(pair[0].call->kind);
-    text[0] = 0;
-    say(text, "ranks disagree on %s %" PRIu64 " of ",
-        transfer                                  ? "transfer"
-        : calls_agree(pair[0].call, pair[1].call) ? "some operation before"
-                                                  : "operation",
-        pair[0].call->sequence);
-    say_communicator(text, survey->team);
-    say_witness(text, survey, pair[0]);
-    say_witness(text, survey, pair[1]);
-    say(text, transfer ? "\n  A receive must be as large as its send, and no larger."
-                       : "\n  Every rank must make the same collective calls in the same order.");
-    return true;
-}
-
-/* Waits. */
 
 /* The ranks [first, end) that take part in a call. */
 struct partners {
@@ -181,6 +24,58 @@ static bool has_left(const struct snapshot *snapshot)
     return snapshot && snapshot->standing == STANDING_LEFT;
 }
 
+/* The journal's counts tell even of calls that it no longer holds. */
+static bool owes_a_call(const struct survey *survey, int peer)
+{
+    const struct journal *journal = survey->team->journal;
+    const struct journal_entry latest[] = {{.kind = CALL_BARRIER, .sequence = journal->collectives},
+                                           {.kind = CALL_SEND, .sequence = journal->tallies[peer].sent},
+                                           {.kind = CALL_RECV, .sequence = journal->tallies[peer].received}};
+    bool owes = false;
+    for (size_t i = 0; i < COUNT_OF(latest); i++)
+        owes |= latest[i].sequence > 0 && !snapshot_has_reached(survey->of[peer], survey->team->rank, &latest[i]);
+    return owes;
+}
+
+static bool all_wait_or_have_left(const struct survey *survey)
+{
+    for (int rank = 0; rank < survey->team->nranks; rank++) {
+        const struct snapshot *snapshot = survey->of[rank];
+        if (!snapshot || snapshot->stalled_ns == 0 ||
+            !(has_left(snapshot) || (snapshot->waiting && !snapshot->stopped)))
+            return false;
+    }
+    return true;
+}
+
+/* For when the pending call is not on record: the journal has overflowed, or it is a graph's. */
+static bool needs_off_record(const struct survey *survey, int peer)
+{
+    const struct team *team = survey->team;
+    const struct snapshot *own = survey->of[team->rank];
+    if (own->completed < own->issued)
+        return own->group_end == own->completed && owes_a_call(survey, peer);
+    /* Between hosts, what it waits for may still be on its way. */
+    return own->waiting && team->nhosts == 1 && own->stalled_ns > 0 &&
+           survey->of[peer]->stalled_ns > own->stalled_ns / 2 &&
+           (team->journal->waiting_for == peer || all_wait_or_have_left(survey));
+}
+
+static void say_deserted(char text[ERROR_TEXT_BYTES], const struct survey *survey, int peer,
+                         const struct journal_entry *call)
+{
+    text[0] = 0;
+    say(text, "a rank left ");
+    say_communicator(text, survey->team);
+    if (call)
+        say_call(text, " before ", call);
+    else
+        say(text, " while another still needed it");
+    say_rank(text, survey->team, peer);
+    say_last_call(text, survey->of[peer]);
+    say(text, "\n  A rank must make all its calls before it destroys the communicator or exits.");
+}
+
 bool verdict_deserted(const struct survey *survey, char text[ERROR_TEXT_BYTES])
 {
     const struct team *team = survey->team;
@@ -189,15 +84,15 @@ bool verdict_deserted(const struct survey *survey, char text[ERROR_TEXT_BYTES])
         const struct journal_entry *call = snapshot_entry(own, index);
         struct partners partners = partners_of(survey, call);
         for (int peer = partners.first; peer < partners.end; peer++) {
-            if (!has_left(survey->of[peer]) || snapshot_has_reached(survey->of[peer], team->rank, call))
-                continue;
-            text[0] = 0;
-            say(text, "a rank left ");
-            say_communicator(text, team);
-            say_call(text, " before ", call);
-            say_rank(text, team, peer);
-            say_last_call(text, survey->of[peer]);
-            say(text, "\n  A rank must make all its calls before it destroys the communicator or exits.");
+            if (has_left(survey->of[peer]) && !snapshot_has_reached(survey->of[peer], team->rank, call)) {
+                say_deserted(text, survey, peer, call);
+                return true;
+            }
+        }
+    }
+    for (int peer = 0; peer < team->nranks; peer++) {
+        if (peer != team->rank && has_left(survey->of[peer]) && needs_off_record(survey, peer)) {
+            say_deserted(text, survey, peer, NULL);
             return true;
         }
     }
