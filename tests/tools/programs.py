@@ -1,14 +1,16 @@
 """Runs the built tools. BUILD names the build folder."""
 
 import os
+import shutil
 import socket
 import subprocess
+import sys
 from pathlib import Path
 
 BUILD = Path(os.environ["BUILD"]).resolve()
 SANITIZED = bool(os.environ.get("SANITIZE"))
 TUTTI = BUILD / "bin/tutti"
-ENVIRONMENT = {
+ENVIRONMENT: dict[str, str] = {
     **{name: value for name, value in os.environ.items() if name in ("PATH", "HOME") or name.endswith("SAN_OPTIONS")},
     "TUTTI_DEVICE": "host",
     "NCCL_SOCKET_IFNAME": "lo",
@@ -67,3 +69,28 @@ def passed(result: Result, ranks: int) -> Result:
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return int(probe.getsockname()[1])
+
+
+def require(*names: str) -> list[str]:
+    """Finds programs, or skips the whole test file."""
+    paths = [shutil.which(name) for name in names]
+    if None in paths:
+        print(f"skipped: needs {', '.join(names)}")
+        sys.exit(77)
+    return [path for path in paths if path]
+
+
+def isolate() -> None:
+    """Runs this test file again in namespaces of its own. They have only loopback, and all in them ends with it."""
+    if os.getpid() != 1:
+        command = ["unshare", "--net", "--uts", "--mount-proc", "--pid", "--kill-child"]
+        if subprocess.run([*command, "true"], check=False).returncode:
+            print("skipped: needs the right to make namespaces")
+            sys.exit(77)
+        os.execvp("unshare", [*command, sys.executable, "-B", *sys.argv])
+    socket.sethostname("localhost")
+    shell("mount -t tmpfs none /run; mount -t sysfs none /sys; ip link set lo up")
+
+
+def shell(script: str) -> None:
+    subprocess.run(["sh", "-ec", script], check=True)

@@ -42,7 +42,9 @@ class Launchers(unittest.TestCase):
             self.assertEqual([(result.returncode, result.stdout) for result in results[1:]], [(0, "")] * 2)
 
     def test_missing_rank_is_named(self) -> None:
-        result = run(*COMMAND, RANK=0, WORLD_SIZE=2, MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port(), TUTTI_TIMEOUT=0.2)
+        result = run(
+            *COMMAND, RANK=0, WORLD_SIZE=2, MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port(), TUTTI_TIMEOUT=0.2
+        )
         self.assertIn("rank 1 did not join", result.stderr)
 
     def test_batch_script_is_one_process(self) -> None:

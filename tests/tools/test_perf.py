@@ -45,7 +45,9 @@ class Perf(unittest.TestCase):
         for name, factor in BUS_FACTORS.items():
             with self.subTest(name):
                 path = self.folder / f"{name}.json"
-                passed(run_ranks(2, perf(name), "-g", 2, "-b", 8, "-e", "2M", "-f", 64, "-r", "all", *QUICK, "-J", path), 4)
+                passed(
+                    run_ranks(2, perf(name), "-g", 2, "-b", 8, "-e", "2M", "-f", 64, "-r", "all", *QUICK, "-J", path), 4
+                )
                 last = json.loads(path.read_text())["results"][-1]
                 half = last["out_of_place"]
                 self.assertAlmostEqual(last["size"], 2**21, delta=48)

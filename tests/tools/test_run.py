@@ -38,7 +38,7 @@ class Run(unittest.TestCase):
                 self.assertIn(str(root / "lib"), run(root / "bin/tutti", "run", "-n", 1, *look).stdout)
 
     def test_first_failure_is_reported_and_the_rest_end(self) -> None:
-        result = run_ranks(3, "sh", "-c", '[ $RANK = 1 ] && exit 7; sleep 600 & echo $!; wait')
+        result = run_ranks(3, "sh", "-c", "[ $RANK = 1 ] && exit 7; sleep 600 & echo $!; wait")
         self.assertEqual(result.returncode, 7)
         self.assertRegex(result.stderr, r"^tutti: rank 1 \(pid \d+\) failed first: exit status 7\n$")
         self.assertFalse(any(is_running(int(pid)) for pid in result.stdout.split()))
@@ -54,7 +54,15 @@ class Run(unittest.TestCase):
 
     def test_signals_are_passed_on(self) -> None:
         for number in (signal.SIGTERM, signal.SIGUSR1):
-            launcher = start(TUTTI, "run", "-n", 2, "sh", "-c", f"trap 'echo got; exit' {number:d}; echo; while :; do sleep 0.05; done")
+            launcher = start(
+                TUTTI,
+                "run",
+                "-n",
+                2,
+                "sh",
+                "-c",
+                f"trap 'echo got; exit' {number:d}; echo; while :; do sleep 0.05; done",
+            )
             assert launcher.stdout
             launcher.stdout.read(2)
             launcher.send_signal(number)

@@ -85,7 +85,7 @@ const char *device_view(const struct device *device, const char *memory, size_t 
     return device->staging;
 }
 
-ncclResult_t device_wait(const struct device *device, ncclComm_t comm, uint64_t deadline)
+ncclResult_t device_wait(const struct device *device, ncclComm_t comm)
 {
     for (bool busy = device_is_gpu(device); busy;) {
         ncclResult_t state = runtime_stream_query(&device->gpu, device->stream);
@@ -96,8 +96,6 @@ ncclResult_t device_wait(const struct device *device, ncclComm_t comm, uint64_t 
         if (library.ncclCommGetAsyncError)
             TRY(library.ncclCommGetAsyncError(comm, &state));
         TRY(state);
-        if (busy && deadline && now_ns() > deadline)
-            return ncclTimeout;
         if (busy)
             sched_yield();
     }

@@ -32,7 +32,7 @@ void device_free(const struct device *device, enum memory_kind kind, void *memor
 void device_copy(const struct device *device, void *to, const void *from, size_t bytes);
 /* Up to DEVICE_VIEW_BYTES of its memory, as the host can read them until the next call. */
 const char *device_view(const struct device *device, const char *memory, size_t bytes);
-/* Waits for the stream. Ends early with the communicator's error, or with ncclTimeout at a deadline other than 0. */
-ncclResult_t device_wait(const struct device *device, ncclComm_t comm, uint64_t deadline);
+/* Waits for the stream. Ends early with the communicator's error. */
+ncclResult_t device_wait(const struct device *device, ncclComm_t comm);
 /* Falls as memory is taken: on a GPU by anyone, on the host by this process. */
 int64_t device_memory_left(const struct device *device);

@@ -12,27 +12,30 @@ static const char peer[] = "torchrun's store";
 static int store;
 static char prefix[64];
 
-static void send_field(const void *data, uint64_t bytes)
+static char *put_field(char *end, const void *data, uint64_t bytes)
 {
-    wire_send(store, &bytes, sizeof bytes, peer);
-    wire_send(store, data, bytes, peer);
+    return mempcpy(mempcpy(end, &bytes, sizeof bytes), data, bytes);
 }
 
-static void request(uint8_t kind, const char *name, unsigned number, int rank)
+/* In one write, as PyTorch's own client does: its server drops connections whose requests come in small pieces. */
+static void request(enum request kind, const char *name, unsigned number, int rank, const struct note *note)
 {
-    char key[128];
-    int length = snprintf(key, sizeof key, "%s/%s/%u/%d", prefix, name, number, rank);
-    wire_send(store, &kind, 1, peer);
+    static const uint64_t one = 1;
+    char key[128], message[2 * sizeof key + sizeof *note] = {kind}, *end = message + 1;
     if (kind == WAIT)
-        wire_send(store, &(uint64_t){1}, sizeof(uint64_t), peer); /* how many keys */
-    send_field(key, length);
+        end = mempcpy(end, &one, sizeof one); /* how many keys */
+    end = put_field(end, key, snprintf(key, sizeof key, "%s/%s/%u/%d", prefix, name, number, rank));
+    if (kind == ADD)
+        end = mempcpy(end, &one, sizeof one);
+    if (kind == SET)
+        end = put_field(end, note, sizeof *note);
+    wire_send(store, message, end - message, peer);
 }
 
 static int64_t increment(const char *name, unsigned number, int rank)
 {
-    int64_t value = 1;
-    request(ADD, name, number, rank);
-    wire_send(store, &value, sizeof value, peer);
+    int64_t value;
+    request(ADD, name, number, rank, NULL);
     wire_receive(store, &value, sizeof value, peer);
     return value;
 }
@@ -46,8 +49,9 @@ static bool join(struct job *job)
         !job_from_variables(job, "torchrun", "RANK", "WORLD_SIZE"))
         return false;
     store = wire_connect(host, port, peer);
-    wire_send(store, &(uint8_t){VALIDATE}, 1, peer);
-    wire_send(store, &(uint32_t){STORE_MAGIC}, sizeof(uint32_t), peer);
+    char greeting[1 + sizeof(uint32_t)] = {VALIDATE};
+    memcpy(greeting + 1, &(uint32_t){STORE_MAGIC}, sizeof(uint32_t));
+    wire_send(store, greeting, sizeof greeting, peer);
     /* The store outlives a restart, and a program of a script that runs several. */
     int length = snprintf(prefix, sizeof prefix, "/tutti/%.10s", restarts ? restarts : "0");
     snprintf(prefix + length, sizeof prefix - length, "/%d", (int)increment("programs", 0, job->rank));
@@ -58,12 +62,11 @@ static bool join(struct job *job)
 
 static void post(const struct job *job, unsigned round, const struct note *note)
 {
-    request(SET, "note", round % 2, job->rank);
-    send_field(note, sizeof *note);
+    request(SET, "note", round % 2, job->rank, note);
     if (increment("arrived", 0, 0) % job->size == 0)
         increment("complete", round, 0);
     uint8_t answer;
-    request(WAIT, "complete", round, 0);
+    request(WAIT, "complete", round, 0, NULL);
     wire_receive(store, &answer, 1, peer);
 }
 
@@ -71,7 +74,7 @@ static void fetch(const struct job *job, unsigned round, int rank, struct note *
 {
     (void)job;
     uint64_t bytes;
-    request(GET, "note", round % 2, rank);
+    request(GET, "note", round % 2, rank, NULL);
     wire_receive(store, &bytes, sizeof bytes, peer);
     if (bytes != sizeof *note)
         die("%s speaks another protocol than that of PyTorch 2.2 and later", peer);

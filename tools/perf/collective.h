@@ -14,7 +14,8 @@ struct rank {
     struct pattern pattern;
     void **events;
     void *graph;
-    struct kernels *kernels;
+    struct gpu_kernel flush; /* for -F */
+    int flush_blocks;
 };
 
 enum { SEND, RECV };

@@ -15,7 +15,7 @@ static void wait_for_streams(const struct worker *worker)
 {
     FOR_EACH_RANK(rank, worker) {
         device_use(&rank->device);
-        ncclResult_t state = device_wait(&rank->device, rank->comm, 0);
+        ncclResult_t state = device_wait(&rank->device, rank->comm);
         if (state != ncclSuccess)
             library_failed("a call on the stream", state);
     }
@@ -164,6 +164,14 @@ static void read_marks(const struct worker *worker, double *seconds)
         seconds[i] /= (double)options.aggregated;
 }
 
+static void flush_instruction_caches(const struct worker *worker)
+{
+    FOR_EACH_RANK(rank, worker) {
+        device_use(&rank->device);
+        must(runtime_launch(&rank->device.gpu, &rank->flush, rank->flush_blocks, 64, &(int){0}, rank->device.stream));
+    }
+}
+
 /* Returns the nanoseconds that do not count. */
 static uint64_t enqueue_iterations(const struct worker *worker, const struct test *test, double *marks)
 {
@@ -171,6 +179,8 @@ static uint64_t enqueue_iterations(const struct worker *worker, const struct tes
     uint64_t excluded = 0;
     size_t shift = 0;
     for (long i = 0; i < options.iterations; i++) {
+        if (options.cache_flush && i % options.cache_flush == 0)
+            flush_instruction_caches(worker);
         if (marks)
             mark(worker, marks, 2 * i);
         group_start(grouped);

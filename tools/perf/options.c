@@ -78,7 +78,7 @@ static const struct flag flags[] = {
      .text = &options.cu_mask_text},
     {'O', "out_of_place", NULL, "only in place (0), or only out of place (1)", SWITCH(only_out_of_place)},
     {'q', "delay_inout_place", "10", "microseconds between the two", RANGE(delay, 0, MANY)},
-    {'F', "cache_flush", "0", "AMD: flush the instruction cache at every Nth call", RANGE(cache_flush, 0, MANY)},
+    {'F', "cache_flush", "0", "AMD: flush the instruction cache at every Nth iteration", RANGE(cache_flush, 0, MANY)},
     {'E', "rotating_tensor", "0", "1: alternate between buffers 192 MiB apart", SWITCH(rotate)},
 };
 

@@ -1,9 +1,12 @@
 #include "ranks.h"
 #include "check.h"
 #include "common/library.h"
+#include "kernels/images.h"
 #include "measure.h"
 #include "options.h"
 #include <stdlib.h>
+
+extern const struct kernel_image perf_kernels[];
 
 static const enum memory_kind memory_kinds[] = {
     [MEMORY_TYPE_COARSE] = MEMORY_DEVICE,
@@ -34,6 +37,12 @@ void ranks_open_device(struct rank *rank, int gpu_index)
         must(runtime_stream_create_masked(&device->gpu, options.cu_mask, COUNT_OF(options.cu_mask), &device->stream));
     else if (!options.null_stream)
         must(runtime_stream_create(&device->gpu, &device->stream));
+    if (options.cache_flush && device->gpu.kind == DEVICE_HIP) {
+        struct gpu_properties properties;
+        must(runtime_properties(&device->gpu, &properties));
+        must(runtime_kernel_in(&device->gpu, perf_kernels, "flush", "flush_instruction_cache", &rank->flush));
+        rank->flush_blocks = 60 * properties.processors; /* so many that each processor gets one */
+    }
     if (options.per_iteration)
         rank->events = allocate(2 * options.iterations, sizeof *rank->events);
     for (long i = 0; rank->events && i < 2 * options.iterations; i++)
@@ -84,7 +93,7 @@ void ranks_allocate(const struct worker *owner)
         rank->scratch = device_alloc(&rank->device, MEMORY_DEVICE, rank->nranks);
         char *zeros = allocate(rank->nranks, 1);
         device_copy(&rank->device, rank->scratch, zeros, rank->nranks);
-        must(device_wait(&rank->device, rank->comm, 0));
+        must(device_wait(&rank->device, rank->comm));
         free(zeros);
     }
     for (int side = SEND; options.registration && side <= RECV; side++)

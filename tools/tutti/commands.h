@@ -5,3 +5,4 @@ int run_command(int argc, char **argv);
 int env_command(int argc, char **argv);
 int plan_command(int argc, char **argv);
 int status_command(int argc, char **argv);
+int doctor_command(int argc, char **argv);

@@ -10,6 +10,7 @@ static const struct {
 } commands[] = {
     {"run", run_command, "start the ranks of a job on this machine"},
     {"status", status_command, "show what each rank on this machine is doing, and who waits for whom"},
+    {"doctor", doctor_command, "check this machine, and the links of a job"},
     {"plan", plan_command, "show the schedule of a collective, and its predicted time"},
     {"env", env_command, "show and check the settings"},
 };
