@@ -4,6 +4,7 @@
 #include "api/operators.h"
 #include "base/log.h"
 #include "comm/diagnose.h"
+#include "gpu/window.h"
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -94,6 +95,7 @@ ncclResult_t comm_drain(struct ncclComm *comm)
 {
     if (comm->host)
         host_drain(comm->host);
+    gpu_signals_drain(comm->team, comm->signals);
     return comm->gpu ? gpu_drain(comm->gpu) : ncclSuccess;
 }
 
@@ -106,6 +108,8 @@ void comm_free(struct ncclComm *comm)
         host_close(comm->host);
     if (comm->gpu)
         gpu_close(comm->gpu);
+    gpu_signals_close(comm->signals);
+    windows_close(comm->team);
     watch_stop(comm->team);
     team_destroy(comm->team);
     operators_forget(comm);

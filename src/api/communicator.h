@@ -34,6 +34,7 @@ struct ncclComm {
     struct team *team;
     struct host_rank *host; /* one of these two, once it is built */
     struct gpu_rank *gpu;
+    struct gpu_signals *signals; /* from its first one-sided call on a GPU */
     struct gpu_device device;
     struct config config;
     _Atomic bool joined; /* all ranks have met, so the team would notice the loss of one */

@@ -21,6 +21,7 @@ struct group {
     struct ncclComm *enlisted; /* each is held as its issuer */
     struct ncclComm *closed;
     struct job *first_job, *last_job;
+    struct group_step *first_step, *last_step;
 };
 
 static _Thread_local struct group this_group;
@@ -44,6 +45,8 @@ static void release_communicators(struct group *group)
 static void reset(struct group *group, ncclResult_t reason)
 {
     jobs_drop(group->first_job, reason);
+    for (struct group_step *step; (step = group->first_step); free(step))
+        group->first_step = step->next;
     release_communicators(group);
     group->first_job = NULL;
     group->host.count = group->gpu.count = 0;
@@ -177,6 +180,19 @@ static ncclResult_t record_launch_event(const struct ncclComm *comm)
     return result;
 }
 
+/* Peers count on a step as they do on a call, so its error fails the team, and the other steps still run. */
+static ncclResult_t run_steps(const struct group *group, bool last)
+{
+    ncclResult_t first = ncclSuccess;
+    for (const struct group_step *step = group->first_step; step; step = step->next) {
+        ncclResult_t result = step->last == last ? step->run(step) : ncclSuccess;
+        if (result != ncclSuccess)
+            team_fail(step->comm->team, result, "%s", error_text());
+        first = first ?: result;
+    }
+    return first;
+}
+
 static ncclResult_t run(struct group *group)
 {
     TRY(group->refusal);
@@ -187,10 +203,11 @@ static ncclResult_t run(struct group *group)
         if (comm->launch_event)
             TRY(record_launch_event(comm));
     }
+    ncclResult_t stepped = run_steps(group, false);
     /* GPU calls only enqueue, so they go first: a host call may be waiting for one of them. */
     ncclResult_t on_gpus = submit(&group->gpu);
-    TRY(submit(&group->host));
-    TRY(on_gpus);
+    ncclResult_t on_host = submit(&group->host);
+    TRY(run_steps(group, true) ?: on_host ?: on_gpus ?: stepped);
     struct job *jobs = group->first_job;
     group->first_job = NULL;
     return jobs ? jobs_run(jobs) : ncclSuccess;
@@ -230,6 +247,19 @@ ncclResult_t group_enlist(struct ncclComm *comm, const char *function)
 ncclResult_t group_add(struct ncclComm *comm, const struct call *call)
 {
     return add(&this_group, comm, call);
+}
+
+ncclResult_t group_add_step(const struct group_step *step, size_t bytes)
+{
+    struct group *group = &this_group;
+    struct group_step *copy = malloc(bytes);
+    if (!copy)
+        return fail(ncclSystemError, "Out of host memory for a group");
+    memcpy(copy, step, bytes);
+    *(group->first_step ? &group->last_step->next : &group->first_step) = copy;
+    group->last_step = copy;
+    pthread_setspecific(cleanup_key, group);
+    return ncclSuccess;
 }
 
 ncclResult_t group_leave(ncclResult_t result)

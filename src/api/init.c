@@ -2,7 +2,8 @@
 #include "api/group.h"
 #include "base/log.h"
 #include "comm/diagnose.h"
-#include "gpu/runtime.h"
+#include "gpu/window.h"
+#include "host/window.h"
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -39,6 +40,10 @@ static ncclResult_t build(struct ncclComm *comm, const struct init_job *init)
     bool has_hip = any_member_on(team, DEVICE_HIP);
     if (has_hip)
         TRY(compare_fp8(comm));
+    struct window_mapper *mapper = host_window_mapper();
+    if (team->device != DEVICE_HOST)
+        TRY(gpu_window_mapper(&comm->device, &team->settings, &comm->gpu, &mapper));
+    TRY(windows_open(team, mapper));
     if (team->device == DEVICE_HOST)
         return host_open(team, has_hip || any_member_on(team, DEVICE_CUDA), &comm->host);
     return gpu_open(team, &comm->device, comm->config.max_blocks, &comm->gpu);

@@ -1,45 +1,117 @@
-/* Windows and one-sided calls, as on a machine with no support for them. */
-#include "api/communicator.h"
+/* Windows, and the addresses within them. */
+#include "comm/window.h"
+#include "api/group.h"
+#include "api/job.h"
 
-#define UNSUPPORTED fail(ncclInvalidUsage, "%s: this communicator does not support windows", __func__)
+struct register_job {
+    struct job job;
+    void *buffer;
+    size_t bytes;
+    int flags;
+    ncclWindow_t *handle;
+};
 
-ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void *buffer, size_t bytes, ncclWindow_t *window, int flags)
+static ncclResult_t run_register(struct job *job)
 {
-    (void)buffer, (void)bytes, (void)flags;
-    HOLD(comm);
-    REQUIRE(window);
-    *window = NULL;
+    const struct register_job *given = (struct register_job *)job;
+    const struct window *window;
+    TRY(team_check(job->comm->team));
+    TRY(windows_register(job->comm->team, given->buffer, given->bytes, given->flags, &window));
+    *given->handle = window ? window->handle : NULL;
     return ncclSuccess;
 }
 
-ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t window)
+static ncclResult_t submit_register(ncclComm_t comm, void *buffer, size_t bytes, ncclWindow_t *handle, int flags)
 {
+    const char *function = "ncclCommWindowRegister";
+    HOLD_FOR(comm, function);
+    if (!handle)
+        return fail(ncclInvalidArgument, "%s: the place for the window is NULL", function);
+    *handle = NULL;
+    if (!buffer || !bytes)
+        return fail(ncclInvalidArgument, "%s: a window cannot be %zu bytes at %p", function, bytes, buffer);
+    TRY(comm_ready(comm, function));
+    struct register_job job = {{comm, run_register}, buffer, bytes, flags, handle};
+    return job_submit(&job.job, sizeof job);
+}
+
+ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void *buffer, size_t bytes, ncclWindow_t *window, int flags)
+{
+    return group_note(submit_register(comm, buffer, bytes, window, flags));
+}
+
+static ncclResult_t window_of(const struct ncclComm *comm, ncclWindow_t handle, const struct window **window,
+                              const char *function)
+{
+    *window = comm->obstacles & OBSTACLE_UNBUILT ? NULL : window_with_handle(comm->team->windows, handle);
+    return *window ? ncclSuccess
+                   : fail(ncclInvalidArgument, "%s: %p is not a window of this communicator", function, (void *)handle);
+}
+
+ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t handle)
+{
+    const struct window *window;
     HOLD(comm);
-    return window ? UNSUPPORTED : ncclSuccess;
+    if (!handle)
+        return ncclSuccess;
+    TRY(window_of(comm, handle, &window, __func__));
+    windows_deregister(comm->team, window);
+    return ncclSuccess;
 }
 
-ncclResult_t ncclWinGetUserPtr(ncclComm_t comm, ncclWindow_t window, void **buffer)
+/* Registration may succeed with a NULL window, and so that has a NULL buffer. */
+ncclResult_t ncclWinGetUserPtr(ncclComm_t comm, ncclWindow_t handle, void **buffer)
 {
-    (void)comm, (void)window, (void)buffer;
-    return UNSUPPORTED;
+    const struct window *window = NULL;
+    HOLD(comm);
+    REQUIRE(buffer);
+    if (handle)
+        TRY(window_of(comm, handle, &window, __func__));
+    *buffer = window ? window->base : NULL;
+    return ncclSuccess;
 }
 
-ncclResult_t ncclPutSignal(const void *send, size_t count, ncclDataType_t type, int peer, ncclWindow_t window,
-                           size_t offset, int signal, int context, unsigned int flags, ncclComm_t comm,
-                           tuttiStream_t stream)
+enum whose { OF_LOCAL_RANK, OF_RANK, OF_MULTICAST };
+
+/* What this rank cannot reach, a rank on another host or a multicast address, is at NULL. */
+static ncclResult_t address_in(ncclWindow_t handle, size_t offset, enum whose whose, int rank, void **address,
+                               const char *function)
 {
-    (void)send, (void)count, (void)type, (void)window, (void)offset;
-    return ncclSignal(peer, signal, context, flags, comm, stream);
+    struct team *team;
+    const struct window *window = window_find(handle, &team);
+    if (!window)
+        return fail(ncclInvalidArgument, "%s: %p is not a window", function, (void *)handle);
+    if (!address)
+        return fail(ncclInvalidArgument, "%s: the place for the address is NULL", function);
+    int ranks = whose == OF_RANK ? team->nranks : team->nlocal;
+    if (rank < 0 || rank >= ranks)
+        return fail(ncclInvalidArgument, "%s: the rank is %d, but must be 0 to %d", function, rank, ranks - 1);
+    int peer = whose == OF_MULTICAST ? -1 : whose == OF_RANK ? local_rank_of(team, rank) : rank;
+    if (peer >= 0 && offset >= window->sizes[peer])
+        return fail(ncclInvalidArgument, "%s: offset %zu is beyond the window's %zu bytes", function, offset,
+                    window->sizes[peer]);
+    *address = peer < 0 ? NULL : window->flat + peer * window->stride + offset;
+    return ncclSuccess;
 }
 
-ncclResult_t ncclSignal(int peer, int signal, int context, unsigned int flags, ncclComm_t comm, tuttiStream_t stream)
+ncclResult_t ncclGetLsaDevicePointer(ncclWindow_t window, size_t offset, int local_rank, void **address)
 {
-    (void)peer, (void)signal, (void)context, (void)flags, (void)comm, (void)stream;
-    return UNSUPPORTED;
+    return address_in(window, offset, OF_LOCAL_RANK, local_rank, address, __func__);
 }
 
-ncclResult_t ncclWaitSignal(int nwaits, ncclWaitSignalDesc_t *waits, ncclComm_t comm, tuttiStream_t stream)
+ncclResult_t ncclGetPeerDevicePointer(ncclWindow_t window, size_t offset, int peer, void **address)
 {
-    (void)nwaits, (void)waits, (void)comm, (void)stream;
-    return UNSUPPORTED;
+    return address_in(window, offset, OF_RANK, peer, address, __func__);
+}
+
+ncclResult_t ncclGetLsaMultimemDevicePointer(ncclWindow_t window, size_t offset, void **address)
+{
+    return address_in(window, offset, OF_MULTICAST, 0, address, __func__);
+}
+
+/* `multicast` is NCCL's ncclMultimemHandle, a struct of one pointer. */
+ncclResult_t ncclGetMultimemDevicePointer(ncclWindow_t window, size_t offset, void *multicast, void **address)
+{
+    return multicast ? address_in(window, offset, OF_MULTICAST, 0, address, __func__)
+                     : fail(ncclInvalidArgument, "%s: the multimem handle is empty", __func__);
 }

@@ -16,3 +16,24 @@ ncclResult_t thread_start(pthread_t *thread, const char *name, void *(*run)(void
     pthread_setname_np(*thread, name);
     return ncclSuccess;
 }
+
+static struct timespec deadline_on(clockid_t clock, uint64_t timeout_ns)
+{
+    struct timespec now;
+    clock_gettime(clock, &now);
+    uint64_t nanoseconds = now.tv_nsec + timeout_ns;
+    return (struct timespec){now.tv_sec + (time_t)(nanoseconds / SECOND), (long)(nanoseconds % SECOND)};
+}
+
+bool condition_wait_for(pthread_cond_t *condition, pthread_mutex_t *lock, uint64_t timeout_ns)
+{
+    struct timespec deadline = deadline_on(CLOCK_MONOTONIC, timeout_ns);
+    return pthread_cond_clockwait(condition, lock, CLOCK_MONOTONIC, &deadline) == 0;
+}
+
+void thread_join_within(pthread_t thread, uint64_t timeout_ns)
+{
+    struct timespec deadline = deadline_on(CLOCK_REALTIME, timeout_ns);
+    if (pthread_timedjoin_np(thread, NULL, &deadline) != 0)
+        pthread_detach(thread);
+}

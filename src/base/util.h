@@ -45,3 +45,7 @@ static inline uint64_t now_ns(void)
 
 /* Starts a named thread that takes none of the application's signals. */
 ncclResult_t thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument);
+/* False if the time ran out. */
+bool condition_wait_for(pthread_cond_t *condition, pthread_mutex_t *lock, uint64_t timeout_ns);
+/* Detaches a thread that has not ended by then. */
+void thread_join_within(pthread_t thread, uint64_t timeout_ns);

@@ -46,6 +46,7 @@ struct team {
     _Atomic ncclResult_t failure; /* the first failure, for good */
     struct team_control *control; /* private to membership */
     struct team_watch *watch;     /* private to journalling and diagnosis */
+    struct windows *windows;      /* private to windows and signals */
 };
 
 /* Starts to listen for the ranks of a new job. */
@@ -64,7 +65,8 @@ ncclResult_t team_join(struct team *team, const ncclUniqueId *id);
 void team_destroy(struct team *team);
 
 /* Fails the team on every rank, if nothing has yet. The others get the same code and text, except that they see
- * ncclRemoteError for a failure of this rank's own resources or arguments. Safe from any thread. Returns team_check(). */
+ * ncclRemoteError for a failure of this rank's own resources or arguments. Safe from any thread. Returns team_check().
+ */
 __attribute__((format(printf, 3, 4))) ncclResult_t team_fail(struct team *team, ncclResult_t code, const char *format,
                                                              ...);
 /* The same, but only the others are told `remote_text`, with ncclRemoteError: for an abort. */

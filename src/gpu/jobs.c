@@ -45,6 +45,9 @@ static reference refer_to(const struct gpu_rank *rank, const void *buffer, size_
 {
     if (!buffer || !bytes || rank->reach == REACH_ALL)
         return (reference)buffer;
+    const struct window *window = window_holding(rank->team, buffer, bytes);
+    if (window)
+        return IN_WINDOW | (reference)window->slot << WINDOW_OFFSET_BITS | ((const char *)buffer - window->base);
     struct pointer_info info;
     if (rank->reach == REACH_ALLOCATIONS && runtime_pointer_info(&rank->gpu, buffer, &info) == ncclSuccess &&
         info.exportable && info.ordinal == rank->gpu.ordinal)

@@ -36,6 +36,8 @@ static bool release_unused(struct gpu_rank *rank, bool unpin)
         staging_shrink(rank, true);
         region_close(&rank->home, &rank->gpu);
         order_close(rank);
+        windows_release(rank->windows);
+        rank->windows = NULL;
     }
     if (idle && unpin && rank->blank.board)
         runtime_unregister_host(&rank->gpu, rank->board);
@@ -91,6 +93,7 @@ ncclResult_t gpu_open(struct team *team, const struct gpu_device *device, int ma
         return fail_errno("cannot allocate a GPU rank");
     rank->team = team;
     rank->gpu = *device;
+    rank->windows = windows_hold(team);
     sweep(1);
     struct visit visit;
     ncclResult_t result = visit_begin(device, &visit);

@@ -1,6 +1,7 @@
 /* A GPU rank, and what the files of this engine ask of each other. */
 #pragma once
 
+#include "comm/window.h"
 #include "gpu/region.h"
 #include "gpu/relay.h"
 #include "kernels/job.h"
@@ -44,6 +45,7 @@ struct gpu_rank {
     struct gpu_properties properties;
     enum gpu_path path;
     struct relay *relay;
+    struct windows *windows; /* held, since graphs may use them after the team is gone */
     struct order order;
     struct share share;
 
@@ -55,7 +57,6 @@ struct gpu_rank {
     size_t staging_bytes; /* for collectives, in the home region; as much again is split into a lane for each peer */
     uint64_t rounds;      /* eager ones, while taking turns */
     unsigned suspensions;
-    int nwindows;
 
     struct gpu_kernel kernel, upload;
     int threads;
@@ -97,6 +98,23 @@ struct visit {
 };
 ncclResult_t visit_begin(const struct gpu_device *gpu, struct visit *visit);
 void visit_end(const struct gpu_device *gpu, struct visit visit);
+
+/* The same, to the end of the block. The GPU is current only if visit.result is ncclSuccess. */
+#define GPU_VISIT(device)                                                            \
+    __attribute__((cleanup(scoped_visit_end))) struct scoped_visit visit = {device}; \
+    visit.result = visit_begin(visit.gpu, &visit.state)
+
+struct scoped_visit {
+    const struct gpu_device *gpu;
+    ncclResult_t result;
+    struct visit state;
+};
+
+static inline void scoped_visit_end(const struct scoped_visit *visit)
+{
+    if (visit->result == ncclSuccess)
+        visit_end(visit->gpu, visit->state);
+}
 
 /* connect.c: collective. Chooses the path and, unless that is the relay, maps the peers. */
 ncclResult_t connect_peers(struct gpu_rank *rank, int max_blocks);

@@ -44,7 +44,7 @@ static ncclResult_t play_and_launch(struct gpu_rank *rank, struct script *script
  * With windows the others need no turn at all, as long as the lead stays put. A graph cannot know whose turn it is. */
 static int next_leader(struct gpu_rank *rank)
 {
-    if (rank->nwindows || rank->share.capture.graph)
+    if (windows_made_before(rank->team, UINT64_MAX) || rank->share.capture.graph)
         return 0;
     return (int)(rank->rounds++ % rank->blank.nranks);
 }

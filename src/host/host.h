@@ -28,5 +28,9 @@ ncclResult_t host_stream_wait(struct host_stream *stream, uint64_t mark, uint64_
 
 /* What a group's end calls: runs the calls here if any has a NULL stream, or else queues a copy of them. */
 ncclResult_t host_submit(struct call *calls, size_t ncalls);
+/* The same for a function, which takes its turn among the rank's calls and gets a copy of `argument`. */
+typedef ncclResult_t host_function(struct host_rank *rank, const void *argument);
+ncclResult_t host_submit_function(struct host_rank *rank, void *stream, host_function *function, const void *argument,
+                                  size_t bytes);
 /* Waits for the rank's queued calls; they end at once if the team has failed. */
 void host_drain(struct host_rank *rank);

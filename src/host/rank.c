@@ -6,7 +6,7 @@
 static ncclResult_t share_memory(struct host_rank *rank)
 {
     struct team *team = rank->team;
-    size_t sleepers = round_up(sleepers_bytes(team->nlocal), 4 * KIB);
+    size_t sleepers = round_up(sleepers_bytes(team->nlocal) + CACHE_LINE, 4 * KIB);
     size_t board = team->nhosts == 1 ? round_up(board_bytes(team->nlocal), 4 * KIB) : 0;
     size_t pipes = pipes_bytes(team->nlocal);
     rank->shared_bytes = sleepers + board + LANES * pipes;
@@ -24,6 +24,8 @@ static ncclResult_t share_memory(struct host_rank *rank)
 
     for (enum call_kind kind = 0; kind <= CALL_BARRIER; kind++)
         rank->board_kinds |= (unsigned)!planned_is_forced(rank->planned, kind) << kind;
+    if (!rank->relayed)
+        TRY(direct_open(rank, (void *)(memory + sleepers - CACHE_LINE), &rank->direct));
     return board_open(rank, memory + sleepers);
 }
 
@@ -60,6 +62,7 @@ void host_close(struct host_rank *rank)
 {
     if (rank->planned)
         planned_close(rank->planned);
+    direct_close(rank->direct);
     board_close(&rank->board);
     if (rank->shared)
         munmap(rank->shared, rank->shared_bytes);

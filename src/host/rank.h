@@ -2,6 +2,7 @@
 #pragma once
 
 #include "host/board.h"
+#include "host/direct.h"
 #include "host/planned.h"
 #include "link/pipe.h"
 
@@ -21,6 +22,7 @@ struct host_rank {
     bool relayed;
     unsigned board_kinds; /* a bit for each kind of collective that runs on the board; the rest follow their plans */
     struct board board;
+    struct direct *direct; /* NULL unless there is a board, and no rank is relayed */
     struct planned *planned;
 
     /* NULL if no data may pass through shared memory. */

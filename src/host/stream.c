@@ -22,6 +22,7 @@ struct job {
     struct host_stream *runner; /* NULL if the caller runs it */
     struct verdict verdict;
     struct ticket *tickets;
+    host_function *function; /* runs in place of the one call, whose `send` is its argument */
     size_t ntickets, ncalls;
     struct call calls[];
 };
@@ -86,7 +87,8 @@ static ncclResult_t run_job(struct job *job)
         unstarted_end = place;
 
     pthread_mutex_unlock(&lock);
-    ncclResult_t result = host_run(job->calls, job->ncalls);
+    ncclResult_t result = job->function && job->ncalls ? job->function(job->calls->host, job->calls->send)
+                                                       : host_run(job->calls, job->ncalls);
     if (result != ncclSuccess)
         keep_first(&job->verdict, result, error_text());
     pthread_mutex_lock(&lock);
@@ -229,13 +231,15 @@ void host_drain(struct host_rank *rank)
     pthread_mutex_unlock(&lock);
 }
 
-static ncclResult_t submit_job(const struct call *calls, size_t ncalls)
+static ncclResult_t submit_job(const struct call *calls, size_t ncalls, host_function *function, size_t argument_bytes)
 {
-    struct job *job = malloc(sizeof *job + ncalls * (sizeof *calls + 2 * sizeof(struct ticket)));
+    struct job *job = malloc(sizeof *job + ncalls * (sizeof *calls + 2 * sizeof(struct ticket)) + argument_bytes);
     if (!job)
         return host_abandon(calls, ncalls, fail_errno("cannot queue a group of %zu calls", ncalls));
-    *job = (struct job){.tickets = (struct ticket *)(job->calls + ncalls), .ncalls = ncalls};
+    *job = (struct job){.tickets = (struct ticket *)(job->calls + ncalls), .function = function, .ncalls = ncalls};
     memcpy(job->calls, calls, ncalls * sizeof *calls);
+    if (function)
+        job->calls->send = memcpy(job->tickets + 2, calls->send, argument_bytes);
 
     job->runner = calls[0].stream;
     pthread_mutex_lock(&lock);
@@ -260,7 +264,15 @@ ncclResult_t host_submit(struct call *calls, size_t ncalls)
     for (size_t i = 0; i < ncalls; i++) {
         const struct turnstile *turnstile = &calls[i].host->turnstile;
         if (calls[i].stream || turnstile->finished != turnstile->submitted)
-            return submit_job(calls, ncalls);
+            return submit_job(calls, ncalls, NULL, 0);
     }
     return host_run(calls, ncalls);
+}
+
+ncclResult_t host_submit_function(struct host_rank *rank, void *stream, host_function *function, const void *argument,
+                                  size_t bytes)
+{
+    if (!stream && rank->turnstile.finished == rank->turnstile.submitted)
+        return function(rank, argument);
+    return submit_job(&(struct call){.send = argument, .stream = stream, .host = rank}, 1, function, bytes);
 }

@@ -25,6 +25,10 @@ void task_start(struct task *task, const struct call *call)
                                          .pieces = &task->piece,
                                          .npieces = 1};
     } else if (needs_peers(call)) {
+        struct direct *direct = call->host->direct;
+        task->direct = call_bytes(call) >= DIRECT_FROM_BYTES && direct && on_board(call) && direct_start(direct, call);
+        if (task->direct)
+            return;
         if (on_board(call))
             board_start(call->host, call);
         else
@@ -49,7 +53,9 @@ enum progress task_advance(struct task *task)
         return message_advance(rank, &task->message);
 
     if (needs_peers(call)) {
-        enum progress progress = on_board(call) ? board_advance(rank) : planned_advance(rank->planned);
+        enum progress progress = task->direct     ? direct_advance(rank->direct)
+                                 : on_board(call) ? board_advance(rank)
+                                                  : planned_advance(rank->planned);
         if (progress != PROGRESS_DONE)
             return progress;
     } else if (call->count) {

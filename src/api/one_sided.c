@@ -1,0 +1,102 @@
+/* Puts and signals. A group starts its puts before its other calls, and its waits after them. */
+#include "api/group.h"
+#include "gpu/window.h"
+#include "host/window.h"
+
+struct one_sided_step {
+    struct group_step step;
+    struct one_sided call;
+};
+
+static ncclResult_t run_step(const struct group_step *step)
+{
+    struct ncclComm *comm = step->comm;
+    const struct one_sided *call = &((const struct one_sided_step *)step)->call;
+    return comm->host ? host_one_sided(comm->host, call)
+                      : gpu_one_sided(comm->team, &comm->device, &comm->signals, call);
+}
+
+/* `call` has all but its peer and channel. */
+static ncclResult_t add_call(struct ncclComm *comm, struct one_sided call, int peer, int index, int context,
+                             const char *function)
+{
+    const struct team *team = comm->team;
+    size_t bytes;
+    if (peer < 0 || peer >= team->nranks)
+        return fail(ncclInvalidArgument, "%s: the peer is %d, but the ranks are 0 to %d", function, peer,
+                    team->nranks - 1);
+    if (index < 0 || index >= SIGNAL_INDICES || context < 0 || context >= SIGNAL_CONTEXTS)
+        return fail(ncclInvalidArgument, "%s: signals are 0 to %d and contexts 0 to %d, not %d and %d", function,
+                    SIGNAL_INDICES - 1, SIGNAL_CONTEXTS - 1, index, context);
+    if (!signals_memory(team->windows, &bytes))
+        return fail(ncclInvalidArgument, "%s: one-sided calls need shared memory, which NCCL_SHM_DISABLE forbids",
+                    function);
+    if (local_rank_of(team, peer) < 0)
+        return fail(ncclInvalidArgument,
+                    "%s: rank %d is on another host, which one-sided calls do not reach. Use ncclSend and ncclRecv",
+                    function, peer);
+    if (comm->host && call.stream && !host_stream_exists(call.stream))
+        return fail(ncclInvalidArgument, "%s: the stream must be NULL or come from tuttiHostStreamCreate", function);
+    call.peer = local_rank_of(team, peer);
+    call.channel = context * SIGNAL_INDICES + index;
+    TRY(one_sided_begin(team->windows, &call, false));
+    struct one_sided_step step = {{comm, run_step, .last = call.awaited}, call};
+    return group_add_step(&step.step, sizeof step);
+}
+
+static ncclResult_t add_signal(struct ncclComm *comm, struct one_sided call, int peer, int index, int context,
+                               unsigned flags, const char *function)
+{
+    TRY(group_enlist(comm, function));
+    if (flags)
+        return fail(ncclInvalidArgument, "%s: the flags are %#x, but must be 0", function, flags);
+    return add_call(comm, call, peer, index, context, function);
+}
+
+static ncclResult_t describe_put(struct one_sided *call, size_t count, ncclDataType_t type)
+{
+    if ((unsigned)type >= ncclNumTypes)
+        return fail(ncclInvalidArgument, "ncclPutSignal: %d is not a data type", (int)type);
+    if (__builtin_mul_overflow(count, element_bytes((enum element)type), &call->bytes))
+        return fail(ncclInvalidArgument, "ncclPutSignal: a count of %zu is more than memory can hold", count);
+    if (!call->window || (count && !call->from))
+        return fail(ncclInvalidArgument, "ncclPutSignal: the %s is NULL", call->window ? "buffer" : "window");
+    return ncclSuccess;
+}
+
+ncclResult_t ncclPutSignal(const void *send, size_t count, ncclDataType_t type, int peer, ncclWindow_t window,
+                           size_t offset, int signal, int context, unsigned int flags, ncclComm_t comm,
+                           tuttiStream_t stream)
+{
+    struct one_sided call = {.from = send, .window = window, .offset = offset, .stream = stream};
+    ncclGroupStart();
+    return group_leave(describe_put(&call, count, type)
+                           ?: add_signal(comm, call, peer, signal, context, flags, __func__));
+}
+
+ncclResult_t ncclSignal(int peer, int signal, int context, unsigned int flags, ncclComm_t comm, tuttiStream_t stream)
+{
+    ncclGroupStart();
+    return group_leave(add_signal(comm, (struct one_sided){.stream = stream}, peer, signal, context, flags, __func__));
+}
+
+static ncclResult_t add_waits(int nwaits, const ncclWaitSignalDesc_t *waits, struct ncclComm *comm, void *stream)
+{
+    const char *function = "ncclWaitSignal";
+    TRY(group_enlist(comm, function));
+    if (!waits || nwaits < 1)
+        return fail(ncclInvalidArgument, "%s: it takes one descriptor or more, not %d", function, waits ? nwaits : 0);
+    for (const ncclWaitSignalDesc_t *wait = waits; wait < waits + nwaits; wait++) {
+        if (wait->opCnt < 1)
+            return fail(ncclInvalidArgument, "%s: opCnt is %d, but must be 1 or more", function, wait->opCnt);
+        TRY(add_call(comm, (struct one_sided){.awaited = wait->opCnt, .stream = stream}, wait->peer, wait->sigIdx,
+                     wait->ctx, function));
+    }
+    return ncclSuccess;
+}
+
+ncclResult_t ncclWaitSignal(int nwaits, ncclWaitSignalDesc_t *waits, ncclComm_t comm, tuttiStream_t stream)
+{
+    ncclGroupStart();
+    return group_leave(add_waits(nwaits, waits, comm, stream));
+}

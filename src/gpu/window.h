@@ -1,0 +1,28 @@
+/* Shareable GPU memory, and windows and one-sided calls on it. None of these needs the GPU to be current. */
+#pragma once
+
+#include "comm/allocation.h"
+#include "comm/signals.h"
+#include "comm/window.h"
+#include "gpu/runtime.h"
+
+/* Memory that a window may cover, if the GPU has virtual memory. It is in the list of allocations, and is not cleared.
+ */
+ncclResult_t gpu_memory_alloc(const struct gpu_device *gpu, size_t bytes, void **memory);
+/* Takes NULL. */
+void gpu_memory_free(void *memory);
+
+/* *mapper is NULL if the GPU, or a setting, rules windows out. *engine is read when a window is registered. */
+ncclResult_t gpu_window_mapper(const struct gpu_device *gpu, const struct settings *settings,
+                               struct gpu_rank *const *engine, struct window_mapper **mapper);
+/* The device's list of the team's windows, laid out as NCCL's ncclDevCommWindowTable. NULL before the first. */
+void *gpu_window_table(const struct team *team);
+
+/* Enqueues the call on its stream. *signals is NULL before a rank's first. */
+struct gpu_signals;
+ncclResult_t gpu_one_sided(struct team *team, const struct gpu_device *gpu, struct gpu_signals **signals,
+                           const struct one_sided *call);
+/* Waits for the enqueued calls, unless the team fails. Both take NULL. */
+void gpu_signals_drain(const struct team *team, const struct gpu_signals *signals);
+/* Waits for neither streams nor graphs. */
+void gpu_signals_close(struct gpu_signals *signals);

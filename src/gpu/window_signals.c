@@ -1,0 +1,196 @@
+/* One-sided calls on streams: a copy into the peer's window, then a write to its signal in pinned memory.
+ *
+ * Stream writes and waits need no kernel, so they cost processes that share a GPU no turn on it. But a graph freezes
+ * their values. Once a rank has captured a call, the host no longer knows the counts, and a kernel does the counting.
+ */
+#include "gpu/rank.h"
+#include "gpu/window.h"
+#include "kernels/signals.h"
+#include <stdlib.h>
+#include <unistd.h>
+
+struct gpu_signals {
+    struct gpu_device gpu;
+    struct windows *windows;
+    char *memory, *device_memory;
+    void *latest;             /* an event after the last eager call */
+    struct gpu_kernel kernel; /* loaded when first needed */
+
+    /* A thread watches while any call may be waiting, and frees all this in the end. */
+    pthread_t watcher;
+    pthread_mutex_t lock;
+    pthread_cond_t changed;
+    int graphs; /* calls in live graphs */
+    bool idle, closed;
+
+    struct signal_tally {
+        uint64_t sent, awaited;
+    } tallies[][SIGNAL_CHANNELS]; /* by local rank, until the kernel takes over */
+};
+
+static void destroy(struct gpu_signals *signals)
+{
+    {
+        GPU_VISIT(&signals->gpu);
+        if (visit.result == ncclSuccess)
+            runtime_event_destroy(visit.gpu, signals->latest);
+        if (visit.result == ncclSuccess && signals->device_memory)
+            runtime_unregister_host(visit.gpu, signals->memory);
+    }
+    windows_release(signals->windows);
+    free(signals);
+}
+
+static void *watch(void *argument)
+{
+    struct gpu_signals *signals = argument;
+    struct signal_watch state = {0};
+    pthread_mutex_lock(&signals->lock);
+    for (bool busy; (busy = signals->graphs || one_sided_pending(signals->windows)) || !signals->closed;) {
+        signals->idle = !busy;
+        if (busy) {
+            pthread_mutex_unlock(&signals->lock);
+            if (!signals_watch(signals->windows, &state))
+                signals_break(signals->windows);
+            pthread_mutex_lock(&signals->lock);
+            condition_wait_for(&signals->changed, &signals->lock, 20 * MILLISECOND);
+        } else {
+            pthread_cond_wait(&signals->changed, &signals->lock);
+        }
+    }
+    pthread_mutex_unlock(&signals->lock);
+    destroy(signals);
+    return NULL;
+}
+
+/* After a call has been counted, or a graph's share of them has changed. */
+static void tell_watcher(struct gpu_signals *signals, int more_graphs)
+{
+    pthread_mutex_lock(&signals->lock);
+    signals->graphs += more_graphs;
+    if (signals->idle || signals->closed)
+        pthread_cond_signal(&signals->changed);
+    pthread_mutex_unlock(&signals->lock);
+}
+
+static void graph_gone(void *signals)
+{
+    tell_watcher(signals, -1);
+}
+
+static ncclResult_t set_up(struct gpu_signals *signals)
+{
+    struct gpu_properties properties;
+    size_t bytes;
+    void *device_memory;
+    signals->memory = signals_memory(signals->windows, &bytes);
+    TRY(runtime_properties(&signals->gpu, &properties));
+    if (!properties.stream_values)
+        TRY(runtime_kernel(&signals->gpu, "signals", "step_signal", &signals->kernel));
+    TRY(runtime_event_create(&signals->gpu, false, &signals->latest));
+    TRY(runtime_register_host(&signals->gpu, signals->memory, bytes, &device_memory));
+    signals->device_memory = device_memory;
+    return thread_start(&signals->watcher, "tutti-signals", watch, signals);
+}
+
+static ncclResult_t open_signals(struct team *team, const struct gpu_device *gpu, struct gpu_signals **opened)
+{
+    struct gpu_signals *signals = calloc(1, sizeof *signals + team->nlocal * sizeof *signals->tallies);
+    if (!signals)
+        return fail_errno("cannot allocate a rank's signals");
+    signals->gpu = *gpu;
+    signals->windows = windows_hold(team);
+    pthread_mutex_init(&signals->lock, NULL);
+    pthread_cond_init(&signals->changed, NULL);
+    ncclResult_t result = set_up(signals);
+    if (result == ncclSuccess)
+        *opened = signals;
+    else
+        destroy(signals);
+    return result;
+}
+
+static void *on_device(const struct gpu_signals *signals, const _Atomic uint64_t *word)
+{
+    return signals->device_memory + ((const char *)word - signals->memory);
+}
+
+static ncclResult_t enqueue(struct gpu_signals *signals, const struct one_sided *call)
+{
+    void *count = on_device(signals, &call->signal->count), *wanted = on_device(signals, &call->signal->wanted);
+    void *done = call->number ? on_device(signals, call->done) : NULL;
+    if (call->bytes)
+        TRY(runtime_copy(&signals->gpu, call->to, call->from, call->bytes, call->stream));
+    if (signals->kernel.function)
+        return runtime_launch(&signals->gpu, &signals->kernel, 1, 1,
+                              &(struct signal_step){count, wanted, call->awaited, done, call->number}, call->stream);
+
+    struct signal_tally *tally = &signals->tallies[call->peer][call->channel];
+    struct stream_value values[3], *value = values;
+    if (call->awaited) {
+        tally->awaited += call->awaited;
+        *value++ = (struct stream_value){VALUE_WRITE, tally->awaited, wanted, .wide = true, .unordered = true};
+        *value++ = (struct stream_value){VALUE_WAIT_AT_LEAST, tally->awaited, count, .wide = true};
+    } else {
+        *value++ = (struct stream_value){VALUE_WRITE, ++tally->sent, count, .wide = true};
+    }
+    *value++ = (struct stream_value){VALUE_WRITE, call->number, done, .wide = true};
+    return runtime_stream_values(&signals->gpu, call->stream, values, value - values);
+}
+
+static ncclResult_t capture_call(struct gpu_signals *signals, const struct one_sided *call, void *graph)
+{
+    if (!signals->kernel.function)
+        TRY(runtime_kernel(&signals->gpu, "signals", "step_signal", &signals->kernel));
+    tell_watcher(signals, 1);
+    ncclResult_t result = runtime_graph_attach(&signals->gpu, graph, graph_gone, signals);
+    if (result != ncclSuccess)
+        graph_gone(signals);
+    return result ?: enqueue(signals, call);
+}
+
+ncclResult_t gpu_one_sided(struct team *team, const struct gpu_device *gpu, struct gpu_signals **opened,
+                           const struct one_sided *given)
+{
+    GPU_VISIT(gpu);
+    struct one_sided call = *given;
+    struct capture capture;
+    TRY(visit.result);
+    TRY(runtime_capture_info(gpu, call.stream, &capture));
+    if (!*opened)
+        TRY(open_signals(team, gpu, opened));
+    struct gpu_signals *signals = *opened;
+    TRY(one_sided_begin(team->windows, &call, !capture.graph));
+    if (capture.graph)
+        return capture_call(signals, &call, capture.graph);
+
+    tell_watcher(signals, 0);
+    ncclResult_t result = runtime_event_wait(gpu, signals->latest, call.stream, false) ?: enqueue(signals, &call);
+    if (result != ncclSuccess)
+        one_sided_cancel(team->windows);
+    return result ?: runtime_event_record(gpu, signals->latest, call.stream, false);
+}
+
+void gpu_signals_drain(const struct team *team, const struct gpu_signals *signals)
+{
+    if (!signals)
+        return;
+    GPU_VISIT(&signals->gpu);
+    /* The event ends the wait if the GPU has faulted, and so will never write that the calls are done. */
+    while (visit.result == ncclSuccess && !team->failure && one_sided_pending(signals->windows) &&
+           runtime_event_query(visit.gpu, signals->latest) == ncclInProgress)
+        usleep(100);
+}
+
+void gpu_signals_close(struct gpu_signals *signals)
+{
+    if (!signals)
+        return;
+    pthread_mutex_lock(&signals->lock);
+    pthread_t watcher = signals->watcher;
+    bool in_use = signals->graphs;
+    signals->closed = true;
+    pthread_cond_signal(&signals->changed);
+    pthread_mutex_unlock(&signals->lock);
+    thread_join_within(watcher, in_use ? 0 : 100 * MILLISECOND);
+}

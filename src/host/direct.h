@@ -1,0 +1,21 @@
+/* Collectives that read peers' buffers in place, for ranks of one host whose buffers are registered.
+ *
+ * Only a buffer's owner knows that it is registered, so the ranks first trade letters on the board. If all the buffers
+ * are, each rank fetches what it needs; if not, the call runs on the board after all. No rank writes to a peer's
+ * buffer, which may have been put to another use after an abort. */
+#pragma once
+
+#include "host/message.h"
+
+enum { DIRECT_FROM_BYTES = 32 * 1024 };
+
+struct direct;
+
+/* `agreed` is a zeroed word that the ranks share. */
+ncclResult_t direct_open(struct host_rank *rank, _Atomic uint64_t *agreed, struct direct **direct);
+void direct_close(struct direct *direct);
+
+/* For a call of DIRECT_FROM_BYTES or more that the board could run. All ranks give the same answer, which is false
+ * until they have made a window, or one of them has passed a registered buffer a few calls earlier. */
+bool direct_start(struct direct *direct, const struct call *call);
+enum progress direct_advance(struct direct *direct);

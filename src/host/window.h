@@ -1,0 +1,16 @@
+/* Shareable host memory, and windows and one-sided calls on it. */
+#pragma once
+
+#include "comm/allocation.h"
+#include "comm/signals.h"
+#include "comm/window.h"
+#include "host/host.h"
+
+/* Zeroed whole pages of a memfd, in the list of allocations. */
+ncclResult_t host_memory_alloc(size_t bytes, void **memory);
+void host_memory_free(void *memory);
+
+struct window_mapper *host_window_mapper(void);
+
+/* Runs the call now if its stream is NULL, and otherwise queues a copy. */
+ncclResult_t host_one_sided(struct host_rank *rank, const struct one_sided *call);

@@ -1,0 +1,20 @@
+/* Sends or awaits a signal, with one thread, where the counts cannot be known when the call is enqueued. */
+#include "kernels/signals.h"
+#include "kernels/intrinsics.h"
+
+KERNEL(step_signal, struct signal_step, step)
+{
+    if (step->awaited) {
+        uint64_t wanted = load_relaxed(step->wanted, system) + step->awaited;
+        store_relaxed(step->wanted, wanted, system);
+        /* Acquire: the sender's data comes before its count. If the team fails, the host raises the count. */
+        while (load_acquire(step->count, system) < wanted)
+            spin_pause();
+    } else {
+        /* Release: the stream's copy comes before the count. */
+        store_release(step->count, load_relaxed(step->count, system) + 1, system);
+    }
+    /* Release: the signal comes before the news that the call has ended. */
+    if (step->done)
+        store_release(step->done, step->number, system);
+}

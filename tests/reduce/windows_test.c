@@ -1,0 +1,426 @@
+/* Memory, windows and one-sided calls through the public API: windows_test DEVICE [CASE] */
+#include "harness/harness.h"
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* NCCL declares these in its device header. */
+ncclResult_t ncclGetPeerDevicePointer(ncclWindow_t window, size_t offset, int peer, void **address);
+ncclResult_t ncclGetLsaDevicePointer(ncclWindow_t window, size_t offset, int local_rank, void **address);
+ncclResult_t ncclGetLsaMultimemDevicePointer(ncclWindow_t window, size_t offset, void **address);
+
+enum { PAGE = NCCL_WIN_REQUIRED_ALIGNMENT, WORDS = PAGE / 4, MOST_RANKS = 4 };
+
+#define REFUSED(rank, call, code, words)                                                           \
+    REQUIRE(rank, (call) == (code) && strstr(ncclGetLastError(NULL), words), "%s said: %s", #call, \
+            ncclGetLastError(NULL))
+
+static bool on_gpu(const struct rank *rank)
+{
+    return rank->gpu.kind != DEVICE_HOST;
+}
+
+static void fetch(const struct rank *rank, void *to, const void *from, size_t bytes)
+{
+    MUST(rank, rank_wait(rank));
+    if (on_gpu(rank))
+        MUST(rank, runtime_copy(&rank->gpu, to, from, bytes, rank->stream) ?: rank_wait(rank));
+    else
+        memcpy(to, from, bytes);
+}
+
+static uint32_t word_at(const struct rank *rank, const void *address)
+{
+    uint32_t word;
+    fetch(rank, &word, address, sizeof word);
+    return word;
+}
+
+struct shared {
+    struct buffer buffer;
+    ncclWindow_t window;
+};
+
+/* Word i holds 1000000 * rank + i. */
+static struct buffer numbered_buffer(const struct rank *rank, size_t bytes)
+{
+    struct buffer buffer = buffer_alloc(rank, BUFFER_MEM_ALLOC, bytes);
+    for (size_t i = 0; i < bytes / 4; i++)
+        ((uint32_t *)buffer.host)[i] = 1000000 * rank->rank + i;
+    buffer_upload(rank, &buffer, bytes);
+    MUST(rank, rank_wait(rank));
+    return buffer;
+}
+
+static struct shared share(const struct rank *rank, size_t bytes)
+{
+    struct shared shared = {numbered_buffer(rank, bytes)};
+    MUST(rank,
+         ncclCommWindowRegister(rank->comm, shared.buffer.device, bytes, &shared.window, NCCL_WIN_COLL_SYMMETRIC));
+    REQUIRE(rank, shared.window, "the window is NULL");
+    return shared;
+}
+
+static void unshare_all(struct rank *rank, struct shared *shared)
+{
+    job_barrier(rank, 1);
+    MUST(rank, ncclCommWindowDeregister(rank->comm, shared->window));
+    buffer_free(rank, &shared->buffer);
+}
+
+/* Windows of unequal sizes inside their allocations, read through every way of naming a peer's. */
+static void addresses(struct rank *rank, int nranks)
+{
+    (void)nranks;
+    struct buffer buffer = numbered_buffer(rank, 8 * PAGE);
+    ncclWindow_t windows[2];
+    ncclGroupStart();
+    for (int w = 0; w < 2; w++)
+        MUST(rank,
+             ncclCommWindowRegister(rank->comm, buffer.device + w * PAGE, (1 + rank->rank) * PAGE, &windows[w], 0));
+    MUST(rank, ncclGroupEnd());
+
+    for (int w = 0; w < 2; w++) {
+        struct {
+            void *host;
+            char *flat;
+            int local_rank, rank;
+            uint32_t stride_4g;
+        } seen;
+        void *address, *again;
+        if (on_gpu(rank))
+            fetch(rank, &seen, windows[w], sizeof seen);
+        for (int peer = 0; peer < rank->nranks; peer++) {
+            size_t last = (1 + peer) * PAGE - 4;
+            MUST(rank, ncclGetPeerDevicePointer(windows[w], last, peer, &address));
+            MUST(rank, ncclGetLsaDevicePointer(windows[w], last, peer, &again));
+            REQUIRE(rank, address == again && word_at(rank, address) == 1000000 * peer + w * WORDS + last / 4,
+                    "wrong word of rank %d", peer);
+            REQUIRE(rank,
+                    !on_gpu(rank) || (seen.rank == rank->rank && seen.local_rank == rank->rank &&
+                                      seen.flat + ((size_t)peer * seen.stride_4g << 32) + last == address),
+                    "the device's struct differs");
+            REFUSED(rank, ncclGetPeerDevicePointer(windows[w], last + 4, peer, &address), ncclInvalidArgument,
+                    "beyond");
+        }
+        MUST(rank, ncclWinGetUserPtr(rank->comm, windows[w], &address));
+        MUST(rank, ncclGetLsaMultimemDevicePointer(windows[w], 0, &again));
+        REQUIRE(rank, address == buffer.device + w * PAGE && !again, "wrong user or multicast pointer");
+        MUST(rank, ncclCommWindowDeregister(rank->comm, windows[w]));
+        REFUSED(rank, ncclCommWindowDeregister(rank->comm, windows[w]), ncclInvalidArgument, "not a window");
+    }
+    job_barrier(rank, 1);
+    buffer_free(rank, &buffer);
+}
+
+static void refusals(struct rank *rank, int nranks)
+{
+    (void)nranks;
+    struct shared shared = share(rank, PAGE);
+    struct buffer plain = buffer_alloc(rank, BUFFER_PLAIN, 2 * PAGE);
+    char *mine = shared.buffer.device, *unshareable = plain.device + -(uintptr_t)plain.device % PAGE;
+    ncclComm_t comm = rank->comm;
+    ncclWindow_t window;
+    void *memory;
+    job_barrier(rank, 1);
+    REFUSED(rank, ncclCommWindowRegister(comm, NULL, PAGE, &window, 0), ncclInvalidArgument, "cannot be");
+    REFUSED(rank, ncclCommWindowRegister(comm, mine + 8, 8, &window, 0), ncclInvalidArgument, "multiple of 4096");
+    REFUSED(rank, ncclCommWindowRegister(comm, mine, GIB, &window, 0), ncclInvalidArgument, "must lie in one");
+    if (rank->rank == 1)
+        REFUSED(rank, ncclCommWindowRegister(comm, unshareable, PAGE, &window, 0), ncclInvalidArgument, "ncclMemAlloc");
+    else
+        REFUSED(rank, ncclCommWindowRegister(comm, mine, PAGE, &window, 0), ncclRemoteError, "rank 1");
+
+    REFUSED(rank, ncclPutSignal(mine, WORDS, ncclInt32, 0, shared.window, 4, 0, 0, 0, comm, rank->stream),
+            ncclInvalidArgument, "do not fit");
+    REFUSED(rank, ncclPutSignal(mine, 1, ncclInt32, 0, (ncclWindow_t)mine, 0, 0, 0, 0, comm, rank->stream),
+            ncclInvalidArgument, "not a window");
+    REFUSED(rank, ncclSignal(rank->nranks, 0, 0, 0, comm, rank->stream), ncclInvalidArgument, "the peer is");
+    REFUSED(rank, ncclSignal(0, 32, 0, 0, comm, rank->stream), ncclInvalidArgument, "signals are 0 to 31");
+    REFUSED(rank, ncclSignal(0, 0, 0, 1, comm, rank->stream), ncclInvalidArgument, "flags");
+    REFUSED(rank, ncclWaitSignal(1, &(ncclWaitSignalDesc_t){0}, comm, rank->stream), ncclInvalidArgument, "opCnt");
+    REFUSED(rank, ncclMemFree(mine + PAGE), ncclInvalidArgument, "did not come from");
+    REFUSED(rank, ncclMemAlloc(&memory, SIZE_MAX), ncclInvalidArgument, "more than memory");
+    REQUIRE(rank, ncclMemAlloc(&memory, (size_t)1 << 46) != ncclSuccess && !memory, "64 TiB were allocated");
+
+    MUST(rank, ncclAllReduce(mine, mine, 2, ncclInt32, ncclMax, comm, rank->stream));
+    REQUIRE(rank, word_at(rank, mine + 4) == 1000000U * (rank->nranks - 1) + 1, "the communicator no longer works");
+    unshare_all(rank, &shared);
+    buffer_free(rank, &plain);
+}
+
+/* Each rank puts its first page into the next rank's second, and says on another channel when it may do so again. */
+static void enqueue_ring(const struct rank *rank, const struct shared *shared, size_t word)
+{
+    int next = (rank->rank + 1) % rank->nranks, previous = (rank->rank + rank->nranks - 1) % rank->nranks;
+    ncclWaitSignalDesc_t waits[] = {{1, previous, 0, 0}, {2, next, 31, 3}};
+    MUST(rank, ncclWaitSignal(2, waits, rank->comm, rank->stream));
+    MUST(rank, ncclPutSignal(shared->buffer.device + 4 * word, WORDS - word, ncclInt32, next, shared->window, PAGE, 0,
+                             0, 0, rank->comm, rank->stream));
+    for (int i = 0; i < 2; i++)
+        MUST(rank, ncclSignal(previous, 31, 3, 0, rank->comm, rank->stream));
+}
+
+static void check_ring(struct rank *ranks, int nranks, const struct shared *shared, size_t word)
+{
+    for (int i = 0; i < nranks; i++) {
+        rank_select(&ranks[i]);
+        uint32_t found = word_at(&ranks[i], shared[i].buffer.device + PAGE);
+        int previous = (ranks[i].rank + ranks[i].nranks - 1) % ranks[i].nranks;
+        REQUIRE(&ranks[i], found == 1000000 * previous + word, "put %zu left %u", word, found);
+    }
+    job_barrier(ranks, nranks);
+}
+
+/* The waits come first in each group, and so would deadlock if it ran in order. */
+static void ring(struct rank *ranks, int nranks)
+{
+    struct shared shared[MOST_RANKS];
+    for (int i = 0; i < nranks; i++) {
+        rank_select(&ranks[i]);
+        shared[i].buffer = numbered_buffer(&ranks[i], 2 * PAGE);
+    }
+    ncclGroupStart();
+    for (int i = 0; i < nranks; i++)
+        MUST(ranks, ncclCommWindowRegister(ranks[i].comm, shared[i].buffer.device, 2 * PAGE, &shared[i].window, 0));
+    MUST(ranks, ncclGroupEnd());
+    for (size_t word = 0; word < 20; word++) {
+        if (ranks->rank == 0 && word == 3)
+            sleep_seconds(0.05);
+        ncclGroupStart();
+        for (int i = 0; i < nranks; i++)
+            enqueue_ring(&ranks[i], &shared[i], word);
+        MUST(ranks, ncclGroupEnd());
+        check_ring(ranks, nranks, shared, word);
+    }
+    for (int i = 0; i < nranks; i++)
+        buffer_free(&ranks[i], &shared[i].buffer);
+}
+
+static void grouped_ring(const struct rank *rank, const struct shared *shared, size_t word)
+{
+    ncclGroupStart();
+    enqueue_ring(rank, shared, word);
+    MUST(rank, ncclGroupEnd());
+}
+
+static void graphs(struct rank *rank, int nranks)
+{
+    struct shared shared = share(rank, 2 * PAGE);
+    void *graph;
+    grouped_ring(rank, &shared, 1);
+    check_ring(rank, nranks, &shared, 1);
+    MUST(rank, runtime_capture_begin(&rank->gpu, rank->stream, CAPTURE_THREAD_LOCAL));
+    grouped_ring(rank, &shared, 7);
+    MUST(rank, runtime_capture_end(&rank->gpu, rank->stream, &graph));
+    job_barrier(rank, 1);
+    for (size_t round = 0; round < 6; round++) {
+        if (rank->rank == 0)
+            sleep_seconds(0.01);
+        if (round % 2)
+            grouped_ring(rank, &shared, round);
+        else
+            MUST(rank, runtime_graph_launch(&rank->gpu, graph, rank->stream));
+        check_ring(rank, nranks, &shared, round % 2 ? round : 7);
+    }
+    runtime_graph_destroy(&rank->gpu, graph);
+    unshare_all(rank, &shared);
+}
+
+/* Rank 0 waits for a signal that never comes. */
+static void expect_wait_to_fail(struct rank *rank, ncclResult_t code, const char *words)
+{
+    ncclResult_t result = ncclWaitSignal(1, &(ncclWaitSignalDesc_t){1, 1}, rank->comm, rank->stream);
+    REFUSED(rank, result ?: rank_wait(rank), code, words);
+    MUST(rank, ncclCommAbort(rank->comm));
+    rank->comm = NULL;
+}
+
+static void sender_leaves(struct rank *rank, int nranks)
+{
+    (void)nranks;
+    if (rank->rank == 0)
+        expect_wait_to_fail(rank, ncclInvalidUsage, "destroyed the communicator");
+}
+
+static void sender_dies(struct rank *rank, int nranks)
+{
+    job_barrier(rank, nranks);
+    if (rank->rank == 0) {
+        expect_wait_to_fail(rank, ncclRemoteError, "rank 1");
+    } else {
+        sleep_seconds(0.1);
+        job_signal(rank->job, 1, SIGKILL);
+    }
+}
+
+static void sender_is_late(struct rank *rank, int nranks)
+{
+    job_barrier(rank, nranks);
+    if (rank->rank == 0)
+        expect_wait_to_fail(rank, ncclTimeout, "ncclWaitSignal for signal 1");
+    job_barrier(rank, nranks);
+}
+
+/* As PyTorch does: it deregisters, and then aborts, while the stream waits. */
+static void abort_while_waiting(struct rank *rank, int nranks)
+{
+    struct shared shared = share(rank, PAGE);
+    if (rank->rank == 0) {
+        MUST(rank, ncclWaitSignal(1, &(ncclWaitSignalDesc_t){1, 1}, rank->comm, rank->stream));
+        MUST(rank,
+             ncclPutSignal(shared.buffer.device, 1, ncclInt32, 1, shared.window, 0, 0, 0, 0, rank->comm, rank->stream));
+        MUST(rank, ncclCommWindowDeregister(rank->comm, shared.window));
+        MUST(rank, ncclCommAbort(rank->comm));
+        rank->comm = NULL;
+        if (on_gpu(rank))
+            MUST(rank, runtime_stream_synchronize(&rank->gpu, rank->stream));
+    }
+    job_barrier(rank, nranks);
+    buffer_free(rank, &shared.buffer);
+}
+
+static int mappings_of_buffers(void)
+{
+    FILE *maps = fopen("/proc/self/maps", "r");
+    int count = 0;
+    for (char line[512]; maps && fgets(line, sizeof line, maps);)
+        count += strstr(line, "tutti-buffer") != NULL;
+    if (maps)
+        fclose(maps);
+    return count;
+}
+
+static void wait_for_mappings(const struct rank *rank, int count)
+{
+    rank_doing(rank, "waiting to have %d mappings", count);
+    while (mappings_of_buffers() != count)
+        sleep_seconds(0.002);
+}
+
+/* More windows than there are slots, and one that a late rank keeps alive for its peer. */
+static void unmapping(struct rank *rank, int nranks)
+{
+    struct shared kept = share(rank, PAGE);
+    for (int i = 0; i < 2200; i++) {
+        ncclWindow_t window;
+        MUST(rank, ncclCommWindowRegister(rank->comm, kept.buffer.device, PAGE, &window, 0));
+        MUST(rank, ncclCommWindowDeregister(rank->comm, window));
+    }
+    wait_for_mappings(rank, 1 + rank->nranks);
+    if (rank->rank == 0) {
+        MUST(rank, ncclCommWindowDeregister(rank->comm, kept.window));
+        sleep_seconds(0.05);
+        REQUIRE(rank, mappings_of_buffers() == 1 + rank->nranks, "a window went before its peer had deregistered it");
+    }
+    job_barrier(rank, nranks);
+    if (rank->rank != 0)
+        MUST(rank, ncclCommWindowDeregister(rank->comm, kept.window));
+    wait_for_mappings(rank, 1);
+    buffer_free(rank, &kept.buffer);
+    wait_for_mappings(rank, 0);
+}
+
+static void sum_and_check(const struct rank *rank, char *buffer, size_t words)
+{
+    MUST(rank, ncclAllReduce(buffer, buffer + 4 * words, words, ncclInt32, ncclSum, rank->comm, rank->stream));
+    uint32_t found = word_at(rank, buffer + 8 * words - 4);
+    REQUIRE(rank, found == rank->nranks * (500000 * (rank->nranks - 1) + words - 1), "the sum is %u", found);
+}
+
+/* More allocations than peers keep mapped, each registered by its rank alone; and now and then one that is not. */
+static void lone_registration(struct rank *rank, int nranks)
+{
+    (void)nranks;
+    enum { COUNT = 16 * WORDS + 1, ROUNDS = 400 };
+    for (int round = 0; round < ROUNDS; round++) {
+        struct buffer buffer = numbered_buffer(rank, 8 * COUNT);
+        void *handle = NULL;
+        if (round % 7 != rank->rank)
+            MUST(rank, ncclCommRegister(rank->comm, buffer.device, buffer.bytes, &handle));
+        sum_and_check(rank, buffer.device, COUNT);
+        MUST(rank, ncclCommDeregister(rank->comm, handle));
+        buffer_free(rank, &buffer);
+    }
+    int borrowed = mappings_of_buffers();
+    REQUIRE(rank, borrowed == 128 * (rank->nranks - 1), "%d of the peers' buffers are mapped", borrowed);
+}
+
+static void other_hosts(struct rank *rank, int nranks)
+{
+    (void)nranks;
+    struct shared shared = share(rank, 2 * PAGE);
+    void *near, *far;
+    MUST(rank, ncclGetPeerDevicePointer(shared.window, 0, rank->rank ^ 1, &near));
+    MUST(rank, ncclGetPeerDevicePointer(shared.window, 0, rank->rank ^ 2, &far));
+    REQUIRE(rank, !far && word_at(rank, near) == 1000000U * (rank->rank ^ 1), "wrong addresses");
+    REFUSED(rank, ncclSignal(rank->rank ^ 2, 0, 0, 0, rank->comm, rank->stream), ncclInvalidArgument, "another host");
+    sum_and_check(rank, shared.buffer.device, WORDS);
+    unshare_all(rank, &shared);
+}
+
+static void no_window(struct rank *rank, int nranks)
+{
+    struct buffer buffer = numbered_buffer(rank, 2 * PAGE);
+    ncclWindow_t window;
+    MUST(rank, ncclCommWindowRegister(rank->comm, buffer.device, PAGE, &window, 0));
+    REQUIRE(rank, !window, "there is a window");
+    sum_and_check(rank, buffer.device, WORDS);
+    MUST(rank, ncclCommWindowDeregister(rank->comm, window));
+    job_barrier(rank, nranks);
+    buffer_free(rank, &buffer);
+}
+
+static const struct test {
+    const char *name;
+    struct job job;
+    enum { ANYWHERE, HOST_ONLY, GPU_ONLY } where;
+    const char *variable, *value;
+} tests[] = {
+    {"addresses", {3, AS_PROCESSES, .body = addresses}},
+    {"addresses", {2, AS_THREADS, .body = addresses}},
+    {"addresses", {1, .body = addresses}},
+    {"refusals", {3, .body = refusals}},
+    {"ring", {1, .body = ring}},
+    {"ring", {3, AS_PROCESSES, .body = ring}},
+    {"ring", {2, AS_THREADS, .host_streams = true, .body = ring}},
+    {"ring", {3, AS_GROUP, .body = ring}},
+    {"graphs", {2, .body = graphs}, GPU_ONLY},
+    {"leaves", {2, .body = sender_leaves}},
+    {"dies", {2, .body = sender_dies}},
+    {"late", {2, .body = sender_is_late}, ANYWHERE, "TUTTI_TIMEOUT", "1"},
+    {"abort", {2, .host_streams = true, .body = abort_while_waiting}},
+    {"unmapping", {2, .body = unmapping}, HOST_ONLY},
+    {"lone", {2, .body = lone_registration}, HOST_ONLY},
+    {"hosts", {4, .hosts = "2", .body = other_hosts}},
+    {"none", {2, .body = no_window}, ANYWHERE, "NCCL_SHM_DISABLE", "1"},
+};
+
+int main(int argc, char **argv)
+{
+    const char *device = argc > 1 ? argv[1] : "host";
+    int failures = 0, ran = 0;
+    setenv("NCCL_SOCKET_IFNAME", "lo", 1);
+    for (const struct test *test = tests; test < tests + COUNT_OF(tests); test++) {
+        if (test->where == (strcmp(device, "host") == 0 ? GPU_ONLY : HOST_ONLY) ||
+            (argc > 2 && strcmp(argv[2], test->name) != 0))
+            continue;
+        struct job job = test->job;
+        job.devices = device;
+        job.seconds = 40;
+        if (test->variable)
+            setenv(test->variable, test->value, 1);
+        int status = job_run(&job);
+        if (test->variable)
+            unsetenv(test->variable);
+        if (status == EXIT_SKIPPED)
+            return status;
+        printf("%s, %d ranks as %s: %s\n", test->name, job.nranks, layout_name(job.layout),
+               status ? "FAILED" : "passed");
+        fflush(stdout);
+        failures += status != 0;
+        ran++;
+    }
+    return failures || !ran;
+}
