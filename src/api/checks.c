@@ -21,7 +21,8 @@ static ncclResult_t check_operator(const struct ncclComm *comm, struct call *cal
     return ncclSuccess;
 }
 
-static ncclResult_t check_buffer(const struct call *call, const void *buffer, const char *which, const char *function)
+static inline ncclResult_t check_buffer(const struct call *call, const void *buffer, const char *which,
+                                        const char *function)
 {
     if (!buffer)
         return fail(ncclInvalidArgument, "%s: the %s buffer is NULL, but the count is %zu", function, which,

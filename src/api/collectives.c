@@ -3,17 +3,22 @@
 #include <rccl/rccl.h>
 #include <tutti.h>
 
+static const struct call blank;
+
 static inline struct call describe(enum call_kind kind, const void *send, void *recv, size_t count, ncclDataType_t type,
                                    ncclRedOp_t op, int peer, void *stream)
 {
-    return (struct call){.kind = kind,
-                         .type = (enum element)type,
-                         .op = (enum reduce_op)op,
-                         .peer = peer,
-                         .count = count,
-                         .send = send,
-                         .recv = recv,
-                         .stream = stream};
+    /* GCC copies with plain stores, where it would clear an initializer with a slow string instruction. */
+    struct call call = blank;
+    call.kind = kind;
+    call.type = (enum element)type;
+    call.op = (enum reduce_op)op;
+    call.peer = peer;
+    call.count = count;
+    call.send = send;
+    call.recv = recv;
+    call.stream = stream;
+    return call;
 }
 
 static ncclResult_t apply_config(ncclComm_t comm, const ncclCollConfig_t *given, void *stream, const char *function)

@@ -77,7 +77,7 @@ void comm_free(struct ncclComm *comm);
 /* Takes HOLD_USER, or the one HOLD_ISSUER, of any handle that the application may pass. */
 static inline bool comm_try_hold(struct ncclComm *comm, unsigned hold)
 {
-    if (!comm || atomic_load_explicit(&comm->magic, memory_order_relaxed) != comm_magic)
+    if (atomic_load_explicit(&comm->magic, memory_order_relaxed) != comm_magic)
         return false;
     unsigned holds = atomic_load_explicit(&comm->holds, memory_order_relaxed);
     while ((holds & (HOLD_OPEN | (hold & HOLD_ISSUER))) == HOLD_OPEN)
@@ -88,7 +88,11 @@ static inline bool comm_try_hold(struct ncclComm *comm, unsigned hold)
 
 static inline ncclResult_t comm_hold(struct ncclComm *comm, unsigned hold, const char *function)
 {
-    return comm_try_hold(comm, hold) ? ncclSuccess : comm_refuse(comm, function) ?: ncclInternalError;
+    if (__builtin_expect(comm && comm_try_hold(comm, hold), 1))
+        return ncclSuccess;
+    /* Spelt out, so that analysers see that a refusal is never a success. */
+    ncclResult_t refusal = comm_refuse(comm, function);
+    return refusal == ncclInvalidUsage ? ncclInvalidUsage : ncclInvalidArgument;
 }
 
 static inline void comm_release(struct ncclComm *comm, unsigned hold)

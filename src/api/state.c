@@ -29,7 +29,7 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state)
 
 const char *ncclGetLastError(ncclComm_t comm)
 {
-    if (comm_try_hold(comm, HOLD_USER)) {
+    if (comm && comm_try_hold(comm, HOLD_USER)) {
         if (!(comm->obstacles & OBSTACLE_REVOKED))
             team_check(comm->team);
         comm_release(comm, HOLD_USER);

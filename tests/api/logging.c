@@ -16,6 +16,7 @@ static void read_output(int fd)
 static void exercise(struct rank *rank, int fd, const char *level, const char *subsystems)
 {
     int saved = dup(fd), capture = memfd_create("log", 0);
+    CHECK(saved >= 0 && capture >= 0);
     dup2(capture, fd);
     setenv("NCCL_DEBUG", level, 1);
     setenv("NCCL_DEBUG_SUBSYS", subsystems, 1);
