@@ -129,7 +129,7 @@ static ncclResult_t enqueue(struct gpu_signals *signals, const struct one_sided 
     struct stream_value values[3], *value = values;
     if (call->awaited) {
         tally->awaited += call->awaited;
-        *value++ = (struct stream_value){VALUE_WRITE, tally->awaited, wanted, .wide = true, .unordered = true};
+        *value++ = (struct stream_value){VALUE_WRITE, tally->awaited, wanted, .wide = true};
         *value++ = (struct stream_value){VALUE_WAIT_AT_LEAST, tally->awaited, count, .wide = true};
     } else {
         *value++ = (struct stream_value){VALUE_WRITE, ++tally->sent, count, .wide = true};
