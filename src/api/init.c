@@ -144,7 +144,7 @@ static ncclResult_t init_all(ncclComm_t *comms, int nranks, const int *devices)
     struct settings settings;
     struct gpu_device first;
     TRY(settings_load(&settings));
-    TRY(device_choose(&settings, devices ? MAX(devices[0], 0) : 0, &first));
+    TRY(device_choose(&settings, 0, &first));
     int ngpus = first.kind == DEVICE_HOST ? 0 : runtime_count_devices(first.kind);
     for (int rank = 0; rank < nranks && devices && ngpus; rank++)
         if (devices[rank] < 0 || devices[rank] >= ngpus)

@@ -48,7 +48,8 @@ int main(int argc, char **argv)
         const char *name;
         const struct test_case *cases;
     } suites[] = {{"arguments", arguments}, {"calls", calls},       {"children", children}, {"configs", configs},
-                  {"groups", groups},       {"lifetime", lifetime}, {"logging", logging},   {"resources", resources}};
+                  {"groups", groups},       {"lifetime", lifetime}, {"logging", logging},   {"resources", resources},
+                  {"cuda", cuda},           {"gfx942", gfx942}};
     int ran = 0, failed = 0;
     for (size_t i = 0; i < COUNT_OF(suites) && argc > 1; i++) {
         for (const struct test_case *test = suites[i].cases; test->name; test++) {
@@ -58,6 +59,8 @@ int main(int argc, char **argv)
             double start = seconds_now();
             job.seconds = job.seconds ?: 20;
             int status = job_run(&job);
+            if (status == EXIT_SKIPPED)
+                return status;
             printf("%-6s %s (%.2f s)\n", status ? "FAILED" : "ok", test->name, seconds_now() - start);
             ran++;
             failed += status != 0;
