@@ -3,7 +3,7 @@
 
 #define KIND(name) (1U << CALL_##name)
 #define PART_EACH (KIND(ALL_REDUCE) | KIND(ALL_GATHER) | KIND(REDUCE_SCATTER) | KIND(BARRIER))
-#define ONE_PART (KIND(ALL_REDUCE) | KIND(BROADCAST) | KIND(REDUCE))
+#define ROOTED (KIND(BROADCAST) | KIND(REDUCE))
 
 /* A barrier is an all-gather of empty blocks. */
 static const struct {
@@ -13,19 +13,19 @@ static const struct {
     const struct generator *combine_one, *spread_one; /* with one part */
     const struct generator *all_reduce, *gather, *scatter, *all_to_all;
 } algorithms[ALGORITHMS] = {
-    [ALGORITHM_DIRECT] = {"direct", PART_EACH | ONE_PART | KIND(GATHER) | KIND(SCATTER), &direct_combine,
-                          &direct_spread, &direct_combine, &direct_spread, &direct_all_reduce, &direct_gather,
-                          &direct_scatter},
-    [ALGORITHM_RING] = {"ring", PART_EACH | ONE_PART, &ring_combine, &ring_spread, &chain_combine, &chain_spread},
-    [ALGORITHM_KNOMIAL] = {"knomial", ONE_PART | KIND(GATHER) | KIND(SCATTER), .combine_one = &knomial_combine,
-                           .spread_one = &knomial_spread, .gather = &knomial_gather, .scatter = &knomial_scatter},
+    [ALGORITHM_DIRECT] = {"direct", PART_EACH | ROOTED | KIND(GATHER) | KIND(SCATTER), &direct_combine, &direct_spread,
+                          &direct_combine, &direct_spread, &direct_all_reduce, &direct_gather, &direct_scatter},
+    [ALGORITHM_RING] = {"ring", PART_EACH | ROOTED, &ring_combine, &ring_spread, &chain_combine, &chain_spread},
+    [ALGORITHM_KNOMIAL] = {"knomial", KIND(ALL_REDUCE) | ROOTED | KIND(GATHER) | KIND(SCATTER),
+                           .combine_one = &knomial_combine, .spread_one = &knomial_spread, .gather = &knomial_gather,
+                           .scatter = &knomial_scatter},
     [ALGORITHM_RADIX] = {"radix", PART_EACH, &radix_combine, &radix_spread},
     [ALGORITHM_CIRCULANT] = {"circulant", PART_EACH, &circulant_combine, &circulant_spread},
     [ALGORITHM_EXCHANGE] = {"exchange", KIND(ALL_REDUCE), .all_reduce = &exchange_all_reduce},
     [ALGORITHM_BRUCK] = {"bruck", KIND(ALL_GATHER) | KIND(BARRIER) | KIND(ALL_TO_ALL), .spread = &bruck_spread,
                          .all_to_all = &bruck_all_to_all},
     [ALGORITHM_PAIRWISE] = {"pairwise", KIND(ALL_TO_ALL), .all_to_all = &pairwise_all_to_all},
-    [ALGORITHM_TWO_LEVEL] = {"twolevel", PART_EACH | ONE_PART},
+    [ALGORITHM_TWO_LEVEL] = {"twolevel", PART_EACH | ROOTED},
 };
 
 const char *algorithm_name(int algorithm)
