@@ -19,7 +19,6 @@ struct letter {
     uint64_t id[SIDES]; /* of the allocation; 0 if the buffer is not offered */
     size_t offset[SIDES];
     uint16_t loan[SIDES];
-    bool in_place;
 };
 
 /* Every rank has the same table, since all see the same letters. A rank's own entries have only the id. */
@@ -116,7 +115,7 @@ static ncclResult_t describe_buffer(struct direct *direct, enum side side)
 static ncclResult_t write_letter(struct direct *direct)
 {
     const struct call *call = direct->call;
-    direct->mine = (struct letter){.in_place = call->send == call->recv};
+    direct->mine = (struct letter){0};
     if (!direct->loans && !(direct->loans = calloc(direct->rank->team->nranks, sizeof *direct->loans)))
         return fail_errno("cannot allocate a table of peers' buffers");
     if (call->premultiplier.present || (call->kind == CALL_ALL_TO_ALL && call->send == call->recv))
@@ -142,6 +141,15 @@ static void meet(struct direct *direct, enum phase phase)
     board_start(direct->rank, &direct->meeting);
 }
 
+static bool worth_trying(const struct team *team, const struct call *call)
+{
+    /* One reader is slower than the board, on which all ranks share the work. */
+    if (call->kind == CALL_REDUCE)
+        return team->nranks == 2 || team->crowded;
+    /* The board already reduces in its slots, so there is less to gain, and it takes a further meeting. */
+    return call->kind != CALL_ALL_REDUCE || call_bytes(call) >= 8 * DIRECT_FROM_BYTES;
+}
+
 /* A window is made by all ranks together. A rank that registers alone must name a step that no other has reached. */
 static bool letters_agreed(const struct direct *direct, const struct call *call)
 {
@@ -158,8 +166,7 @@ static bool letters_agreed(const struct direct *direct, const struct call *call)
 bool direct_start(struct direct *direct, const struct call *call)
 {
     struct team *team = direct->rank->team;
-    /* One reader would be slower than the board, on which all ranks share a reduction. */
-    if ((call->kind == CALL_REDUCE && team->nranks > 2 && !team->crowded) || !letters_agreed(direct, call))
+    if (!worth_trying(team, call) || !letters_agreed(direct, call))
         return false;
     direct->call = call;
     ncclResult_t result = write_letter(direct);
@@ -207,8 +214,7 @@ static ncclResult_t read_letters(struct direct *direct)
     const struct call *call = direct->call;
     int nranks = direct->rank->team->nranks;
     const struct letter *letters = direct->letters;
-    /* Two ranks fetch as much either way, and save a meeting if each reduces everything. */
-    direct->split = call->kind == CALL_ALL_REDUCE && (nranks > 2 || letters[0].in_place || letters[1].in_place);
+    direct->split = call->kind == CALL_ALL_REDUCE;
     for (int peer = 0; peer < nranks; peer++) {
         if ((call_reads(call, peer) && !letters[peer].id[SEND]) || (direct->split && !letters[peer].id[RECV])) {
             withdraw_offers(direct);

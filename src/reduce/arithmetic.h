@@ -158,9 +158,9 @@ INLINED lanes fold_narrow(enum shape shape, enum element type, struct fold fold)
     case SHAPE_FLOAT32:
         return float32_canonical(fold.part[0]);
     case SHAPE_FLOAT16:
-        return halves_canonical(float16_narrow(fold.part[0], fold.part[1]), 0x7c00);
+        return halves_canonical(fold, float16_narrow(fold.part[0], fold.part[1]), 0x7c00);
     case SHAPE_BFLOAT16:
-        return halves_canonical(bfloat16_narrow(fold.part[0], fold.part[1]), 0x7f80);
+        return halves_canonical(fold, bfloat16_narrow(fold.part[0], fold.part[1]), 0x7f80);
     case SHAPE_FLOAT8:
         return float8_narrow(type, fold);
     default:

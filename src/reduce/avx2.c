@@ -16,6 +16,9 @@ INLINED lanes float16_narrow(lanes first, lanes second)
                                    _mm256_cvtps_ph((__m256)first, _MM_FROUND_TO_NEAREST_INT));
 }
 
+#define MAY_HOLD_NAN(first, second) \
+    __builtin_expect(_mm256_movemask_ps(_mm256_cmp_ps((__m256)(first), (__m256)(second), _CMP_UNORD_Q)), 0)
+
 INLINED void store_uncached(void *to, lanes value)
 {
     _mm256_stream_si256(to, (__m256i)value);

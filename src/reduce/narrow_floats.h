@@ -49,9 +49,16 @@ INLINED lanes float32_canonical(lanes value)
     return CHOOSE(float32_is_nan(value), lanes_of(FLOAT32_MAGNITUDE), value);
 }
 
-/* For both 16-bit types, whose conversions may give any NaN. */
-INLINED lanes halves_canonical(lanes packed, int16_t infinity)
+/* A target defines this if it can look for NaNs in less time than it takes to replace them. */
+#ifndef MAY_HOLD_NAN
+#define MAY_HOLD_NAN(first, second) ((void)(first), (void)(second), true)
+#endif
+
+/* For both 16-bit types, whose conversion of `fold` to `packed` may have given any NaN. */
+INLINED lanes halves_canonical(struct fold fold, lanes packed, int16_t infinity)
 {
+    if (!MAY_HOLD_NAN(fold.part[0], fold.part[1]))
+        return packed;
     return CHOOSE((lanes_i16)(packed & 0x7fff7fff) > infinity, lanes_of(0x7fff7fff), packed);
 }
 
