@@ -28,21 +28,12 @@ struct loan {
     size_t bytes;
 };
 
-/* The ranks meet after each phase that reads. They meet once more at the end, which shows that no rank had left the
- * call, and so taken its buffer back, while another was still reading. */
-enum phase {
-    PHASE_LETTERS,
-    PHASE_READ,
-    PHASE_READ_MEET,
-    PHASE_SHARES,
-    PHASE_SHARES_MEET,
-    PHASE_LAST_MEET,
-    PHASE_BOARD
-};
+/* The ranks meet after each phase that reads. */
+enum phase { PHASE_LETTERS, PHASE_READ, PHASE_READ_MEET, PHASE_SHARES, PHASE_SHARES_MEET, PHASE_END, PHASE_BOARD };
 
 struct direct {
     struct host_rank *rank;
-    _Atomic uint64_t *from_step; /* the board's step from which letters are traded, or 0 */
+    struct direct_shared *shared;
     struct loan (*loans)[LOANS]; /* by rank */
     unsigned next_loan;
 
@@ -56,13 +47,13 @@ struct direct {
     struct letter mine, letters[];
 };
 
-ncclResult_t direct_open(struct host_rank *rank, _Atomic uint64_t *agreed, struct direct **opened)
+ncclResult_t direct_open(struct host_rank *rank, struct direct_shared *shared, struct direct **opened)
 {
     struct direct *direct = calloc(1, sizeof *direct + rank->team->nranks * sizeof(struct letter));
     if (!direct)
         return fail_errno("cannot allocate letters for %d ranks", rank->team->nranks);
     direct->rank = rank;
-    direct->from_step = agreed;
+    direct->shared = shared;
     *opened = direct;
     return ncclSuccess;
 }
@@ -77,6 +68,12 @@ void direct_close(struct direct *direct)
                 munmap(loan->base, loan->bytes);
     free(direct->loans);
     free(direct);
+}
+
+void direct_abandon(struct direct *direct)
+{
+    if (direct)
+        direct->shared->abandoned = true;
 }
 
 static bool find_buffer(const struct call *call, enum side side, struct allocation *found)
@@ -143,11 +140,15 @@ static void meet(struct direct *direct, enum phase phase)
 
 static bool worth_trying(const struct team *team, const struct call *call)
 {
+    /* Ranks that take turns on the processors pay dearly to meet, and save little of a copy that all of them read. */
+    if (team->crowded)
+        return call_bytes(call) >= 8 * DIRECT_FROM_BYTES && call->kind != CALL_BROADCAST &&
+               call->kind != CALL_ALL_GATHER;
     /* One reader is slower than the board, on which all ranks share the work. */
     if (call->kind == CALL_REDUCE)
-        return team->nranks == 2 || team->crowded;
+        return team->nranks == 2;
     /* The board already reduces in its slots, so there is less to gain, and it takes a further meeting. */
-    return call->kind != CALL_ALL_REDUCE || call_bytes(call) >= 8 * DIRECT_FROM_BYTES;
+    return call->kind != CALL_ALL_REDUCE || call_bytes(call) >= 4 * DIRECT_FROM_BYTES;
 }
 
 /* A window is made by all ranks together. A rank that registers alone must name a step that no other has reached. */
@@ -156,10 +157,11 @@ static bool letters_agreed(const struct direct *direct, const struct call *call)
     if (windows_made_before(direct->rank->team, call->index))
         return true;
     /* Relaxed: no rank gets a whole ring ahead of the writer before it has acquired the writer's next step. */
-    uint64_t steps = direct->rank->board.steps, from = atomic_load_explicit(direct->from_step, memory_order_relaxed);
+    uint64_t steps = direct->rank->board.steps,
+             from = atomic_load_explicit(&direct->shared->from_step, memory_order_relaxed);
     struct allocation found;
     if (!from && find_buffer(call, SEND, &found))
-        atomic_compare_exchange_strong(direct->from_step, &(uint64_t){0}, steps + RING_NOTICES + 1);
+        atomic_compare_exchange_strong(&direct->shared->from_step, &(uint64_t){0}, steps + RING_NOTICES + 1);
     return from && steps >= from;
 }
 
@@ -314,8 +316,13 @@ enum progress direct_advance(struct direct *direct)
         return PROGRESS_MOVED;
     }
 
+    /* If a rank has taken its buffer back, what was read may be wrong, and the team's failure is on its way. The
+     * meeting's release and acquire put all ranks' reads before this load. */
+    if (phase == PHASE_END)
+        return direct->shared->abandoned ? PROGRESS_STALLED : PROGRESS_DONE;
+
     enum progress progress = board_advance(direct->rank);
-    if (progress != PROGRESS_DONE || phase == PHASE_BOARD || phase == PHASE_LAST_MEET)
+    if (progress != PROGRESS_DONE || phase == PHASE_BOARD)
         return progress;
     if (phase == PHASE_LETTERS) {
         ncclResult_t result = read_letters(direct);
@@ -328,7 +335,7 @@ enum progress direct_advance(struct direct *direct)
         direct->at = 0;
     } else {
         withdraw_offers(direct);
-        meet(direct, PHASE_LAST_MEET);
+        direct->phase = PHASE_END;
     }
     return PROGRESS_MOVED;
 }

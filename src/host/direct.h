@@ -7,13 +7,20 @@
 
 #include "host/message.h"
 
-enum { DIRECT_FROM_BYTES = 32 * 1024 };
+enum { DIRECT_FROM_BYTES = 64 * 1024 };
 
 struct direct;
 
-/* `agreed` is a zeroed word that the ranks share. */
-ncclResult_t direct_open(struct host_rank *rank, _Atomic uint64_t *agreed, struct direct **direct);
+/* Zeroed memory that the ranks share. */
+struct direct_shared {
+    _Atomic uint64_t from_step; /* the board's step from which letters are traded, or 0 */
+    _Atomic bool abandoned;
+};
+
+ncclResult_t direct_open(struct host_rank *rank, struct direct_shared *shared, struct direct **direct);
+/* These two take NULL. A rank abandons before a failed call returns, and so before its buffers can change. */
 void direct_close(struct direct *direct);
+void direct_abandon(struct direct *direct);
 
 /* For a call of DIRECT_FROM_BYTES or more that the board could run. All ranks give the same answer, which is false
  * until they have made a window, or one of them has passed a registered buffer a few calls earlier. */

@@ -70,6 +70,7 @@ static ncclResult_t run_queues(struct queue *queues, size_t nqueues, struct wait
             moved |= progress != PROGRESS_STALLED;
             /* Other communicators' calls go on: their peers count on them. */
             if (progress == PROGRESS_FAILED) {
+                direct_abandon(queue->call->host->direct);
                 result = result ?: team_check(queue->call->host->team);
                 queue->call = queue->end;
             }

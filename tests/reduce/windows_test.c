@@ -42,12 +42,16 @@ struct shared {
     ncclWindow_t window;
 };
 
-/* Word i holds 1000000 * rank + i. */
+static uint32_t input_word(int rank, size_t index)
+{
+    return 1000000 * rank + index;
+}
+
 static struct buffer numbered_buffer(const struct rank *rank, size_t bytes)
 {
     struct buffer buffer = buffer_alloc(rank, BUFFER_MEM_ALLOC, bytes);
     for (size_t i = 0; i < bytes / 4; i++)
-        ((uint32_t *)buffer.host)[i] = 1000000 * rank->rank + i;
+        ((uint32_t *)buffer.host)[i] = input_word(rank->rank, i);
     buffer_upload(rank, &buffer, bytes);
     MUST(rank, rank_wait(rank));
     return buffer;
@@ -333,7 +337,7 @@ static void sum_and_check(const struct rank *rank, char *buffer, size_t words)
 static void lone_registration(struct rank *rank, int nranks)
 {
     (void)nranks;
-    enum { COUNT = 16 * WORDS + 1, ROUNDS = 400 };
+    enum { COUNT = 128 * WORDS + 1, ROUNDS = 240 };
     for (int round = 0; round < ROUNDS; round++) {
         struct buffer buffer = numbered_buffer(rank, 8 * COUNT);
         void *handle = NULL;
@@ -345,6 +349,61 @@ static void lone_registration(struct rank *rank, int nranks)
     }
     int borrowed = mappings_of_buffers();
     REQUIRE(rank, borrowed == 128 * (rank->nranks - 1), "%d of the peers' buffers are mapped", borrowed);
+}
+
+static ncclResult_t start_collective(const struct rank *rank, int kind, const void *in, void *out, size_t count)
+{
+    int root = rank->nranks - 1;
+    switch (kind) {
+    case CALL_ALL_REDUCE:
+        return ncclAllReduce(in, out, count, ncclUint32, ncclSum, rank->comm, rank->stream);
+    case CALL_ALL_GATHER:
+        return ncclAllGather(in, out, count, ncclUint32, rank->comm, rank->stream);
+    case CALL_REDUCE_SCATTER:
+        return ncclReduceScatter(in, out, count, ncclUint32, ncclSum, rank->comm, rank->stream);
+    case CALL_BROADCAST:
+        return ncclBroadcast(in, out, count, ncclUint32, root, rank->comm, rank->stream);
+    case CALL_REDUCE:
+        return ncclReduce(in, out, count, ncclUint32, ncclSum, root, rank->comm, rank->stream);
+    case CALL_ALL_TO_ALL:
+        return ncclAlltoAll(in, out, count, ncclUint32, rank->comm, rank->stream);
+    case CALL_GATHER:
+        return ncclGather(in, out, count, ncclUint32, root, rank->comm, rank->stream);
+    default:
+        return ncclScatter(in, out, count, ncclUint32, root, rank->comm, rank->stream);
+    }
+}
+
+static uint32_t output_word(const struct rank *rank, int kind, size_t count, size_t index)
+{
+    size_t place = index % count + (kind_sends_blocks(kind) ? rank->rank * count : 0);
+    uint32_t sum = 0;
+    for (int peer = 0; peer < rank->nranks; peer++)
+        sum += input_word(peer, place);
+    return kind_reduces(kind) ? sum
+                              : input_word(kind_receives_blocks(kind) ? (int)(index / count) : rank->nranks - 1, place);
+}
+
+/* Large enough to be read in place, in more than one step. */
+static void collectives(struct rank *rank, int nranks)
+{
+    (void)nranks;
+    const size_t count = MIB / 4 + 37, half = 4 * count * rank->nranks;
+    struct shared shared = share(rank, 2 * half);
+    const uint32_t *found = (uint32_t *)(shared.buffer.host + half);
+    for (int kind = CALL_ALL_REDUCE; kind <= CALL_SCATTER; kind++) {
+        MUST(rank, start_collective(rank, kind, shared.buffer.device, shared.buffer.device + half, count));
+        buffer_download(rank, &shared.buffer, 2 * half);
+        MUST(rank, rank_wait(rank));
+        bool writes = call_writes(&(struct call){kind, .peer = rank->nranks - 1}, rank->rank);
+        for (size_t i = 0; writes && i < count * (kind_receives_blocks(kind) ? rank->nranks : 1); i++)
+            REQUIRE(rank, found[i] == output_word(rank, kind, count, i), "%s: word %zu is %u", kind_name(kind), i,
+                    found[i]);
+    }
+    /* Its own, each rank's window, and each peer's again to read in place. */
+    if (!on_gpu(rank))
+        REQUIRE(rank, mappings_of_buffers() == 2 * rank->nranks, "%d buffers are mapped", mappings_of_buffers());
+    unshare_all(rank, &shared);
 }
 
 static void other_hosts(struct rank *rank, int nranks)
@@ -386,6 +445,8 @@ static const struct test {
     {"ring", {3, AS_PROCESSES, .body = ring}},
     {"ring", {2, AS_THREADS, .host_streams = true, .body = ring}},
     {"ring", {3, AS_GROUP, .body = ring}},
+    {"collectives", {2, .body = collectives}},
+    {"collectives", {3, .body = collectives}},
     {"graphs", {2, .body = graphs}, GPU_ONLY},
     {"leaves", {2, .body = sender_leaves}},
     {"dies", {2, .body = sender_dies}},
