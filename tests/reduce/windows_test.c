@@ -337,7 +337,7 @@ static void sum_and_check(const struct rank *rank, char *buffer, size_t words)
 static void lone_registration(struct rank *rank, int nranks)
 {
     (void)nranks;
-    enum { COUNT = 128 * WORDS + 1, ROUNDS = 240 };
+    enum { COUNT = 128 * WORDS + 1, ROUNDS = 400 };
     for (int round = 0; round < ROUNDS; round++) {
         struct buffer buffer = numbered_buffer(rank, 8 * COUNT);
         void *handle = NULL;
