@@ -191,9 +191,9 @@ static uint64_t enqueue_iterations(const struct worker *worker, const struct tes
             mark(worker, marks, 2 * i + 1);
         if (options.blocking)
             wait_for_streams(worker);
-        if (options.blocking == BLOCK_CALL_AND_MEET)
+        if (options.blocking == BLOCK_AND_MEET)
             meet_closely(worker);
-        if (options.blocking == BLOCK_ITERATION_AND_MEET) {
+        if (options.blocking == BLOCK_AND_MEET_UNTIMED) {
             uint64_t start = now_ns();
             meet_closely(worker);
             excluded += now_ns() - start;

@@ -51,7 +51,7 @@ static const struct flag flags[] = {
     {'N', "run_cycles", "1", "sweeps; 0 goes on for ever", RANGE(cycles, 0, MANY)},
     {'c', "check", "1", "checked calls after the timed ones", RANGE(checks, 0, MANY)},
     {'T', "timeout", "0", "fail if one measurement takes more seconds than this", RANGE(timeout, 0, MANY)},
-    {'z', "blocking", "0", "wait after each call (2), and meet too (1); wait and meet after each iteration (3)",
+    {'z', "blocking", "0", "after each iteration, wait (2), or wait and meet: timed (1) or not (3)",
      RANGE(blocking, 0, 3)},
     {'y', "stream_null", "0", "1: use the NULL stream", SWITCH(null_stream)},
     {'G', "cudagraph", "0", "capture the iterations in a graph, and launch it this often",
