@@ -3,6 +3,7 @@
  *   join.c     a rank's side of that, up to the table of members
  *   gossip.c   the graph between ranks: deaths, departures and notes
  *   exchange.c set-up collectives, over that graph
+ *   network.c  the choice of transport
  *   handout.c  links and descriptors */
 #pragma once
 
@@ -76,6 +77,8 @@ struct team_control {
     uint64_t roll_call_step;
     int roll_caller;
 
+    struct network *network;
+
     /* handout.c */
     struct link_slot *_Atomic *links; /* by rank and lane */
     LIST_HEAD(, offer) offers;
@@ -130,6 +133,12 @@ void gossip_leave(struct team_control *control);
 /* exchange.c. exchange_map_shared is team_map_shared, but leaves the descriptor open; it takes the lock itself. */
 ncclResult_t exchange_map_shared(struct team *team, const char *name, size_t bytes, void **memory, int *fd);
 void exchange_hear_roll_call(struct team_control *control, const struct frame *frame);
+
+/* network.c. Only network_link runs under the lock; network_open is a set-up collective. */
+bool network_has_rdma(const struct settings *settings);
+ncclResult_t network_open(struct team *team);
+void network_close(struct team *team);
+ncclResult_t network_link(const struct team_control *control, struct connection *connection, struct link **link);
 
 /* handout.c */
 enum verdict handout_admit(struct team_control *control, struct connection *connection);

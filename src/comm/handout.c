@@ -1,7 +1,6 @@
 /* What one rank may ask of another at any time: a link, or a descriptor. */
 #include "base/log.h"
 #include "comm/control.h"
-#include "link/stream.h"
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -57,7 +56,7 @@ static void on_link_opened(struct connection *connection)
     struct link_slot *slot = connection->owner;
     struct team *team = slot->control->team;
     struct link *link;
-    if (stream_link_open(connection, &link) != ncclSuccess) {
+    if (network_link(slot->control, connection, &link) != ncclSuccess) {
         control_fail(slot->control, ncclSystemError, "%s", error_text());
         return;
     }

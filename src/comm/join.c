@@ -87,7 +87,6 @@ static void take_table(struct team_control *control, uint64_t job, const struct 
     team->members = members;
     team->local_ranks = local_ranks;
     team->crowded = is_crowded(team, records);
-    team->network = "Socket";
     control->records = records;
 
     struct frame frame = table_frame(control);
@@ -247,6 +246,7 @@ static ncclResult_t describe_self(struct team *team)
     own->host = hash_text(identity_of_place(), team->settings.host_id[0] ? team->settings.host_id : own->hostname);
     own->rank = team->rank;
     own->device = team->device;
+    own->has_rdma = network_has_rdma(&team->settings);
     cpu_set_t allowed[8];
     if (sched_getaffinity(0, sizeof allowed, allowed) != 0)
         return fail_errno("cannot read the processor affinity");
@@ -338,6 +338,7 @@ static ncclResult_t join(struct team *team, const ncclUniqueId *id)
     service_unlock();
     TRY(result);
     TRY(team_check(team));
+    TRY(network_open(team));
     void *journals;
     TRY(exchange_map_shared(team, "tutti-journal", team->nlocal * journal_bytes(team->nranks), &journals,
                             &team->control->journal_fd));

@@ -356,7 +356,8 @@ void team_destroy(struct team *team)
     control->on_note = NULL;
     control->observer = (struct team_observer){0};
     await_callbacks(control);
-    if (is_served(control)) {
+    bool served = is_served(control);
+    if (served) {
         leave(&control->door);
         handout_close(control);
         task_cancel(&control->calling);
@@ -364,6 +365,8 @@ void team_destroy(struct team *team)
         service_settle();
     }
     service_unlock();
+    if (served)
+        network_close(team);
     if (team->journals)
         munmap(team->journals, team->nlocal * journal_bytes(team->nranks));
     if (control->journal_fd >= 0)

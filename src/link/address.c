@@ -4,7 +4,6 @@
 #include <errno.h>
 #include <ifaddrs.h>
 #include <inttypes.h>
-#include <net/if.h>
 #include <netdb.h>
 #include <stdio.h>
 #include <string.h>
@@ -161,6 +160,7 @@ static int take_best(struct ifaddrs *list, const char *filter, enum socket_famil
             break;
         chosen[count] = (struct interface){0};
         read_ip(best->ifa_addr, chosen[count].address.ip);
+        snprintf(chosen[count].name, sizeof chosen[count].name, "%s", best->ifa_name);
         if (best->ifa_netmask)
             read_ip(best->ifa_netmask, chosen[count].mask);
         best->ifa_flags &= ~IFF_UP;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/settings.h"
+#include <net/if.h>
 #include <netinet/in.h>
 #include <sys/un.h>
 
@@ -21,6 +22,7 @@ struct endpoint {
 struct interface {
     struct address address;
     uint8_t mask[16];
+    char name[IF_NAMESIZE];
 };
 
 union socket_address {

@@ -1,0 +1,20 @@
+/* Links through UCX, for InfiniBand and RoCE. UCX is opened at run time. None of this needs the service lock. */
+#pragma once
+
+#include "base/settings.h"
+#include "link/bell.h"
+#include "link/link.h"
+
+/* Whether this host has an RDMA port that is up. */
+bool ucx_finds_rdma(void);
+
+/* One rank's end of all its UCX links. It rings `bell` when it has moved bytes in the background. */
+struct ucx_port;
+ncclResult_t ucx_port_open(const struct settings *settings, const struct bell *bell, struct ucx_port **port);
+/* After its links. It gives their last bytes a moment to leave, if `flushing` says that anybody wants them. */
+void ucx_port_close(struct ucx_port *port, bool flushing);
+const void *ucx_port_address(const struct ucx_port *port, enum lane lane, size_t *size);
+
+/* `credit_fd` is a socket to the same peer, which stays the caller's. */
+ncclResult_t ucx_link_open(struct ucx_port *port, enum lane lane, const void *peer_address, int credit_fd,
+                           struct link **link);
