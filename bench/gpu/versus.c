@@ -222,10 +222,22 @@ static void enter(struct rank *rank, int e)
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     if (!entrant->library->tuttiGetVersion && contest.nranks > 2)
         config.maxCTAs = 128 / contest.nranks;
+    size_t free_before, free_after;
+    barrier(rank);
+    GPU(runtime_memory_left(&rank->gpu, &free_before));
+    uint64_t start = now_ns();
     if (rank->rank == 0)
         CALL(entrant, ncclGetUniqueId, &shared->id);
     barrier(rank);
     CALL(entrant, ncclCommInitRankConfig, &entrant->comm, contest.nranks, shared->id, rank->rank, &config);
+    barrier(rank);
+    call(rank, entrant, (struct point){ALL_REDUCE, ELEMENT_FLOAT32, 1});
+    drain(rank);
+    GPU(runtime_memory_left(&rank->gpu, &free_after));
+    if (rank->rank == 0)
+        printf("# %s%s: first result after %.0f ms, %zu MiB a rank\n", entrant->library->name,
+               contest.windows[e] ? " with windows" : "", (double)(now_ns() - start) / MILLISECOND,
+               (free_before - free_after) / contest.nranks / MIB);
     barrier(rank);
     for (int i = 0; contest.windows[e] && i < 2; i++) {
         void **buffer = (void **)(i ? &entrant->recv : &entrant->send);
@@ -303,7 +315,7 @@ static void parse(int argc, char **argv)
     }
     if (sizes || optind == argc || argc - optind > MOST_ENTRANTS)
         die("give 1 to %d libraries and at most %d sizes\n%s", MOST_ENTRANTS, MOST_SIZES, usage);
-    printf("\n# %d %s%s%s; microseconds a call, and the ratio to the first, of:", contest.nranks,
+    printf("\n# %d %s%s%s; microseconds a call, and the ratio to the first library\n", contest.nranks,
            contest.processes ? "processes" : "threads", contest.between ? ", a kernel between calls" : "",
            contest.graphs ? ", in graphs" : "");
     for (; optind < argc; optind++) {
@@ -313,9 +325,7 @@ static void parse(int argc, char **argv)
             *suffix = 0;
         library_open(argv[optind]);
         contest.libraries[contest.nentrants++] = library;
-        printf(" %s%s;", library.name, windows ? " with windows" : "");
     }
-    printf("\n");
     fflush(stdout);
 }
 

@@ -4,7 +4,7 @@
 #include <string.h>
 
 enum {
-    THREADS = 512,
+    THREADS = 384,    /* at the 80 registers that the loops need, two blocks fit a processor */
     LINK_BLOCKS = 32, /* enough to fill the links between GPUs, which leaves most of a GPU to the application */
 };
 static const size_t FIRST_STAGING = 8 * MIB, LEAST_STAGING = 64 * KIB;

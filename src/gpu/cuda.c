@@ -67,13 +67,13 @@ static int describe(struct gpu_properties *properties, int ordinal)
     return 0;
 }
 
-/* C has no way to give a kernel launch bounds. With 64 registers a thread, a block of 1024 fits. */
+/* C has no way to give a kernel launch bounds. With fewer than 80 registers a thread, the loops of combine.h spill. */
 static int load_module(void **module, const void *image)
 {
     enum { MAX_REGISTERS = 0, ERROR_LOG = 5, ERROR_LOG_BYTES = 6 };
     char log[1024] = "";
     int options[] = {MAX_REGISTERS, ERROR_LOG, ERROR_LOG_BYTES};
-    void *values[] = {(void *)64, log, (void *)(sizeof log - 1)};
+    void *values[] = {(void *)80, log, (void *)(sizeof log - 1)};
     int status = INVOKE(cuda.load_module, module, image, COUNT_OF(options), options, values);
     if (status)
         log_notice("the driver cannot compile kernels for this GPU, which must be sm_80 or newer. %s", log);

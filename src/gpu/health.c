@@ -1,8 +1,6 @@
 /* What passes between kernels and the team without a driver call: faults, progress, and the order to stop. */
-#include "base/log.h"
 #include "comm/diagnose.h"
 #include "gpu/rank.h"
-#include <stdio.h>
 
 static const uint64_t NEWS_TIME = 500 * MILLISECOND, ABORT_TIME = 500 * MILLISECOND;
 
@@ -53,32 +51,6 @@ void gpu_poll(struct gpu_rank *rank)
     team_fail(team, ncclRemoteError, "another rank has stopped the communicator's GPU work");
 }
 
-/* The journal knows nothing of replays, so the watch cannot see one that is stuck. */
-static void watch_replay(struct gpu_rank *rank, int peer)
-{
-    struct team *team = rank->team;
-    uint64_t waited = now_ns() - rank->waiting_since, timeout = team->settings.timeout;
-    bool fatal = timeout && waited >= timeout;
-    if (!fatal && (rank->warned || !team->settings.warn_after || waited < team->settings.warn_after))
-        return;
-    char own[RANK_TEXT_BYTES], other[RANK_TEXT_BYTES], text[ERROR_TEXT_BYTES];
-    int length = snprintf(text, sizeof text, "a graph of %s has waited %.1f s on communicator \"%s\" for",
-                          team_describe(team, team->rank, own), (double)waited / SECOND, team->name);
-    int named = 0;
-    for (int i = 0; i < team->nranks && named < 8; i++)
-        if (!__atomic_load_n(&rank->board->seats[i].waiting, __ATOMIC_RELAXED))
-            length += snprintf(text + length, sizeof text - length, "%s %s", named++ ? "," : "",
-                               team_describe(team, i, other));
-    if (!named)
-        snprintf(text + length, sizeof text - length, " %s, and every rank is waiting",
-                 peer == SOME_PEER ? "its peers" : team_describe(team, peer, other));
-    if (fatal)
-        team_fail(team, ncclTimeout, "%s", text);
-    else
-        log_notice("%s", text);
-    rank->warned = true;
-}
-
 static void follow_gpu(void *context)
 {
     struct gpu_rank *rank = context;
@@ -87,18 +59,13 @@ static void follow_gpu(void *context)
     uint64_t submitted = rank->submitted, launched = rank->launched, completed = rank_completed(rank);
     journal_complete(journal, MAX(completed >= launched ? submitted : completed, journal->completed));
 
-    uint64_t waiting = __atomic_load_n(&rank->board->seats[rank->blank.rank].waiting, __ATOMIC_RELAXED);
-    int peer = peer_in(waiting);
-    if (!waiting || waiting != rank->last_waiting) {
-        rank->last_waiting = waiting;
-        rank->waiting_since = now_ns();
-        rank->warned = false;
-        journal_wait(journal, WAITING_FOR_NOBODY);
-        return;
-    }
-    journal_wait(journal, peer == SOME_PEER ? WAITING_FOR_SOMEONE : peer);
-    if (journal->completed == journal->issued && !rank->team->failure)
-        watch_replay(rank, peer);
+    const struct seat *seat = &rank->board->seats[rank->blank.rank];
+    uint64_t waiting = __atomic_load_n(&seat->waiting, __ATOMIC_RELAXED);
+    if (__atomic_load_n(&seat->arrived.open, __ATOMIC_RELAXED))
+        waiting = with_peer(__atomic_load_n(&rank->board->last_round, __ATOMIC_RELAXED), SOME_PEER);
+    int peer = peer_in(waiting) == SOME_PEER ? WAITING_FOR_SOMEONE : peer_in(waiting);
+    journal_wait(journal, waiting && waiting == rank->last_waiting ? peer : WAITING_FOR_NOBODY);
+    rank->last_waiting = waiting;
 }
 
 void health_observe(struct gpu_rank *rank)

@@ -69,8 +69,7 @@ struct gpu_rank {
     _Atomic uint64_t launched;  /* the `completed` that the last eager launch will set */
     _Atomic uint64_t submitted; /* the last call that has been enqueued, captured or found empty */
     struct team_observer observer;
-    uint64_t last_waiting, waiting_since;
-    bool warned;
+    uint64_t last_waiting;
     struct gpu_rank *next_closed;
 };
 

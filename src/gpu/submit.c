@@ -75,8 +75,7 @@ static ncclResult_t join_streams(struct gpu_rank *batch, void *stream, bool afte
     const struct gpu_device *gpu = &batch->gpu;
     void *event = batch->order.join_event, *previous = stream;
     bool recorded = false;
-    FOR_BATCH(rank, batch)
-    {
+    FOR_BATCH(rank, batch) {
         for (const struct call *call = rank->share.calls; call < rank->share.end; previous = call++->stream) {
             if (call->stream == stream || call->stream == previous)
                 continue;
@@ -94,7 +93,7 @@ static ncclResult_t begin_batch(struct gpu_rank *batch)
     void *stream = batch->share.stream;
     TRY(join_streams(batch, stream, false));
     FOR_BATCH(rank, batch)
-    TRY(order_begin(rank, stream));
+        TRY(order_begin(rank, stream));
     return ncclSuccess;
 }
 
@@ -102,7 +101,7 @@ static ncclResult_t end_batch(struct gpu_rank *batch)
 {
     void *stream = batch->share.stream;
     FOR_BATCH(rank, batch)
-    TRY(order_end(rank, stream));
+        TRY(order_end(rank, stream));
     return join_streams(batch, stream, true);
 }
 
@@ -118,10 +117,9 @@ static ncclResult_t spin(struct gpu_rank *batch, bool transfers)
     uploader_start(&uploader, batch, batch->share.stream);
     int blocks = 0, njobs = 0;
     FOR_BATCH(rank, batch)
-    njobs += has_work(rank, transfers);
+        njobs += has_work(rank, transfers);
     launch.njobs = 0;
-    FOR_BATCH(rank, batch)
-    {
+    FOR_BATCH(rank, batch) {
         if (!has_work(rank, transfers))
             continue;
         struct job *job = &launch.job, *uploaded = &rank_arena(rank, rank->blank.rank)->job;
@@ -138,25 +136,27 @@ static ncclResult_t spin(struct gpu_rank *batch, bool transfers)
     }
     TRY(uploader_flush(&uploader));
     TRY(launch_jobs(batch, &launch, blocks * njobs, batch->share.stream));
-    FOR_BATCH(rank, batch)
-    if (rank->share.completes)
+    FOR_BATCH(rank, batch) {
+        if (!rank->share.completes)
+            continue;
         atomic_store_explicit(&rank->launched, rank->share.completes, memory_order_release);
+        __atomic_store_n(&rank->board->seats[rank->blank.rank].queued, rank->share.completes, __ATOMIC_RELAXED);
+    }
     return ncclSuccess;
 }
 
 static bool batch_has_work(struct gpu_rank *batch, bool transfers)
 {
     FOR_BATCH(rank, batch)
-    if (has_work(rank, transfers))
-        return true;
+        if (has_work(rank, transfers))
+            return true;
     return false;
 }
 
 static ncclResult_t enqueue_collective(struct gpu_rank *batch)
 {
     TRY(batch->path == GPU_PATH_TURNS ? turns_collective(batch, batch->share.stream) : spin(batch, false));
-    FOR_BATCH(rank, batch)
-    {
+    FOR_BATCH(rank, batch) {
         rank->share.next += has_work(rank, false);
         skip_idle_calls(&rank->share);
     }
@@ -172,8 +172,8 @@ static ncclResult_t enqueue_relayed(struct gpu_rank *batch)
 {
     struct call *calls = batch->share.calls, *end = calls;
     FOR_BATCH(rank, batch)
-    for (; end < rank->share.end; end++)
-        end->host = relay_host(rank->relay);
+        for (; end < rank->share.end; end++)
+            end->host = relay_host(rank->relay);
     /* That reorders the calls within the batch, whose streams are all that is read of them afterwards. */
     return relay_submit(batch->relay, calls, end - calls, batch->share.stream, batch->share.capture.graph);
 }
@@ -256,7 +256,7 @@ static ncclResult_t submit_team(struct call *calls, struct call *end)
     /* Part of a call may be on its stream, and nothing else would tell when that has ended. */
     for (struct gpu_rank *batch = batches; result != ncclSuccess && batch; batch = batch->share.next_batch) {
         FOR_BATCH(rank, batch)
-        rank->order.records = true;
+            rank->order.records = true;
         if (!batch->share.capture.graph)
             on_gpu(batch, end_batch);
     }

@@ -22,12 +22,23 @@ struct block {
     const void *sources[MOST_MOVES];
     void *destinations[MOST_MOVES];
     size_t lengths[MOST_MOVES];
-    uint64_t epoch;
+    uint64_t epoch, reported_at;
+    bool followed;   /* a later launch is known to be queued */
     unsigned number; /* among its job's blocks */
 };
 
 /* Shares out 0 to count - 1 among the block's threads. */
 #define FOR_EACH(i, count) NO_UNROLL for (int i = thread_index(); i < (count); i += block_threads())
+
+/* The same, but to different waves, whose loads overlap even if they take different branches. */
+#define FOR_EACH_APART(i, count)                                                                            \
+    NO_UNROLL for (int i = thread_index() / wave_lanes() + lane_index() * (block_threads() / wave_lanes()); \
+                   i < (count); i += block_threads())
+
+DEVICE bool is_last_thread(void)
+{
+    return thread_index() == block_threads() - 1;
+}
 
 DEVICE size_t smaller(size_t a, size_t b)
 {
@@ -84,21 +95,23 @@ OUTLINED void move_all(struct block *block, int count, int ndestinations, bool s
     NO_UNROLL
     for (int i = 0; i < count; i++)
         longest = block->lengths[i] > longest ? block->lengths[i] : longest;
-    unsigned crew = block_threads(), crews = 1;
-    while (crews < (unsigned)count && crew > wave_lanes() && longest <= 32 * crew) {
-        crew /= 2;
-        crews *= 2;
+    unsigned crew = block_threads(), crews = 1, number = 0;
+    if (count > 1 && longest * count <= 64 * block_threads()) {
+        crew = (block_threads() / wave_lanes() / count ?: 1) * wave_lanes();
+        crews = block_threads() / crew;
+        number = thread_index() / crew;
     }
-    struct threads threads = {thread_index() % crew, crew};
+    struct threads threads = {thread_index() - number * crew, crew};
     NO_UNROLL
-    for (int i = thread_index() / crew; i < count; i += crews) {
+    for (int i = number < crews ? (int)number : count; i < count; i += crews) {
         enum element type = block->job.type;
         size_t length = block->lengths[i];
         if (length && scaled)
             combine_scale(type, factor_of(&block->job), block->sources[i], block->destinations[i],
                           length >> __builtin_ctz(element_bytes(type)), threads);
         else if (length)
-            combine_copy((struct operands){&block->sources[i], &block->destinations[i], 1, ndestinations, 0}, length, threads);
+            combine_copy((struct operands){&block->sources[i], &block->destinations[i], 1, ndestinations, 0}, length,
+                         threads);
     }
 }
 
@@ -145,6 +158,13 @@ DEVICE bool has_failed(const struct block *block)
     return load_relaxed(&arena_of(block, block->job.rank)->failed, system);
 }
 
+/* For a moment when the block has to wait anyway. */
+DEVICE void look_ahead(struct block *block)
+{
+    if (is_last_thread() && block->job.completes)
+        block->followed = load_relaxed(&own_seat(block)->queued, system) > block->job.completes;
+}
+
 /* After the team has stopped, stamps are stale and prove nothing. */
 DEVICE void report_mismatch(const struct block *block, int peer, uint64_t index)
 {
@@ -155,15 +175,22 @@ DEVICE void report_mismatch(const struct block *block, int peer, uint64_t index)
 /* Host memory is slow to reach, so only a wait that has lasted looks at it. */
 enum { POLLS_PER_LOOK = 512 };
 
+OUTLINED bool look_at_host(const struct block *block, int peer, uint64_t position)
+{
+    if (block->number == 0) {
+        uint64_t completed = load_relaxed(&arena_of(block, block->job.rank)->completed, device);
+        if (completed > load_relaxed(&own_seat(block)->completed, system))
+            store_relaxed(&own_seat(block)->completed, completed, system);
+        store_relaxed(&own_seat(block)->waiting, with_peer(position, peer), system);
+    }
+    return !load_relaxed(&block->job.board->stopped, system);
+}
+
 /* Follows each poll that found nothing; false if the wait must end. `position` changes whenever the rank moves. */
 DEVICE bool keep_waiting(const struct block *block, uint64_t *polls, int peer, uint64_t position)
 {
     spin_pause();
-    if (++*polls % POLLS_PER_LOOK)
-        return true;
-    if (block->number == 0)
-        store_relaxed(&own_seat(block)->waiting, with_peer(position, peer), system);
-    return !load_relaxed(&block->job.board->stopped, system);
+    return ++*polls % POLLS_PER_LOOK || look_at_host(block, peer, position);
 }
 
 DEVICE void end_waiting(const struct block *block, uint64_t *polls)

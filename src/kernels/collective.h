@@ -50,6 +50,8 @@ OUTLINED bool meet(struct block *block, bool publishes)
             publish(block);
         post(&desk_of(block, peer)->meetings[epoch % 2][job->rank], epoch, own_letter(job));
     }
+    if (publishes)
+        look_ahead(block);
     bool well = true;
     FOR_EACH(peer, job->nranks) {
         struct letter letter = own_letter(job);
@@ -198,7 +200,8 @@ DEVICE void stage_out(struct block *block)
     }
     int count = kind_receives_blocks(job->kind) ? job->nranks : 1;
     FOR_EACH(i, count)
-        plan_move(block, i, staged_output(block, job->rank, i), job->recv + output_offset(block, i), block->span.length);
+        plan_move(block, i, staged_output(block, job->rank, i), job->recv + output_offset(block, i),
+                  block->span.length);
     make_moves(block, count, false);
 }
 
@@ -249,9 +252,10 @@ DEVICE bool run_meet(struct block *block)
 DEVICE bool run_lead(struct block *block)
 {
     const struct job *job = &block->job;
-    bool well = true;
+    bool well = !is_last_thread() || !has_failed(block);
     FOR_EACH(peer, job->nranks)
-        well &= note_letter(block, peer, peer == job->rank ? own_letter(job) : arena_of(block, job->rank)->requests[peer]);
+        well &=
+            note_letter(block, peer, peer == job->rank ? own_letter(job) : arena_of(block, job->rank)->requests[peer]);
     if (block_any(!well))
         return false;
     int workers = !block->span.length ? 0 : kind_is_divided(job->kind) ? 1 : job->nranks;

@@ -28,8 +28,7 @@ DEVICE void sums_narrow(enum shape shape, const struct fold *sums, vector16 *vec
 OUTLINED void sum_vectors(enum element type, int divisor, const void *const *sources, int nsources,
                           void *const *destinations, int ndestinations, size_t first, size_t end, unsigned row_bytes)
 {
-    FOR_EACH_BATCH(batch, SUM_BATCH, first, end, row_bytes)
-    {
+    FOR_EACH_BATCH(batch, SUM_BATCH, first, end, row_bytes) {
         vector16 even[SUM_BATCH], odd[SUM_BATCH];
         struct fold sums[SUM_PACKS];
         UNROLL
@@ -63,8 +62,7 @@ OUTLINED void sum_vectors(enum element type, int divisor, const void *const *sou
 OUTLINED void fold_vectors(enum element type, enum reduce_op op, int divisor, const void *const *sources, int nsources,
                            void *const *destinations, int ndestinations, size_t first, size_t end, unsigned row_bytes)
 {
-    FOR_EACH_BATCH(batch, 1, first, end, row_bytes)
-    {
+    FOR_EACH_BATCH(batch, 1, first, end, row_bytes) {
         vector16 vector, next;
         lanes spill, next_spill;
         unsigned shift = batch_load(batch, 1, sources[0], &vector, &spill);
@@ -105,8 +103,8 @@ DEVICE void combine(struct reduction how, struct operands operands, size_t count
     unsigned bytes_each = element_bytes(how.type);
     struct vector_span span = vector_span_of(operands, count * bytes_each);
     FOR_EACH_EDGE(at, operands, span, count * bytes_each, bytes_each, threads)
-    fold_element(how.type, how.op, how.divisor, operands.sources, operands.nsources, operands.destinations,
-                 operands.ndestinations, at);
+        fold_element(how.type, how.op, how.divisor, operands.sources, operands.nsources, operands.destinations,
+                     operands.ndestinations, at);
     size_t first = span.begin + 16 * threads.index;
     if (is_common_sum(how))
         sum_vectors(how.type, how.op == OP_AVG ? how.divisor : 1, operands.sources, operands.nsources,
@@ -119,8 +117,7 @@ DEVICE void combine(struct reduction how, struct operands operands, size_t count
 OUTLINED void copy_vectors(const char *source, void *const *destinations, int ndestinations, size_t first, size_t end,
                            unsigned row_bytes)
 {
-    FOR_EACH_BATCH(batch, COPY_BATCH, first, end, row_bytes)
-    {
+    FOR_EACH_BATCH(batch, COPY_BATCH, first, end, row_bytes) {
         vector16 vectors[COPY_BATCH];
         lanes spills[COPY_BATCH];
         batch_shift(COPY_BATCH, vectors, spills, batch_load(batch, COPY_BATCH, source, vectors, spills));
@@ -134,8 +131,7 @@ DEVICE void combine_copy(struct operands operands, size_t bytes, struct threads 
     const char *source = operands.sources[0];
     operands.nsources = 1;
     struct vector_span span = vector_span_of(operands, bytes);
-    FOR_EACH_EDGE(at, operands, span, bytes, 1, threads)
-    {
+    FOR_EACH_EDGE(at, operands, span, bytes, 1, threads) {
         uint64_t value = load_element(source, at, 1);
         NO_UNROLL
         for (int d = 0; d < operands.ndestinations; d++)
@@ -148,8 +144,7 @@ DEVICE void combine_copy(struct operands operands, size_t bytes, struct threads 
 OUTLINED void scale_vectors(enum element type, uint64_t factor, const char *in, char *out, size_t first, size_t end,
                             unsigned row_bytes)
 {
-    FOR_EACH_BATCH(batch, SCALE_BATCH, first, end, row_bytes)
-    {
+    FOR_EACH_BATCH(batch, SCALE_BATCH, first, end, row_bytes) {
         vector16 vectors[SCALE_BATCH];
         lanes spills[SCALE_BATCH];
         batch_shift(SCALE_BATCH, vectors, spills, batch_load(batch, SCALE_BATCH, in, vectors, spills));
@@ -169,6 +164,6 @@ DEVICE void combine_scale(enum element type, uint64_t factor, const void *in, vo
     unsigned bytes_each = element_bytes(type);
     struct vector_span span = vector_span_of(operands, count * bytes_each);
     FOR_EACH_EDGE(at, operands, span, count * bytes_each, bytes_each, threads)
-    store_element(out, at, bytes_each, scale_pack(type, factor, load_element(in, at, bytes_each)));
+        store_element(out, at, bytes_each, scale_pack(type, factor, load_element(in, at, bytes_each)));
     scale_vectors(type, factor, in, out, span.begin + 16 * threads.index, span.end, 16 * threads.count);
 }

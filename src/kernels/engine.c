@@ -2,7 +2,9 @@
 #include "kernels/collective.h"
 #include "kernels/transfer.h"
 
-#define COPY_WORDS(to, from, bytes) FOR_EACH(word, (int)((bytes) / 8))((uint64_t *)(to))[word] = ((const uint64_t *)(from))[word]
+#define COPY_WORDS(to, from, bytes)    \
+    FOR_EACH(word, (int)((bytes) / 8)) \
+    ((uint64_t *)(to))[word] = ((const uint64_t *)(from))[word]
 
 DEVICE enum outcome run_task(struct block *block)
 {
@@ -45,8 +47,37 @@ OUTLINED void give_up(const struct block *block)
     block_sync();
 }
 
-/* The last of a job's blocks to leave tells the host, and any stream that waits for the call. */
-DEVICE void depart(const struct block *block, bool paused)
+/* A kernel that has written to the host takes microseconds longer to end, so in a queue most leave it to a later one.
+ */
+DEVICE void report_completion(const struct block *block)
+{
+    enum { REPORT_NS = 1000000 };
+    struct arena *arena = arena_of(block, block->job.rank);
+    uint64_t now = clock_ns();
+    bool reports = !block->followed || now - block->reported_at >= REPORT_NS;
+    if (reports)
+        arena->reported_at = now;
+    store_relaxed(&arena->completed, block->job.completes, device);
+    if (reports)
+        store_relaxed(&own_seat(block)->completed, block->job.completes, system);
+}
+
+DEVICE void release_followers(const struct job *job)
+{
+    NO_UNROLL
+    for (int rank = 0; rank < job->nranks; rank++)
+        store_relaxed(&job->board->seats[rank].arrived.open, 0, system);
+    store_relaxed(&job->board->last_round, clock_ns(), system);
+    /* The results, and the shutting of this round's doors, come before anyone goes on. */
+    fence(system);
+    NO_UNROLL
+    for (int rank = 0; rank < job->nranks; rank++)
+        if (rank != job->rank)
+            store_relaxed(&job->board->seats[rank].released.open, 1, system);
+}
+
+/* The last of a job's blocks to leave tells those who wait for it. */
+OUTLINED void depart(const struct block *block, bool paused)
 {
     enum { PAUSED = 1 << 16 };
     const struct job *job = &block->job;
@@ -60,10 +91,14 @@ DEVICE void depart(const struct block *block, bool paused)
         store_relaxed(departures, 0, device);
         fence(device);
     }
+    if (job->task == TASK_LEAD)
+        release_followers(job);
+    if (job->rings)
+        store_relaxed(&own_seat(block)->waiting, tally < PAUSED ? 0 : with_peer(clock_ns(), SOME_PEER), system);
     if (job->yields && tally < PAUSED)
         store_relaxed(&own_seat(block)->bell.open, 1, system);
     if (job->completes)
-        store_relaxed(&own_seat(block)->completed, job->completes, system);
+        report_completion(block);
 }
 
 KERNEL(run_jobs, struct launch, launch)
@@ -84,17 +119,19 @@ KERNEL(run_jobs, struct launch, launch)
     if (block->number >= job->blocks)
         return;
 
-    bool failed = false;
     if (thread_index() == 0) {
         struct desk *desk = desk_of(block, job->rank);
         store_relaxed(&desk->borrowing, 1, system);
         size_t at = smaller(block->number * job->slice, job->bytes);
         block->end = smaller(at + job->slice, job->bytes);
         block->span = (struct span){at, block->end - at};
-        block->epoch = desk->epoch;
-        failed = has_failed(block);
+        uint64_t epoch = desk->epoch, reported_at = arena_of(block, job->rank)->reported_at;
+        block->epoch = epoch;
+        block->reported_at = reported_at;
+        block->followed = false;
     }
-    enum outcome outcome = block_any(failed) ? OUTCOME_FAILED : run_task(block);
+    block_sync();
+    enum outcome outcome = run_task(block);
     block_sync();
     if (thread_index() == 0) {
         struct desk *desk = desk_of(block, job->rank);
@@ -103,7 +140,7 @@ KERNEL(run_jobs, struct launch, launch)
     }
     if (outcome == OUTCOME_FAILED)
         give_up(block);
-    if (thread_index() == 0 && (job->completes || job->yields))
+    if (thread_index() == 0 && (job->completes || job->rings || job->task == TASK_LEAD))
         depart(block, outcome == OUTCOME_PAUSED);
 }
 

@@ -1,5 +1,5 @@
 /* All that device code knows of its processor. Clang compiles the same source, with no C library, for NVIDIA GPUs,
- * for AMD GPUs, and for the host, where the stand-in drivers run it. A block may have up to 1024 threads.
+ * for AMD GPUs, and for the host, where the stand-in drivers run it. A block may have up to 768 threads.
  *
  * Each of the three files below defines:
  *

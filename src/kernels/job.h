@@ -133,6 +133,7 @@ struct arena {
     uint64_t trial[GPU_MAX_RANKS];
     struct letter requests[GPU_MAX_RANKS]; /* to the rank that leads a round */
     uint32_t failed;                       /* some rank's kernel has given up */
+    uint64_t completed, reported_at;       /* the seat's `completed` may lag this one; when it was last written */
     uint32_t departures;                   /* of this launch's blocks */
     struct desk desks[GPU_MAX_BLOCKS];
 };
@@ -151,12 +152,14 @@ struct seat {
     uint64_t waiting;                /* for that peer; the rest changes as the rank moves */
     uint64_t mismatch;               /* with that peer; the rest is the call's index */
     union door arrived, released, bell;
+    _Alignas(64) uint64_t queued; /* from the host: what `completed` will be after the last launch */
 };
 enum { SOME_PEER = 254 };
 
 /* Pinned host memory that all ranks share. */
 struct board {
     uint32_t stopped;
+    uint64_t last_round; /* when ranks that take turns last moved */
     struct seat seats[GPU_MAX_RANKS];
 };
 

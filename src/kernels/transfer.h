@@ -65,7 +65,8 @@ DEVICE int poll_channel(struct block *block, int channel)
             if (letter.send == STAGED)
                 plan_move(block, channel, slot, transfer->buffer + at, piece);
             else
-                plan_move(block, channel, address_of(block, letter.send, transfer->peer) + at, transfer->buffer + at, left);
+                plan_move(block, channel, address_of(block, letter.send, transfer->peer) + at, transfer->buffer + at,
+                          left);
         } else if (progress->offered) {
             if (load_acquire(&desk->receipts[transfer->peer], system) != progress->pieces)
                 return found | FOUND_WAIT;
@@ -91,11 +92,12 @@ DEVICE void announce_copy(struct block *block, int channel)
     const struct transfer *transfer = transfer_at(block, progress->current);
     progress->ready = false;
     progress->moved += block->lengths[channel];
-    publish(block);
     if (transfer->sends) {
+        publish(block);
         offer(block, transfer, progress);
         return;
     }
+    /* No fence: the stores before the last barrier needed the loads of the piece to have ended. */
     store_relaxed(&desk_of(block, transfer->peer)->receipts[block->job.rank], ++progress->pieces, system);
     progress->owes_ring = true;
     if (bytes_left(block, transfer, progress) == 0)
@@ -104,7 +106,7 @@ DEVICE void announce_copy(struct block *block, int channel)
 
 DEVICE void ring_peers(struct block *block)
 {
-    FOR_EACH(channel, block->job.nchannels) {
+    FOR_EACH_APART(channel, block->job.nchannels) {
         int peer = transfer_at(block, channel)->peer;
         /* The offer or receipt comes before the bell that wakes its reader. */
         if (block->progress[channel].owes_ring && peer != block->job.rank)
@@ -118,18 +120,20 @@ enum outcome { OUTCOME_DONE, OUTCOME_PAUSED, OUTCOME_FAILED };
 DEVICE enum outcome run_transfers(struct block *block)
 {
     const struct job *job = &block->job;
-    FOR_EACH(channel, job->nchannels) {
+    FOR_EACH_APART(channel, job->nchannels) {
         struct progress saved = *saved_progress(block, channel);
         block->progress[channel] = job->resumes ? saved : (struct progress){.pieces = saved.pieces, .current = channel};
     }
+    look_ahead(block);
     enum outcome outcome;
     uint64_t polls = 0;
     for (;;) {
-        int found = thread_index() == 0 && has_failed(block) ? FOUND_FAULT : 0;
-        FOR_EACH(channel, job->nchannels) {
+        int found = is_last_thread() && has_failed(block) ? FOUND_FAULT : 0;
+        FOR_EACH_APART(channel, job->nchannels) {
             found |= poll_channel(block, channel);
             const struct progress *progress = &block->progress[channel];
-            if (found == FOUND_WAIT && !keep_waiting(block, &polls, transfer_at(block, channel)->peer, progress->pieces))
+            if (found == FOUND_WAIT &&
+                !keep_waiting(block, &polls, transfer_at(block, channel)->peer, progress->pieces))
                 found = FOUND_FAULT;
         }
         if (block_any(found & FOUND_FAULT)) {
@@ -139,7 +143,7 @@ DEVICE enum outcome run_transfers(struct block *block)
         if (block_any(found & FOUND_WORK)) {
             end_waiting(block, &polls);
             make_moves(block, job->nchannels, false);
-            FOR_EACH(channel, job->nchannels)
+            FOR_EACH_APART(channel, job->nchannels)
                 if (block->progress[channel].ready)
                     announce_copy(block, channel);
             /* A send to this rank itself must be seen by the next look, which may be the last. */
@@ -153,7 +157,7 @@ DEVICE enum outcome run_transfers(struct block *block)
             break;
     }
     end_waiting(block, &polls);
-    FOR_EACH(channel, job->nchannels)
+    FOR_EACH_APART(channel, job->nchannels)
         *saved_progress(block, channel) = block->progress[channel];
     return outcome;
 }

@@ -1,0 +1,261 @@
+/* What the matrix leaves out of the GPU engine: streams, graphs, the shapes of groups, and memory.
+ * usage: gpu_test cuda|hip [CASE] */
+#include "harness/harness.h"
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { WORDS = 20000, MOST_TRANSFERS = 16384 };
+
+static struct buffer words_of(struct rank *rank, size_t count, uint32_t first)
+{
+    struct buffer buffer = buffer_alloc(rank, BUFFER_PLAIN, count * sizeof(uint32_t));
+    for (size_t i = 0; i < count; i++)
+        ((uint32_t *)buffer.host)[i] = first + i;
+    buffer_upload(rank, &buffer, buffer.bytes);
+    MUST(rank, rank_wait(rank));
+    job_barrier(rank, 1);
+    return buffer;
+}
+
+/* Requires that word i is (first + i) * factor, and frees the buffer. */
+static void expect_words(struct rank *rank, struct buffer *buffer, uint32_t first, uint32_t factor)
+{
+    buffer_download(rank, buffer, buffer->bytes);
+    MUST(rank, rank_wait(rank));
+    const uint32_t *words = (const uint32_t *)buffer->host;
+    for (uint32_t i = 0; i < buffer->bytes / sizeof *words; i++)
+        REQUIRE(rank, words[i] == (first + i) * factor, "word %u is %u, not %u", i, words[i], (first + i) * factor);
+    job_barrier(rank, 1);
+    buffer_free(rank, buffer);
+    job_barrier(rank, 1);
+}
+
+static void sum(const struct rank *rank, const struct buffer *from, const struct buffer *to, void *stream)
+{
+    MUST(rank, ncclAllReduce(from->device, to->device, from->bytes / 4, ncclUint32, ncclSum, rank->comm, stream));
+}
+
+static void *capture_sum(const struct rank *rank, const struct buffer *from, const struct buffer *to)
+{
+    void *graph;
+    MUST(rank, runtime_capture_begin(&rank->gpu, rank->stream, CAPTURE_THREAD_LOCAL));
+    sum(rank, from, to, rank->stream);
+    MUST(rank, runtime_capture_end(&rank->gpu, rank->stream, &graph));
+    return graph;
+}
+
+/* The first sum is held back, and nothing but the communicator makes the second, on another stream, wait for it. */
+static void sum_twice(struct rank *rank, bool replay_first, bool replay_second)
+{
+    struct buffer gate = buffer_alloc(rank, BUFFER_PINNED, sizeof(uint32_t));
+    struct buffer input = words_of(rank, WORDS, 1), middle = words_of(rank, WORDS, 0),
+                  output = words_of(rank, WORDS, 0);
+    void *held, *first = replay_first ? capture_sum(rank, &input, &middle) : NULL, *second = NULL;
+    MUST(rank, runtime_stream_create(&rank->gpu, &held));
+    job_barrier(rank, 1);
+    *(_Atomic uint32_t *)gate.device = 0;
+    MUST(rank, runtime_stream_values(&rank->gpu, held, &(struct stream_value){VALUE_WAIT_EQUAL, 1, gate.device}, 1));
+    if (first)
+        MUST(rank, runtime_graph_launch(&rank->gpu, first, held));
+    else
+        sum(rank, &input, &middle, held);
+    runtime_stream_destroy(&rank->gpu, held);
+    if (replay_second)
+        MUST(rank, runtime_graph_launch(&rank->gpu, second = capture_sum(rank, &middle, &output), rank->stream));
+    else
+        sum(rank, &middle, &output, rank->stream);
+    sleep_seconds(0.05);
+    *(_Atomic uint32_t *)gate.device = 1;
+    expect_words(rank, &output, 1, rank->nranks * rank->nranks);
+    expect_words(rank, &middle, 1, rank->nranks);
+    expect_words(rank, &input, 1, 1);
+    buffer_free(rank, &gate);
+    runtime_graph_destroy(&rank->gpu, first);
+    runtime_graph_destroy(&rank->gpu, second);
+    job_barrier(rank, 1);
+}
+
+static void streams(struct rank *rank)
+{
+    sum_twice(rank, false, false);
+    sum_twice(rank, false, true);
+    sum_twice(rank, true, false);
+    sum_twice(rank, true, true);
+}
+
+/* An odd number of each between the other's, so that no count kept on the host stays in step by luck. */
+static void replays_among_calls(struct rank *rank)
+{
+    struct buffer words = words_of(rank, 100, 1);
+    void *graph = capture_sum(rank, &words, &words);
+    job_barrier(rank, 1);
+    uint32_t factor = 1;
+    for (int i = 0; i < 300; i++, factor *= rank->nranks) {
+        if (i % 7 % 4 == 0)
+            sum(rank, &words, &words, rank->stream);
+        else
+            MUST(rank, runtime_graph_launch(&rank->gpu, graph, rank->stream));
+    }
+    expect_words(rank, &words, 1, factor);
+    runtime_graph_destroy(&rank->gpu, graph);
+}
+
+static void replay_after_abort(struct rank *rank)
+{
+    struct buffer words = words_of(rank, WORDS, 1);
+    void *graph = capture_sum(rank, &words, &words);
+    job_barrier(rank, 1);
+    MUST(rank, ncclCommAbort(rank->comm));
+    rank->comm = NULL;
+    job_barrier(rank, 1);
+    if (rank->rank == 1)
+        MUST(rank, runtime_graph_launch(&rank->gpu, graph, rank->stream));
+    MUST(rank, runtime_stream_synchronize(&rank->gpu, rank->stream));
+    job_barrier(rank, 1);
+    runtime_graph_destroy(&rank->gpu, graph);
+    buffer_free(rank, &words);
+}
+
+/* Rank 0 posts both its ends of a ring at once, and the others pass the message on. Either end may have to go first. */
+static void peers_progress_apart(struct rank *rank)
+{
+    int n = rank->nranks;
+    for (int step = 1; step < n; step += n - 2) {
+        int next = (rank->rank + step) % n, previous = (rank->rank + n - step) % n;
+        struct buffer sent = words_of(rank, WORDS, 7), received = words_of(rank, WORDS, 0);
+        if (rank->rank == 0)
+            MUST(rank, ncclGroupStart());
+        MUST(rank, ncclRecv(received.device, WORDS, ncclUint32, previous, rank->comm, rank->stream));
+        MUST(rank, ncclSend((rank->rank ? received : sent).device, WORDS, ncclUint32, next, rank->comm, rank->stream));
+        if (rank->rank == 0)
+            MUST(rank, ncclGroupEnd());
+        expect_words(rank, &received, 7, 1);
+        expect_words(rank, &sent, 7, 1);
+    }
+}
+
+static ncclResult_t pass_words(struct rank *rank, int count, const struct buffer *sent, const struct buffer *received)
+{
+    int n = rank->nranks;
+    MUST(rank, ncclGroupStart());
+    for (int i = 0; i < count; i++) {
+        MUST(rank, ncclSend(sent->device + 4 * i, 1, ncclUint32, (rank->rank + i) % n, rank->comm, rank->stream));
+        MUST(rank,
+             ncclRecv(received->device + 4 * i, 1, ncclUint32, (rank->rank + n - i % n) % n, rank->comm, rank->stream));
+    }
+    return ncclGroupEnd();
+}
+
+static void long_groups(struct rank *rank)
+{
+    enum { COUNT = 100, TOO_MANY = MOST_TRANSFERS / 2 + 1 };
+    struct buffer sent = words_of(rank, TOO_MANY, 5), received = words_of(rank, COUNT, 0);
+    MUST(rank, pass_words(rank, COUNT, &sent, &received));
+    expect_words(rank, &received, 5, 1);
+    if (rank->rank == 0) {
+        REQUIRE(rank, pass_words(rank, TOO_MANY, &sent, &sent) == ncclInvalidUsage, "a group over the limit was taken");
+        REQUIRE(rank, strstr(ncclGetLastError(rank->comm), "the limit is 16384"), "%s", ncclGetLastError(rank->comm));
+    }
+    job_barrier(rank, 1);
+    buffer_free(rank, &sent);
+}
+
+static uint64_t memory_held(const struct rank *rank)
+{
+    uint64_t bytes;
+    MUST(rank, ncclCommMemStats(rank->comm, ncclStatGpuMemTotal, &bytes));
+    return bytes;
+}
+
+static void memory(struct rank *rank)
+{
+    enum { LARGE = 3 << 20 };
+    uint64_t fresh = memory_held(rank);
+    REQUIRE(rank, fresh <= 32 * MIB, "a new communicator holds %lu bytes", fresh);
+    bool grows = rank->job->layout == AS_PROCESSES && runtime_count_devices(rank->gpu.kind) < rank->nranks;
+    for (int i = 0; i < 2; i++) {
+        struct buffer words = words_of(rank, LARGE, 1);
+        sum(rank, &words, &words, rank->stream);
+        expect_words(rank, &words, 1, rank->nranks);
+        uint64_t held = memory_held(rank);
+        REQUIRE(rank, (held > fresh) == grows && held <= 64 * MIB, "it has gone from %lu to %lu bytes", fresh, held);
+        MUST(rank, ncclCommSuspend(rank->comm, NCCL_SUSPEND_MEM));
+        REQUIRE(rank, memory_held(rank) == fresh, "suspension has left %lu bytes", memory_held(rank));
+        MUST(rank, ncclCommResume(rank->comm));
+    }
+}
+
+/* Neighbours name the two communicators in opposite orders. */
+static void two_communicators(struct rank *rank)
+{
+    ncclComm_t comms[2] = {rank->comm};
+    MUST(rank, ncclCommSplit(rank->comm, 0, -rank->rank, &comms[1], NULL));
+    struct buffer words[] = {words_of(rank, WORDS, 1), words_of(rank, WORDS, 2)};
+    MUST(rank, ncclGroupStart());
+    for (int i = rank->rank; i < rank->rank + 2; i++)
+        MUST(rank, ncclAllReduce(words[i % 2].device, words[i % 2].device, WORDS, ncclUint32, ncclSum, comms[i % 2],
+                                 rank->stream));
+    MUST(rank, ncclGroupEnd());
+    for (int i = 0; i < 2; i++)
+        expect_words(rank, &words[i], 1 + i, rank->nranks);
+    MUST(rank, ncclCommDestroy(comms[1]));
+}
+
+/* Destroying one communicator must not wait for another's kernel, which may be waiting for the destroyer. */
+static void destroy_beside_a_wait(struct rank *rank)
+{
+    ncclComm_t other;
+    MUST(rank, ncclCommSplit(rank->comm, 0, 0, &other, NULL));
+    struct buffer words = words_of(rank, WORDS, 1);
+    if (rank->rank != 0)
+        sum(rank, &words, &words, rank->stream);
+    job_barrier(rank, 1);
+    MUST(rank, ncclCommDestroy(other));
+    job_barrier(rank, 1);
+    if (rank->rank == 0)
+        sum(rank, &words, &words, rank->stream);
+    expect_words(rank, &words, 1, rank->nranks);
+}
+
+#define CASE(body, nranks) {#body, body, nranks}
+static const struct test_case {
+    const char *name;
+    void (*body)(struct rank *rank);
+    int nranks;
+} cases[] = {CASE(streams, 2),
+             CASE(replays_among_calls, 3),
+             CASE(replay_after_abort, 2),
+             CASE(peers_progress_apart, 3),
+             CASE(long_groups, 3),
+             CASE(memory, 2),
+             CASE(two_communicators, 3),
+             CASE(destroy_beside_a_wait, 2)};
+
+static void run_case(struct rank *ranks, int nranks)
+{
+    (void)nranks;
+    ((const struct test_case *)ranks->job->context)->body(ranks);
+}
+
+int main(int argc, char **argv)
+{
+    int failed = 0, ran = 0;
+    setenv("TUTTI_GPU_STAGING", "64M", 1);
+    for (const struct test_case *each = cases; argc > 1 && each < cases + COUNT_OF(cases); each++) {
+        for (enum layout layout = AS_PROCESSES; layout <= AS_THREADS && (argc < 3 || strcmp(argv[2], each->name) == 0);
+             layout++) {
+            int status = job_run(
+                &(struct job){each->nranks, layout, argv[1], .seconds = 30, .body = run_case, .context = (void *)each});
+            if (status == EXIT_SKIPPED)
+                return status;
+            printf("%s: %s as %s\n", status ? "FAILED" : "ok", each->name, layout_name(layout));
+            fflush(stdout);
+            failed += status;
+            ran++;
+        }
+    }
+    if (!ran)
+        fputs("usage: gpu_test cuda|hip [CASE]\n", stderr);
+    return failed || !ran;
+}
