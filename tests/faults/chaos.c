@@ -1,8 +1,10 @@
 /* Runs random valid programs against the model, and strikes them with a fault at a random moment. A run fails if a
  * rank hangs, crashes, gets wrong data with no error, or gets an error that nothing called for. */
 #include "faults/program.h"
+#include "faults/starve.h"
 #include "harness/random.h"
 #include <getopt.h>
+#include <limits.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdio.h>
@@ -11,16 +13,17 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum fault { NONE, KILL, KILL_AT_INIT, PAUSE, STOP, ABORT, MISMATCH, BLIP, PARTITION, FAULTS };
+enum fault { NONE, KILL, KILL_AT_INIT, PAUSE, STOP, ABORT, MISMATCH, BLIP, PARTITION, DESCRIPTORS, MEMORY, FAULTS };
 
-static const char *const fault_names[FAULTS] = {"none",  "kill",     "kill-at-init", "pause",    "stop",
-                                                "abort", "mismatch", "blip",         "partition"};
+static const char *const fault_names[FAULTS] = {"none",     "kill", "kill-at-init", "pause",       "stop",  "abort",
+                                                "mismatch", "blip", "partition",    "descriptors", "memory"};
 
 /* The job's context, which its processes share. */
 struct run {
     uint64_t seed;
     enum fault fault;
     int victim, steps, fault_step;
+    int spare;    /* descriptors or allocations that are left at the fault */
     double delay; /* from the start of that step to the fault */
     _Atomic int victim_step, ended, errors;
     _Atomic bool struck;
@@ -73,7 +76,7 @@ static bool enter_namespace(void)
 static void supervise(const struct job *job)
 {
     struct run *run = job->context;
-    if (run->fault == NONE || run->fault == ABORT || run->fault == MISMATCH)
+    if (run->fault == NONE || run->fault == ABORT || run->fault == MISMATCH || run->fault >= DESCRIPTORS)
         return;
     await_moment(run);
     if (run->fault == BLIP || run->fault == PARTITION)
@@ -119,14 +122,37 @@ static ncclResult_t meet_everyone(struct player *player)
     return result;
 }
 
+/* The victim has reached a step; 0 is joining. */
+static void reach(struct run *run, int step)
+{
+    run->victim_step = step;
+    if (step != run->fault_step || run->fault < MISMATCH || run->fault == BLIP || run->fault == PARTITION)
+        return;
+    run->struck = true;
+    if (run->fault == DESCRIPTORS)
+        starve_of_descriptors(run->spare % 16);
+    if (run->fault == MEMORY)
+        starve_of_memory(run->spare, run->seed % 2 ? 1 : INT_MAX);
+}
+
+static void expect_cause(const struct rank *rank, const struct run *run, ncclResult_t result)
+{
+    const char *text = ncclGetLastError(NULL);
+    if (getenv("SHOW_ERRORS"))
+        fprintf(stderr, "rank %d: %s\n", rank->rank, text);
+    REQUIRE(rank, run->struck && !is_harmless(run->fault), "an error with no cause: %s", text);
+    /* Another rank's abort, which the shortage led to on another communicator, may reach the victim first. */
+    if (rank->rank == run->victim && run->fault >= DESCRIPTORS && !strstr(text, "has aborted"))
+        REQUIRE(rank, run->fault == MEMORY ? strstr(text, "memory") : strstr(text, "open files"),
+                "\"%s\" does not say what ran out: %s", ncclGetErrorString(result), text);
+}
+
 static ncclResult_t play_steps(struct player *player, struct run *run, bool victim)
 {
     for (int step = 1; step <= run->steps; step++) {
         if (victim)
-            run->victim_step = step;
+            reach(run, step);
         player->deviates = victim && run->fault == MISMATCH && step >= run->fault_step;
-        if (player->deviates)
-            run->struck = true;
         TRY(player_step(player, step == run->steps));
         if (player->has_deviated)
             return meet_everyone(player);
@@ -147,11 +173,11 @@ static void play(struct rank *rank, int nranks)
     rank_doing(rank, "joining");
     ncclUniqueId id = job_id(rank->job);
     if (victim)
-        run->victim_step = 0;
+        reach(run, 0);
     ncclComm_t world = NULL;
     ncclResult_t result = ncclCommInitRank(&world, rank->nranks, id, rank->rank);
     player.comms[0] = world;
-    if (run->fault != KILL_AT_INIT) {
+    if (run->fault_step > 0) {
         MUST(rank, result);
         job_barrier(rank, nranks);
     }
@@ -160,14 +186,13 @@ static void play(struct rank *rank, int nranks)
     bool aborts = victim && run->fault == ABORT;
     REQUIRE(rank, !aborts || pthread_create(&aborter, NULL, abort_at_moment, &player) == 0, "cannot start a thread");
     result = result ?: play_steps(&player, run, victim);
-    REQUIRE(rank, result == ncclSuccess || (run->struck && !is_harmless(run->fault)), "an error with no cause: %s",
-            ncclGetLastError(NULL));
-    if (getenv("SHOW_ERRORS") && result != ncclSuccess)
-        fprintf(stderr, "rank %d: %s\n", rank->rank, ncclGetLastError(NULL));
+    if (result != ncclSuccess)
+        expect_cause(rank, run, result);
     if (aborts)
         pthread_join(aborter, NULL);
     run->errors += result != ncclSuccess;
     player_close(&player, !is_harmless(run->fault) && (result != ncclSuccess || rank->rank % 2));
+    starve_no_more();
     run->ended += !victim;
     if (rank->job->layout == AS_THREADS)
         job_barrier(rank, nranks);
@@ -195,16 +220,19 @@ static void plan_run(const struct options *options, struct run *run, struct job 
         run->fault = random_below(&random, FAULTS);
     while (!(options->faults >> run->fault & 1));
     bool network = run->fault == BLIP || run->fault == PARTITION;
-    bool signals = run->fault >= KILL && run->fault <= STOP;
+    bool whole_process = (run->fault >= KILL && run->fault <= STOP) || run->fault >= DESCRIPTORS;
     job->nranks = 2 + (int)random_below(&random, options->most_ranks - 1);
     job->hosts = network ? hosts[3 + random_below(&random, 2)] : hosts[random_below(&random, COUNT_OF(hosts))];
-    job->layout = !signals && random_one_in(&random, 3) ? AS_THREADS : AS_PROCESSES;
+    job->layout = !whole_process && random_one_in(&random, 3) ? AS_THREADS : AS_PROCESSES;
     job->host_streams = random_one_in(&random, 3);
     run->steps = 40;
     run->victim = (int)random_below(&random, job->nranks);
     run->victim_step = -1;
     run->fault_step = run->fault == KILL_AT_INIT ? 0 : 1 + (int)random_below(&random, run->steps - 10);
     run->delay = (double)random_below(&random, 3000) * 1e-6;
+    run->spare = (int)random_below(&random, 64);
+    if (run->fault >= DESCRIPTORS)
+        run->fault_step = (int)random_below(&random, 3);
     /* nft takes a while to start. */
     run->steps += network ? 100 : 0;
 }
@@ -220,12 +248,13 @@ static int one_run(const struct options *options, uint64_t seed, struct score *s
                       .context = run};
     run->seed = seed;
     plan_run(options, run, &job);
-    if ((run->fault == BLIP || run->fault == PARTITION) && !enter_namespace()) {
+    if (((run->fault == BLIP || run->fault == PARTITION) && !enter_namespace()) ||
+        (run->fault == MEMORY && !CAN_STARVE_OF_MEMORY)) {
         scores[run->fault].skipped++;
         return 0;
     }
-    /* Only a timeout can tell a rank that is stopped, or died before it was known, from one that is slow. */
-    if (run->fault == STOP || run->fault == KILL_AT_INIT)
+    /* Only a timeout can tell a rank that is stopped, or failed before it was known, from one that is slow. */
+    if (run->fault == STOP || run->fault_step == 0)
         setenv("TUTTI_TIMEOUT", "3", 1);
     if (run->fault == PARTITION)
         setenv("TUTTI_LINK_TIMEOUT", "3", 1);
@@ -263,7 +292,8 @@ static struct options parse_options(int argc, char **argv)
         REQUIRE(NULL, option != '?',
                 "usage: chaos_test [-d DEVICES] [-f FAULTS] [-r RUNS] [-j AT_ONCE] [-n MOST_RANKS] [-D DEADLINE]\n"
                 "                  [-x FIRST_SEED] [-v]\n"
-                "Faults: none, kill, kill-at-init, pause, stop, abort, mismatch, blip, partition (all but none).\n"
+                "Faults: none, kill, kill-at-init, pause, stop, abort, mismatch, blip, partition, descriptors,\n"
+                "memory. The default is all but none.\n"
                 "A seed repeats a run if -d, -f and -n are the same. SHOW_ERRORS=1 prints the library's texts.");
         long number = optarg ? strtol(optarg, NULL, 10) : 0;
         options.device = option == 'd' ? optarg : options.device;
@@ -297,6 +327,7 @@ int main(int argc, char **argv)
             printf("%-12s %4d runs, %4d with errors\n", fault_names[fault], scores[fault].runs, scores[fault].noticed);
         skipped += scores[fault].skipped;
     }
-    printf("%ld runs: %d failed, %d skipped for want of a network namespace\n", options.runs, failed, skipped);
+    printf("%ld runs: %d failed, %d skipped for want of a network namespace or of the usual malloc\n", options.runs,
+           failed, skipped);
     return failed > 0 ? 1 : skipped > 0 ? EXIT_SKIPPED : 0;
 }

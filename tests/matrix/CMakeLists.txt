@@ -4,7 +4,7 @@ add_executable(matrix_test)
 target_link_libraries(matrix_test PRIVATE matrix)
 
 tutti_test(matrix_processes COMMAND matrix_test --ranks 1,2,3,4,7,8 --max-bytes 1M)
-tutti_test(matrix_threads LABELS threaded COMMAND matrix_test --ranks 2,3,8 --layout threads,group --sweep smoke -e 4M)
+tutti_test(matrix_threads LABELS threaded COMMAND matrix_test --ranks 2,3,8 --layout threads,group --sweep smoke)
 tutti_test(matrix_host_streams LABELS threaded COMMAND matrix_test --ranks 3 --layout threads,group --sweep smoke -S)
 tutti_test(matrix_reproducible COMMAND matrix_test --ranks 3,7 --inputs ordered --sweep smoke -e 4M)
 tutti_test(matrix_reproducible_across_hosts COMMAND matrix_test --ranks 5 --hosts 0,1,1 --inputs ordered -s smoke -e 4M)
