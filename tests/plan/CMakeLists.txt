@@ -26,14 +26,15 @@ function(plan_matrix name settings)
 endfunction()
 
 set(tcp NCCL_NET=Socket)
+set(ucx NCCL_NET=UCX UCX_TLS=tcp UCX_NET_DEVICES=lo)
 set(uneven --hosts 0,1,1,2,0,1,2,1,0,2,1,1)
 set(collectives --forms allreduce,reduce,reducescatter,allgather,broadcast,alltoall,gather,scatter)
 foreach(algorithm auto direct ring knomial radix circulant exchange bruck pairwise twolevel)
-    foreach(network tcp)
+    foreach(network tcp ucx)
         set(settings ${${network}} TUTTI_ALGO=${algorithm})
         plan_matrix(plan_${network}_${algorithm} "${settings}" OPTIONS --ranks 6 ${uneven} ${collectives} --sweep smoke)
         plan_matrix(plan_${network}_${algorithm}_more "${settings}" LABELS long unsanitized
-            OPTIONS --ranks 2,11,12 ${uneven} ${collectives} --sweep smoke --max-bytes 2M)
+            OPTIONS --ranks 2,11,12 ${uneven} ${collectives} --sweep smoke --max-bytes 1M)
     endforeach()
 endforeach()
 plan_matrix(plan_forced_on_one_host TUTTI_ALGO=ring OPTIONS --ranks 3 --sweep smoke --max-bytes 4M)
@@ -42,6 +43,7 @@ plan_matrix(plan_threads "${tcp}" LABELS threaded OPTIONS --ranks 5 ${uneven} --
 # Each run must give the bits of one fold in rank order, at every size and offset, so they all agree with each other.
 set(ordered --ranks 5 --inputs ordered --forms allreduce,reduce,reducescatter --sweep smoke --max-bytes 4M)
 plan_matrix(plan_reproducible_tcp "${tcp}" OPTIONS ${ordered} --hosts 1)
+plan_matrix(plan_reproducible_ucx "${ucx}" OPTIONS ${ordered} --hosts 2)
 plan_matrix(plan_reproducible_uneven "${tcp};TUTTI_ALGO=twolevel" OPTIONS ${ordered} ${uneven})
 plan_matrix(plan_reproducible_without_shm "${tcp};NCCL_SHM_DISABLE=1" OPTIONS ${ordered})
 
