@@ -262,7 +262,7 @@ TUTTI_DEVICE_CALL void ncclLsaBarrierSessionWait(ncclLsaBarrierSession_C *sessio
         const uint32_t *inbox = session->inboxes + i + (i >= session->rank);
         /* The flag is in host memory, which is slow to read. */
         for (uint32_t polls = 1; (int32_t)(tuttiLoad(inbox) - session->epoch) < 0; polls++) {
-            if (polls % 256 == 0 && session->abortFlag && tuttiLoad(session->abortFlag))
+            if (polls % 64 == 0 && session->abortFlag && tuttiLoad(session->abortFlag))
                 break;
             tuttiPause();
         }

@@ -1,43 +1,135 @@
-/* The host side of the device API, as on a machine with no support for it. */
+/* The device API's queries, teams and requirements, on the host. */
 #include "api/communicator.h"
+#include "comm/window.h"
+#include "gpu/resources.h"
+#include <string.h>
+#include <tutti_device.h>
 
-struct ncclTeam {
-    int nRanks, rank, stride;
-};
+ncclResult_t ncclCommQueryProperties(ncclComm_t comm, ncclCommProperties *properties)
+{
+    HOLD(comm);
+    REQUIRE(properties);
+    TRY(comm_ready(comm, __func__));
+    ncclCommProperties given = NCCL_COMM_PROPERTIES_INITIALIZER;
+    TRY(versioned_read(properties, &given, "NCCL_COMM_PROPERTIES_INITIALIZER"));
+    const struct team *team = comm->team;
+    bool supported = !resources_obstacle(comm->gpu);
+    ncclCommProperties answer;
+    memset(&answer, 0, sizeof answer);
+    memcpy(&answer, &given, offsetof(ncclCommProperties, rank));
+    answer.rank = team->rank;
+    answer.nRanks = team->nranks;
+    answer.cudaDev = answer.nvmlDev = comm->device.ordinal;
+    answer.deviceApiSupport = supported;
+    answer.nLsaTeams = supported ? 1 : team->nranks;
+    answer.hostRmaSupport = team->nhosts == 1 && windows_mapper(team);
+    answer.commHash = team->job;
+    answer.devCommRuntimeVersionSize = sizeof(ncclDevComm);
+    memcpy(properties, &answer, MIN(given.size, sizeof answer));
+    return ncclSuccess;
+}
 
-/* No argument is read, so none is declared. */
-#define UNSUPPORTED(name)                                                         \
-    ncclResult_t name(void)                                                       \
-    {                                                                             \
-        return fail(ncclInvalidUsage, #name ": the device API is not supported"); \
-    }
-#define NO_TEAM(name)                \
-    struct ncclTeam name(void)       \
-    {                                \
-        return (struct ncclTeam){0}; \
-    }
-#define NO_NUMBER(name) \
-    int name(void)      \
-    {                   \
-        return -1;      \
-    }
+/* A rank's kernels reach either all ranks, or none but their own. */
+static ncclResult_t find_teams(ncclComm_t comm, ncclTeam *world, ncclTeam *lsa, const char *function)
+{
+    HOLD_FOR(comm, function);
+    TRY(comm_ready(comm, function));
+    *world = (ncclTeam){comm->team->nranks, comm->team->rank, 1};
+    *lsa = resources_obstacle(comm->gpu) ? (ncclTeam){1, 0, 1} : *world;
+    return ncclSuccess;
+}
 
-UNSUPPORTED(ncclCommQueryProperties)
-UNSUPPORTED(ncclDevCommCreate)
-UNSUPPORTED(ncclDevCommDestroy)
-UNSUPPORTED(ncclGetCftDeviceLeInfo)
-UNSUPPORTED(ncclGetMultimemDeviceLeInfo)
-UNSUPPORTED(ncclGetPeerDeviceLeInfo)
-UNSUPPORTED(ncclGinBarrierCreateRequirement)
-UNSUPPORTED(ncclGinInboxA2ACreateRequirement)
-UNSUPPORTED(ncclGinOutboxCreateRequirement)
-UNSUPPORTED(ncclLLA2ACreateRequirement)
-UNSUPPORTED(ncclLsaBarrierCreateRequirement)
-NO_TEAM(ncclTeamCft)
-NO_TEAM(ncclTeamCftMultimem)
-NO_TEAM(ncclTeamLsa)
-NO_TEAM(ncclTeamRail)
-NO_TEAM(ncclTeamWorld)
-NO_NUMBER(ncclTeamRankToLsa)
-NO_NUMBER(ncclTeamRankToWorld)
-NO_NUMBER(ncclLLA2ACalcSlots)
+ncclTeam ncclTeamWorld(ncclComm_t comm)
+{
+    ncclTeam world, lsa;
+    return find_teams(comm, &world, &lsa, __func__) ? (ncclTeam){0} : world;
+}
+
+ncclTeam ncclTeamLsa(ncclComm_t comm)
+{
+    ncclTeam world, lsa;
+    return find_teams(comm, &world, &lsa, __func__) ? (ncclTeam){0} : lsa;
+}
+
+ncclTeam ncclTeamRail(ncclComm_t comm)
+{
+    ncclTeam world, lsa;
+    if (find_teams(comm, &world, &lsa, __func__))
+        return (ncclTeam){0};
+    return (ncclTeam){world.nRanks / lsa.nRanks, world.rank / lsa.nRanks, lsa.nRanks};
+}
+
+int ncclTeamRankToWorld(ncclComm_t comm, ncclTeam team, int rank)
+{
+    ncclTeam world, lsa;
+    return find_teams(comm, &world, &lsa, __func__) ? -1 : world.rank + (rank - team.rank) * team.stride;
+}
+
+int ncclTeamRankToLsa(ncclComm_t comm, ncclTeam team, int rank)
+{
+    ncclTeam world, lsa;
+    return find_teams(comm, &world, &lsa, __func__) ? -1 : lsa.rank + (rank - team.rank) * team.stride;
+}
+
+/* tutti_device/functions.h describes the buffer. */
+ncclResult_t ncclLsaBarrierCreateRequirement(ncclTeam team, int nBarriers, ncclLsaBarrierHandle *handle,
+                                             ncclDevResourceRequirements *requirement)
+{
+    REQUIRE(handle);
+    REQUIRE(requirement);
+    if (nBarriers < 0 || team.nRanks < 1)
+        return fail(ncclInvalidArgument, "There cannot be %d barriers for a team of %d ranks", nBarriers, team.nRanks);
+    handle->nBarriers = nBarriers;
+    *requirement = (ncclDevResourceRequirements){.bufferSize = (3 + (size_t)team.nRanks) * nBarriers * sizeof(uint32_t),
+                                                 .bufferAlign = sizeof(uint32_t),
+                                                 .outBufferHandle = &handle->bufHandle};
+    return ncclSuccess;
+}
+
+/* For NVIDIA's low-latency all-to-all. A slot has 16 bytes and carries 8; a block has an epoch and two sets of slots.
+ */
+int ncclLLA2ACalcSlots(int maxElements, int maxElementBytes)
+{
+    int slots;
+    if (maxElements < 0 || maxElementBytes < 0 ||
+        __builtin_mul_overflow(maxElements, divide_up(maxElementBytes, 8), &slots))
+        return -1;
+    return slots;
+}
+
+ncclResult_t ncclLLA2ACreateRequirement(int nBlocks, int nSlots, ncclLLA2AHandle *handle,
+                                        ncclDevResourceRequirements *requirement)
+{
+    REQUIRE(handle);
+    REQUIRE(requirement);
+    size_t bytes;
+    if (nBlocks < 0 || nSlots < 0 || __builtin_mul_overflow(16 * (1 + 2 * (size_t)nSlots), nBlocks, &bytes))
+        return fail(ncclInvalidArgument, "%s: there cannot be %d blocks of %d slots", __func__, nBlocks, nSlots);
+    handle->nSlots = nSlots;
+    *requirement =
+        (ncclDevResourceRequirements){.bufferSize = bytes, .bufferAlign = 16, .outBufferHandle = &handle->bufHandle};
+    return ncclSuccess;
+}
+
+/* Features of NVIDIA's switches and network cards. No argument is read, so none is declared. */
+#define UNSUPPORTED(name, feature)                                             \
+    ncclResult_t name(void)                                                    \
+    {                                                                          \
+        return fail(ncclInvalidUsage, #name ": " feature " is not supported"); \
+    }
+UNSUPPORTED(ncclGetCftDeviceLeInfo, "CFT")
+UNSUPPORTED(ncclGetMultimemDeviceLeInfo, "CFT")
+UNSUPPORTED(ncclGetPeerDeviceLeInfo, "CFT")
+UNSUPPORTED(ncclGinBarrierCreateRequirement, "networking from kernels (GIN)")
+UNSUPPORTED(ncclGinInboxA2ACreateRequirement, "networking from kernels (GIN)")
+UNSUPPORTED(ncclGinOutboxCreateRequirement, "networking from kernels (GIN)")
+
+ncclTeam ncclTeamCft(void)
+{
+    return (ncclTeam){0};
+}
+
+ncclTeam ncclTeamCftMultimem(void)
+{
+    return (ncclTeam){0};
+}

@@ -1,5 +1,6 @@
 /* A GPU rank's life. A closed rank lingers until no stream or graph can use its memory. */
 #include "gpu/rank.h"
+#include "gpu/resources.h"
 #include <stdlib.h>
 #include <sys/mman.h>
 
@@ -39,8 +40,11 @@ static bool release_unused(struct gpu_rank *rank, bool unpin)
         windows_release(rank->windows);
         rank->windows = NULL;
     }
-    if (idle && unpin && rank->blank.board)
+    if (idle && unpin && rank->blank.board) {
         runtime_unregister_host(&rank->gpu, rank->board);
+        /* That has waited for the application's own kernels too. */
+        resources_destroy_all(rank);
+    }
     visit_end(&rank->gpu, visit);
     return idle && (unpin || !rank->blank.board);
 }

@@ -62,6 +62,8 @@ struct gpu_rank {
     int threads;
     struct region home; /* arena, staging, lanes */
     struct growth *growths;
+    struct resources *resources; /* of the device API */
+    uint64_t resources_made;
     _Atomic size_t grown_bytes, suspendable_bytes;
     struct board *board;
     struct job blank; /* what all this rank's jobs have in common */

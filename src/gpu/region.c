@@ -1,9 +1,10 @@
 #include "gpu/region.h"
+#include "base/util.h"
 #include <unistd.h>
 
 static ncclResult_t map_part(struct region *region, const struct gpu_device *gpu, int part, physical_handle handle)
 {
-    TRY(runtime_virtual_map(gpu, region->base + part * region->part_bytes, region->part_bytes, handle));
+    TRY(runtime_virtual_map(gpu, region->base + part * region->stride, region->part_bytes, handle));
     region->mapped |= UINT64_C(1) << part;
     return ncclSuccess;
 }
@@ -20,7 +21,8 @@ static ncclResult_t offer_part(const struct region *region, struct team *team, c
 
 ncclResult_t region_open(struct region *region, struct team *team, const struct gpu_device *gpu)
 {
-    TRY(runtime_virtual_reserve(gpu, region->nowners * region->part_bytes, 0, (void **)&region->base));
+    region->stride = MAX(region->stride, region->part_bytes);
+    TRY(runtime_virtual_reserve(gpu, region->nowners * region->stride, 0, (void **)&region->base));
     if (!region_has_owner(region, team->rank))
         return ncclSuccess;
     physical_handle handle;
@@ -61,7 +63,7 @@ void region_close(struct region *region, const struct gpu_device *gpu)
 {
     for (int part = 0; part < region->nowners; part++)
         if (region->mapped >> part & 1)
-            runtime_virtual_unmap(gpu, region->base + part * region->part_bytes, region->part_bytes);
-    runtime_virtual_unreserve(gpu, region->base, region->nowners * region->part_bytes);
+            runtime_virtual_unmap(gpu, region->base + part * region->stride, region->part_bytes);
+    runtime_virtual_unreserve(gpu, region->base, region->nowners * region->stride);
     *region = (struct region){0};
 }

@@ -6,6 +6,7 @@
 struct region {
     char *base; /* NULL until opened */
     size_t part_bytes;
+    size_t stride; /* from one part to the next; if 0, opening makes it part_bytes */
     int first_owner, nowners;
     uint64_t key;    /* names the region within its team */
     uint64_t mapped; /* a bit for each part */

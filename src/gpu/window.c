@@ -34,7 +34,7 @@ struct gpu_mapper {
     struct window_mapper methods;
     struct gpu_device gpu;
     struct gpu_rank *const *engine;
-    /* Made for the first window. */
+    /* Made when first needed. */
     struct directory *directory;
     void *stream;
 };
@@ -202,15 +202,23 @@ static ncclResult_t write_tables(const struct gpu_mapper *mapper, const struct t
     return result;
 }
 
-static ncclResult_t publish(struct window_mapper *methods, struct team *team, struct window *window)
+static ncclResult_t open_directory(struct gpu_mapper *mapper)
 {
-    struct gpu_mapper *mapper = (struct gpu_mapper *)methods;
     GPU_VISIT(&mapper->gpu);
     TRY(visit.result);
     if (!mapper->stream)
         TRY(runtime_stream_create(visit.gpu, &mapper->stream));
     if (!mapper->directory)
         TRY(gpu_memory_alloc(visit.gpu, sizeof *mapper->directory, (void **)&mapper->directory));
+    return ncclSuccess;
+}
+
+static ncclResult_t publish(struct window_mapper *methods, struct team *team, struct window *window)
+{
+    struct gpu_mapper *mapper = (struct gpu_mapper *)methods;
+    GPU_VISIT(&mapper->gpu);
+    TRY(visit.result);
+    TRY(open_directory(mapper));
 
     struct device_window described = {window,       window->flat,         team->local_rank,
                                       team->rank,   window->stride >> 32, .flags = window->flags,
@@ -255,6 +263,6 @@ ncclResult_t gpu_window_mapper(const struct gpu_device *gpu, const struct settin
 
 void *gpu_window_table(const struct team *team)
 {
-    const struct gpu_mapper *mapper = (struct gpu_mapper *)windows_mapper(team);
-    return mapper && mapper->directory ? mapper->directory->tables : NULL;
+    struct gpu_mapper *mapper = (struct gpu_mapper *)windows_mapper(team);
+    return mapper && open_directory(mapper) == ncclSuccess ? mapper->directory->tables : NULL;
 }

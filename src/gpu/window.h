@@ -15,7 +15,7 @@ void gpu_memory_free(void *memory);
 /* *mapper is NULL if the GPU, or a setting, rules windows out. *engine is read when a window is registered. */
 ncclResult_t gpu_window_mapper(const struct gpu_device *gpu, const struct settings *settings,
                                struct gpu_rank *const *engine, struct window_mapper **mapper);
-/* The device's list of the team's windows, laid out as NCCL's ncclDevCommWindowTable. NULL before the first. */
+/* The device's list of the team's windows, laid out as NCCL's ncclDevCommWindowTable. NULL if it can have none. */
 void *gpu_window_table(const struct team *team);
 
 /* Enqueues the call on its stream. *signals is NULL before a rank's first. */

@@ -1,0 +1,17 @@
+/* The memory behind ncclDevCommCreate: zeroed, the same size on every rank, and mapped for all of them. */
+#pragma once
+
+#include "gpu/gpu.h"
+
+/* Buffers start at or after RESOURCES_START, since the window's own description comes first. */
+enum { RESOURCE_UNIT = 128, RESOURCES_START = 128 };
+
+struct ncclDevComm;
+
+/* NULL if the rank's kernels can reach all its peers, or else why not. `rank` may be NULL. */
+const char *resources_obstacle(const struct gpu_rank *rank);
+/* Collective. Sets the resource window and the abort flag of `comm`. */
+ncclResult_t resources_create(struct gpu_rank *rank, size_t bytes, struct ncclDevComm *comm);
+ncclResult_t resources_destroy(struct gpu_rank *rank, ncclWindow_t window);
+/* With the rank's GPU current, once no kernel can be using them. */
+void resources_destroy_all(struct gpu_rank *rank);
