@@ -4,6 +4,7 @@
 #include "common/tool.h"
 #include <rccl/rccl.h>
 #include <tutti.h>
+#include <tutti_device.h>
 
 /* clang-format off */
 #define LIBRARY_FUNCTIONS(F)                                                                                          \
@@ -13,7 +14,7 @@
     F(ncclAlltoAll) F(ncclAllToAll) F(ncclGather) F(ncclScatter) F(ncclSend) F(ncclRecv) F(ncclRedOpCreatePreMulSum)  \
     F(ncclRedOpDestroy) F(ncclMemAlloc) F(ncclMemFree) F(ncclCommRegister) F(ncclCommDeregister)                      \
     F(ncclCommWindowRegister) F(ncclCommWindowDeregister) F(rcclGetAlgoInfo) F(rcclGetAlgoName)                       \
-    F(rcclGetProtocolName) F(tuttiGetVersion)
+    F(rcclGetProtocolName) F(tuttiGetVersion) F(ncclDevCommCreate) F(ncclDevCommDestroy)
 /* clang-format on */
 
 /* A function that the library lacks is NULL. */

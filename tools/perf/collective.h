@@ -3,6 +3,7 @@
 
 #include "common/device.h"
 #include "pattern.h"
+#include <tutti_device.h>
 
 struct rank {
     int number, nranks;
@@ -16,6 +17,8 @@ struct rank {
     void *graph;
     struct gpu_kernel flush; /* for -F */
     int flush_blocks;
+    struct gpu_kernel device_kernel; /* for -D */
+    ncclDevComm device_comm;
 };
 
 enum { SEND, RECV };

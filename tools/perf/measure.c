@@ -1,6 +1,7 @@
 #include "measure.h"
 #include "check.h"
 #include "common/library.h"
+#include "device_kernel.h"
 #include "options.h"
 #include <stdlib.h>
 #include <unistd.h>
@@ -68,7 +69,7 @@ static void enqueue_step(const struct test *test, const struct rank *rank, size_
         uint64_t factor = pattern_factor(measure_element(test, rank), rank->number);
         LIBRARY(ncclRedOpCreatePreMulSum, &operands.op, &factor, test->type, ncclScalarHostImmediate, rank->comm);
     }
-    collective->enqueue(test, rank, &operands);
+    (options.device_kernel ? device_kernel_enqueue : collective->enqueue)(test, rank, &operands);
     if (test->op == OP_MULSUM)
         LIBRARY(ncclRedOpDestroy, operands.op, rank->comm);
 }

@@ -2,6 +2,7 @@
 #include "check.h"
 #include "common/library.h"
 #include "kernels/images.h"
+#include "device_kernel.h"
 #include "measure.h"
 #include "options.h"
 #include <stdlib.h>
@@ -98,6 +99,8 @@ void ranks_allocate(const struct worker *owner)
     }
     for (int side = SEND; options.registration && side <= RECV; side++)
         register_buffers(owner, side);
+    if (options.device_kernel)
+        device_kernel_open(owner);
 }
 
 void ranks_close(const struct worker *owner)
@@ -113,6 +116,8 @@ void ranks_close(const struct worker *owner)
     }
     FOR_EACH_RANK(rank, owner) {
         device_use(&rank->device);
+        if (options.device_kernel)
+            device_kernel_close(rank);
         LIBRARY(ncclCommDestroy, rank->comm);
         for (int side = SEND; side <= RECV; side++) {
             if (library_allocates())

@@ -74,6 +74,11 @@ void support_trim_options(const struct rank *rank, bool speaks)
     /* Ranks that left it out would make fewer calls than those of the same job that have a GPU. */
     if (options.graph_launches && !gpu)
         die_usage("-G needs a GPU");
-    if (options.device_kernel)
+    if (options.device_kernel && !gpu)
         die_usage("-D needs a GPU");
+    if (options.device_kernel && (collective->like != CALL_ALL_REDUCE || options.null_stream))
+        die_usage("-D is for all_reduce_perf, and needs a stream for each rank");
+    require(&options.device_kernel, library.version >= NCCL_VERSION(2, 31, 0), "-D", "NCCL 2.31");
+    if (options.device_kernel)
+        lacks_op[OP_MULSUM] = leave_out(false, options.op, OP_MULSUM, "mulsum", "the library's own kernels, not -D");
 }
