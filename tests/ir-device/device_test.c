@@ -1,0 +1,335 @@
+/* usage: device_test peer_pointer|coop|lsa_barrier|host_calls cuda|hip RANKS LAYOUT [IMAGE]
+ * IMAGE.ptx, or IMAGE.gfx942 and so on, is a build of device_test_kernels.c. The default has the functions from the
+ * headers. */
+#include "device_test.h"
+#include "harness/harness.h"
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#define CHECK(condition) REQUIRE(rank, condition, "%s", #condition)
+#define REFUSED(code, words, call) \
+    REQUIRE(rank, (call) == (code) && strstr(ncclGetLastError(NULL), words), "%s: %s", #call, ncclGetLastError(NULL))
+
+extern const struct kernel_image device_test_images[];
+
+/* Each rank keeps its copy, since a module is known by its image's address. */
+static const void *linked_image(const struct rank *rank)
+{
+    static const void *images[MOST_RANKS];
+    if (images[rank->rank])
+        return images[rank->rank];
+    struct gpu_properties properties;
+    MUST(rank, runtime_properties(&rank->gpu, &properties));
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s.%s", (char *)rank->job->context,
+             rank->gpu.kind == DEVICE_CUDA ? "ptx" : properties.architecture);
+    char *image = calloc(1, 16 * MIB);
+    int file = open(path, O_RDONLY | O_CLOEXEC);
+    REQUIRE(rank, image && file >= 0 && read(file, image, 16 * MIB - 1) > 0, "cannot read %s", path);
+    close(file);
+    return images[rank->rank] = image;
+}
+
+static void run(const struct rank *rank, const char *name, int blocks, int threads, const void *arguments, bool wait)
+{
+    struct gpu_kernel kernel;
+    if (rank->job->context)
+        MUST(rank, runtime_kernel_from(&rank->gpu, linked_image(rank), name, &kernel));
+    else
+        MUST(rank, runtime_kernel_in(&rank->gpu, device_test_images, "device_test_inline", name, &kernel));
+    MUST(rank, runtime_launch(&rank->gpu, &kernel, blocks, threads, arguments, rank->stream));
+    if (wait)
+        MUST(rank, runtime_stream_synchronize(&rank->gpu, rank->stream));
+}
+
+/* It is left for the end of the process, since freeing waits for other ranks' kernels. */
+static void *pinned(const struct rank *rank, size_t bytes)
+{
+    void *memory = NULL;
+    MUST(rank, runtime_alloc(&rank->gpu, MEMORY_PINNED, bytes, &memory));
+    return memset(memory, 0, bytes);
+}
+
+static int warp_size(const struct rank *rank)
+{
+    struct gpu_properties properties;
+    MUST(rank, runtime_properties(&rank->gpu, &properties));
+    return properties.wave_lanes;
+}
+
+static void check_arithmetic(const struct rank *rank)
+{
+    static const struct {
+        int lsa_rank, world_rank, peer;
+        int64_t stride;
+        ncclTeam team;
+        size_t offset;
+    } cases[] = {
+        {0, 0, 0, 1, {1, 0, 1}, 0},
+        {3, 11, 9, 2, {12, 11, 1}, 0xfffffff0},
+        {6, 6, 0, 0xffff, {4, 3, 2}, 5 * GIB},
+        {1, 17, 2, 3, {3, 0, 3}, 1},
+    };
+    char *base = (char *)0x7000f0000000;
+    struct arithmetic_arguments arguments = {pinned(rank, sizeof *arguments.window), .answers = pinned(rank, 32)};
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        int own = cases[i].lsa_rank, peer = arguments.peer = cases[i].peer;
+        *arguments.window = (ncclWindow_vidmem){NULL, base, own, cases[i].world_rank, cases[i].stride};
+        arguments.offset = cases[i].offset;
+        arguments.team = cases[i].team;
+        run(rank, "pointer_arithmetic", 1, 1, &arguments, true);
+        int places[] = {own, peer, peer - (cases[i].world_rank - own),
+                        own + (peer - cases[i].team.rank) * cases[i].team.stride};
+        for (int form = 0; form < 4; form++)
+            CHECK((uintptr_t)arguments.answers[form] ==
+                  (uintptr_t)base + places[form] * cases[i].stride * 4 * GIB + cases[i].offset);
+    }
+}
+
+static bool same_team(ncclTeam a, ncclTeam b)
+{
+    return a.nRanks == b.nRanks && a.rank == b.rank && a.stride == b.stride;
+}
+
+static uint32_t read_word(const struct rank *rank, const void *address)
+{
+    uint32_t word = 0;
+    MUST(rank, runtime_copy(&rank->gpu, &word, address, sizeof word, rank->stream));
+    MUST(rank, runtime_stream_synchronize(&rank->gpu, rank->stream));
+    return word;
+}
+
+static void peer_pointer(struct rank *rank, int driven)
+{
+    check_arithmetic(rank);
+    struct greet_arguments arguments = {.answers = pinned(rank, sizeof *arguments.answers)};
+    uint32_t *words = NULL;
+    MUST(rank, ncclMemAlloc((void **)&words, 2 * 4096));
+    uint32_t *own = words + 1024;
+    MUST(rank, ncclDevCommCreate(rank->comm, &(ncclDevCommRequirements)NCCL_DEV_COMM_REQUIREMENTS_INITIALIZER,
+                                 &arguments.comm));
+    MUST(rank, ncclCommWindowRegister(rank->comm, own, 4096, &arguments.window, NCCL_WIN_COLL_SYMMETRIC));
+    run(rank, "greet_peers", 1, rank->nranks, &arguments, true);
+    job_barrier(rank, driven);
+
+    for (int i = 0; i < 4 * rank->nranks; i++)
+        CHECK(read_word(rank, own + i) == (uint32_t)i / 4 + 1);
+    const struct greet_answers *seen = arguments.answers;
+    ncclTeam world = {rank->nranks, rank->rank, 1}, rail = {1, 0, rank->nranks};
+    CHECK(same_team(seen->world, world) && same_team(seen->lsa, world) && same_team(seen->rail, rail));
+    CHECK(same_team(ncclTeamLsa(rank->comm), world) && same_team(ncclTeamRail(rank->comm), rail));
+    CHECK(seen->last_in_world == rank->nranks - 1 && seen->last_in_lsa == rank->nranks - 1 &&
+          seen->session_bytes == 80);
+
+    MUST(rank, runtime_fill(&rank->gpu, own + 100, rank->rank, 4, rank->stream));
+    CHECK(read_word(rank, &arguments.comm.windowTable->entries[0].size) == 4096);
+    job_barrier(rank, driven);
+    for (int peer = 0; peer < rank->nranks; peer++) {
+        void *by_lsa = NULL, *by_world = NULL;
+        MUST(rank, ncclGetLsaDevicePointer(arguments.window, 400, peer, &by_lsa));
+        MUST(rank, ncclGetPeerDevicePointer(arguments.window, 400, peer, &by_world));
+        CHECK(by_lsa == by_world && read_word(rank, by_lsa) == peer * 0x01010101U);
+    }
+    void *pointer = NULL;
+    REFUSED(ncclInvalidArgument, "the rank is", ncclGetPeerDevicePointer(arguments.window, 0, rank->nranks, &pointer));
+    REFUSED(ncclInvalidArgument, "beyond", ncclGetLsaDevicePointer(arguments.window, 4096, 0, &pointer));
+    REFUSED(ncclInvalidArgument, "not a window", ncclGetLsaDevicePointer((void *)&pointer, 0, 0, &pointer));
+    job_barrier(rank, driven);
+    MUST(rank, ncclCommWindowDeregister(rank->comm, arguments.window));
+    MUST(rank, ncclMemFree(words));
+}
+
+/* Threads with the same number are one group. */
+static int group_of(enum coop_kind kind, int thread, int lanes)
+{
+    int groups[] = {thread, thread / lanes, thread / lanes * 2 + (LANE_PATTERN >> thread % lanes & 1),
+                    thread / lanes / 2, 0};
+    return groups[kind];
+}
+
+static int members_before(enum coop_kind kind, int thread, int end, int lanes)
+{
+    int count = 0;
+    for (int other = 0; other < end; other++)
+        count += group_of(kind, other, lanes) == group_of(kind, thread, lanes);
+    return count;
+}
+
+static void coop(struct rank *rank, int driven)
+{
+    (void)driven;
+    int lanes = warp_size(rank), threads = WARPS * lanes;
+    struct coop_arguments arguments = {.answers = pinned(rank, threads * sizeof *arguments.answers)};
+    MUST(rank, runtime_alloc(&rank->gpu, MEMORY_DEVICE, sizeof(uint32_t[MOST_THREADS][MOST_THREADS]),
+                             (void **)&arguments.scratch));
+    for (int trial = 0; trial < 2 * COOP_KINDS; trial++) {
+        arguments.kind = trial / 2;
+        run(rank, "use_coop", 1, threads, &arguments, true);
+        for (int thread = 0; thread < threads; thread++) {
+            rank_doing(rank, "kind %d, thread %d", arguments.kind, thread);
+            struct coop_answers seen = arguments.answers[thread];
+            CHECK(seen.size == members_before(arguments.kind, thread, threads, lanes) && seen.threads == seen.size);
+            CHECK(seen.rank == members_before(arguments.kind, thread, thread, lanes));
+            CHECK(seen.full_mask_size == lanes && seen.stale == 0);
+        }
+    }
+}
+
+/* Each kind of group carries on from the epoch that the one before left, in a launch of its own. */
+static void pass_letters(struct rank *rank, struct barrier_arguments *arguments, int lanes)
+{
+    arguments->rounds = 3;
+    for (enum coop_kind kind = 0; kind < COOP_KINDS; kind++) {
+        rank_doing(rank, "barriers of kind %d in a team of %d", kind, arguments->team.nRanks);
+        arguments->kind = kind;
+        memset(arguments->good, 0, sizeof(uint32_t[BARRIER_BLOCKS][MOST_THREADS]));
+        if ((int)kind % rank->nranks == rank->rank)
+            sleep_seconds(0.005);
+        run(rank, "use_barrier", BARRIER_BLOCKS, WARPS * lanes, arguments, true);
+        arguments->first_round += arguments->rounds;
+        int size = members_before(kind, 0, WARPS * lanes, lanes);
+        for (int i = 0; i < BARRIER_BLOCKS * MOST_THREADS; i++)
+            CHECK(arguments->good[i] == (i % MOST_THREADS < size ? arguments->rounds * arguments->team.nRanks : 0));
+    }
+}
+
+static void lsa_barrier(struct rank *rank, int driven)
+{
+    int lanes = warp_size(rank);
+    struct barrier_arguments arguments = {.team = ncclTeamLsa(rank->comm),
+                                          .good = pinned(rank, sizeof(uint32_t[BARRIER_BLOCKS][MOST_THREADS]))};
+    ncclTeam alternate = {(rank->nranks + 1 - rank->rank % 2) / 2, rank->rank / 2, 2};
+    ncclLsaBarrierHandle own_barrier;
+    ncclDevResourceRequirements barriers, mail = {&barriers, sizeof(mailboxes), 16, &arguments.mail};
+    MUST(rank, ncclLsaBarrierCreateRequirement((ncclTeam){(rank->nranks + 1) / 2, 0, 2}, BARRIER_BLOCKS, &own_barrier,
+                                               &barriers));
+    ncclDevCommRequirements requirements = NCCL_DEV_COMM_REQUIREMENTS_INITIALIZER;
+    requirements.lsaBarrierCount = BARRIER_BLOCKS;
+    requirements.resourceRequirementsList = &mail;
+    MUST(rank, ncclGroupStart());
+    MUST(rank, ncclDevCommCreate(rank->comm, &requirements, &arguments.comm));
+    MUST(rank, ncclGroupEnd());
+
+    /* The epochs wrap on the way. A kernel's first launch may wait for the whole GPU, so it makes no round. */
+    char *words = (char *)arguments.comm.resourceWindow + 128 * arguments.comm.lsaBarrier.bufHandle;
+    MUST(rank, runtime_fill(&rank->gpu, words, 0xff, 4 * BARRIER_BLOCKS * (3 + rank->nranks), rank->stream));
+    run(rank, "use_barrier", BARRIER_BLOCKS, WARPS * lanes, &arguments, true);
+    job_barrier(rank, driven);
+    pass_letters(rank, &arguments, lanes);
+    arguments.team = alternate;
+    arguments.barrier = own_barrier;
+    pass_letters(rank, &arguments, lanes);
+    job_barrier(rank, driven);
+
+    rank_doing(rank, "waiting for a rank that aborts");
+    arguments.team = ncclTeamLsa(rank->comm);
+    arguments.barrier.nBarriers = 0;
+    arguments.rounds = 1;
+    if (rank->rank)
+        run(rank, "use_barrier", BARRIER_BLOCKS, WARPS * lanes, &arguments, false);
+    job_barrier(rank, driven);
+    sleep_seconds(0.02);
+    CHECK(runtime_stream_query(&rank->gpu, rank->stream) == (rank->rank ? ncclInProgress : ncclSuccess));
+    job_barrier(rank, driven);
+    MUST(rank, ncclCommAbort(rank->comm));
+    rank->comm = NULL;
+    MUST(rank, runtime_stream_synchronize(&rank->gpu, rank->stream));
+}
+
+/* The offsets are those of NVIDIA's headers. 2.28's requirements have no version. */
+static void check_layouts(const struct rank *rank)
+{
+    static const struct {
+        unsigned version, bytes, rank, window, base, stride, barrier, abort;
+    } layouts[] = {{22809, 200, 0, 32, 48, 64, 120},
+                   {22902, 200, 0, 32, 48, 64, 120},
+                   {22907, 224, 0, 32, 48, 64, 120, 216},
+                   {23007, 240, 8, 40, 56, 72, 128, 208},
+                   {23203, 248, 8, 40, 48, 56, 80, 168}};
+    for (size_t i = 0; i < COUNT_OF(layouts); i++) {
+        rank_doing(rank, "the layout of %u", layouts[i].version);
+        union {
+            ncclDevComm comm;
+            int numbers[64];
+            char *pointers[32];
+        } out;
+        memset(&out, 0x77, sizeof out);
+        ncclDevCommRequirements requirements = NCCL_DEV_COMM_REQUIREMENTS_INITIALIZER;
+        requirements.version = layouts[i].version;
+        requirements.lsaBarrierCount = 5;
+        _Alignas(8) int unversioned[14] = {[6] = 5};
+        MUST(rank, ncclDevCommCreate(rank->comm, i ? &requirements : (void *)unversioned, &out.comm));
+        const int *numbers = out.numbers + layouts[i].rank / 4;
+        CHECK(numbers[0] == rank->rank && numbers[1] == rank->nranks && numbers[3] == rank->rank &&
+              numbers[4] == rank->nranks);
+        CHECK(rank->nranks != 2 || (numbers[2] == INT32_MIN && numbers[5] == INT32_MIN));
+        CHECK(out.pointers[layouts[i].window / 8] == out.pointers[layouts[i].base / 8] + rank->rank * 4 * GIB);
+        CHECK(out.numbers[layouts[i].stride / 4] == 1 && out.numbers[layouts[i].barrier / 4 + 1] == 5);
+        CHECK(!layouts[i].abort || read_word(rank, out.pointers[layouts[i].abort / 8]) == 0);
+        CHECK(out.numbers[layouts[i].bytes / 4 - 1] != 0x77777777 && out.numbers[layouts[i].bytes / 4] == 0x77777777);
+        MUST(rank, ncclDevCommDestroy(rank->comm, &out.comm));
+        REFUSED(ncclInvalidArgument, "no such", ncclDevCommDestroy(rank->comm, &out.comm));
+    }
+}
+
+#define CREATE_WITH(...)                                                                                             \
+    ncclDevCommCreate(                                                                                               \
+        rank->comm,                                                                                                  \
+        &(ncclDevCommRequirements){sizeof(ncclDevCommRequirements), NCCL_API_MAGIC, NCCL_VERSION_CODE, __VA_ARGS__}, \
+        &made)
+
+static void host_calls(struct rank *rank, int driven)
+{
+    (void)driven;
+    ncclCommProperties properties = NCCL_COMM_PROPERTIES_INITIALIZER;
+    ncclDevComm made = {0};
+    MUST(rank, ncclCommQueryProperties(rank->comm, &properties));
+    CHECK(properties.rank == rank->rank && properties.nRanks == rank->nranks && !properties.multimemSupport);
+    CHECK(ncclTeamRankToWorld(rank->comm, (ncclTeam){4, 1, 2}, 3) == rank->rank + 4);
+    CHECK(ncclTeamWorld(NULL).nRanks == 0 && ncclLLA2ACalcSlots(3, 9) == 6);
+    CHECK(properties.deviceApiSupport == (rank->gpu.kind != DEVICE_HOST));
+    if (!properties.deviceApiSupport) {
+        REFUSED(ncclInvalidUsage, "not on a GPU", CREATE_WITH(.lsaBarrierCount = 1));
+        REFUSED(ncclInvalidArgument, "no such", ncclDevCommDestroy(rank->comm, &made));
+        return;
+    }
+    ncclDevResourceHandle handle = 99;
+    ncclDevResourceRequirements huge = {.bufferSize = SIZE_MAX}, first = {&huge, 8, 8, &handle};
+    ncclDevResourceRequirements crooked = {.bufferAlign = 24}, loop = {&loop},
+                                too_much = {.bufferSize = rank->rank ? 8 : 255 * GIB};
+    REFUSED(ncclInvalidArgument, "multimem", CREATE_WITH(.lsaMultimem = true));
+    REFUSED(ncclInvalidArgument, "GIN", CREATE_WITH(.ginSignalCount = 1));
+    REFUSED(ncclInvalidArgument, "-1 barriers", CREATE_WITH(.lsaBarrierCount = -1));
+    REFUSED(ncclInvalidArgument, "256 GiB", CREATE_WITH(.resourceRequirementsList = &first));
+    REFUSED(ncclInvalidArgument, "power of two", CREATE_WITH(.resourceRequirementsList = &crooked));
+    REFUSED(ncclInvalidArgument, "loop", CREATE_WITH(.resourceRequirementsList = &loop));
+    REFUSED(ncclInvalidUsage, "the same", CREATE_WITH(.lsaBarrierCount = 100 * rank->rank));
+    REFUSED(rank->rank ? ncclRemoteError : ncclUnhandledCudaError, rank->rank ? "rank 0" : "out of memory",
+            CREATE_WITH(.resourceRequirementsList = &too_much));
+    CHECK(handle == 99 && !made.magic);
+    check_layouts(rank);
+}
+
+int main(int argc, char **argv)
+{
+    static const struct {
+        const char *name;
+        void (*body)(struct rank *, int);
+    } groups[] = {
+        {"peer_pointer", peer_pointer}, {"coop", coop}, {"lsa_barrier", lsa_barrier}, {"host_calls", host_calls}};
+    struct job job = {0};
+    for (size_t i = 0; i < COUNT_OF(groups) && argc >= 5; i++)
+        if (strcmp(argv[1], groups[i].name) == 0)
+            job = (struct job){.body = groups[i].body, .devices = argv[2], .nranks = atoi(argv[3])};
+    if (job.nranks < 1 || job.nranks > MOST_RANKS || !layout_parse(argv[4], &job.layout) || job.layout == AS_GROUP) {
+        fprintf(
+            stderr,
+            "usage: device_test peer_pointer|coop|lsa_barrier|host_calls cuda|hip RANKS processes|threads [IMAGE]\n");
+        return 2;
+    }
+    job.context = argv[5];
+    return job_run(&job);
+}
