@@ -43,9 +43,11 @@ DEVICE unsigned wave_lanes(void)
     return __builtin_amdgcn_wavefrontsize();
 }
 
+/* Not assembly, which LLVM takes for a possible recursion, giving the kernel a dynamic stack. */
 DEVICE void wait_for_memory(void)
 {
-    __asm__ volatile("s_waitcnt vmcnt(0)" ::: "memory");
+    __builtin_amdgcn_s_waitcnt(0);
+    __atomic_signal_fence(__ATOMIC_SEQ_CST);
 }
 
 /* A workgroup fence does not wait for global stores, and one thread's release after the barrier must cover them. */

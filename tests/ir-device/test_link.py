@@ -34,7 +34,9 @@ def test_hip(run: Run, bitcode: dict[str, Path], architecture: str, way: str) ->
     image = OUT / f"user-{way}.{architecture}"
     target = ["-x", "hip", f"--offload-arch={architecture}", "--no-gpu-bundle-output", *NO_TOOLKIT]
     run(clang(), *target, f"-{level}", *COMMON, *linking(how, bitcode["hip"]), "-o", image)
-    listing = run(run(clang(), "-print-prog-name=llvm-objdump").strip(), "-t", "--disassemble-symbols=user_kernel", image)
+    listing = run(
+        run(clang(), "-print-prog-name=llvm-objdump").strip(), "-t", "--disassemble-symbols=user_kernel", image
+    )
     assert "user_kernel.kd" in listing
     assert "*UND*" not in listing
     if how != "linker" and level == "O2":

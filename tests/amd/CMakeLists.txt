@@ -1,0 +1,27 @@
+# What can be checked of the AMD back end without an AMD GPU.
+include(../standin/standin.cmake)
+
+set(common --device hip --sweep smoke -e 1M)
+tutti_standin_test(amd_matrix_wave64 gfx942 ENVIRONMENT STANDIN_DEVICES=4
+    COMMAND matrix_test ${common} --ranks 3 --layout processes,group)
+tutti_standin_test(amd_matrix_wave32 gfx1100 COMMAND matrix_test ${common} --ranks 2 --layout processes,threads)
+tutti_standin_test(amd_matrix_all_types gfx942 LABELS long COMMAND matrix_test --device hip --ranks 3 --layout threads)
+tutti_standin_test(amd_matrix_graphs gfx942 LABELS long
+    COMMAND matrix_test ${common} --ranks 2 --layout processes,threads --graph)
+tutti_standin_test(amd_matrix_hip6 gfx942 LABELS long ENVIRONMENT STANDIN_HIP_VERSION=603 STANDIN_DEVICES=2
+    COMMAND matrix_test ${common} --ranks 2 --layout processes,group)
+tutti_standin_test(amd_matrix_hip5 gfx90a LABELS long ENVIRONMENT STANDIN_HIP_VERSION=507 STANDIN_DEVICES=2
+    COMMAND matrix_test ${common} --ranks 2)
+tutti_standin_test(amd_nvidia_and_host gfx1100
+    ENVIRONMENT LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/tests/standin-hip:${PROJECT_BINARY_DIR}/tests/standin-cuda
+    COMMAND matrix_test --device hip,cuda,host --sweep smoke -e 1M --ranks 3 --layout processes,threads)
+
+add_executable(hip_all_reduce ${PROJECT_SOURCE_DIR}/examples/hip_all_reduce.c)
+target_link_libraries(hip_all_reduce PRIVATE rccl standin_hip)
+tutti_standin_test(amd_example gfx942 ENVIRONMENT STANDIN_DEVICES=4 TUTTI_DEVICE=auto COMMAND hip_all_reduce)
+
+find_package(Python3 REQUIRED COMPONENTS Interpreter)
+if(TUTTI_AMD_ARCHITECTURES)
+    tutti_test(amd_code_objects LABELS unsanitized COMMAND ${Python3_EXECUTABLE} -B
+        ${CMAKE_CURRENT_SOURCE_DIR}/code_objects.py ${PROJECT_BINARY_DIR} ${TUTTI_CLANG} ${TUTTI_AMD_ARCHITECTURES})
+endif()

@@ -1,0 +1,97 @@
+"""Checks the AMD code objects' metadata and disassembly. usage: code_objects.py BUILD CLANG ARCHITECTURE..."""
+
+import ctypes
+import re
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+ACCESS = re.compile(r"(global|flat|buffer)_(store|atomic)|s_barrier|s_endpgm|s_setpc")
+STACK = re.compile(r"scratch_|buffer_(load|store)")
+INSTRUCTION = re.compile(r"\t(\w+).*// (\w+):[^<\n]*(?:<\w+\+(\w+)>)?")
+
+
+def output(*command: str | Path) -> str:
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+def metadata_faults(notes: str, architecture: str, host_build: ctypes.CDLL) -> Iterator[str]:
+    """A launch passes one struct, whose size is the host compiler's."""
+    if f"amdgcn-amd-amdhsa--{architecture}" not in notes:
+        yield "is for another architecture"
+    kernels = re.split(r"^  - (?=\.)", notes, flags=re.MULTILINE)[1:]
+    if not kernels:
+        yield "has no kernel"
+    for kernel in kernels:
+        fields = dict(re.findall(r"^    \.(\w+): +(\S+)", kernel, flags=re.MULTILINE))
+        name = fields["name"]
+        size = (ctypes.c_size_t * 2).in_dll(host_build, f"standin_kernel_{name}")[1]
+        arguments = re.findall(r"\.offset: +(\d+)\s+\.size: +(\d+)\s+\.value_kind: +(?!hidden)\w", kernel)
+        if arguments != [("0", str(size))]:
+            yield f"{name} takes {arguments}, and a launch passes {size} bytes"
+        wanted = {
+            "wavefront_size": "64" if architecture.startswith("gfx9") else "32",
+            "max_flat_workgroup_size": "1024",
+            "uses_dynamic_stack": "false",
+            "vgpr_spill_count": "0",
+        }
+        for field, value in wanted.items():
+            if fields[field] != value:
+                yield f"{name} has {field} {fields[field]}"
+
+
+def release_faults(assembly: str) -> Iterator[str]:
+    """Nothing may be stored between a write-back of the cache and the wait for it."""
+    pending = None
+    for line in assembly.splitlines():
+        if "buffer_wbl2" in line:
+            pending = line
+        elif "s_waitcnt" in line and "vmcnt(0)" in line:
+            pending = None
+        elif pending and ACCESS.search(line):
+            yield f"does not wait after {' '.join(pending.split())}"
+            pending = None
+
+
+def spill_faults(assembly: str) -> Iterator[str]:
+    """The functions that move data may save registers on entry, but use no stack in their loops."""
+    for start, name, body in re.findall(
+        r"^(\w+) <(\w+_vectors)>:\n(.*?)(?:\n\n|\Z)", assembly, re.MULTILINE | re.DOTALL
+    ):
+        lines = [(int(at, 16) - int(start, 16), text, to) for text, at, to in INSTRUCTION.findall(body)]
+        loops = [range(int(to, 16), at) for at, _, to in lines if to and int(to, 16) < at]
+        if not loops:
+            yield f"{name} has no loop to check"
+        if any(STACK.match(text) and at in loop for at, text, _ in lines for loop in loops):
+            yield f"{name} spills in a loop"
+
+
+def main(build: Path, clang: str, architectures: list[str]) -> int:
+    assert list(release_faults("buffer_wbl2 sc0 sc1\nglobal_store_dword v0, v1, s[0:1]\ns_waitcnt vmcnt(0)"))
+    readelf, objdump = (output(clang, f"-print-prog-name=llvm-{tool}").strip() for tool in ("readelf", "objdump"))
+    host_build = ctypes.CDLL(str(build / "tests/standin-hip/libamdhip64.so"))
+    faults = []
+    for architecture in architectures:
+        images = [*build.glob(f"src/kernels/*.{architecture}"), build / f"tests/ir-device/O2.{architecture}"]
+        write_backs = hot = 0
+        for image in images:
+            assembly = output(objdump, "-d", image)
+            write_backs += assembly.count("buffer_wbl2")
+            hot += assembly.count("_vectors>:")
+            notes = output(readelf, "--notes", image)
+            for fault in (
+                *metadata_faults(notes, architecture, host_build),
+                *release_faults(assembly),
+                *spill_faults(assembly),
+            ):
+                faults.append(f"{image.name}: {fault}")
+        print(f"{architecture}: {len(images)} code objects, {write_backs} write-backs, {hot} functions that move data")
+        if not hot or (architecture.startswith("gfx9") and not write_backs):
+            faults.append(f"{architecture}: there was nothing to check")
+    print("\n".join(faults))
+    return bool(faults)
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1]), sys.argv[2], sys.argv[3:]))
