@@ -20,6 +20,10 @@ ncclResult_t ncclGetVersion(int *version)
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId *id)
 {
+    /* A preloaded library answers this call unless the binding is deep. */
+    int version;
+    if (getenv("LD_PRELOAD") && (ncclGetVersion(&version) != ncclSuccess || version != NCCL_VERSION(2, 7, 8)))
+        return ncclInternalError;
     return REAL(ncclGetUniqueId)(id);
 }
 

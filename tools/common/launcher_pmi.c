@@ -17,9 +17,11 @@ static char answer[LINE_BYTES];
 static void read_answer(void)
 {
     size_t length = 0;
-    do
+    for (; length < sizeof answer - 1; length++) {
         wire_receive(server, &answer[length], 1, peer);
-    while (answer[length] != '\n' && ++length < sizeof answer - 1);
+        if (answer[length] == '\n')
+            break;
+    }
     answer[length] = 0;
 }
 

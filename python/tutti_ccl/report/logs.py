@@ -34,7 +34,7 @@ _FOOTER = re.compile(r"Out of bounds values\s*:\s*(\d{1,18})\s")
 _ROW = re.compile(r"\s*\d+\s+\d+\s+(?:u?int\d*|char|half|float|double|bfloat16|fp?8\w+)(?:\s|$)")
 _VALUE = re.compile(r"-?\d[\d.]*(?:e[+-]?\d+)?|N/A|inf|-?nan")
 _OLD_TITLES = {"bytes": "size", "N": "count", "op": "redop", "res": "error"}
-_EXTRA_TITLES = ("algo", "proto", "nchannels", "timestamp")
+_LAST_TITLES = ("#wrong", "error", "i_cv%")  # what follows these, such as the algorithm, is not read
 
 
 def looks_like_log(text: str) -> bool:
@@ -103,7 +103,9 @@ class _Reader:
         words = text.split()
         if "cputime" in words:
             raise BadInput("this run (-C 1) timed the making of calls, not the collectives")
-        self.titles = [_OLD_TITLES.get(word, word) for word in words if word not in _EXTRA_TITLES]
+        self.titles = [_OLD_TITLES.get(word, word) for word in words]
+        while self.titles and self.titles[-1] not in _LAST_TITLES:
+            self.titles.pop()
         if self.titles.count("time") not in (1, 2) or self.titles.count("time") != self.titles.count("busbw"):
             raise BadInput("the column titles are cut short, or of an unknown layout")
         self.unit = 1000 if words[0] == "bytes" else 1  # the first versions printed milliseconds

@@ -99,7 +99,7 @@ def number(value: object, what: str) -> float:
 
 
 def whole(value: object, what: str, least: int = 0) -> int:
-    text = str(value).strip()
+    text = str(value).strip().removesuffix(".0")
     if not re.fullmatch(r"-?\d{1,18}", text) or int(text) < least:
         raise BadInput(f"{what} is {text[:40]!r}: expected a whole number such as 1024")
     return int(text)
