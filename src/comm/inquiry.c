@@ -30,7 +30,7 @@ static int history_for(int nranks)
 
 static void send_snapshot(struct team *team, int peer, uint64_t round, int history, int most_tallies)
 {
-    struct snapshot *snapshot = snapshot_take(team->journal, team->nranks, history, most_tallies);
+    struct snapshot *snapshot = snapshot_take(team->journal, team->nranks, history, most_tallies, STOPPED_AFTER);
     struct note *note = snapshot ? malloc(sizeof *note + snapshot_bytes(snapshot)) : NULL;
     if (note) {
         *note = (struct note){.type = NOTE_ANSWER, .round = round};
@@ -124,11 +124,14 @@ bool inquiry_survey(struct team *team, uint64_t round, struct survey *survey)
     *survey = (struct survey){team, calloc(team->nranks, sizeof(struct snapshot *))};
     if (!survey->of)
         return false;
+    /* A rank that was stopped as this stall began must be named even if the timeout is short. */
+    uint64_t stopped_after = MIN(STOPPED_AFTER, MAX(3 * WATCH_TICK / 2, team->journal->stalled_ns * 3 / 4));
     for (int local = 0; local < team->nlocal; local++) {
-        int rank = team->local_ranks[local];
-        survey->of[rank] =
-            snapshot_take(journal_at(team->journals, team->nranks, local), team->nranks,
-                          rank == team->rank ? JOURNAL_ENTRIES : history_for(team->nlocal), team->nranks);
+        const struct journal *journal = journal_at(team->journals, team->nranks, local);
+        survey->of[team->local_ranks[local]] =
+            journal == team->journal
+                ? snapshot_take(journal, team->nranks, JOURNAL_ENTRIES, team->nranks, UINT64_MAX)
+                : snapshot_take(journal, team->nranks, history_for(team->nlocal), team->nranks, stopped_after);
     }
     pthread_mutex_lock(&watch->lock);
     for (int rank = 0; watch->answers && rank < team->nranks; rank++) {

@@ -3,6 +3,7 @@
 
 #include "comm/verdict.h"
 
+#define WATCH_TICK (200 * MILLISECOND)
 /* How long to wait for answers. */
 #define INQUIRY_PATIENCE (800 * MILLISECOND)
 

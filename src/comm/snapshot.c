@@ -4,8 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define STOPPED_AFTER (1500 * MILLISECOND)
-
 static struct snapshot_tally *tallies_of(const struct snapshot *snapshot)
 {
     return (struct snapshot_tally *)(snapshot->entries + snapshot->nentries);
@@ -81,7 +79,8 @@ static void discount_after(struct snapshot *snapshot, uint64_t reached)
     }
 }
 
-struct snapshot *snapshot_take(const struct journal *journal, int nranks, int history, int most_tallies)
+struct snapshot *snapshot_take(const struct journal *journal, int nranks, int history, int most_tallies,
+                               uint64_t stopped_after)
 {
     if (journal->version != JOURNAL_VERSION)
         return NULL;
@@ -92,7 +91,7 @@ struct snapshot *snapshot_take(const struct journal *journal, int nranks, int hi
     head.completed = MIN(head.completed, head.issued);
     head.collectives = journal->collectives;
     uint64_t heartbeat = journal->heartbeat, now = now_ns(), silence = now > heartbeat ? now - heartbeat : 0;
-    head.stopped = head.standing != STANDING_LEFT && silence > STOPPED_AFTER;
+    head.stopped = head.standing != STANDING_LEFT && silence > stopped_after;
     head.waiting = journal->waiting_for != WAITING_FOR_NOBODY;
 
     uint32_t wanted = (uint32_t)MIN(head.issued - head.completed + history, JOURNAL_ENTRIES);

@@ -23,9 +23,13 @@ struct snapshot {
     struct journal_entry entries[];
 };
 
+/* A rank whose watch has been silent for this long is stopped, rather than just short of a processor. */
+#define STOPPED_AFTER (1500 * MILLISECOND)
+
 /* It holds the pending calls and `history` before them, as far as the journal does. NULL if out of memory, or if the
  * journal is not open yet. The caller frees it. */
-struct snapshot *snapshot_take(const struct journal *journal, int nranks, int history, int most_tallies);
+struct snapshot *snapshot_take(const struct journal *journal, int nranks, int history, int most_tallies,
+                               uint64_t stopped_after);
 size_t snapshot_bytes(const struct snapshot *snapshot);
 /* A copy of a snapshot from elsewhere, or NULL if it is not sound. */
 struct snapshot *snapshot_copy(const void *bytes, size_t size, int nranks);

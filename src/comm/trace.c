@@ -72,14 +72,23 @@ static void put_escaped(struct trace_file *file, const char *text)
     }
 }
 
-/* The record lock belongs to the process, and keeps a second one from writing over the first one's events. */
-static ncclResult_t claim(const char *path, int fd)
+/* The lock keeps a second process from writing over the first one's events: that one gets PATH.PID instead. */
+static ncclResult_t create(const char *path, int *fd)
 {
-    if (fcntl(fd, F_SETLK, &(struct flock){.l_type = F_WRLCK}) != 0)
-        return fail(ncclInvalidUsage, "another process is writing the trace %s: put %%p in TUTTI_TRACE_FILE", path);
-    if (ftruncate(fd, 0) != 0)
-        return fail_errno("cannot empty the trace %s (TUTTI_TRACE_FILE)", path);
-    return ncclSuccess;
+    char own[PATH_MAX + 16];
+    *fd = open(path, O_WRONLY | O_CREAT | O_CLOEXEC, 0666);
+    if (*fd >= 0 && fcntl(*fd, F_SETLK, &(struct flock){.l_type = F_WRLCK}) != 0) {
+        close(*fd);
+        snprintf(own, sizeof own, "%s.%d", path, getpid());
+        path = own;
+        *fd = open(path, O_WRONLY | O_CREAT | O_CLOEXEC, 0666);
+    }
+    if (*fd >= 0 && ftruncate(*fd, 0) == 0)
+        return ncclSuccess;
+    ncclResult_t result = fail_errno("cannot create the trace %s (TUTTI_TRACE_FILE)", path);
+    if (*fd >= 0)
+        close(*fd);
+    return result;
 }
 
 static ncclResult_t find_file(const char *path, struct trace_file **found)
@@ -87,18 +96,13 @@ static ncclResult_t find_file(const char *path, struct trace_file **found)
     for (*found = files; *found; *found = (*found)->next)
         if (strcmp((*found)->path, path) == 0)
             return ncclSuccess;
-    int fd = open(path, O_WRONLY | O_CREAT | O_CLOEXEC, 0666);
-    if (fd < 0)
-        return fail_errno("cannot create the trace %s (TUTTI_TRACE_FILE)", path);
     struct trace_file *file = calloc(1, sizeof *file);
-    ncclResult_t result = file ? claim(path, fd) : fail_errno("cannot allocate a trace buffer");
+    ncclResult_t result = file ? create(path, &file->fd) : fail_errno("cannot allocate a trace buffer");
     if (result != ncclSuccess) {
         free(file);
-        close(fd);
         return result;
     }
     file->next = files;
-    file->fd = fd;
     snprintf(file->path, sizeof file->path, "%s", path);
     put(file, "[\n{\"ph\":\"M\",\"name\":\"tutti_trace\",\"pid\":%d,\"args\":{\"version\":%d}}", getpid(),
         TRACE_VERSION);
@@ -176,7 +180,7 @@ void trace_issued(struct trace *trace, const struct call *call, uint64_t sequenc
     put(trace->file, ",\"name\":\"%s\",\"args\":{\"number\":%" PRIu64 ",\"count\":%zu,\"type\":\"%s\"",
         kind_name(call->kind), sequence, call->count, element_name(call->type));
     if (kind_reduces(call->kind))
-        put(trace->file, ",\"op\":\"%s\"", op_name(call->op));
+        put(trace->file, ",\"op\":\"%s\"", call->premultiplier.present ? "premulsum" : op_name(call->op));
     if (kind_has_root(call->kind) || kind_is_transfer(call->kind))
         put(trace->file, ",\"%s\":%d", kind_has_root(call->kind) ? "root" : "peer", call->peer);
     put(trace->file, "}}");

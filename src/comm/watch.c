@@ -6,9 +6,8 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#define TICK (200 * MILLISECOND)
 /* Time in which the whole process stood still, as after Ctrl-Z, makes no rank late. */
-#define LONGEST_TICK (5 * TICK)
+#define LONGEST_TICK (5 * WATCH_TICK)
 #define LONGEST_BETWEEN_LOOKS (8 * SECOND)
 
 static struct {
@@ -72,7 +71,7 @@ static bool take_turn(struct team_watch *watch, uint64_t now, bool urgent)
 {
     struct team *team = watch->team;
     uint64_t last = team->journals->host_inquired_at;
-    if (now < last + (urgent ? TICK / 2 : TICK)) {
+    if (now < last + (urgent ? WATCH_TICK / 2 : WATCH_TICK)) {
         watch->stall.turns_missed = 0;
         return false;
     }
@@ -90,7 +89,7 @@ static void inquire(struct team_watch *watch, uint64_t now, uint64_t stalled_ns)
     struct stall *stall = &watch->stall;
     bool timeout_is_new = has_passed(team->settings.timeout, stalled_ns) && stall->looked < team->settings.timeout;
     bool urgent = timeout_is_new || (warning_is_due(watch, stalled_ns) && stall->looked < team->settings.warn_after);
-    uint64_t first_look = TICK + (team->nhosts > 1 ? team->nranks * MILLISECOND : 0);
+    uint64_t first_look = WATCH_TICK + (team->nhosts > 1 ? team->nranks * MILLISECOND : 0);
     uint64_t next_look = stall->looked + MAX(first_look, MIN(stall->looked / 2, LONGEST_BETWEEN_LOOKS));
     if (!stall->round && (urgent || stalled_ns >= next_look) && take_turn(watch, now, urgent)) {
         stall->round = inquiry_ask(team, EVERYONE);
@@ -149,7 +148,7 @@ static void *run_watcher(void *unused)
             pthread_mutex_lock(&watcher.lock);
         }
         pthread_cond_broadcast(&watcher.changed);
-        uint64_t due = now_ns() + TICK;
+        uint64_t due = now_ns() + WATCH_TICK;
         struct timespec until = {(time_t)(due / SECOND), (long)(due % SECOND)};
         while (watcher.watches && now_ns() < due)
             pthread_cond_clockwait(&watcher.changed, &watcher.lock, CLOCK_MONOTONIC, &until);

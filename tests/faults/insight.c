@@ -10,6 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -79,13 +80,17 @@ static int count_events(json_t *events, const char *key, const char *value)
     return count;
 }
 
+enum { OWN_PATHS, SAME_PATH };
+
 static void write_trace(struct rank *rank)
 {
     enum { CALLS = 1000 };
     static const char name[] = "a \"name\"\\\n";
-    char directory[] = "/tmp/tutti-trace-XXXXXX", path[64];
-    REQUIRE(rank, mkdtemp(directory), "%m");
-    snprintf(path, sizeof path, "%s/%%p.json", directory);
+    char directory[64], path[128];
+    snprintf(directory, sizeof directory, "/tmp/tutti-trace-%d", getppid());
+    REQUIRE(rank, rank->rank > 0 || mkdir(directory, 0700) == 0, "%s: %m", directory);
+    job_barrier(rank, 1);
+    snprintf(path, sizeof path, variant_of(rank) == SAME_PATH ? "%s/trace" : "%s/trace.%%p", directory);
     setenv("TUTTI_TRACE_FILE", path, 1);
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.commName = name;
@@ -96,7 +101,9 @@ static void write_trace(struct rank *rank)
     rank->comm = NULL;
 
     json_error_t error;
-    snprintf(path, sizeof path, "%s/%d.json", directory, getpid());
+    snprintf(path, sizeof path, "%s/trace.%d", directory, getpid());
+    if (variant_of(rank) == SAME_PATH && access(path, F_OK) != 0)
+        *strrchr(path, '.') = 0;
     json_t *events = json_load_file(path, 0, &error);
     unlink(path);
     rmdir(directory);
@@ -209,7 +216,8 @@ static void repeat_bits(struct rank *rank)
 
 const struct scenario insight_scenarios[] = {
     {"status", 3, ON_HOST | ON_GPU, be_looked_at, .supervise = look_at_stopped_job},
-    {"trace", 2, ON_HOST | UNJOINED, write_trace},
+    {"trace", 2, ON_HOST | UNJOINED, write_trace, OWN_PATHS},
+    {"trace_to_one_path", 3, ON_HOST | UNJOINED, write_trace, SAME_PATH},
     {"trace_nowhere", 1, ON_HOST | UNJOINED, trace_nowhere, 0, "TUTTI_TRACE_FILE=/dev/null/trace"},
     {"leak_nothing", 3, ANYWHERE, leak_nothing},
     {"group_often", 1, ON_HOST, group_often},

@@ -162,7 +162,7 @@ static int run_scenario(const struct scenario *scenario, const char *device, boo
                       .hosts = across_hosts ? "1" : NULL,
                       .host_streams = scenario->flags & HOST_STREAMS,
                       .unjoined = scenario->flags & UNJOINED,
-                      .seconds = getenv("DEADLINE") ? strtod(getenv("DEADLINE"), NULL) : 60,
+                      .seconds = strtod(getenv("DEADLINE") ?: "60", NULL),
                       .body = play,
                       .supervise = scenario->supervise,
                       .context = stage};

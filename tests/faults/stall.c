@@ -1,6 +1,7 @@
 /* Ranks that are late, stopped or wait on each other, and valid programs that look as if they might. */
 #include "faults/scenario.h"
 #include <signal.h>
+#include <stdlib.h>
 
 enum { LATE = 2, SMALL = 16, HALF = MEMORY_BYTES / 2 };
 
@@ -70,6 +71,25 @@ static void run_until_stopped(struct rank *rank)
             cue_give(rank->job);
     EXPECT_FAILURE(rank, result, ncclTimeout, named(rank->job, LATE), "!rank 0 (", "!rank 1 (");
     cue_give(rank->job);
+}
+
+/* The journal of the stopped rank looks like any waiting rank's. It has the larger part of a transfer left to do. */
+static void wait_and_be_stopped(struct rank *rank)
+{
+    if (rank->rank == 0)
+        setenv("TUTTI_TIMEOUT", "1.2", 1);
+    rank_join(rank);
+    if (rank->rank == LATE) {
+        cue_give(rank->job);
+        send_to(rank, 0, HALF);
+    } else if (rank->rank == 0) {
+        cue_await(rank->job, 1);
+        sleep_seconds(0.1);
+        job_signal(rank->job, LATE, SIGSTOP);
+        ncclResult_t result = receive_from(rank, LATE, HALF);
+        job_signal(rank->job, LATE, SIGCONT);
+        EXPECT_FAILURE(rank, result, ncclTimeout, named(rank->job, LATE), "stopped");
+    }
 }
 
 /* As Ctrl-Z and fg do. */
@@ -217,6 +237,7 @@ const struct scenario stall_scenarios[] = {
     {"deadlock_in_groups", 3, ON_HOST | ON_GPU, send_first_in_groups},
     {"stopped_small", 3, ANYWHERE, run_until_stopped, SMALL, "TUTTI_TIMEOUT=3", stop_midway},
     {"stopped_large", 3, ANYWHERE, run_until_stopped, 1 << 20, "TUTTI_TIMEOUT=3", stop_midway},
+    {"stopped_while_waiting", 3, ON_HOST | UNJOINED, wait_and_be_stopped},
     {"late_warning", 4, ANYWHERE, come_late, 0, "TUTTI_WARN_AFTER=2", .check_output = warned_once},
     {"late_timeout", 4, ANYWHERE, never_come, 0, "TUTTI_TIMEOUT=2"},
     {"late_behind_another", 3, ANYWHERE, late_behind_another, 0, "TUTTI_TIMEOUT=2"},

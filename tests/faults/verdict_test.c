@@ -57,7 +57,7 @@ static void look(struct world *world)
         journal->stalled_at = journal_position(journal);
         journal->stalled_ns = 60 * SECOND;
         free(world->survey.of[rank]);
-        world->survey.of[rank] = snapshot_take(journal, world->team.nranks, 8, 64);
+        world->survey.of[rank] = snapshot_take(journal, world->team.nranks, 8, 64, STOPPED_AFTER);
     }
 }
 

@@ -183,7 +183,7 @@ static void run_process(const struct job *job, int leader)
     if (!job->id_file)
         setenv("NCCL_SOCKET_IFNAME", "lo", 0);
 
-    struct rank ranks[HARNESS_MAX_RANKS];
+    struct rank ranks[HARNESS_MAX_RANKS] = {{.job = job}};
     int nranks = 0;
     for (int rank = leader; rank < job->nranks; rank++) {
         if (leader_of(job, rank) == leader) {

@@ -108,7 +108,7 @@ static uint64_t sign_bit(const struct type *type)
 static uint64_t largest_finite(const struct type *type)
 {
     if (type->specials == SPECIALS_IEEE)
-        return sign_bit(type) - 1 - (UINT64_C(1) << type->fraction_bits);
+        return sign_bit(type) - 2 - low_bits(type->fraction_bits);
     return sign_bit(type) - 1 - (type->specials == SPECIALS_ONE_NAN);
 }
 
@@ -133,7 +133,7 @@ static uint64_t encode(const struct type *type, double value)
     if (isfinite(value)) {
         int lowest = 1 - exponent_bias(type);
         int exponent = value != 0 && ilogb(value) > lowest ? ilogb(value) : lowest;
-        magnitude = ((uint64_t)(exponent - lowest) << type->fraction_bits) +
+        magnitude = (uint64_t)(exponent - lowest) * (low_bits(type->fraction_bits) + 1) +
                     (uint64_t)nearbyint(ldexp(fabs(value), type->fraction_bits - exponent));
     }
     if (magnitude > largest_finite(type))
