@@ -263,8 +263,7 @@ void service_settle(void)
     join_ended_thread();
 }
 
-/* A process that exits with its communicators alive leaves them in good order. */
-__attribute__((destructor)) static void leave_at_exit(void)
+__attribute__((destructor)) void service_exit(void)
 {
     /* A signal handler may call exit() on a thread that holds the lock. */
     struct timespec until;

@@ -35,6 +35,8 @@ void service_release(void);
 void service_linger(int change);
 /* If nothing else holds the thread, gives it a moment to end, so that the caller leaves nothing behind. */
 void service_settle(void);
+/* A process that exits with its communicators alive leaves them in good order. It takes the lock itself. */
+void service_exit(void);
 bool service_is_caller(void);
 /* Differs in a forked child, where nothing that the parent opened may be touched. */
 unsigned service_generation(void);

@@ -1,5 +1,6 @@
 #include "link/stream.h"
 #include <errno.h>
+#include <netinet/tcp.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -119,6 +120,18 @@ static void stream_close(struct link *link)
     free(link);
 }
 
+/* Within one machine there is no congestion to control, and a scheme that paces its packets only costs time. */
+static void stop_pacing_if_local(int fd)
+{
+    union socket_address own = {0}, peer = {0};
+    if (getsockname(fd, &own.any, &(socklen_t){sizeof own}) != 0 ||
+        getpeername(fd, &peer.any, &(socklen_t){sizeof peer}) != 0)
+        return;
+    own.v4.sin_port = peer.v4.sin_port;
+    if (memcmp(&own.v6, &peer.v6, sizeof own.v6) == 0)
+        setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "reno", strlen("reno"));
+}
+
 ncclResult_t stream_link_open(struct connection *connection, struct link **link)
 {
     static const struct link_methods methods[] = {
@@ -130,6 +143,8 @@ ncclResult_t stream_link_open(struct connection *connection, struct link **link)
     if (!stream)
         return fail_errno("cannot allocate a link");
     stream->link.methods = &methods[connection->over_tcp + (connection->tls != NULL)];
+    if (connection->over_tcp)
+        stop_pacing_if_local(connection->source.fd);
     stream->fd = connection->source.fd;
     stream->tls = connection->tls;
     *link = &stream->link;

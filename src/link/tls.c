@@ -1,16 +1,17 @@
+#define OPENSSL_SUPPRESS_DEPRECATED
 #include "link/tls.h"
 #include "link/service.h"
 #include <dlfcn.h>
 #include <errno.h>
 #include <openssl/err.h>
-#include <openssl/hmac.h>
+#include <openssl/sha.h>
 #include <openssl/ssl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
 
 /* clang-format off */
-#define CRYPTO_FUNCTIONS(X) X(HMAC) X(EVP_sha256)
+#define CRYPTO_FUNCTIONS(X) X(SHA256_Init) X(SHA256_Update) X(SHA256_Final)
 #define SSL_FUNCTIONS(X) \
     X(BIO_clear_flags) X(BIO_get_data) X(BIO_meth_new) X(BIO_meth_set_ctrl) X(BIO_meth_set_read) X(BIO_meth_set_write) \
     X(BIO_new) X(BIO_set_data) X(BIO_set_flags) X(BIO_set_init) X(ERR_clear_error) X(SSL_CTX_ctrl) X(SSL_CTX_new) \
@@ -38,10 +39,11 @@ struct tls {
 static SSL_CTX *context;
 static BIO_METHOD *socket_method;
 static struct tls_key current_key;
+static _Atomic bool openssl_has_ended;
 
 static ncclResult_t load_crypto(void)
 {
-    if (openssl.EVP_sha256)
+    if (openssl.SHA256_Final)
         return ncclSuccess;
     void *library = dlopen("libcrypto.so.3", RTLD_NOW);
     bool found = library;
@@ -51,11 +53,31 @@ static ncclResult_t load_crypto(void)
     return ncclSuccess;
 }
 
+static void digest(const void *first, size_t first_size, const void *second, size_t second_size, uint8_t *out)
+{
+    SHA256_CTX state;
+    openssl.SHA256_Init(&state);
+    openssl.SHA256_Update(&state, first, first_size);
+    openssl.SHA256_Update(&state, second, second_size);
+    openssl.SHA256_Final(out, &state);
+}
+
+/* RFC 2104, over the calls of OpenSSL that keep no global state. Its HMAC() takes milliseconds to start, and crashes
+ * once its exit handler has run, when ranks are still saying goodbye. */
 ncclResult_t digest_keyed(const void *key, size_t key_size, const void *data, size_t size, uint8_t out[DIGEST_BYTES])
 {
     TRY(load_crypto());
-    if (!openssl.HMAC(openssl.EVP_sha256(), key, key_size, data, size, out, NULL))
-        return fail(ncclSystemError, "OpenSSL cannot compute HMAC-SHA256");
+    uint8_t padded[SHA256_CBLOCK] = {0}, inner_key[SHA256_CBLOCK], outer_key[SHA256_CBLOCK], inner[DIGEST_BYTES];
+    if (key_size > sizeof padded)
+        digest(key, key_size, "", 0, padded);
+    else
+        memcpy(padded, key, key_size);
+    for (size_t i = 0; i < sizeof padded; i++) {
+        inner_key[i] = padded[i] ^ 0x36;
+        outer_key[i] = padded[i] ^ 0x5c;
+    }
+    digest(inner_key, sizeof inner_key, data, size, inner);
+    digest(outer_key, sizeof outer_key, inner, sizeof inner, out);
     return ncclSuccess;
 }
 
@@ -105,6 +127,15 @@ static unsigned client_key(SSL *session, const char *hint, char *identity, unsig
     return server_key(session, hint, key, room);
 }
 
+/* This runs before OpenSSL's own exit handler, which was registered earlier. */
+static void finish_at_exit(void)
+{
+    service_exit();
+    service_lock();
+    openssl_has_ended = true;
+    service_unlock();
+}
+
 static ncclResult_t load_ssl(void)
 {
     if (context)
@@ -130,6 +161,7 @@ static ncclResult_t load_ssl(void)
     /* No certificate is trusted, so a server that offers one in place of the key is refused. */
     openssl.SSL_CTX_set_verify(made, SSL_VERIFY_PEER, NULL);
     context = made;
+    atexit(finish_at_exit);
     return ncclSuccess;
 }
 
@@ -157,6 +189,8 @@ struct tls_key tls_current_key(void)
 
 ncclResult_t tls_open(int fd, bool server, const struct tls_key *key, struct tls **tls)
 {
+    if (openssl_has_ended)
+        return fail(ncclSystemError, "the process is exiting");
     struct tls *made = calloc(1, sizeof *made);
     BIO *bio = made && (made->session = openssl.SSL_new(context)) ? openssl.BIO_new(socket_method) : NULL;
     if (!bio) {
@@ -175,8 +209,9 @@ ncclResult_t tls_open(int fd, bool server, const struct tls_key *key, struct tls
 
 void tls_close(struct tls *tls)
 {
-    if (tls)
-        openssl.SSL_free(tls->session);
+    if (!tls || openssl_has_ended)
+        return;
+    openssl.SSL_free(tls->session);
     free(tls);
 }
 
@@ -184,26 +219,26 @@ static int outcome(struct tls *tls, int result)
 {
     if (result > 0)
         return result;
-    errno = tls->error ? tls->error : EPROTO;
+    errno = openssl_has_ended ? ECONNRESET : tls->error ? tls->error : EPROTO;
     /* The application may use OpenSSL on this thread too. */
-    if (errno != EAGAIN)
+    if (errno != EAGAIN && !openssl_has_ended)
         openssl.ERR_clear_error();
     return -1;
 }
 
 int tls_handshake(struct tls *tls)
 {
-    return MIN(outcome(tls, openssl.SSL_do_handshake(tls->session)), 0);
+    return MIN(outcome(tls, openssl_has_ended ? -1 : openssl.SSL_do_handshake(tls->session)), 0);
 }
 
 ssize_t tls_read(struct tls *tls, void *bytes, size_t size)
 {
-    return outcome(tls, openssl.SSL_read(tls->session, bytes, MIN(size, GIB)));
+    return outcome(tls, openssl_has_ended ? -1 : openssl.SSL_read(tls->session, bytes, MIN(size, GIB)));
 }
 
 ssize_t tls_write(struct tls *tls, const void *bytes, size_t size)
 {
-    return outcome(tls, openssl.SSL_write(tls->session, bytes, MIN(size, GIB)));
+    return outcome(tls, openssl_has_ended ? -1 : openssl.SSL_write(tls->session, bytes, MIN(size, GIB)));
 }
 
 bool tls_has_input(const struct tls *tls)
