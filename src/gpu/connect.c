@@ -135,7 +135,7 @@ static ncclResult_t choose_reach(struct gpu_rank *rank, const struct survey *sur
     return ncclSuccess;
 }
 
-static ncclResult_t open_home(struct gpu_rank *rank, void *stream)
+static ncclResult_t open_home(struct gpu_rank *rank)
 {
     struct team *team = rank->team;
     struct job *blank = &rank->blank;
@@ -151,40 +151,41 @@ static ncclResult_t open_home(struct gpu_rank *rank, void *stream)
     blank->staging = rank->home.base + arena_bytes;
     blank->arena_stride = blank->staging_stride = rank->home.part_bytes;
     blank->distant = rank->reach != REACH_ALL;
+    blank->takes_turns = rank->path == GPU_PATH_TURNS;
     blank->lends = rank->reach != REACH_NONE;
 
     struct arena *arena = rank_arena(rank, team->rank);
     TRY(runtime_fill(&rank->gpu, arena->trial, 0, (char *)&arena->desks[rank->max_blocks] - (char *)arena->trial,
-                     stream));
+                     rank->stream));
     /* A kernel's first launch may wait for the whole GPU, so it must not come while a peer's kernel waits for it. */
-    TRY(launch_jobs(rank, &(struct launch){.njobs = 1}, 1, stream));
-    return runtime_stream_synchronize(&rank->gpu, stream);
+    TRY(launch_jobs(rank, &(struct launch){.njobs = 1}, 1, rank->stream));
+    return runtime_stream_synchronize(&rank->gpu, rank->stream);
 }
 
-static ncclResult_t write_trial(struct gpu_rank *rank, void *stream)
+static ncclResult_t write_trial(struct gpu_rank *rank)
 {
     struct uploader uploader;
-    uploader_start(&uploader, rank, stream);
+    uploader_start(&uploader, rank, rank->stream);
     for (int peer = 0; peer < rank->team->nranks; peer++)
         TRY(uploader_add(&uploader, &rank_arena(rank, peer)->trial[rank->team->rank], &rank->identity,
                          sizeof(uint64_t)));
     TRY(uploader_flush(&uploader));
-    return runtime_stream_synchronize(&rank->gpu, stream);
+    return runtime_stream_synchronize(&rank->gpu, rank->stream);
 }
 
 /* Some machines map a peer's memory and then lose what is written to it. */
-static ncclResult_t try_mappings(struct gpu_rank *rank, void *stream, bool *work)
+static ncclResult_t try_mappings(struct gpu_rank *rank, bool *work)
 {
     struct team *team = rank->team;
     TRY(all_agree(team, region_attach(&rank->home, team, &rank->gpu) == ncclSuccess, work));
     region_withdraw(&rank->home, team);
     if (!*work)
         return ncclSuccess;
-    TRY(write_trial(rank, stream));
+    TRY(write_trial(rank));
     TRY(all_agree(team, true, work));
     uint64_t seen[GPU_MAX_RANKS];
-    TRY(runtime_copy(&rank->gpu, seen, rank_arena(rank, team->rank)->trial, sizeof seen, stream));
-    TRY(runtime_stream_synchronize(&rank->gpu, stream));
+    TRY(runtime_copy(&rank->gpu, seen, rank_arena(rank, team->rank)->trial, sizeof seen, rank->stream));
+    TRY(runtime_stream_synchronize(&rank->gpu, rank->stream));
     for (int peer = 0; peer < team->nranks; peer++)
         *work &= seen[peer] == rank->identity;
     return all_agree(team, *work, work);
@@ -192,12 +193,10 @@ static ncclResult_t try_mappings(struct gpu_rank *rank, void *stream, bool *work
 
 static ncclResult_t map_peers(struct gpu_rank *rank)
 {
-    void *stream;
     bool work = false;
-    TRY(runtime_stream_create(&rank->gpu, &stream));
-    ncclResult_t result = open_home(rank, stream) ?: try_mappings(rank, stream, &work);
-    runtime_stream_destroy(&rank->gpu, stream);
-    TRY(result);
+    TRY(runtime_stream_create(&rank->gpu, &rank->stream));
+    TRY(open_home(rank));
+    TRY(try_mappings(rank, &work));
     if (!work) {
         log_warn("rank %d: the GPUs cannot use each other's memory, so data will pass through the host",
                  rank->team->rank);

@@ -1,4 +1,4 @@
-/* What passes between kernels and the team without a driver call: faults, progress, and the order to stop. */
+/* What passes between kernels and the team: faults, progress, and the order to stop. */
 #include "comm/diagnose.h"
 #include "gpu/rank.h"
 
@@ -51,12 +51,45 @@ void gpu_poll(struct gpu_rank *rank)
     team_fail(team, ncclRemoteError, "another rank has stopped the communicator's GPU work");
 }
 
+/* Kernels that spin count their calls in GPU memory only. */
+static void fetch_progress(const struct gpu_rank *rank)
+{
+    int self = rank->blank.rank;
+    if (rank->path == GPU_PATH_SPIN && runtime_stream_query(&rank->gpu, rank->stream) == ncclSuccess)
+        runtime_copy(&rank->gpu, &device_seat(rank, self)->fetched, &rank_arena(rank, self)->completed,
+                     sizeof(uint64_t), rank->stream);
+}
+
+/* The watch makes no driver call itself, since that may block for as long as the job is stuck. */
+static void *fetch_on_request(void *argument)
+{
+    struct gpu_rank *rank = argument;
+    for (struct visit visit; sem_wait(&rank->fetch_wanted), rank->has_fetcher;) {
+        if (visit_begin(&rank->gpu, &visit) == ncclSuccess) {
+            fetch_progress(rank);
+            visit_end(&rank->gpu, visit);
+        }
+    }
+    return NULL;
+}
+
+static uint64_t fresh_completed(struct gpu_rank *rank, uint64_t launched)
+{
+    uint64_t known = rank_completed(rank);
+    if (known >= launched || !rank->has_fetcher)
+        return known;
+    sem_post(&rank->fetch_wanted);
+    for (uint64_t since = now_ns(); rank_completed(rank) == known && now_ns() - since < MILLISECOND;)
+        nap(since);
+    return rank_completed(rank);
+}
+
 static void follow_gpu(void *context)
 {
     struct gpu_rank *rank = context;
     struct journal *journal = rank->team->journal;
     gpu_poll(rank);
-    uint64_t submitted = rank->submitted, launched = rank->launched, completed = rank_completed(rank);
+    uint64_t submitted = rank->submitted, launched = rank->launched, completed = fresh_completed(rank, launched);
     journal_complete(journal, MAX(completed >= launched ? submitted : completed, journal->completed));
 
     const struct seat *seat = &rank->board->seats[rank->blank.rank];
@@ -68,19 +101,38 @@ static void follow_gpu(void *context)
     rank->last_waiting = waiting;
 }
 
-void health_observe(struct gpu_rank *rank)
+ncclResult_t health_start(struct gpu_rank *rank)
 {
-    rank->observer = (struct team_observer){stop_everyone, follow_gpu, rank};
-    team_observe(rank->team, &rank->observer);
-    if (rank->team->failure)
-        stop_everyone(rank);
+    if (rank->path == GPU_PATH_SPIN) {
+        sem_init(&rank->fetch_wanted, 0, 0);
+        rank->has_fetcher = true;
+        ncclResult_t result = thread_start(&rank->fetcher, "tutti-gpu", fetch_on_request, rank);
+        rank->has_fetcher = result == ncclSuccess;
+        TRY(result);
+    }
+    team_observe(rank->team, &(struct team_observer){stop_everyone, follow_gpu, rank});
+    return ncclSuccess;
 }
 
-/* A context that has broken runs nothing more. */
+void health_stop(struct gpu_rank *rank)
+{
+    team_observe(rank->team, NULL);
+    if (atomic_exchange(&rank->has_fetcher, false)) {
+        sem_post(&rank->fetch_wanted);
+        pthread_join(rank->fetcher, NULL);
+    }
+}
+
 bool rank_is_idle(const struct gpu_rank *rank)
 {
-    ncclResult_t replays = rank->order.event ? runtime_event_query(&rank->gpu, rank->order.event) : ncclSuccess;
-    return replays != ncclInProgress && (replays != ncclSuccess || rank_completed(rank) >= rank->launched);
+    ncclResult_t state = rank->order.event ? runtime_event_query(&rank->gpu, rank->order.event) : ncclSuccess;
+    if (state == ncclSuccess && rank->stream)
+        state = runtime_stream_query(&rank->gpu, rank->stream);
+    /* A context that has broken runs nothing more. */
+    if (state != ncclSuccess || rank_completed(rank) >= rank->launched)
+        return state != ncclInProgress;
+    fetch_progress(rank);
+    return false;
 }
 
 /* After a failure the rank's own waits end at once, but its stream may be held up by other work. */

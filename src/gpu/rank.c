@@ -37,6 +37,8 @@ static bool release_unused(struct gpu_rank *rank, bool unpin)
         staging_shrink(rank, true);
         region_close(&rank->home, &rank->gpu);
         order_close(rank);
+        runtime_stream_destroy(&rank->gpu, rank->stream);
+        rank->stream = NULL;
         windows_release(rank->windows);
         rank->windows = NULL;
     }
@@ -86,7 +88,7 @@ static ncclResult_t set_up(struct gpu_rank *rank, int max_blocks)
     if (rank->path == GPU_PATH_RELAY)
         TRY(relay_open(rank->team, &rank->gpu, &rank->relay));
     else
-        health_observe(rank);
+        TRY(health_start(rank));
     return order_open(rank);
 }
 
@@ -117,7 +119,7 @@ void gpu_close(struct gpu_rank *rank)
     if (rank->relay)
         relay_close(rank->relay);
     else
-        team_observe(rank->team, NULL);
+        health_stop(rank);
     region_withdraw(&rank->home, rank->team);
     for (const struct growth *growth = rank->growths; growth; growth = growth->next)
         region_withdraw(&growth->region, rank->team);

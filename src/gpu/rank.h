@@ -5,6 +5,7 @@
 #include "gpu/region.h"
 #include "gpu/relay.h"
 #include "kernels/job.h"
+#include <semaphore.h>
 
 /* Which of the application's buffers peers can use in place. */
 enum reach { REACH_NONE, REACH_ALLOCATIONS, REACH_ALL };
@@ -60,6 +61,7 @@ struct gpu_rank {
 
     struct gpu_kernel kernel, upload;
     int threads;
+    void *stream;       /* for set-up, and for fetching progress */
     struct region home; /* arena, staging, lanes */
     struct growth *growths;
     struct resources *resources; /* of the device API */
@@ -70,8 +72,10 @@ struct gpu_rank {
 
     _Atomic uint64_t launched;  /* the `completed` that the last eager launch will set */
     _Atomic uint64_t submitted; /* the last call that has been enqueued, captured or found empty */
-    struct team_observer observer;
     uint64_t last_waiting;
+    pthread_t fetcher;
+    sem_t fetch_wanted;
+    _Atomic bool has_fetcher;
     struct gpu_rank *next_closed;
 };
 
@@ -89,7 +93,12 @@ static inline struct seat *device_seat(const struct gpu_rank *rank, int owner)
 /* Acquire: the kernel's last accesses, before the host frees anything. */
 static inline uint64_t rank_completed(const struct gpu_rank *rank)
 {
-    return rank->board ? __atomic_load_n(&rank->board->seats[rank->blank.rank].completed, __ATOMIC_ACQUIRE) : 0;
+    if (!rank->board)
+        return 0;
+    const struct seat *seat = &rank->board->seats[rank->blank.rank];
+    uint64_t told = __atomic_load_n(&seat->completed, __ATOMIC_ACQUIRE),
+             fetched = __atomic_load_n(&seat->fetched, __ATOMIC_ACQUIRE);
+    return MAX(told, fetched);
 }
 
 /* Makes the rank's GPU current, and lets this thread allocate and wait although a graph is being captured. */
@@ -120,8 +129,10 @@ static inline void scoped_visit_end(const struct scoped_visit *visit)
 /* connect.c: collective. Chooses the path and, unless that is the relay, maps the peers. */
 ncclResult_t connect_peers(struct gpu_rank *rank, int max_blocks);
 
-/* health.c: from here until the observer is removed, failures end waits and the journal follows the GPU. */
-void health_observe(struct gpu_rank *rank);
+/* health.c: between these two, failures end waits and the journal follows the GPU. */
+ncclResult_t health_start(struct gpu_rank *rank);
+void health_stop(struct gpu_rank *rank);
+/* May say no once more than it should. */
 bool rank_is_idle(const struct gpu_rank *rank);
 
 /* order.c: these bracket the launches of a rank's share on `stream`. */

@@ -136,12 +136,9 @@ static ncclResult_t spin(struct gpu_rank *batch, bool transfers)
     }
     TRY(uploader_flush(&uploader));
     TRY(launch_jobs(batch, &launch, blocks * njobs, batch->share.stream));
-    FOR_BATCH(rank, batch) {
-        if (!rank->share.completes)
-            continue;
-        atomic_store_explicit(&rank->launched, rank->share.completes, memory_order_release);
-        __atomic_store_n(&rank->board->seats[rank->blank.rank].queued, rank->share.completes, __ATOMIC_RELAXED);
-    }
+    FOR_BATCH(rank, batch)
+        if (rank->share.completes)
+            atomic_store_explicit(&rank->launched, rank->share.completes, memory_order_release);
     return ncclSuccess;
 }
 

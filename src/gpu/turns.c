@@ -132,7 +132,6 @@ ncclResult_t turns_transfers(struct gpu_rank *rank, void *stream)
     wait_at(&answer, &device_seat(rank, launch.job.rank)->bell);
     set_door(&answer, &device_seat(rank, launch.job.rank)->bell, false);
     uint64_t completes = launch.job.completes;
-    launch.job.rings = true;
     for (size_t step = 0, last = events ? events + 1 : 0; step <= last; step++) {
         if (step)
             TRY(play(rank, &answer, stream));

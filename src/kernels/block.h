@@ -22,8 +22,7 @@ struct block {
     const void *sources[MOST_MOVES];
     void *destinations[MOST_MOVES];
     size_t lengths[MOST_MOVES];
-    uint64_t epoch, reported_at;
-    bool followed;   /* a later launch is known to be queued */
+    uint64_t epoch;
     unsigned number; /* among its job's blocks */
 };
 
@@ -158,13 +157,6 @@ DEVICE bool has_failed(const struct block *block)
     return load_relaxed(&arena_of(block, block->job.rank)->failed, system);
 }
 
-/* For a moment when the block has to wait anyway. */
-DEVICE void look_ahead(struct block *block)
-{
-    if (is_last_thread() && block->job.completes)
-        block->followed = load_relaxed(&own_seat(block)->queued, system) > block->job.completes;
-}
-
 /* After the team has stopped, stamps are stale and prove nothing. */
 DEVICE void report_mismatch(const struct block *block, int peer, uint64_t index)
 {
@@ -172,8 +164,12 @@ DEVICE void report_mismatch(const struct block *block, int peer, uint64_t index)
         store_relaxed(&own_seat(block)->mismatch, with_peer(index, peer), system);
 }
 
-/* Host memory is slow to reach, so only a wait that has lasted looks at it. */
-enum { POLLS_PER_LOOK = 512 };
+/* Reads of host memory queue up, a microsecond each, so only a wait that has lasted looks there. The first block
+ * passes a stop on to the others, unless it has left. */
+DEVICE uint64_t polls_per_look(const struct block *block)
+{
+    return block->number == 0 ? 1 << 10 : 1 << 16;
+}
 
 OUTLINED bool look_at_host(const struct block *block, int peer, uint64_t position)
 {
@@ -190,12 +186,12 @@ OUTLINED bool look_at_host(const struct block *block, int peer, uint64_t positio
 DEVICE bool keep_waiting(const struct block *block, uint64_t *polls, int peer, uint64_t position)
 {
     spin_pause();
-    return ++*polls % POLLS_PER_LOOK || look_at_host(block, peer, position);
+    return (++*polls & (polls_per_look(block) - 1)) || look_at_host(block, peer, position);
 }
 
 DEVICE void end_waiting(const struct block *block, uint64_t *polls)
 {
-    if (*polls >= POLLS_PER_LOOK && block->number == 0)
+    if (*polls >= polls_per_look(block) && block->number == 0)
         store_relaxed(&own_seat(block)->waiting, 0, system);
     *polls = 0;
 }

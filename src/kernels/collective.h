@@ -50,8 +50,6 @@ OUTLINED bool meet(struct block *block, bool publishes)
             publish(block);
         post(&desk_of(block, peer)->meetings[epoch % 2][job->rank], epoch, own_letter(job));
     }
-    if (publishes)
-        look_ahead(block);
     bool well = true;
     FOR_EACH(peer, job->nranks) {
         struct letter letter = own_letter(job);

@@ -47,21 +47,6 @@ OUTLINED void give_up(const struct block *block)
     block_sync();
 }
 
-/* A kernel that has written to the host takes microseconds longer to end, so in a queue most leave it to a later one.
- */
-DEVICE void report_completion(const struct block *block)
-{
-    enum { REPORT_NS = 1000000 };
-    struct arena *arena = arena_of(block, block->job.rank);
-    uint64_t now = clock_ns();
-    bool reports = !block->followed || now - block->reported_at >= REPORT_NS;
-    if (reports)
-        arena->reported_at = now;
-    store_relaxed(&arena->completed, block->job.completes, device);
-    if (reports)
-        store_relaxed(&own_seat(block)->completed, block->job.completes, system);
-}
-
 DEVICE void release_followers(const struct job *job)
 {
     NO_UNROLL
@@ -93,12 +78,15 @@ OUTLINED void depart(const struct block *block, bool paused)
     }
     if (job->task == TASK_LEAD)
         release_followers(job);
-    if (job->rings)
+    if (job->takes_turns && job->task == TASK_TRANSFERS)
         store_relaxed(&own_seat(block)->waiting, tally < PAUSED ? 0 : with_peer(clock_ns(), SOME_PEER), system);
     if (job->yields && tally < PAUSED)
         store_relaxed(&own_seat(block)->bell.open, 1, system);
     if (job->completes)
-        report_completion(block);
+        store_relaxed(&arena_of(block, job->rank)->completed, job->completes, device);
+    /* A kernel that touches host memory takes 3 microseconds longer, which only a turn on the GPU dwarfs. */
+    if (job->completes && job->takes_turns)
+        store_relaxed(&own_seat(block)->completed, job->completes, system);
 }
 
 KERNEL(run_jobs, struct launch, launch)
@@ -125,10 +113,7 @@ KERNEL(run_jobs, struct launch, launch)
         size_t at = smaller(block->number * job->slice, job->bytes);
         block->end = smaller(at + job->slice, job->bytes);
         block->span = (struct span){at, block->end - at};
-        uint64_t epoch = desk->epoch, reported_at = arena_of(block, job->rank)->reported_at;
-        block->epoch = epoch;
-        block->reported_at = reported_at;
-        block->followed = false;
+        block->epoch = desk->epoch;
     }
     block_sync();
     enum outcome outcome = run_task(block);
@@ -140,7 +125,7 @@ KERNEL(run_jobs, struct launch, launch)
     }
     if (outcome == OUTCOME_FAILED)
         give_up(block);
-    if (thread_index() == 0 && (job->completes || job->rings || job->task == TASK_LEAD))
+    if (thread_index() == 0 && (job->completes || (job->takes_turns && job->task != TASK_STAGE_IN)))
         depart(block, outcome == OUTCOME_PAUSED);
 }
 

@@ -65,9 +65,9 @@ struct job {
     bool listed;       /* they are in the arena, not in the launch */
     bool resumes;      /* an earlier launch has begun them */
     bool yields;       /* return rather than wait, and ring the rank's own bell if all is done */
-    bool rings;        /* peers wait for their bells */
-    bool distant;      /* some rank is in another context */
-    bool lends;        /* peers touch buffers that the application may free once this kernel has ended */
+    bool takes_turns;
+    bool distant; /* some rank is in another context */
+    bool lends;   /* peers touch buffers that the application may free once this kernel has ended */
 };
 
 /* A channel is the chain of a group's sends to, or receives from, one peer. */
@@ -133,7 +133,7 @@ struct arena {
     uint64_t trial[GPU_MAX_RANKS];
     struct letter requests[GPU_MAX_RANKS]; /* to the rank that leads a round */
     uint32_t failed;                       /* some rank's kernel has given up */
-    uint64_t completed, reported_at;       /* the seat's `completed` may lag this one; when it was last written */
+    uint64_t completed;                    /* the index of the last eager call to end */
     uint32_t departures;                   /* of this launch's blocks */
     struct desk desks[GPU_MAX_BLOCKS];
 };
@@ -148,11 +148,11 @@ union door {
 
 /* A rank's state, where hosts can see it. A peer is in the low byte, plus 1. */
 struct seat {
-    _Alignas(64) uint64_t completed; /* the index of the last eager call to end */
+    _Alignas(64) uint64_t completed; /* as in the arena, when a kernel or stream last said so */
+    uint64_t fetched;                /* the same, when the host last asked */
     uint64_t waiting;                /* for that peer; the rest changes as the rank moves */
     uint64_t mismatch;               /* with that peer; the rest is the call's index */
     union door arrived, released, bell;
-    _Alignas(64) uint64_t queued; /* from the host: what `completed` will be after the last launch */
 };
 enum { SOME_PEER = 254 };
 

@@ -124,7 +124,6 @@ DEVICE enum outcome run_transfers(struct block *block)
         struct progress saved = *saved_progress(block, channel);
         block->progress[channel] = job->resumes ? saved : (struct progress){.pieces = saved.pieces, .current = channel};
     }
-    look_ahead(block);
     enum outcome outcome;
     uint64_t polls = 0;
     for (;;) {
@@ -150,7 +149,7 @@ DEVICE enum outcome run_transfers(struct block *block)
             block_sync();
             continue;
         }
-        if (job->rings)
+        if (job->takes_turns)
             ring_peers(block);
         outcome = block_any(found & FOUND_WAIT) ? OUTCOME_PAUSED : OUTCOME_DONE;
         if (outcome == OUTCOME_DONE || job->yields)

@@ -246,7 +246,7 @@ int main(int argc, char **argv)
         for (enum layout layout = AS_PROCESSES; layout <= AS_THREADS && (argc < 3 || strcmp(argv[2], each->name) == 0);
              layout++) {
             int status = job_run(
-                &(struct job){each->nranks, layout, argv[1], .seconds = 30, .body = run_case, .context = (void *)each});
+                &(struct job){each->nranks, layout, argv[1], .seconds = argc > 2 ? 5 : 30, .body = run_case, .context = (void *)each});
             if (status == EXIT_SKIPPED)
                 return status;
             printf("%s: %s as %s\n", status ? "FAILED" : "ok", each->name, layout_name(layout));
