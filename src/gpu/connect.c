@@ -38,8 +38,6 @@ static ncclResult_t write_report(struct gpu_rank *rank, int max_blocks, struct r
 {
     const struct gpu_device *gpu = &rank->gpu;
     const struct gpu_properties *properties = &rank->properties;
-    TRY(runtime_kernel(gpu, "engine", "run_jobs", &rank->kernel));
-    TRY(runtime_kernel(gpu, "engine", "upload", &rank->upload));
     rank->threads = MIN(THREADS, rank->kernel.max_threads);
     memset(report, 0, sizeof *report);
     TRY(runtime_occupancy(gpu, &rank->kernel, rank->threads, &report->resident_blocks));

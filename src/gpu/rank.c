@@ -81,9 +81,21 @@ static void sweep(int newly_open)
     }
 }
 
+/* Loading waits for the whole GPU, so the first communicator loads all that a later one may need. */
+static ncclResult_t load_kernels(struct gpu_rank *rank)
+{
+    struct gpu_kernel other;
+    TRY(runtime_kernel(&rank->gpu, "relay", "relay_copy", &other));
+    TRY(runtime_kernel(&rank->gpu, "relay", "relay_flag", &other));
+    TRY(runtime_kernel(&rank->gpu, "signals", "step_signal", &other));
+    TRY(runtime_kernel(&rank->gpu, "engine", "upload", &rank->upload));
+    return runtime_kernel(&rank->gpu, "engine", "run_jobs", &rank->kernel);
+}
+
 static ncclResult_t set_up(struct gpu_rank *rank, int max_blocks)
 {
     TRY(runtime_properties(&rank->gpu, &rank->properties));
+    TRY(load_kernels(rank));
     TRY(connect_peers(rank, max_blocks));
     if (rank->path == GPU_PATH_RELAY)
         TRY(relay_open(rank->team, &rank->gpu, &rank->relay));

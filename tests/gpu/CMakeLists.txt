@@ -45,3 +45,7 @@ gpu_matrix(unreachable cuda "path spin" "-n 2 -l threads -m managed" LABELS long
 gpu_matrix(relay_graphs cuda ${relay} "-n 3 -g -e 32K" LABELS long ENVIRONMENT TUTTI_GPU_PATH=relay)
 gpu_matrix(amd_two_gpus gfx1100 "path spin" "-n 2 -l processes,threads" LABELS long ENVIRONMENT STANDIN_DEVICES=2)
 gpu_matrix(amd_old gfx90a ${relay} "-n 2 -e 32K" LABELS long ENVIRONMENT STANDIN_HIP_VERSION=603)
+
+# A relayed team splits off one that is not, while another rank's stream already waits.
+tutti_standin_test(gpu_late_loading cuda LABELS long
+    COMMAND chaos_test -d cuda -f none,kill,abort,mismatch,pause,stop -n 4 -r 1 -x 87)
