@@ -15,12 +15,12 @@ for i in 0 1 2 3; do
 done
 """
 
-# What enters one of the taps NAME-a and NAME-b leaves the other 30 ms later.
+# What enters one of the taps NAME-a and NAME-b leaves the other 15 ms later.
 DELAY_LINE = """
 for end in a b; do ip tuntap add mode tap name {0}-$end; ip link set {0}-$end up; done
 vde_switch --daemon --hub --tap {0}-a --sock /run/{0} </dev/null >/dev/null 2>&1
 until [ -S /run/{0}/ctl ]; do sleep 0.05; done
-setsid -f sh -c 'sleep infinity | wirefilter -v /run/{0}:tap://{0}-b -d 30' </dev/null >/dev/null 2>&1
+setsid -f sh -c 'sleep infinity | wirefilter -v /run/{0}:tap://{0}-b -d 15' </dev/null >/dev/null 2>&1
 until ip link show {0}-b | grep -q LOWER_UP; do sleep 0.05; done
 """
 

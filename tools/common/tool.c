@@ -8,6 +8,14 @@
 #include <string.h>
 #include <unistd.h>
 
+#ifdef __SANITIZE_ADDRESS__
+/* GCC 12's leak checker can misread the bounds of an opened library's thread-local storage, and crash. */
+__attribute__((visibility("default"))) const char *__asan_default_options(void)
+{
+    return "intercept_tls_get_addr=0";
+}
+#endif
+
 /* No exit handlers run: other threads may be inside a GPU driver or a collective. */
 __attribute__((noreturn)) static void exit_with(int status, const char *format, va_list arguments)
 {

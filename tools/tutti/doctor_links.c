@@ -10,6 +10,8 @@
 enum { MAX_ROUNDS = 31, MAX_NAMED = 20 };
 /* A link is slow if it takes this many times as long as the best quarter, and the difference is more than noise. */
 enum { SLOW_FACTOR = 4, NOISE_MICROSECONDS = 500 };
+/* A slow link is tested again and keeps its best figures, since other work can disturb any one test. */
+enum { PASSES = 3 };
 
 enum reach { ONE_GPU, ONE_HOST, TWO_HOSTS, REACHES };
 static const char *const reach_names[] = {"within a GPU", "within a host", "between hosts"};
@@ -36,16 +38,16 @@ static int opponent(int rank, int round, int nranks)
     return peer < nranks ? peer : -1;
 }
 
-static void show_progress(int done, int rounds)
+static void show_progress(const char *what, int done, int rounds)
 {
     enum { WIDTH = 30 };
     if (isatty(STDERR_FILENO) && done < rounds)
-        fprintf(stderr, "\rTesting links [%-*.*s] round %d of %d", WIDTH, WIDTH * done / rounds,
+        fprintf(stderr, "\r%s [%-*.*s] round %d of %d\033[K", what, WIDTH, WIDTH * done / rounds,
                 "##############################", done + 1, rounds);
     else if (isatty(STDERR_FILENO))
         fputs("\r\033[K", stderr);
     else if (done < rounds)
-        fprintf(stderr, "Testing links: round %d of %d\n", done + 1, rounds);
+        fprintf(stderr, "%s: round %d of %d\n", what, done + 1, rounds);
 }
 
 static void play_round(const struct job *job, const struct device *device, int round, struct link_result *results)
@@ -66,8 +68,9 @@ static void play_round(const struct job *job, const struct device *device, int r
     free(ids);
 }
 
-static void record_round(struct survey *survey, const struct link_result *results)
+static void record_round(struct survey *survey, int round, const struct link_result *results)
 {
+    struct tested_link *link = &survey->links[round * (survey->nranks / 2)];
     for (int rank = 0; rank < survey->nranks; rank++) {
         int peer = results[rank].peer;
         if (peer < rank)
@@ -77,8 +80,13 @@ static void record_round(struct survey *survey, const struct link_result *result
                            : a->gpu[0] && strcmp(a->gpu, b->gpu) == 0 ? ONE_GPU
                                                                       : ONE_HOST;
         /* The second end dials, so its error names the addresses. */
-        survey->links[survey->count++] =
-            (struct tested_link){{rank, peer}, reach, results[results[peer].error[0] ? peer : rank]};
+        struct link_result result = results[results[peer].error[0] ? peer : rank];
+        if (link->result.microseconds > 0)
+            result.microseconds = MIN(result.microseconds, link->result.microseconds);
+        result.gigabytes_per_second = MAX(result.gigabytes_per_second, link->result.gigabytes_per_second);
+        if (!link->result.error[0])
+            *link = (struct tested_link){{rank, peer}, reach, result};
+        link++;
     }
 }
 
@@ -88,7 +96,7 @@ static int compare_floats(const void *left, const void *right)
     return (a > b) - (a < b);
 }
 
-static void judge_reach(struct survey *survey, enum reach reach)
+static void judge_reach(struct survey *survey, enum reach reach, bool final)
 {
     float *times = allocate(survey->count, sizeof *times), *rates = allocate(survey->count, sizeof *rates);
     int count = 0;
@@ -100,7 +108,7 @@ static void judge_reach(struct survey *survey, enum reach reach)
     }
     qsort(times, count, sizeof *times, compare_floats);
     qsort(rates, count, sizeof *rates, compare_floats);
-    if (count)
+    if (count && final)
         doctor_fact("", "%d %s: %.1f to %.1f us, %.2f to %.2f GB/s%s", count, reach_names[reach], times[0],
                     times[count - 1], rates[0], rates[count - 1], count == 1 ? " (no other to compare it with)" : "");
     for (struct tested_link *link = survey->links; link < survey->links + survey->count; link++) {
@@ -186,25 +194,43 @@ static void blame_links(struct survey *survey)
         doctor_problem("mend those above, and run again", "%d more links are broken or slow", named - MAX_NAMED);
 }
 
+/* A bit for each round that has a slow link. */
+static uint32_t suspect_rounds(struct survey *survey)
+{
+    uint32_t rounds = 0;
+    for (enum reach reach = 0; reach < REACHES; reach++)
+        judge_reach(survey, reach, false);
+    for (int i = 0; i < survey->count; i++)
+        rounds |= (uint32_t)(survey->links[i].slowness > 0) << i / (survey->nranks / 2);
+    return rounds;
+}
+
 void doctor_test_job(const struct job *job, const struct device *device, const struct whereabouts *members)
 {
     int all_rounds = job->size - 1 + job->size % 2, rounds = MIN(all_rounds, MAX_ROUNDS);
+    int count = members ? rounds * (job->size / 2) : 0;
     struct link_result *results = members ? allocate(job->size, sizeof *results) : NULL;
-    struct survey survey = {members, job->size, 0,
-                            allocate(members ? rounds * (job->size / 2) : 0, sizeof *survey.links)};
-    for (int i = 0; i < rounds; i++) {
-        if (members)
-            show_progress(i, rounds);
-        play_round(job, device, i * all_rounds / rounds, results);
-        if (members)
-            record_round(&survey, results);
+    struct survey survey = {members, job->size, count, allocate(count, sizeof *survey.links)};
+    uint32_t wanted = UINT32_MAX;
+    for (int pass = 0; pass < PASSES; pass++) {
+        for (int i = 0; i < rounds; i++) {
+            if (!(wanted >> i & 1))
+                continue;
+            if (members)
+                show_progress(pass ? "Testing slow links again" : "Testing links", i, rounds);
+            play_round(job, device, i * all_rounds / rounds, results);
+            if (members)
+                record_round(&survey, i, results);
+        }
+        wanted = suspect_rounds(&survey);
+        job_broadcast(&wanted, sizeof wanted, 0);
     }
     if (members) {
-        show_progress(rounds, rounds);
+        show_progress("", rounds, rounds);
         doctor_fact("Links", "tested %d of %ld, among %d ranks (%s)", survey.count, job->size * (job->size - 1L) / 2,
                     job->size, job->launcher);
         for (enum reach reach = 0; reach < REACHES; reach++) {
-            judge_reach(&survey, reach);
+            judge_reach(&survey, reach, true);
             for (int rank = 0; rank < job->size; rank++)
                 blame_rank(&survey, rank, reach);
         }
