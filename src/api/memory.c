@@ -1,5 +1,6 @@
 /* Memory for buffers, and its registration. */
 #include "api/communicator.h"
+#include "gpu/loans.h"
 #include "gpu/window.h"
 #include "host/window.h"
 
@@ -32,19 +33,24 @@ ncclResult_t ncclMemFree(void *memory)
     return ncclSuccess;
 }
 
-/* Only host memory from ncclMemAlloc gains by it. Any other gets a NULL handle, as it may from NCCL. */
+/* Only memory from ncclMemAlloc gains by it. Any other gets a NULL handle, as it may from NCCL. */
 ncclResult_t ncclCommRegister(ncclComm_t comm, void *buffer, size_t bytes, void **handle)
 {
     HOLD(comm);
     REQUIRE(handle);
-    *handle = bytes && allocation_register(buffer, bytes, 1) ? buffer : NULL;
+    *handle = NULL;
+    if (comm->obstacles & OBSTACLE_UNBUILT)
+        TRY(comm_ready(comm, __func__));
+    if (comm->gpu)
+        return gpu_register(comm->gpu, buffer, bytes, handle);
+    *handle = allocation_register(buffer, bytes, 1) ? buffer : NULL;
     return ncclSuccess;
 }
 
 ncclResult_t ncclCommDeregister(ncclComm_t comm, void *handle)
 {
     HOLD(comm);
-    if (handle && !allocation_register(handle, 1, -1))
+    if (handle && !(comm->gpu ? gpu_deregister(comm->gpu, handle) : allocation_register(handle, 1, -1)))
         return fail(ncclInvalidUsage, "%s: %p is not a registration, or its memory has been freed", __func__, handle);
     return ncclSuccess;
 }

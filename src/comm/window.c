@@ -1,5 +1,6 @@
 /* The life of windows after registration. An application may deregister a window while its calls wait for a dead peer,
  * so nothing here waits: a thread, the reaper, unmaps each window when the last rank is done with it. */
+#include "comm/allocation.h"
 #include "comm/window_state.h"
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -213,12 +214,19 @@ void windows_deregister(struct team *team, const struct window *window)
     pthread_mutex_unlock(&windows->lock);
 }
 
+/* Other memory may since have been given its address, while the peers still map the old. */
+static bool was_freed(const struct window *window)
+{
+    struct allocation found;
+    return window->allocation && (!allocation_find(window->base, 1, &found) || found.id != window->allocation);
+}
+
 const struct window *window_holding(const struct team *team, const void *address, size_t bytes)
 {
     const struct windows *windows = team->windows;
     for (int slot = 0, used = windows ? windows->slots_used : 0; slot < used; slot++) {
         size_t size = windows->ranges[slot].bytes, offset = (uintptr_t)address - windows->ranges[slot].base;
-        if (offset < size && bytes <= size - offset)
+        if (offset < size && bytes <= size - offset && !was_freed(&windows->slots[slot].window))
             return &windows->slots[slot].window;
     }
     return NULL;

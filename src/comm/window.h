@@ -13,6 +13,7 @@ struct window {
     size_t stride; /* a multiple of 4 GiB */
     size_t *sizes; /* by local rank */
     int flags;
+    uint64_t allocation; /* its id, if the buffer is from ncclMemAlloc */
     ncclWindow_t handle;
 };
 
@@ -54,7 +55,7 @@ ncclResult_t windows_register(struct team *team, void *buffer, size_t bytes, int
 /* Never waits. The window is unmapped once every rank of the host has done this, and its earlier calls have ended. */
 void windows_deregister(struct team *team, const struct window *window);
 
-/* The window in which this rank has registered all of a range, or NULL. Takes no lock. The window stays mapped, here
+/* The window in which this rank has registered all of a range, or NULL. The window stays mapped, here
  * and on the peers, until the calls that this rank has recorded so far have ended. */
 const struct window *window_holding(const struct team *team, const void *address, size_t bytes);
 /* Whether a registration had given a window before the call with this index. Ranks agree on it for a collective. */

@@ -1,5 +1,6 @@
 /* Registers a window: the ranks describe their buffers, each maps all of its host's, and they compare outcomes. */
 #include "base/log.h"
+#include "comm/allocation.h"
 #include "comm/window_state.h"
 #include <stdio.h>
 #include <stdlib.h>
@@ -214,6 +215,8 @@ static ncclResult_t take_slot(struct registration *registration, void *buffer, i
                                        .bytes = registration->mine.bytes,
                                        .flags = flags,
                                        .handle = (ncclWindow_t)slot};
+        struct allocation found;
+        slot->window.allocation = allocation_find(buffer, 1, &found) ? found.id : 0;
         slot->state = SLOT_JOINING;
         slot->serial = windows->registrations;
         windows->slots_used = MAX(windows->slots_used, number + 1);

@@ -4,11 +4,22 @@
 #include "comm/signals.h"
 #include "comm/window.h"
 
+enum { LOANS_EACH = 64, LOAN_RANKS = 32 };
+
+/* The allocations that a GPU rank has registered on its own, each known by a serial number. See gpu/loans.h. */
+struct loan_seat {
+    _Alignas(CACHE_LINE) _Atomic uint64_t news; /* in the first rank's seat: counts changes to any rank's `lent` */
+    _Atomic bool fetching;                      /* a peer's descriptor */
+    _Atomic uint64_t lent[LOANS_EACH], bytes[LOANS_EACH];
+    _Atomic uint64_t borrowed[LOAN_RANKS][LOANS_EACH]; /* by owner: those that this rank has mapped */
+};
+
 /* A rank's part of the memory that its host shares. */
 struct window_seat {
     _Atomic uint64_t one_sided_done;                             /* the number of its last one-sided call to end */
     _Alignas(CACHE_LINE) _Atomic uint64_t released[MAX_WINDOWS]; /* by slot: the last window that it needs no more */
-    struct signal signals[][SIGNAL_CHANNELS];                    /* by the local rank that sends them */
+    struct loan_seat loans;
+    struct signal signals[][SIGNAL_CHANNELS]; /* by the local rank that sends them */
 };
 
 /* Reserved addresses: a stride for each local rank. Windows share them, since each would otherwise take 4 GiB a rank.

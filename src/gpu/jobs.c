@@ -46,8 +46,10 @@ static reference refer_to(const struct gpu_rank *rank, const void *buffer, size_
     if (!buffer || !bytes || rank->reach == REACH_ALL)
         return (reference)buffer;
     const struct window *window = window_holding(rank->team, buffer, bytes);
-    if (window)
-        return IN_WINDOW | (reference)window->slot << WINDOW_OFFSET_BITS | ((const char *)buffer - window->base);
+    size_t offset = window ? (const char *)buffer - window->base : 0;
+    int slot = window ? window->slot : loans_find(rank, buffer, bytes, &offset);
+    if (slot >= 0)
+        return IN_WINDOW | (reference)slot << WINDOW_OFFSET_BITS | offset;
     struct pointer_info info;
     if (rank->reach == REACH_ALLOCATIONS && runtime_pointer_info(&rank->gpu, buffer, &info) == ncclSuccess &&
         info.exportable && info.ordinal == rank->gpu.ordinal)

@@ -39,6 +39,7 @@ static bool release_unused(struct gpu_rank *rank, bool unpin)
         order_close(rank);
         runtime_stream_destroy(&rank->gpu, rank->stream);
         rank->stream = NULL;
+        loans_close(rank);
         windows_release(rank->windows);
         rank->windows = NULL;
     }
@@ -101,6 +102,7 @@ static ncclResult_t set_up(struct gpu_rank *rank, int max_blocks)
         TRY(relay_open(rank->team, &rank->gpu, &rank->relay));
     else
         TRY(health_start(rank));
+    TRY(loans_open(rank));
     return order_open(rank);
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "comm/window.h"
+#include "gpu/loans.h"
 #include "gpu/region.h"
 #include "gpu/relay.h"
 #include "kernels/job.h"
@@ -47,6 +48,7 @@ struct gpu_rank {
     enum gpu_path path;
     struct relay *relay;
     struct windows *windows; /* held, since graphs may use them after the team is gone */
+    struct loans *loans;     /* NULL if registration gains nothing */
     struct order order;
     struct share share;
 

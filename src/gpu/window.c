@@ -2,8 +2,6 @@
 #include "gpu/rank.h"
 #include <stdlib.h>
 
-_Static_assert((int)GPU_MAX_WINDOWS == MAX_WINDOWS, "the kernel has a view for each slot");
-
 /* The next two are NCCL's layouts, which applications' kernels read. */
 struct device_window {
     _Alignas(128) const void *host_window;

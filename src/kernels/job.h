@@ -14,7 +14,7 @@ enum {
 
 /* How a rank names a buffer to its peers: as STAGED, as a place in a window, or by an address that they can use. */
 typedef uint64_t reference;
-enum { STAGED = 1, WINDOW_OFFSET_BITS = 44, GPU_MAX_WINDOWS = 2048 };
+enum { STAGED = 1, WINDOW_OFFSET_BITS = 43, GPU_MAX_WINDOWS = 4096 };
 #define IN_WINDOW (UINT64_C(1) << 55)
 
 /* Where a rank has mapped a window: rank r's part starts at base + r * stride. */

@@ -24,7 +24,7 @@ target_link_libraries(combine_device PRIVATE reduce_cases combine_images)
 include(../standin/standin.cmake)
 tutti_standin_test(combine_device cuda COMMAND combine_device)
 
-add_executable(windows_test windows_test.c)
+add_executable(windows_test windows_test.c one_sided_cases.c)
 target_link_libraries(windows_test PRIVATE harness)
 tutti_test(windows_host LABELS threaded COMMAND windows_test host)
 tutti_standin_test(windows_cuda cuda COMMAND windows_test cuda)

@@ -50,6 +50,7 @@ static uint64_t element_at(const struct job *job, const void *base, size_t index
 static void set_source(const struct job *job, int source, size_t index, uint64_t bits)
 {
     size_t bytes = element_bytes(job->how.type);
+    // NOLINTNEXTLINE(clang-analyzer-core.NonNullParamChecker): place_operands has set every source
     memcpy((char *)job->pointers.sources[source] + job->offset + index * bytes, &bits, bytes);
 }
 

@@ -1,6 +1,5 @@
 /* Memory, windows and one-sided calls through the public API: windows_test DEVICE [CASE] */
-#include "harness/harness.h"
-#include <signal.h>
+#include "windows_test.h"
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -9,69 +8,6 @@
 ncclResult_t ncclGetPeerDevicePointer(ncclWindow_t window, size_t offset, int peer, void **address);
 ncclResult_t ncclGetLsaDevicePointer(ncclWindow_t window, size_t offset, int local_rank, void **address);
 ncclResult_t ncclGetLsaMultimemDevicePointer(ncclWindow_t window, size_t offset, void **address);
-
-enum { PAGE = NCCL_WIN_REQUIRED_ALIGNMENT, WORDS = PAGE / 4, MOST_RANKS = 4 };
-
-#define REFUSED(rank, call, code, words)                                                           \
-    REQUIRE(rank, (call) == (code) && strstr(ncclGetLastError(NULL), words), "%s said: %s", #call, \
-            ncclGetLastError(NULL))
-
-static bool on_gpu(const struct rank *rank)
-{
-    return rank->gpu.kind != DEVICE_HOST;
-}
-
-static void fetch(const struct rank *rank, void *to, const void *from, size_t bytes)
-{
-    MUST(rank, rank_wait(rank));
-    if (on_gpu(rank))
-        MUST(rank, runtime_copy(&rank->gpu, to, from, bytes, rank->stream) ?: rank_wait(rank));
-    else
-        memcpy(to, from, bytes);
-}
-
-static uint32_t word_at(const struct rank *rank, const void *address)
-{
-    uint32_t word;
-    fetch(rank, &word, address, sizeof word);
-    return word;
-}
-
-struct shared {
-    struct buffer buffer;
-    ncclWindow_t window;
-};
-
-static uint32_t input_word(int rank, size_t index)
-{
-    return 1000000 * rank + index;
-}
-
-static struct buffer numbered_buffer(const struct rank *rank, size_t bytes)
-{
-    struct buffer buffer = buffer_alloc(rank, BUFFER_MEM_ALLOC, bytes);
-    for (size_t i = 0; i < bytes / 4; i++)
-        ((uint32_t *)buffer.host)[i] = input_word(rank->rank, i);
-    buffer_upload(rank, &buffer, bytes);
-    MUST(rank, rank_wait(rank));
-    return buffer;
-}
-
-static struct shared share(const struct rank *rank, size_t bytes)
-{
-    struct shared shared = {numbered_buffer(rank, bytes)};
-    MUST(rank,
-         ncclCommWindowRegister(rank->comm, shared.buffer.device, bytes, &shared.window, NCCL_WIN_COLL_SYMMETRIC));
-    REQUIRE(rank, shared.window, "the window is NULL");
-    return shared;
-}
-
-static void unshare_all(struct rank *rank, struct shared *shared)
-{
-    job_barrier(rank, 1);
-    MUST(rank, ncclCommWindowDeregister(rank->comm, shared->window));
-    buffer_free(rank, &shared->buffer);
-}
 
 /* Windows of unequal sizes inside their allocations, read through every way of naming a peer's. */
 static void addresses(struct rank *rank, int nranks)
@@ -154,137 +90,6 @@ static void refusals(struct rank *rank, int nranks)
     buffer_free(rank, &plain);
 }
 
-/* Each rank puts its first page into the next rank's second, and says on another channel when it may do so again. */
-static void enqueue_ring(const struct rank *rank, const struct shared *shared, size_t word)
-{
-    int next = (rank->rank + 1) % rank->nranks, previous = (rank->rank + rank->nranks - 1) % rank->nranks;
-    ncclWaitSignalDesc_t waits[] = {{1, previous, 0, 0}, {2, next, 31, 3}};
-    MUST(rank, ncclWaitSignal(2, waits, rank->comm, rank->stream));
-    MUST(rank, ncclPutSignal(shared->buffer.device + 4 * word, WORDS - word, ncclInt32, next, shared->window, PAGE, 0,
-                             0, 0, rank->comm, rank->stream));
-    for (int i = 0; i < 2; i++)
-        MUST(rank, ncclSignal(previous, 31, 3, 0, rank->comm, rank->stream));
-}
-
-static void check_ring(struct rank *ranks, int nranks, const struct shared *shared, size_t word)
-{
-    for (int i = 0; i < nranks; i++) {
-        rank_select(&ranks[i]);
-        uint32_t found = word_at(&ranks[i], shared[i].buffer.device + PAGE);
-        int previous = (ranks[i].rank + ranks[i].nranks - 1) % ranks[i].nranks;
-        REQUIRE(&ranks[i], found == 1000000 * previous + word, "put %zu left %u", word, found);
-    }
-    job_barrier(ranks, nranks);
-}
-
-/* The waits come first in each group, and so would deadlock if it ran in order. */
-static void ring(struct rank *ranks, int nranks)
-{
-    struct shared shared[MOST_RANKS];
-    for (int i = 0; i < nranks; i++) {
-        rank_select(&ranks[i]);
-        shared[i].buffer = numbered_buffer(&ranks[i], 2 * PAGE);
-    }
-    ncclGroupStart();
-    for (int i = 0; i < nranks; i++)
-        MUST(ranks, ncclCommWindowRegister(ranks[i].comm, shared[i].buffer.device, 2 * PAGE, &shared[i].window, 0));
-    MUST(ranks, ncclGroupEnd());
-    for (size_t word = 0; word < 20; word++) {
-        if (ranks->rank == 0 && word == 3)
-            sleep_seconds(0.05);
-        ncclGroupStart();
-        for (int i = 0; i < nranks; i++)
-            enqueue_ring(&ranks[i], &shared[i], word);
-        MUST(ranks, ncclGroupEnd());
-        check_ring(ranks, nranks, shared, word);
-    }
-    for (int i = 0; i < nranks; i++)
-        buffer_free(&ranks[i], &shared[i].buffer);
-}
-
-static void grouped_ring(const struct rank *rank, const struct shared *shared, size_t word)
-{
-    ncclGroupStart();
-    enqueue_ring(rank, shared, word);
-    MUST(rank, ncclGroupEnd());
-}
-
-static void graphs(struct rank *rank, int nranks)
-{
-    struct shared shared = share(rank, 2 * PAGE);
-    void *graph;
-    grouped_ring(rank, &shared, 1);
-    check_ring(rank, nranks, &shared, 1);
-    MUST(rank, runtime_capture_begin(&rank->gpu, rank->stream, CAPTURE_THREAD_LOCAL));
-    grouped_ring(rank, &shared, 7);
-    MUST(rank, runtime_capture_end(&rank->gpu, rank->stream, &graph));
-    job_barrier(rank, 1);
-    for (size_t round = 0; round < 6; round++) {
-        if (rank->rank == 0)
-            sleep_seconds(0.01);
-        if (round % 2)
-            grouped_ring(rank, &shared, round);
-        else
-            MUST(rank, runtime_graph_launch(&rank->gpu, graph, rank->stream));
-        check_ring(rank, nranks, &shared, round % 2 ? round : 7);
-    }
-    runtime_graph_destroy(&rank->gpu, graph);
-    unshare_all(rank, &shared);
-}
-
-/* Rank 0 waits for a signal that never comes. */
-static void expect_wait_to_fail(struct rank *rank, ncclResult_t code, const char *words)
-{
-    ncclResult_t result = ncclWaitSignal(1, &(ncclWaitSignalDesc_t){1, 1}, rank->comm, rank->stream);
-    REFUSED(rank, result ?: rank_wait(rank), code, words);
-    MUST(rank, ncclCommAbort(rank->comm));
-    rank->comm = NULL;
-}
-
-static void sender_leaves(struct rank *rank, int nranks)
-{
-    (void)nranks;
-    if (rank->rank == 0)
-        expect_wait_to_fail(rank, ncclInvalidUsage, "destroyed the communicator");
-}
-
-static void sender_dies(struct rank *rank, int nranks)
-{
-    job_barrier(rank, nranks);
-    if (rank->rank == 0) {
-        expect_wait_to_fail(rank, ncclRemoteError, "rank 1");
-    } else {
-        sleep_seconds(0.1);
-        job_signal(rank->job, 1, SIGKILL);
-    }
-}
-
-static void sender_is_late(struct rank *rank, int nranks)
-{
-    job_barrier(rank, nranks);
-    if (rank->rank == 0)
-        expect_wait_to_fail(rank, ncclTimeout, "ncclWaitSignal for signal 1");
-    job_barrier(rank, nranks);
-}
-
-/* As PyTorch does: it deregisters, and then aborts, while the stream waits. */
-static void abort_while_waiting(struct rank *rank, int nranks)
-{
-    struct shared shared = share(rank, PAGE);
-    if (rank->rank == 0) {
-        MUST(rank, ncclWaitSignal(1, &(ncclWaitSignalDesc_t){1, 1}, rank->comm, rank->stream));
-        MUST(rank,
-             ncclPutSignal(shared.buffer.device, 1, ncclInt32, 1, shared.window, 0, 0, 0, 0, rank->comm, rank->stream));
-        MUST(rank, ncclCommWindowDeregister(rank->comm, shared.window));
-        MUST(rank, ncclCommAbort(rank->comm));
-        rank->comm = NULL;
-        if (on_gpu(rank))
-            MUST(rank, runtime_stream_synchronize(&rank->gpu, rank->stream));
-    }
-    job_barrier(rank, nranks);
-    buffer_free(rank, &shared.buffer);
-}
-
 static int mappings_of_buffers(void)
 {
     FILE *maps = fopen("/proc/self/maps", "r");
@@ -349,6 +154,50 @@ static void lone_registration(struct rank *rank, int nranks)
     }
     int borrowed = mappings_of_buffers();
     REQUIRE(rank, borrowed == 128 * (rank->nranks - 1), "%d of the peers' buffers are mapped", borrowed);
+}
+
+/* A buffer that is freed while it is registered, and whose address is given out again, must not be taken for the old.
+ */
+static void freed_early(struct rank *rank, int nranks)
+{
+    enum { COUNT = 128 * WORDS };
+    for (int as_window = 0; as_window < 2; as_window++) {
+        struct shared shared = as_window ? share(rank, 8 * COUNT) : (struct shared){numbered_buffer(rank, 8 * COUNT)};
+        void *handle;
+        if (!as_window)
+            MUST(rank, ncclCommRegister(rank->comm, shared.buffer.device, 8 * COUNT, &handle));
+        for (int i = 0; i < 3; i++)
+            MUST(rank, ncclAllReduce(shared.buffer.device, shared.buffer.device, COUNT, ncclInt32, ncclSum, rank->comm,
+                                     rank->stream)
+                           ?: rank_wait(rank));
+        job_barrier(rank, nranks);
+        buffer_free(rank, &shared.buffer);
+        struct buffer again = numbered_buffer(rank, 8 * COUNT);
+        sum_and_check(rank, again.device, COUNT);
+        job_barrier(rank, nranks);
+        buffer_free(rank, &again);
+    }
+}
+
+/* More registrations than a rank has loans. */
+static void gpu_loans(struct rank *rank, int nranks)
+{
+    enum { COUNT = 16 * WORDS + 1 };
+    for (int round = 0; round < 70; round++) {
+        struct buffer buffer = numbered_buffer(rank, 8 * COUNT);
+        void *handle = NULL;
+        if (round % 7 != rank->rank) {
+            MUST(rank, ncclCommRegister(rank->comm, buffer.device, buffer.bytes, &handle));
+            REQUIRE(rank, handle, "registration %d gave no handle", round);
+        }
+        for (int i = 0; i < 3; i++)
+            sum_and_check(rank, buffer.device, COUNT);
+        MUST(rank, ncclCommDeregister(rank->comm, handle));
+        if (handle)
+            REFUSED(rank, ncclCommDeregister(rank->comm, handle), ncclInvalidUsage, "not a registration");
+        job_barrier(rank, nranks);
+        buffer_free(rank, &buffer);
+    }
 }
 
 static ncclResult_t start_collective(const struct rank *rank, int kind, const void *in, void *out, size_t count)
@@ -454,6 +303,9 @@ static const struct test {
     {"abort", {2, .host_streams = true, .body = abort_while_waiting}},
     {"unmapping", {2, .body = unmapping}, HOST_ONLY},
     {"lone", {2, .body = lone_registration}, HOST_ONLY},
+    {"freed", {2, .body = freed_early}},
+    {"loans", {3, .body = gpu_loans}, GPU_ONLY},
+    {"loans", {2, .body = gpu_loans}, GPU_ONLY, "TUTTI_GPU_PATH", "spin"},
     {"hosts", {4, .hosts = "2", .body = other_hosts}},
     {"none", {2, .body = no_window}, ANYWHERE, "NCCL_SHM_DISABLE", "1"},
 };
