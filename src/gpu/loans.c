@@ -130,6 +130,18 @@ static bool anyone_fetching(const struct gpu_rank *rank)
     return false;
 }
 
+/* A peer that asked a departed rank for a descriptor would fail the team. */
+void loans_retract(struct gpu_rank *rank)
+{
+    if (!rank->loans || !rank->loans->serials || rank->team->failure)
+        return;
+    for (int i = 0; i < LOANS_EACH; i++)
+        seat_of(rank, rank->team->rank)->lent[i] = 0;
+    seat_of(rank, 0)->news++;
+    for (uint64_t since = now_ns(); anyone_fetching(rank) && now_ns() - since < SECOND;)
+        usleep(100);
+}
+
 /* Once the owner's call has ended, no peer is using its buffers. */
 static void end_loans(struct gpu_rank *rank)
 {

@@ -7,6 +7,8 @@
 struct gpu_rank;
 
 ncclResult_t loans_open(struct gpu_rank *rank);
+/* After the rank's calls have ended, and before it leaves its team. */
+void loans_retract(struct gpu_rank *rank);
 /* When no stream or graph can use the rank any more. */
 void loans_close(struct gpu_rank *rank);
 

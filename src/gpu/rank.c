@@ -134,6 +134,7 @@ void gpu_close(struct gpu_rank *rank)
         relay_close(rank->relay);
     else
         health_stop(rank);
+    loans_retract(rank);
     region_withdraw(&rank->home, rank->team);
     for (const struct growth *growth = rank->growths; growth; growth = growth->next)
         region_withdraw(&growth->region, rank->team);

@@ -200,6 +200,28 @@ static void gpu_loans(struct rank *rank, int nranks)
     }
 }
 
+/* Rank 2 registers and leaves before the others have heard of it. */
+static void lender_leaves(struct rank *rank, int nranks)
+{
+    struct buffer buffer = numbered_buffer(rank, PAGE);
+    void *handle;
+    job_barrier(rank, nranks);
+    if (rank->rank == 2) {
+        MUST(rank, ncclCommRegister(rank->comm, buffer.device, PAGE, &handle));
+        MUST(rank, ncclCommDestroy(rank->comm));
+        rank->comm = NULL;
+    }
+    job_barrier(rank, nranks);
+    if (rank->rank == 0)
+        MUST(rank, ncclSend(buffer.device + 4, 1, ncclInt32, 1, rank->comm, rank->stream) ?: rank_wait(rank));
+    if (rank->rank == 1) {
+        MUST(rank, ncclRecv(buffer.device, 1, ncclInt32, 0, rank->comm, rank->stream));
+        REQUIRE(rank, word_at(rank, buffer.device) == input_word(0, 1), "the wrong word came");
+    }
+    job_barrier(rank, nranks);
+    buffer_free(rank, &buffer);
+}
+
 static ncclResult_t start_collective(const struct rank *rank, int kind, const void *in, void *out, size_t count)
 {
     int root = rank->nranks - 1;
@@ -306,6 +328,7 @@ static const struct test {
     {"freed", {2, .body = freed_early}},
     {"loans", {3, .body = gpu_loans}, GPU_ONLY},
     {"loans", {2, .body = gpu_loans}, GPU_ONLY, "TUTTI_GPU_PATH", "spin"},
+    {"lender", {3, .body = lender_leaves}, GPU_ONLY},
     {"hosts", {4, .hosts = "2", .body = other_hosts}},
     {"none", {2, .body = no_window}, ANYWHERE, "NCCL_SHM_DISABLE", "1"},
 };
