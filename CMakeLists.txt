@@ -1,5 +1,6 @@
 cmake_minimum_required(VERSION 3.22)
-project(tutti VERSION 0.1.0 LANGUAGES C ASM)
+project(tutti VERSION 0.1.0 LANGUAGES C ASM
+    DESCRIPTION "Collective communication for CPUs and GPUs, with the API of NCCL and RCCL")
 
 option(TUTTI_TESTS "Build the tests" OFF)
 option(TUTTI_WERROR "Treat warnings as errors" OFF)
@@ -41,6 +42,7 @@ endfunction()
 
 add_subdirectory(src)
 add_subdirectory(tools)
+add_subdirectory(packaging)
 if(TUTTI_TESTS)
     enable_testing()
     add_subdirectory(tests)

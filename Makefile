@@ -2,8 +2,10 @@
 BUILD ?= build
 JOBS ?= $(shell nproc)
 CMAKE_FLAGS ?=
+DEB_BUILD ?= build-deb
+DIST ?= dist
 
-.PHONY: all demo test bench clean
+.PHONY: all demo test bench deb clean
 
 all:
 	cmake -S . -B $(BUILD) $(CMAKE_FLAGS)
@@ -23,6 +25,12 @@ bench:
 	scripts/setup test
 	$(MAKE) all
 	python3 bench/host/run.py --build $(BUILD)
+
+deb:
+	scripts/setup package
+	eval "$$(dpkg-buildflags --export=sh)" && $(MAKE) all BUILD=$(DEB_BUILD) \
+	    CMAKE_FLAGS="-DCMAKE_BUILD_TYPE=None -DCMAKE_INSTALL_PREFIX=/usr -DTUTTI_SYSTEM_PACKAGE=ON $(CMAKE_FLAGS)"
+	cpack --config $(DEB_BUILD)/CPackConfig.cmake -B $(DIST)
 
 clean:
 	cmake --build $(BUILD) --target clean
