@@ -114,6 +114,7 @@ ncclResult_t job_for_collective(struct gpu_rank *rank, struct job *job)
     job->premultiplier = call->premultiplier;
     job->task = pushes(rank, job->bytes) ? TASK_PUSH : TASK_MEET;
     job_spread(rank, job);
+    job->piece = job->slice;
     if (job->task == TASK_PUSH)
         return ncclSuccess;
 

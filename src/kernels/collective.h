@@ -42,6 +42,8 @@ OUTLINED bool meet(struct block *block, bool publishes)
 {
     const struct job *job = &block->job;
     uint64_t epoch = block->epoch + 1;
+    if (thread_index() == 0)
+        desk_of(block, job->rank)->epoch = epoch;
     block_sync();
     FOR_EACH(peer, job->nranks) {
         if (peer == job->rank)
@@ -225,42 +227,52 @@ DEVICE void take_span(struct block *block, size_t skip, size_t most)
     block_sync();
 }
 
-DEVICE bool run_meet(struct block *block)
+/* The stream has waited for every peer's request. */
+DEVICE bool read_requests(struct block *block)
 {
     const struct job *job = &block->job;
-    for (take_span(block, 0, job->piece);; take_span(block, block->span.length, job->piece)) {
-        if (job->send_as == STAGED)
-            stage_in(block);
-        /* What earlier kernels wrote needs no publishing. */
-        if (!meet(block, job->send_as == STAGED || job->recv_as == STAGED))
-            return false;
-        if (bytes_after_span(block) && !anyone_stages(block))
-            take_span(block, 0, SIZE_MAX);
-        do_share(block, job->rank, job->nranks);
-        if (!meet(block, true))
-            return false;
-        if (job->recv_as == STAGED)
-            stage_out(block);
-        if (!bytes_after_span(block))
-            return true;
-    }
-}
-
-/* The stream has waited for every peer's request, so this rank does the work of all. */
-DEVICE bool run_lead(struct block *block)
-{
-    const struct job *job = &block->job;
+    const struct letter *requests = arena_of(block, job->rank)->requests;
     bool well = !is_last_thread() || !has_failed(block);
     FOR_EACH(peer, job->nranks)
-        well &=
-            note_letter(block, peer, peer == job->rank ? own_letter(job) : arena_of(block, job->rank)->requests[peer]);
-    if (block_any(!well))
+        well &= note_letter(block, peer, peer == job->rank ? own_letter(job) : requests[peer]);
+    return !block_any(!well);
+}
+
+/* TASK_MEET is all of a round. Ranks that take turns run its parts as separate launches, and the leader does every
+ * rank's share. */
+DEVICE bool run_round(struct block *block)
+{
+    const struct job *job = &block->job;
+    if (job->send_as == STAGED && (job->task == TASK_MEET || job->task == TASK_STAGE_IN))
+        stage_in(block);
+    /* What earlier kernels wrote needs no publishing. */
+    if (job->task == TASK_MEET && !meet(block, job->send_as == STAGED || job->recv_as == STAGED))
         return false;
-    int workers = !block->span.length ? 0 : kind_is_divided(job->kind) ? 1 : job->nranks;
+    if (job->task == TASK_LEAD && !read_requests(block))
+        return false;
+    if (bytes_after_span(block) && !anyone_stages(block))
+        take_span(block, 0, SIZE_MAX);
+
+    int shares = job->task == TASK_MEET;
+    if (job->task == TASK_LEAD && block->span.length)
+        shares = kind_is_divided(job->kind) ? 1 : job->nranks;
     NO_UNROLL
-    for (int worker = 0; worker < workers; worker++)
-        do_share(block, worker, 1);
+    for (int i = 0; i < shares; i++)
+        do_share(block, job->task == TASK_LEAD ? i : job->rank, job->task == TASK_LEAD ? 1 : job->nranks);
+
+    if (job->task == TASK_MEET && !meet(block, true))
+        return false;
+    if (job->recv_as == STAGED && (job->task == TASK_MEET || job->task == TASK_STAGE_OUT))
+        stage_out(block);
     return true;
+}
+
+DEVICE bool run_rounds(struct block *block)
+{
+    for (; run_round(block); take_span(block, block->span.length, block->job.piece))
+        if (!bytes_after_span(block))
+            return true;
+    return false;
 }
 
 /* A sender reuses an inbox two meetings later. The meeting between shows that the receiver has done with it. */

@@ -8,27 +8,9 @@
 
 DEVICE enum outcome run_task(struct block *block)
 {
-    bool well = true;
-    switch (block->job.task) {
-    case TASK_TRANSFERS:
+    if (block->job.task == TASK_TRANSFERS)
         return run_transfers(block);
-    case TASK_PUSH:
-        well = run_push(block);
-        break;
-    case TASK_MEET:
-        well = run_meet(block);
-        break;
-    case TASK_STAGE_IN:
-        stage_in(block);
-        break;
-    case TASK_LEAD:
-        well = run_lead(block);
-        break;
-    case TASK_STAGE_OUT:
-        stage_out(block);
-        break;
-    }
-    return well ? OUTCOME_DONE : OUTCOME_FAILED;
+    return (block->job.task == TASK_PUSH ? run_push(block) : run_rounds(block)) ? OUTCOME_DONE : OUTCOME_FAILED;
 }
 
 /* Ends every rank's waits, and waits for peers that are still using this rank's buffers. */
@@ -67,14 +49,14 @@ OUTLINED void depart(const struct block *block, bool paused)
     enum { PAUSED = 1 << 16 };
     const struct job *job = &block->job;
     uint32_t *departures = &arena_of(block, job->rank)->departures, tally = paused ? PAUSED + 1 : 1;
-    /* This block's stores come before the count, and all blocks' before the news. */
-    fence(device);
+    /* This block's stores come before the count. A closing meeting has seen to that, unless a copy followed it. */
+    if (job->task != TASK_MEET || job->recv_as == STAGED || job->nranks == 1)
+        fence(device);
     if (job->blocks > 1) {
         tally += fetch_add(departures, tally, device);
         if (tally % PAUSED != job->blocks)
             return;
         store_relaxed(departures, 0, device);
-        fence(device);
     }
     if (job->task == TASK_LEAD)
         release_followers(job);
@@ -112,17 +94,14 @@ KERNEL(run_jobs, struct launch, launch)
         store_relaxed(&desk->borrowing, 1, system);
         size_t at = smaller(block->number * job->slice, job->bytes);
         block->end = smaller(at + job->slice, job->bytes);
-        block->span = (struct span){at, block->end - at};
+        block->span = (struct span){at, smaller(block->end - at, job->piece)};
         block->epoch = desk->epoch;
     }
     block_sync();
     enum outcome outcome = run_task(block);
     block_sync();
-    if (thread_index() == 0) {
-        struct desk *desk = desk_of(block, job->rank);
-        desk->epoch = block->epoch;
-        store_relaxed(&desk->borrowing, 0, system);
-    }
+    if (thread_index() == 0)
+        store_relaxed(&desk_of(block, job->rank)->borrowing, 0, system);
     if (outcome == OUTCOME_FAILED)
         give_up(block);
     if (thread_index() == 0 && (job->completes || (job->takes_turns && job->task != TASK_STAGE_IN)))

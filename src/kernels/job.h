@@ -31,7 +31,6 @@ struct letter {
 enum { LETTER_BITS = 56 };
 
 enum task {
-    TASK_NOTHING,
     TASK_PUSH,      /* a small collective */
     TASK_MEET,      /* any collective */
     TASK_TRANSFERS, /* a group's sends and receives */
