@@ -1,5 +1,8 @@
 # The stand-in drivers, in standin-cuda/ and standin-hip/. The target "standin" builds both.
 
+# GCC 12's leak checker can crash on the dynamic thread-local storage of a library that was opened at run time.
+add_compile_options(-ftls-model=initial-exec)
+
 add_library(standin_core OBJECT device.c fibres.c graphs.c kernels.c memory.c streams.c)
 target_include_directories(standin_core PUBLIC ${PROJECT_SOURCE_DIR}/src)
 set_source_files_properties(fibres.c PROPERTIES COMPILE_OPTIONS -fno-sanitize=all)

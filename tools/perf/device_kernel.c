@@ -5,11 +5,29 @@
 
 extern const struct kernel_image perf_kernels[];
 
+static int threads_of(const struct rank *rank)
+{
+    return MIN(512, rank->device_kernel.max_threads);
+}
+
+/* Blocks wait for their peers, so those of the ranks that share a GPU in this process must all fit on it. */
+static void check_room(const struct rank *rank)
+{
+    const struct gpu_device *gpu = &rank->device.gpu;
+    struct gpu_properties properties;
+    int each = 0;
+    must(runtime_properties(gpu, &properties));
+    must(runtime_occupancy(gpu, &rank->device_kernel, threads_of(rank), &each));
+    long most = each * properties.processors / divide_up(options.threads * options.ranks_per_thread, runtime_count_devices(gpu->kind));
+    if (options.device_blocks > most)
+        die_usage("-V can be at most %ld here, since all ranks' blocks must fit on the GPU at once", most);
+}
+
 static void launch(const struct rank *rank, const struct lsa_all_reduce *arguments)
 {
     device_use(&rank->device);
     must(runtime_launch(&rank->device.gpu, &rank->device_kernel, options.device_blocks,
-                        MIN(512, rank->device_kernel.max_threads), arguments, rank->device.stream));
+                        threads_of(rank), arguments, rank->device.stream));
 }
 
 void device_kernel_open(const struct worker *owner)
@@ -21,6 +39,7 @@ void device_kernel_open(const struct worker *owner)
         device_use(&rank->device);
         must(runtime_kernel_in(&rank->device.gpu, perf_kernels, "lsa_all_reduce", "lsa_all_reduce",
                                &rank->device_kernel));
+        check_room(rank);
         launch(rank, &(struct lsa_all_reduce){.count = 0});
         must(device_wait(&rank->device, rank->comm));
     }
