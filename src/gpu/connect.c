@@ -15,13 +15,13 @@ struct report {
     uint64_t nonce;
     size_t granularity;
     int processors, resident_blocks, max_blocks;
-    bool can_map, can_wait;
+    bool can_reserve, can_wait;
 };
 
 struct survey {
     struct report reports[GPU_MAX_RANKS];
     int most_sharers;
-    bool one_process, one_context, processes_share, process_has_several, can_map, can_wait;
+    bool one_process, one_context, processes_share, process_has_several, can_reserve, can_wait;
 };
 
 static bool must_relay(const struct team *team)
@@ -47,14 +47,14 @@ static ncclResult_t write_report(struct gpu_rank *rank, int max_blocks, struct r
     report->processors = properties->processors;
     report->resident_blocks *= properties->processors;
     report->max_blocks = max_blocks > 0 ? max_blocks : (int)MIN(MAX(rank->team->settings.max_ctas, 0), GPU_MAX_BLOCKS);
-    report->can_map = properties->virtual_flags;
+    report->can_reserve = properties->virtual_flags;
     report->can_wait = properties->stream_values;
-    return report->can_map ? runtime_virtual_granularity(gpu, &report->granularity) : ncclSuccess;
+    return report->can_reserve ? runtime_virtual_granularity(gpu, &report->granularity) : ncclSuccess;
 }
 
 static void sum_up(const struct team *team, struct survey *survey)
 {
-    survey->one_process = survey->one_context = survey->can_map = survey->can_wait = true;
+    survey->one_process = survey->one_context = survey->can_reserve = survey->can_wait = true;
     for (int i = 0; i < team->nranks; i++) {
         const struct report *report = &survey->reports[i];
         int sharers = 1;
@@ -68,7 +68,7 @@ static void sum_up(const struct team *team, struct survey *survey)
             survey->process_has_several |= same_process;
         }
         survey->most_sharers = MAX(survey->most_sharers, sharers);
-        survey->can_map &= report->can_map;
+        survey->can_reserve &= report->can_reserve;
         survey->can_wait &= report->can_wait;
     }
 }
@@ -77,8 +77,6 @@ static void sum_up(const struct team *team, struct survey *survey)
 static enum gpu_path choose_path(const struct team *team, const struct survey *survey)
 {
     enum gpu_path wanted = team->settings.gpu_path;
-    if (!survey->can_map)
-        return GPU_PATH_RELAY;
     if (team->nranks == 1 || !survey->can_wait || wanted == GPU_PATH_SPIN)
         return GPU_PATH_SPIN;
     bool turns = wanted == GPU_PATH_TURNS || (survey->processes_share && !survey->process_has_several);
@@ -141,13 +139,13 @@ static ncclResult_t open_home(struct gpu_rank *rank)
     TRY(runtime_register_host(&rank->gpu, rank->board, sizeof *rank->board, (void **)&blank->board));
 
     size_t arena_bytes = round_up(sizeof(struct arena), 4 * KIB);
-    rank->home = (struct region){.part_bytes = round_up(arena_bytes + 2 * rank->staging_bytes, rank->granularity),
-                                 .nowners = team->nranks,
-                                 .key = rank->identity >> 1};
+    rank->home.part_bytes = round_up(arena_bytes + 2 * rank->staging_bytes, MAX(rank->granularity, 2 * MIB));
+    rank->home.nowners = team->nranks;
+    rank->home.key = rank->identity >> 1;
     TRY(region_open(&rank->home, team, &rank->gpu));
     blank->arenas = rank->home.base;
     blank->staging = rank->home.base + arena_bytes;
-    blank->arena_stride = blank->staging_stride = rank->home.part_bytes;
+    blank->arena_stride = blank->staging_stride = rank->home.stride;
     blank->distant = rank->reach != REACH_ALL;
     blank->takes_turns = rank->path == GPU_PATH_TURNS;
     blank->lends = rank->reach != REACH_NONE;
@@ -167,6 +165,10 @@ static ncclResult_t write_trial(struct gpu_rank *rank)
     for (int peer = 0; peer < rank->team->nranks; peer++)
         TRY(uploader_add(&uploader, &rank_arena(rank, peer)->trial[rank->team->rank], &rank->identity,
                          sizeof(uint64_t)));
+    int64_t distances[GPU_MAX_RANKS] = {0};
+    for (int peer = 0; peer < rank->team->nranks; peer++)
+        distances[peer] = (uintptr_t)rank_arena(rank, peer) - (uintptr_t)rank->home.base;
+    TRY(uploader_add(&uploader, rank_arena(rank, rank->team->rank)->distances, distances, sizeof distances));
     TRY(uploader_flush(&uploader));
     return runtime_stream_synchronize(&rank->gpu, rank->stream);
 }
@@ -202,9 +204,9 @@ static ncclResult_t map_peers(struct gpu_rank *rank)
         rank->path = GPU_PATH_RELAY;
         return ncclSuccess;
     }
-    log_info(LOG_INIT, "rank %d: GPU path %s on %s, at most %d blocks of %d threads, %zu MiB of GPU memory",
+    log_info(LOG_INIT, "rank %d: GPU path %s on %s, at most %d blocks of %d threads, %zu MiB of GPU memory%s",
              rank->team->rank, rank->path == GPU_PATH_TURNS ? "turns" : "spin", rank->properties.name, rank->max_blocks,
-             rank->threads, rank->home.part_bytes / MIB);
+             rank->threads, rank->home.part_bytes / MIB, rank->home.scattered ? ", shared by IPC handle" : "");
     return ncclSuccess;
 }
 
@@ -220,8 +222,7 @@ ncclResult_t connect_peers(struct gpu_rank *rank, int max_blocks)
     TRY(team_exchange(team, &report, survey.reports, sizeof report));
     sum_up(team, &survey);
     rank->path = choose_path(team, &survey);
-    if (rank->path == GPU_PATH_RELAY)
-        return ncclSuccess;
+    rank->home.scattered = !survey.can_reserve;
     rank->identity = hash_mix(team->job, survey.reports[0].nonce) >> 1 | 1;
     rank->blank = (struct job){.rank = team->rank, .nranks = team->nranks};
     choose_sizes(rank, &survey);

@@ -83,7 +83,7 @@ struct gpu_rank {
 
 static inline struct arena *rank_arena(const struct gpu_rank *rank, int owner)
 {
-    return (struct arena *)(rank->home.base + owner * rank->home.part_bytes);
+    return (struct arena *)region_part(&rank->home, owner);
 }
 
 /* The seat's address for the GPU. */

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gpu/runtime.h"
+#include "kernels/job.h"
 
 struct region {
     char *base; /* NULL until opened */
@@ -10,6 +11,9 @@ struct region {
     int first_owner, nowners;
     uint64_t key;    /* names the region within its team */
     uint64_t mapped; /* a bit for each part */
+    /* Then the parts lie anywhere: every rank has one, `base` is this rank's, and `stride` stays 0. */
+    bool scattered;
+    char *parts[GPU_MAX_RANKS];
 };
 
 /* Allocates this rank's part, if it has one, and offers it to the others. Waits for nobody. */
@@ -20,6 +24,11 @@ ncclResult_t region_attach(struct region *region, struct team *team, const struc
 void region_withdraw(const struct region *region, struct team *team);
 /* A part lives on until every rank has closed the region. */
 void region_close(struct region *region, const struct gpu_device *gpu);
+
+static inline char *region_part(const struct region *region, int part)
+{
+    return region->scattered ? region->parts[part] : region->base + part * region->stride;
+}
 
 static inline bool region_has_owner(const struct region *region, int rank)
 {

@@ -24,6 +24,8 @@ const char *resources_obstacle(const struct gpu_rank *rank)
         return "this rank is not on a GPU";
     if (rank->team->nhosts > 1)
         return "the ranks are on several hosts";
+    if (rank->home.scattered)
+        return "the GPU's runtime lacks virtual memory for flags, which HIP has from version 7.1";
     return rank->path == GPU_PATH_RELAY ? "the ranks' GPUs do not map each other's memory" : NULL;
 }
 

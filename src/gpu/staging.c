@@ -70,12 +70,13 @@ ncclResult_t staging_for(struct gpu_rank *rank, const struct call *call, bool at
     int nranks = rank->blank.nranks, self = rank->blank.rank;
     bool transfer = kind_is_transfer(call->kind);
     int sender = call->kind == CALL_RECV ? call->peer : self, receiver = call->kind == CALL_SEND ? call->peer : self;
-    *staging = (struct staging){rank->blank.staging, rank->home.part_bytes, rank->staging_bytes};
+    *staging = (struct staging){rank->blank.staging, rank->home.stride, rank->staging_bytes};
     if (transfer) {
         staging->bytes = rank->staging_bytes / nranks / GRAIN * GRAIN;
-        staging->base += sender * staging->stride + rank->staging_bytes + receiver * staging->bytes;
+        staging->base = (char *)rank_arena(rank, sender) + (staging->base - rank->home.base) + rank->staging_bytes +
+                        receiver * staging->bytes;
     }
-    if (rank->path != GPU_PATH_TURNS || (transfer && sender == receiver))
+    if (rank->path != GPU_PATH_TURNS || rank->home.scattered || (transfer && sender == receiver))
         return ncclSuccess;
 
     size_t half = rank->team->settings.gpu_staging / 2, budget = half - MIN(half, rank->staging_bytes);

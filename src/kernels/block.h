@@ -49,9 +49,14 @@ DEVICE struct threads all_threads(void)
     return (struct threads){thread_index(), block_threads()};
 }
 
+DEVICE int64_t distance_to(const struct job *job, int rank, size_t stride)
+{
+    return __builtin_expect(stride != 0, 1) ? (int64_t)(rank * stride) : ((struct arena *)job->arenas)->distances[rank];
+}
+
 DEVICE struct arena *arena_of(const struct block *block, int rank)
 {
-    return (struct arena *)(block->job.arenas + rank * block->job.arena_stride);
+    return (struct arena *)(block->job.arenas + distance_to(&block->job, rank, block->job.arena_stride));
 }
 
 DEVICE struct desk *desk_of(const struct block *block, int rank)

@@ -67,7 +67,7 @@ DEVICE char *staged_piece(const struct block *block, int rank, int piece)
 {
     const struct job *job = &block->job;
     size_t first = block->number * staged_pieces(job->kind, job->nranks);
-    return job->staging + rank * job->staging_stride + (first + piece) * job->piece;
+    return job->staging + distance_to(job, rank, job->staging_stride) + (first + piece) * job->piece;
 }
 
 /* The part of a rank's input that is meant for `receiver`. */

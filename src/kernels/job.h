@@ -42,7 +42,7 @@ enum task {
 
 /* One rank's part of a launch. */
 struct job {
-    char *arenas; /* rank r's is at r * arena_stride, as its staging is at r * staging_stride */
+    char *arenas; /* rank r's is at r * arena_stride, as its staging is at r * staging_stride; but see `distances` */
     char *staging;
     size_t arena_stride, staging_stride;
     struct board *board;
@@ -127,6 +127,7 @@ struct arena {
     char inboxes[PUSH_BLOCKS][2][GPU_MAX_RANKS][PUSH_BYTES];
     struct transfer transfers[GPU_MAX_TRANSFERS];
     struct window_view windows[GPU_MAX_WINDOWS];
+    int64_t distances[GPU_MAX_RANKS]; /* where the strides are 0, from `arenas` to each rank's */
     struct job job;
     /* The rest starts as zeros. */
     uint64_t trial[GPU_MAX_RANKS];

@@ -6,9 +6,10 @@ tutti_standin_test(amd_matrix_wave64 gfx942 ENVIRONMENT STANDIN_DEVICES=4
     COMMAND matrix_test ${common} --ranks 3 --layout processes,group)
 tutti_standin_test(amd_matrix_wave32 gfx1100 COMMAND matrix_test ${common} --ranks 2 --layout processes,threads)
 tutti_standin_test(amd_matrix_all_types gfx942 LABELS long COMMAND matrix_test --device hip --ranks 3 --layout threads)
-tutti_standin_test(amd_matrix_graphs gfx942 LABELS long
+tutti_standin_test(amd_matrix_graphs gfx942 LABELS long ENVIRONMENT STANDIN_DEVICES=2
     COMMAND matrix_test ${common} --ranks 2 --layout processes,threads --graph)
 tutti_standin_test(amd_matrix_hip6 gfx942 LABELS long ENVIRONMENT STANDIN_HIP_VERSION=603 STANDIN_DEVICES=2
+    TUTTI_GPU_STAGING=512K
     COMMAND matrix_test ${common} --ranks 2 --layout processes,group)
 tutti_standin_test(amd_matrix_hip5 gfx90a LABELS long ENVIRONMENT STANDIN_HIP_VERSION=507 STANDIN_DEVICES=2
     COMMAND matrix_test ${common} --ranks 2)
@@ -25,3 +26,8 @@ if(TUTTI_AMD_ARCHITECTURES)
     tutti_test(amd_code_objects LABELS unsanitized COMMAND ${Python3_EXECUTABLE} -B
         ${CMAKE_CURRENT_SOURCE_DIR}/code_objects.py ${PROJECT_BINARY_DIR} ${TUTTI_CLANG} ${TUTTI_AMD_ARCHITECTURES})
 endif()
+
+# With AMD's own runtime loaded and no GPU, the library says so and works on the host.
+find_library(HIP_LIBRARY amdhip64 HINTS $ENV{ROCM_PATH}/lib /opt/rocm/lib REQUIRED)
+tutti_test(amd_runtime_without_gpu LABELS unsanitized
+    COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/without-gpu ${HIP_LIBRARY} $<TARGET_FILE:all_reduce_perf>)

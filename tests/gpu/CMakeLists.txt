@@ -44,7 +44,8 @@ gpu_matrix(spin_windows cuda "path spin" "-n 2 -m window" LABELS long ENVIRONMEN
 gpu_matrix(unreachable cuda "path spin" "-n 2 -l threads -m managed" LABELS long ENVIRONMENT STANDIN_DEVICES=2)
 gpu_matrix(relay_graphs cuda ${relay} "-n 3 -g -e 32K" LABELS long ENVIRONMENT TUTTI_GPU_PATH=relay)
 gpu_matrix(amd_two_gpus gfx1100 "path spin" "-n 2 -l processes,threads" LABELS long ENVIRONMENT STANDIN_DEVICES=2)
-gpu_matrix(amd_old gfx90a ${relay} "-n 2 -e 32K" LABELS long ENVIRONMENT STANDIN_HIP_VERSION=603)
+gpu_matrix(amd_old gfx90a "turns.*IPC.*spin.*IPC" "-n 1,3 -l processes,threads -e 32K" ENVIRONMENT STANDIN_HIP_VERSION=603)
+gpu_matrix(amd_old_no_export gfx90a ${relay} "-e 64" ENVIRONMENT STANDIN_HIP_VERSION=603 STANDIN_FAIL=export)
 
 # A relayed team splits off one that is not, while another rank's stream already waits.
 tutti_standin_test(gpu_late_loading cuda LABELS long

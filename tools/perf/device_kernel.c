@@ -18,7 +18,8 @@ static void check_room(const struct rank *rank)
     int each = 0;
     must(runtime_properties(gpu, &properties));
     must(runtime_occupancy(gpu, &rank->device_kernel, threads_of(rank), &each));
-    long most = each * properties.processors / divide_up(options.threads * options.ranks_per_thread, runtime_count_devices(gpu->kind));
+    long most = each * properties.processors /
+                divide_up(options.threads * options.ranks_per_thread, runtime_count_devices(gpu->kind));
     if (options.device_blocks > most)
         die_usage("-V can be at most %ld here, since all ranks' blocks must fit on the GPU at once", most);
 }
@@ -26,8 +27,8 @@ static void check_room(const struct rank *rank)
 static void launch(const struct rank *rank, const struct lsa_all_reduce *arguments)
 {
     device_use(&rank->device);
-    must(runtime_launch(&rank->device.gpu, &rank->device_kernel, options.device_blocks,
-                        threads_of(rank), arguments, rank->device.stream));
+    must(runtime_launch(&rank->device.gpu, &rank->device_kernel, options.device_blocks, threads_of(rank), arguments,
+                        rank->device.stream));
 }
 
 void device_kernel_open(const struct worker *owner)
