@@ -1,6 +1,7 @@
 /* What one rank may ask of another at any time: a link, or a descriptor. */
 #include "base/log.h"
 #include "comm/control.h"
+#include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -213,9 +214,11 @@ static void on_fetch_opened(struct connection *connection)
     struct fetch *fetch = connection->owner;
     fetch->fd = connection->received_fd;
     connection->received_fd = -1;
-    on_fetch_ended(
-        connection, ENDED_LOCALLY,
-        "cannot take a descriptor from another rank. The process is out of file descriptors: raise `ulimit -n`");
+    if (fetch->fd < 0) {
+        errno = EMFILE;
+        error_set_errno("cannot take a descriptor from another rank");
+    }
+    on_fetch_ended(connection, ENDED_LOCALLY, fetch->fd < 0 ? error_text() : "");
     connection_close(connection);
 }
 

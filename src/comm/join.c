@@ -8,6 +8,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
 
 /* The meeting knows who is late, so a rank leaves it this long to say so first. */
 #define MEETING_GRACE SECOND
@@ -94,6 +96,9 @@ static void take_table(struct team_control *control, uint64_t job, const struct 
     LIST_FOREACH(waiter, &control->waiters, sibling)
     frame_send(waiter, &frame);
     join_close(control);
+    /* Loading takes a descriptor, and one has just come free. */
+    if (team->nhosts > 1 && digest_load() != ncclSuccess)
+        control_fail(control, ncclSystemError, "%s", error_text());
     gossip_start(control);
     pthread_cond_broadcast(&control->changed);
 }
@@ -113,7 +118,7 @@ static void send_check_in(struct team_control *control)
     settings_agreed(&team->settings, agreed + sprintf(agreed, "Tutti version %s\n", TUTTI_VERSION));
     struct frame frame = frame_with_text(FRAME_CHECK_IN, 0, agreed);
     frame.check_in = (struct check_in){control->own, team->nranks, team->settings.warn_after, team->settings.timeout};
-    if (control->upstream)
+    if (control->upstream && !team->failure)
         frame_send(control->upstream, &frame);
     control_pass_failure(control, control->upstream);
 }
@@ -287,7 +292,7 @@ static void await_table(struct team_control *control)
     }
 }
 
-/* A rank that has failed checks in all the same, so that the others do not wait for it. */
+/* A rank that has failed calls the meeting all the same, so that the others do not wait for it. */
 static ncclResult_t meet(struct team_control *control)
 {
     struct team *team = control->team;
@@ -295,7 +300,11 @@ static ncclResult_t meet(struct team_control *control)
     if (team->nranks == 1)
         TRY(random_bytes(id->secret, sizeof id->secret));
     TRY(control_open_door(control));
+    /* One descriptor is held back for the call. */
+    int spare = eventfd(0, EFD_CLOEXEC);
     ncclResult_t result = equip(control);
+    if (spare >= 0)
+        close(spare);
     if (result != ncclSuccess)
         control_fail(control, result, "%s", error_text());
     if (team->nranks == 1) {

@@ -8,8 +8,8 @@
 
 struct network {
     struct ucx_port *port;
-    char *addresses[LANES]; /* by rank */
-    size_t address_bytes[LANES];
+    char *addresses; /* by rank */
+    size_t address_bytes;
 };
 
 bool network_has_rdma(const struct settings *settings)
@@ -17,11 +17,11 @@ bool network_has_rdma(const struct settings *settings)
     return settings->net != NET_SOCKET && !settings->ib_disable && ucx_finds_rdma();
 }
 
-/* Leaves the lane without addresses if any rank has no port. */
-static ncclResult_t share_addresses(struct team *team, struct network *network, enum lane lane)
+/* Leaves the network without addresses if any rank has no port. */
+static ncclResult_t share_addresses(struct team *team, struct network *network)
 {
     size_t size = 0, smallest = SIZE_MAX, largest = 0;
-    const void *address = network->port ? ucx_port_address(network->port, lane, &size) : NULL;
+    const void *address = network->port ? ucx_port_address(network->port, &size) : NULL;
     size_t *sizes = calloc(team->nranks, sizeof *sizes);
     ncclResult_t result =
         sizes ? team_exchange(team, &size, sizes, sizeof size) : fail_errno("cannot allocate a table");
@@ -32,10 +32,10 @@ static ncclResult_t share_addresses(struct team *team, struct network *network, 
     free(sizes);
     if (result != ncclSuccess || !address || smallest == 0 || largest == 0)
         return result;
-    char *addresses = network->addresses[lane] = calloc(team->nranks, largest);
+    char *addresses = network->addresses = calloc(team->nranks, largest);
     if (!addresses)
         return fail_errno("cannot allocate a table of UCX addresses");
-    network->address_bytes[lane] = largest;
+    network->address_bytes = largest;
     return team_exchange(team, memcpy(addresses + team->rank * largest, address, size), addresses, largest);
 }
 
@@ -46,9 +46,8 @@ static ncclResult_t start_ucx(struct team *team, struct network *network)
         TRY(result);
     if (result != ncclSuccess)
         log_notice("using TCP although every rank has an RDMA device: %s", error_text());
-    for (int lane = 0; lane < LANES; lane++)
-        TRY(share_addresses(team, network, lane));
-    if (network->addresses[0])
+    TRY(share_addresses(team, network));
+    if (network->addresses)
         team->network = "UCX";
     return ncclSuccess;
 }
@@ -84,8 +83,7 @@ void network_close(struct team *team)
     if (!network)
         return;
     ucx_port_close(network->port, !team->failure);
-    for (int lane = 0; lane < LANES; lane++)
-        free(network->addresses[lane]);
+    free(network->addresses);
     free(network);
 }
 
@@ -93,9 +91,9 @@ ncclResult_t network_link(const struct team_control *control, struct connection 
 {
     const struct network *network = control->network;
     enum lane lane = connection->hello.argument;
-    if (!connection->over_tcp || !network || !network->addresses[LANES - 1])
+    if (!connection->over_tcp || !network || !network->addresses)
         return stream_link_open(connection, link);
-    return ucx_link_open(network->port, lane,
-                         network->addresses[lane] + connection->peer * network->address_bytes[lane],
-                         connection->source.fd, link);
+    return ucx_link_open(network->port, network->addresses + connection->peer * network->address_bytes,
+                         control->team->rank * LANES + lane, connection->peer * LANES + lane, connection->source.fd,
+                         link);
 }

@@ -1,7 +1,7 @@
 #include "link/connection.h"
 #include <errno.h>
 #include <linux/sockios.h>
-#include <netinet/tcp.h>
+#include <linux/tcp.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -20,12 +20,12 @@ struct frame_header {
     uint32_t type, size;
 };
 
-static size_t buffer_size(const struct buffer *buffer)
+static size_t buffer_size(const struct frame_buffer *buffer)
 {
     return buffer->end - buffer->start;
 }
 
-static bool buffer_reserve(struct buffer *buffer, size_t room)
+static bool buffer_reserve(struct frame_buffer *buffer, size_t room)
 {
     if (buffer->capacity - buffer->end >= room)
         return true;
@@ -45,17 +45,17 @@ static bool buffer_reserve(struct buffer *buffer, size_t room)
     return true;
 }
 
-static void buffer_append(struct buffer *buffer, const void *bytes, size_t size)
+static void buffer_append(struct frame_buffer *buffer, const void *bytes, size_t size)
 {
     if (size)
         memcpy(buffer->bytes + buffer->end, bytes, size);
     buffer->end += size;
 }
 
-static void buffer_clear(struct buffer *buffer)
+static void buffer_clear(struct frame_buffer *buffer)
 {
     free(buffer->bytes);
-    *buffer = (struct buffer){0};
+    *buffer = (struct frame_buffer){0};
 }
 
 static void leave_list(struct connection *connection)
@@ -128,7 +128,7 @@ bool connection_want(struct connection *connection, unsigned events)
  * frames that came before the break. */
 static void flush(struct connection *connection)
 {
-    struct buffer *out = &connection->out;
+    struct frame_buffer *out = &connection->out;
     struct connection *twin = connection->twin;
     if (twin && buffer_size(out)) {
         if (buffer_reserve(&twin->in, buffer_size(out)))
@@ -159,7 +159,7 @@ void connection_send(struct connection *connection, uint32_t type, const void *h
 {
     struct frame_header header = {type, head_size + body_size};
     size_t padded = round_up(header.size, FRAME_ALIGNMENT);
-    struct buffer *out = &connection->out;
+    struct frame_buffer *out = &connection->out;
     if (!connection->out_of_memory && buffer_reserve(out, sizeof header + padded)) {
         buffer_append(out, &header, sizeof header);
         buffer_append(out, head, head_size);
@@ -182,7 +182,7 @@ bool connection_is_drained(const struct connection *connection)
 
 static void deliver_frames(struct connection *connection)
 {
-    struct buffer *in = &connection->in;
+    struct frame_buffer *in = &connection->in;
     struct frame_header header;
     while (connection->events && buffer_size(in) >= sizeof header) {
         memcpy(&header, in->bytes + in->start, sizeof header);
@@ -205,7 +205,7 @@ static void deliver_frames(struct connection *connection)
 /* The buffer grows with the bytes that have come, never with a length that a frame claims. */
 static void receive(struct connection *connection)
 {
-    struct buffer *in = &connection->in;
+    struct frame_buffer *in = &connection->in;
     do {
         if (!buffer_reserve(in, READ_BYTES)) {
             connection_end(connection, ENDED_LOCALLY, "out of host memory for a message");
@@ -286,15 +286,18 @@ void connection_start_pulse(struct connection *connection)
         task_cancel(&connection->timer);
 }
 
-/* A host is silent when its kernel acknowledges nothing. The kernel of a stopped process still does, even when its
- * window is full, which TCP_USER_TIMEOUT would take for silence. */
+/* A host is silent when its kernel acknowledges nothing; that of a stopped process still does. Once such a process has
+ * let its window fill, probes may be minutes apart, so nothing can be told. TCP_USER_TIMEOUT would call that silence.
+ */
 static void pulse(struct connection *connection)
 {
     uint64_t now = now_ns(), silence = connection->credentials.silence, interval = silence / PULSES_PER_SILENCE;
     struct tcp_info info = {0};
-    getsockopt(connection->source.fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info});
+    socklen_t size = sizeof info;
+    getsockopt(connection->source.fd, IPPROTO_TCP, TCP_INFO, &info, &size);
+    bool full = size > offsetof(struct tcp_info, tcpi_snd_wnd) && info.tcpi_snd_wnd < info.tcpi_snd_mss;
+    bool waiting = !full && (info.tcpi_unacked || info.tcpi_probes);
     uint64_t quiet = info.tcpi_last_ack_recv * MILLISECOND;
-    bool waiting = info.tcpi_unacked || info.tcpi_probes;
     if (!waiting || !connection->unanswered_since || quiet < now - connection->unanswered_since)
         connection->unanswered_since = waiting ? now : 0;
     if (waiting && now - connection->unanswered_since >= silence - 2 * interval) {

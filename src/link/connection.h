@@ -46,7 +46,7 @@ enum connection_state {
     STATE_CLOSED,
 };
 
-struct buffer {
+struct frame_buffer {
     char *bytes;
     size_t start, end, capacity;
 };
@@ -79,7 +79,7 @@ struct connection {
     struct credentials credentials;
     struct tls *tls;
     struct connection *twin; /* the other end, if it is in this process: then there is no socket */
-    struct buffer in, out;
+    struct frame_buffer in, out;
     uint64_t unanswered_since, give_up_at;
 
     struct dial dial;

@@ -16,7 +16,7 @@
     X(BIO_clear_flags) X(BIO_get_data) X(BIO_meth_new) X(BIO_meth_set_ctrl) X(BIO_meth_set_read) X(BIO_meth_set_write) \
     X(BIO_new) X(BIO_set_data) X(BIO_set_flags) X(BIO_set_init) X(ERR_clear_error) X(SSL_CTX_ctrl) X(SSL_CTX_new) \
     X(SSL_CTX_set_ciphersuites) X(SSL_CTX_set_num_tickets) X(SSL_CTX_set_psk_client_callback) \
-    X(SSL_CTX_set_psk_server_callback) X(SSL_CTX_set_verify) X(SSL_do_handshake) X(SSL_free) \
+    X(SSL_CTX_set_psk_server_callback) X(SSL_set_verify) X(SSL_do_handshake) X(SSL_free) \
     X(SSL_get_rbio) X(SSL_new) X(SSL_pending) X(SSL_read) X(SSL_set_accept_state) X(SSL_set_bio) \
     X(SSL_set_connect_state) X(SSL_write) X(TLS_method)
 /* clang-format on */
@@ -41,7 +41,7 @@ static BIO_METHOD *socket_method;
 static struct tls_key current_key;
 static _Atomic bool openssl_has_ended;
 
-static ncclResult_t load_crypto(void)
+ncclResult_t digest_load(void)
 {
     if (openssl.SHA256_Final)
         return ncclSuccess;
@@ -66,7 +66,7 @@ static void digest(const void *first, size_t first_size, const void *second, siz
  * once its exit handler has run, when ranks are still saying goodbye. */
 ncclResult_t digest_keyed(const void *key, size_t key_size, const void *data, size_t size, uint8_t out[DIGEST_BYTES])
 {
-    TRY(load_crypto());
+    TRY(digest_load());
     uint8_t padded[SHA256_CBLOCK] = {0}, inner_key[SHA256_CBLOCK], outer_key[SHA256_CBLOCK], inner[DIGEST_BYTES];
     if (key_size > sizeof padded)
         digest(key, key_size, "", 0, padded);
@@ -158,8 +158,6 @@ static ncclResult_t load_ssl(void)
     openssl.SSL_CTX_set_num_tickets(made, 0);
     openssl.SSL_CTX_set_psk_client_callback(made, client_key);
     openssl.SSL_CTX_set_psk_server_callback(made, server_key);
-    /* No certificate is trusted, so a server that offers one in place of the key is refused. */
-    openssl.SSL_CTX_set_verify(made, SSL_VERIFY_PEER, NULL);
     context = made;
     atexit(finish_at_exit);
     return ncclSuccess;
@@ -202,6 +200,9 @@ ncclResult_t tls_open(int fd, bool server, const struct tls_key *key, struct tls
     openssl.BIO_set_data(bio, made);
     openssl.BIO_set_init(bio, 1);
     openssl.SSL_set_bio(made->session, bio, bio);
+    /* No certificate is trusted, so a server that offers one in place of the key is refused. */
+    if (!server)
+        openssl.SSL_set_verify(made->session, SSL_VERIFY_PEER, NULL);
     (server ? openssl.SSL_set_accept_state : openssl.SSL_set_connect_state)(made->session);
     *tls = made;
     return ncclSuccess;

@@ -17,7 +17,8 @@ struct tls_key {
     uint8_t bytes[DIGEST_BYTES];
 };
 
-/* These three need the service lock. */
+/* These four need the service lock. */
+ncclResult_t digest_load(void);
 struct tls_key tls_current_key(void);
 /* HMAC-SHA256. */
 ncclResult_t digest_keyed(const void *key, size_t key_size, const void *data, size_t size, uint8_t out[DIGEST_BYTES]);

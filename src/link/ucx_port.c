@@ -47,30 +47,23 @@ void ucx_port_enter(struct ucx_port *port)
 /* True if UCX has nothing left to do, and will signal when it has. */
 static bool drive(struct ucx_port *port)
 {
-    bool idle = true, moved = false;
-    for (int lane = 0; lane < LANES; lane++) {
-        bool busy = ucx.ucp_worker_progress(port->lanes[lane].worker);
-        moved |= busy;
-        idle &= !busy && ucx.ucp_worker_arm(port->lanes[lane].worker) != UCS_ERR_BUSY;
-    }
-    if (moved)
-        bell_ring(port->bell, port->bell->name);
-    return idle;
+    if (!ucx.ucp_worker_progress(port->worker))
+        return ucx.ucp_worker_arm(port->worker) != UCS_ERR_BUSY;
+    bell_ring(port->bell, port->bell->name);
+    return false;
 }
 
 static void *help(void *argument)
 {
     struct ucx_port *port = argument;
-    struct pollfd events[1 + LANES] = {{port->helper_bell.fd, POLLIN}};
-    for (int lane = 0; lane < LANES; lane++)
-        events[1 + lane] = (struct pollfd){port->lanes[lane].event_fd, POLLIN};
+    struct pollfd events[] = {{port->helper_bell.fd, POLLIN}, {port->event_fd, POLLIN}};
     pthread_mutex_lock(&port->lock);
     while (!port->helper_must_end) {
         bool in_use = port->in_use, sleeps = !in_use && drive(port);
         port->in_use = false;
         port->helper_sleeps = sleeps;
         pthread_mutex_unlock(&port->lock);
-        if (poll(events, sleeps ? 1 + LANES : 1, sleeps ? -1 : in_use) > 0 && events[0].revents)
+        if (poll(events, 1 + sleeps, sleeps ? -1 : in_use) > 0 && events[0].revents)
             bell_silence(&port->helper_bell);
         pthread_mutex_lock(&port->lock);
     }
@@ -94,10 +87,8 @@ static void flush(struct ucx_port *port)
 {
     uint64_t deadline = now_ns() + FLUSH_TIME;
     ucx_port_enter(port);
-    for (int lane = 0; lane < LANES; lane++) {
-        void *request = ucx.ucp_worker_flush_nbx(port->lanes[lane].worker, &(ucp_request_param_t){0});
-        if (!UCS_PTR_IS_PTR(request))
-            continue;
+    void *request = ucx.ucp_worker_flush_nbx(port->worker, &(ucp_request_param_t){0});
+    if (UCS_PTR_IS_PTR(request)) {
         while (ucx.ucp_request_check_status(request) == UCS_INPROGRESS && now_ns() < deadline)
             if (drive(port))
                 usleep(100);
@@ -150,14 +141,14 @@ static ncclResult_t configure(const struct settings *settings, ucp_config_t *con
     return ncclSuccess;
 }
 
-static ucs_status_t start_lane(ucp_context_h context, struct ucx_lane *lane)
+static ucs_status_t start_worker(struct ucx_port *port)
 {
     ucp_worker_params_t mode = {.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
                                 .thread_mode = UCS_THREAD_MODE_SERIALIZED};
-    ucs_status_t status = ucx.ucp_worker_create(context, &mode, &lane->worker);
+    ucs_status_t status = ucx.ucp_worker_create(port->context, &mode, &port->worker);
     if (status == UCS_OK)
-        status = ucx.ucp_worker_get_efd(lane->worker, &lane->event_fd);
-    return status == UCS_OK ? ucx.ucp_worker_get_address(lane->worker, &lane->address, &lane->address_size) : status;
+        status = ucx.ucp_worker_get_efd(port->worker, &port->event_fd);
+    return status == UCS_OK ? ucx.ucp_worker_get_address(port->worker, &port->address, &port->address_size) : status;
 }
 
 static ncclResult_t start(const struct settings *settings, struct ucx_port *port)
@@ -166,15 +157,13 @@ static ncclResult_t start(const struct settings *settings, struct ucx_port *port
     ucs_status_t status = ucx.ucp_config_read(NULL, NULL, &config);
     if (status != UCS_OK)
         return fail(ncclSystemError, "UCX rejects its UCX_ settings: %s", ucx.ucs_status_string(status));
-    ucp_params_t wanted = {.field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_STREAM | UCP_FEATURE_WAKEUP};
+    ucp_params_t wanted = {.field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP};
     ncclResult_t result = configure(settings, config);
     if (result == ncclSuccess)
         status = ucx.ucp_init_version(UCP_API_MAJOR, UCP_API_MINOR, &wanted, config, &port->context);
     ucx.ucp_config_release(config);
     TRY(result);
-    for (int lane = 0; lane < LANES && status == UCS_OK; lane++)
-        status = start_lane(port->context, &port->lanes[lane]);
-    if (status != UCS_OK)
+    if (status != UCS_OK || (status = start_worker(port)) != UCS_OK)
         return fail(ncclSystemError, "UCX cannot start: %s. Check UCX_TLS and UCX_NET_DEVICES, or set NCCL_NET=Socket",
                     ucx.ucs_status_string(status));
     TRY(bell_open(&port->helper_bell));
@@ -216,24 +205,25 @@ void ucx_port_close(struct ucx_port *port, bool flushing)
     stop_helper(port);
     if (flushing)
         flush(port);
-    for (struct ucx_link *link = SLIST_FIRST(&port->links), *next; link; link = next) {
-        next = SLIST_NEXT(link, entry);
-        ucx_link_destroy(link);
-    }
-    for (struct ucx_lane *lane = port->lanes; lane < port->lanes + LANES; lane++) {
-        if (lane->address)
-            ucx.ucp_worker_release_address(lane->worker, lane->address);
-        if (lane->worker)
-            ucx.ucp_worker_destroy(lane->worker);
-    }
+    struct ucx_link *link;
+    SLIST_FOREACH(link, &port->links, entry)
+    ucx_link_end(link);
+    if (port->address)
+        ucx.ucp_worker_release_address(port->worker, port->address);
+    if (port->worker)
+        ucx.ucp_worker_destroy(port->worker);
     if (port->context)
         ucx.ucp_cleanup(port->context);
+    while ((link = SLIST_FIRST(&port->links))) {
+        SLIST_REMOVE_HEAD(&port->links, entry);
+        free(link);
+    }
     bell_close(&port->helper_bell);
     free(port);
 }
 
-const void *ucx_port_address(const struct ucx_port *port, enum lane lane, size_t *size)
+const void *ucx_port_address(const struct ucx_port *port, size_t *size)
 {
-    *size = port->lanes[lane].address_size;
-    return port->lanes[lane].address;
+    *size = port->address_size;
+    return port->address;
 }

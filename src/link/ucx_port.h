@@ -9,8 +9,8 @@
 /* clang-format off */
 #define UCX_FUNCTIONS(X) \
     X(ucp_cleanup) X(ucp_config_modify) X(ucp_config_read) X(ucp_config_release) X(ucp_ep_close_nbx) X(ucp_ep_create) \
-    X(ucp_init_version) X(ucp_request_check_status) X(ucp_request_free) X(ucp_stream_data_release) \
-    X(ucp_stream_recv_data_nb) X(ucp_stream_send_nbx) X(ucp_worker_arm) X(ucp_worker_create) X(ucp_worker_destroy) \
+    X(ucp_init_version) X(ucp_request_cancel) X(ucp_request_check_status) X(ucp_request_free) X(ucp_tag_recv_nbx) \
+    X(ucp_tag_recv_request_test) X(ucp_tag_send_nbx) X(ucp_worker_arm) X(ucp_worker_create) X(ucp_worker_destroy) \
     X(ucp_worker_flush_nbx) X(ucp_worker_get_address) X(ucp_worker_get_efd) X(ucp_worker_progress) \
     X(ucp_worker_release_address) X(ucs_status_string)
 /* clang-format on */
@@ -21,38 +21,41 @@ extern struct ucx_functions {
 #undef DECLARE
 } ucx;
 
-enum { UCX_SLOTS = 4 };
+enum { UCX_SLOTS = 4, UCX_SLOT_BYTES = 128 * KIB };
+
+/* Slots are used in turn. Those from `first` to `end` are with UCX, or not yet dealt with. */
+struct ucx_ring {
+    ucp_tag_t tag;
+    uint64_t first, end;
+    ucs_status_ptr_t requests[UCX_SLOTS];
+    size_t sizes[UCX_SLOTS];
+    char *slots;
+};
 
 /* It outlives its close, as far as the port's. */
 struct ucx_link {
     struct link link;
     struct ucx_port *port;
-    struct ucx_lane *lane;
     ucp_ep_h endpoint;
     ucs_status_t broken;
     int credit_fd;
     SLIST_ENTRY(ucx_link) entry;
 
-    void *requests[UCX_SLOTS];
-    uint64_t slots_used, offered, sent, reported, may_send;
-
-    char *data; /* what has come and is not yet all taken */
-    size_t data_size, data_taken;
-    uint64_t uncredited;
-
-    char slots[];
+    struct ucx_ring out, in;
+    size_t offered, staged; /* of the bytes that send has not yet called moved */
+    long window;
+    size_t taken; /* from the first slot that has come */
+    size_t uncredited;
+    char memory[];
 };
 
 struct ucx_port {
     pthread_mutex_t lock;
     ucp_context_h context;
-    /* UCX pairs streams in the order of their making, so each lane has a worker of its own. */
-    struct ucx_lane {
-        ucp_worker_h worker;
-        ucp_address_t *address;
-        size_t address_size;
-        int event_fd;
-    } lanes[LANES];
+    ucp_worker_h worker;
+    ucp_address_t *address;
+    size_t address_size;
+    int event_fd;
     SLIST_HEAD(, ucx_link) links;
 
     const struct bell *bell;
@@ -66,5 +69,5 @@ struct ucx_port {
 
 /* Takes the lock, for a caller that will drive UCX itself. */
 void ucx_port_enter(struct ucx_port *port);
-/* Ends a link for good, and frees it. */
-void ucx_link_destroy(struct ucx_link *link);
+/* Ends all that UCX is doing for a link. */
+void ucx_link_end(struct ucx_link *link);

@@ -1,0 +1,44 @@
+/* Each scenario runs in a network namespace of its own, which can hold more of them as hosts. Nothing leaves it. */
+#pragma once
+
+#include "harness/harness.h"
+
+struct scenario {
+    const char *name;
+    void (*run)(void);
+};
+
+/* Each list ends with an empty entry. */
+extern const struct scenario host_scenarios[], limit_scenarios[], stranger_scenarios[];
+
+/* Memory that all of a scenario's processes share. */
+extern struct board {
+    ncclUniqueId id;
+    _Atomic int has_id, stage, arrived;
+    pid_t pids[HARNESS_MAX_RANKS];
+    double figures[HARNESS_MAX_RANKS][4];
+} *board;
+
+__attribute__((format(printf, 1, 2))) void lab_shell(const char *format, ...);
+/* Host h has one interface, "net" and its number, on a bridge: 10.1.0.(h + 1) and fd00::(h + 1). */
+void lab_add_hosts(int count);
+/* Before the process uses the library. Host -1 is the scenario's own namespace. */
+void lab_enter(int host);
+
+/* Clears the board, and runs `body` in a process for each rank. */
+void lab_start(int nranks, void (*body)(int rank, int nranks));
+/* Every process must exit with 0, but those that lab_kill ended. */
+void lab_finish(int nranks);
+void lab_run(int nranks, void (*body)(int rank, int nranks));
+void lab_kill(int rank);
+void lab_await(const _Atomic int *counter, int value);
+
+/* Rank 0 makes the id, and the others wait for it. */
+ncclUniqueId lab_id(int rank);
+ncclComm_t lab_join(int rank, int nranks);
+/* An all-reduce of `count` numbers, whose result is checked if it succeeds. */
+ncclResult_t lab_sum(ncclComm_t comm, size_t count);
+void lab_join_and_sum(int rank, int nranks);
+/* The call must give this code, and the last error must mention `text`. */
+#define REFUSED(call, code, text) lab_expect(__FILE__, __LINE__, call, code, text)
+void lab_expect(const char *file, int line, ncclResult_t result, ncclResult_t code, const char *text);

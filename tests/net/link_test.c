@@ -1,0 +1,184 @@
+/* Every kind of network link keeps link.h's promises. With the argument "ucx" it tests that kind. */
+#include "link/tls.h"
+#include "net/teams.h"
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { STREAM_BYTES = 6 * MIB, PIECES = 5 };
+
+struct kind {
+    const char *name;
+    int hosts;
+    enum net_kind net;
+    const char *psk;
+};
+
+static struct teams all;
+static char streams[2][STREAM_BYTES];
+
+struct flow {
+    struct link *link;
+    bool sending;
+    char *bytes;
+    size_t done, end, size;
+    uint64_t random;
+};
+
+static ncclResult_t await_link(struct team *team, enum lane lane, struct link **link)
+{
+    for (;;) {
+        bell_silence(&team->bell);
+        TRY(team_link(team, !team->rank, lane, link));
+        if (*link)
+            return ncclSuccess;
+        poll(&(struct pollfd){team->bell.fd, POLLIN}, 1, -1);
+    }
+}
+
+/* Offers messages of random sizes, in pieces. */
+static ncclResult_t advance(struct flow *flow, size_t *moved)
+{
+    if (flow->done == flow->end) {
+        flow->random = hash_mix(flow->random, 1);
+        flow->end = MIN(flow->size, flow->done + 1 + (flow->random >> 8) % ((size_t)1 << flow->random % 21));
+    }
+    struct iovec pieces[PIECES];
+    size_t left = flow->end - flow->done;
+    for (int i = 0; i < PIECES; i++)
+        pieces[i] =
+            (struct iovec){flow->bytes + flow->done + left * i / PIECES, left * (i + 1) / PIECES - left * i / PIECES};
+    const struct link_methods *methods = flow->link->methods;
+    TRY((flow->sending ? methods->send : methods->recv)(flow->link, pieces, PIECES, moved));
+    flow->done += *moved;
+    return *moved <= left ? ncclSuccess : ncclInternalError;
+}
+
+/* It sleeps whenever the links allow, so a lost wake-up shows. ncclInProgress means that it slept for `patience_ms`. */
+static ncclResult_t run_flows(struct team *team, struct flow *flows, int count, int patience_ms)
+{
+    for (;;) {
+        struct pollfd events[1 + 2 * LANES] = {{team->bell.fd, POLLIN}};
+        int nevents = 1;
+        bool may_sleep = true;
+        bell_silence(&team->bell);
+        for (struct flow *flow = flows; flow < flows + count; flow++) {
+            size_t moved = 0;
+            if (flow->done < flow->size)
+                TRY(advance(flow, &moved));
+            may_sleep &= !moved;
+        }
+        for (struct flow *flow = flows; flow < flows + count && may_sleep; flow++)
+            if (flow->done < flow->size)
+                may_sleep = flow->link->methods->arm(flow->link, flow->sending, &events[nevents++]);
+        if (may_sleep && nevents == 1)
+            return ncclSuccess;
+        if (may_sleep && poll(events, nevents, patience_ms) == 0)
+            return ncclInProgress;
+    }
+}
+
+static ncclResult_t swap_on_both_lanes(struct teams *teams, struct team *team)
+{
+    (void)teams;
+    struct link *links[LANES];
+    struct flow flows[2 * LANES];
+    for (int lane = 0; lane < LANES; lane++)
+        TRY(await_link(team, lane ^ team->rank, &links[lane ^ team->rank]));
+    char *received = malloc((size_t)LANES * STREAM_BYTES);
+    for (size_t lane = 0; lane < LANES; lane++) {
+        flows[2 * lane] = (struct flow){links[lane], true, streams[team->rank ^ lane], .size = STREAM_BYTES, lane + 1};
+        flows[2 * lane + 1] =
+            (struct flow){links[lane], false, received + lane * STREAM_BYTES, .size = STREAM_BYTES, 7};
+    }
+    ncclResult_t result = run_flows(team, flows, COUNT_OF(flows), 20000);
+    for (size_t lane = 0; lane < LANES && result == ncclSuccess; lane++)
+        if (memcmp(received + lane * STREAM_BYTES, streams[!team->rank ^ lane], STREAM_BYTES) != 0)
+            result = ncclInternalError;
+    free(received);
+    return result;
+}
+
+static void start(const struct kind *kind)
+{
+    assert_int_equal(tls_set_key(kind->psk), ncclSuccess);
+    teams_create(&all, 2, kind->hosts);
+    all.at[0]->settings.net = all.at[1]->settings.net = kind->net;
+    teams_run(&all, teams_join_step);
+    teams_expect(&all, ncclSuccess, NULL);
+}
+
+static void bytes_arrive_in_order(void **state)
+{
+    const struct kind *kind = *state;
+    start(kind);
+    teams_run(&all, swap_on_both_lanes);
+    teams_expect(&all, ncclSuccess, NULL);
+    struct link *link = NULL;
+    assert_int_equal(team_link(all.at[0], 1, LANE_TRANSFER, &link), ncclSuccess);
+    assert_string_equal(link ? link->methods->name : "", kind->name);
+    teams_destroy(&all);
+}
+
+/* The sender fills the link and leaves. The receiver then writes to it, which would reset a socket that was closed. */
+static void closing_loses_nothing(void **state)
+{
+    static char received[STREAM_BYTES];
+    start(*state);
+    struct flow out = {.sending = true, streams[0], .size = STREAM_BYTES}, in = {.bytes = received};
+    assert_int_equal(await_link(all.at[0], LANE_TRANSFER, &out.link), ncclSuccess);
+    while (run_flows(all.at[0], &out, 1, 50) == ncclInProgress && !out.done)
+        ;
+    assert_true(out.done > 0);
+    teams_drop(&all, 0);
+    assert_int_equal(await_link(all.at[1], LANE_TRANSFER, &in.link), ncclSuccess);
+    in.link->methods->send(in.link, &(struct iovec){received, 1}, 1, &(size_t){0});
+    usleep(50000);
+    in.size = out.done;
+    assert_int_equal(run_flows(all.at[1], &in, 1, 20000), ncclSuccess);
+    assert_int_equal(memcmp(received, streams[0], out.done), 0);
+    in.size = STREAM_BYTES + 1;
+    in.bytes = calloc(1, in.size);
+    assert_int_equal(run_flows(all.at[1], &in, 1, 20000), ncclRemoteError);
+    free(in.bytes);
+    assert_int_equal(team_check(all.at[1]), ncclSuccess);
+    teams_destroy(&all);
+}
+
+static void a_link_to_a_rank_that_left_fails(void **state)
+{
+    start(*state);
+    teams_drop(&all, 1);
+    assert_int_equal(await_link(all.at[0], LANE_COLLECTIVE, &(struct link *){0}), ncclRemoteError);
+    assert_mentions(error_text(), "has left");
+    teams_destroy(&all);
+}
+
+static void encryption_refuses_ucx(void **state)
+{
+    assert_int_equal(tls_set_key(((const struct kind *)*state)->psk), ncclSuccess);
+    teams_create(&all, 2, 2);
+    all.at[0]->settings.net = all.at[1]->settings.net = NET_UCX;
+    teams_run(&all, teams_join_step);
+    teams_expect(&all, ncclInvalidUsage, "cannot protect UCX");
+    teams_destroy(&all);
+}
+
+#define TEST(test, kind) {#test " over " #kind, test, .initial_state = &(kind)}
+#define TESTS(kind) TEST(bytes_arrive_in_order, kind), TEST(closing_loses_nothing, kind)
+
+int main(int argc, char **argv)
+{
+    alarm(150);
+    for (size_t i = 0; i < STREAM_BYTES; i++)
+        for (int side = 0; side < 2; side++)
+            streams[side][i] = (char)hash_mix(side, i << 1);
+    struct kind local = {"Unix"}, tcp = {"TCP", 2, NET_SOCKET}, ucx = {"UCX", 2, NET_UCX};
+    struct kind tls = {"TLS", 2, NET_AUTO, "a key that is just long enough to use"};
+    const struct CMUnitTest sockets[] = {TESTS(local), TESTS(tcp), TESTS(tls),
+                                         TEST(a_link_to_a_rank_that_left_fails, tcp),
+                                         TEST(encryption_refuses_ucx, tls)};
+    const struct CMUnitTest others[] = {TESTS(ucx)};
+    return argc > 1 && strcmp(argv[1], "ucx") == 0 ? cmocka_run_group_tests(others, NULL, NULL)
+                                                   : cmocka_run_group_tests(sockets, NULL, NULL);
+}
