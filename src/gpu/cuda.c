@@ -4,18 +4,6 @@
 #include "gpu/driver.h"
 #include <stdio.h>
 
-struct copy_side {
-    size_t x, y;
-    int memory_type;
-    const void *host, *address, *array;
-    size_t pitch;
-};
-
-struct copy_2d {
-    struct copy_side from, to;
-    size_t row_bytes, rows;
-};
-
 struct memory_operation {
     int operation;
     void *address;
@@ -29,14 +17,12 @@ static struct {
     ENTRY(attribute, int *value, int attribute, int ordinal);
     ENTRY(load_module, void **module, const void *image, unsigned count, int *options, void **values);
     ENTRY(pointer_attributes, unsigned count, int *attributes, void **values, const void *pointer);
-    ENTRY(copy_2d, const struct copy_2d *copy, void *stream);
     ENTRY(batch, void *stream, unsigned count, struct memory_operation *operations, unsigned flags);
 } cuda = {
     .error_string = {"cuGetErrorString"},
     .attribute = {"cuDeviceGetAttribute"},
     .load_module = {"cuModuleLoadDataEx"},
     .pointer_attributes = {"cuPointerGetAttributes"},
-    .copy_2d = {"cuMemcpy2DAsync_v2"},
     .batch = {"cuStreamBatchMemOp_v2"},
 };
 
@@ -97,19 +83,6 @@ static int pointer_info(struct pointer_info *info, const void *pointer)
     return 0;
 }
 
-static int copy_2d(void *to, size_t to_pitch, const void *from, size_t from_pitch, size_t row_bytes, size_t rows,
-                   void *stream)
-{
-    enum { UNIFIED = 4 };
-    struct copy_2d copy = {
-        .from = {.memory_type = UNIFIED, .address = from, .pitch = from_pitch},
-        .to = {.memory_type = UNIFIED, .address = to, .pitch = to_pitch},
-        .row_bytes = row_bytes,
-        .rows = rows,
-    };
-    return INVOKE(cuda.copy_2d, &copy, stream);
-}
-
 static int stream_values(void *stream, const struct stream_value *values, size_t count)
 {
     enum { WAIT_32 = 1, WRITE_32 = 2, WAIT_64 = 4, WRITE_64 = 5, EQUAL = 1, LARGEST_BATCH = 255 };
@@ -152,7 +125,6 @@ struct driver cuda_driver = {
             .context_ordinal = {"cuCtxGetDevice"},
             .context_id = {"cuCtxGetId"},
             .enable_peer = {"cuCtxEnablePeerAccess"},
-            .synchronize = {"cuCtxSynchronize"},
             .load_module = {"cuModuleLoadDataEx", load_module},
             .find_function = {"cuModuleGetFunction"},
             .function_attribute = {"cuFuncGetAttribute"},
@@ -175,7 +147,6 @@ struct driver cuda_driver = {
             .ipc_open = {"cuIpcOpenMemHandle_v2"},
             .ipc_close = {"cuIpcCloseMemHandle"},
             .copy = {"cuMemcpyAsync"},
-            .copy_2d = {"cuMemcpy2DAsync", copy_2d},
             .fill = {"cuMemsetD8Async"},
             .virtual_granularity = {"cuMemGetAllocationGranularity"},
             .virtual_reserve = {"cuMemAddressReserve"},

@@ -45,7 +45,6 @@ struct driver_entries {
     ENTRY(context_ordinal, int *ordinal);
     ENTRY(context_id, void *context, uint64_t *id);
     ENTRY(enable_peer, void *context, unsigned flags);
-    ENTRY(synchronize, void);
 
     ENTRY(load_module, void **module, const void *image);
     ENTRY(find_function, void **function, void *module, const char *name);
@@ -71,8 +70,6 @@ struct driver_entries {
     ENTRY(ipc_open, void **base, struct ipc_handle handle, unsigned flags);
     ENTRY(ipc_close, void *base);
     ENTRY(copy, void *to, const void *from, size_t bytes, void *stream);
-    ENTRY(copy_2d, void *to, size_t to_pitch, const void *from, size_t from_pitch, size_t row_bytes, size_t rows,
-          void *stream);
     ENTRY(fill, void *to, unsigned char value, size_t bytes, void *stream);
 
     ENTRY(virtual_granularity, size_t *bytes, const struct virtual_properties *properties, int option);

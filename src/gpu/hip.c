@@ -39,8 +39,6 @@ static struct {
     ENTRY(pointer_attribute, void *value, int attribute, const void *pointer);
     ENTRY(ipc_open, void **base, struct ipc_handle handle, unsigned flags);
     ENTRY(copy, void *to, const void *from, size_t bytes, int direction, void *stream);
-    ENTRY(copy_2d, void *to, size_t to_pitch, const void *from, size_t from_pitch, size_t row_bytes, size_t rows,
-          int direction, void *stream);
     ENTRY(virtual_import, physical_handle *handle, void *descriptor, int type);
     ENTRY(wait_64, void *stream, void *address, uint64_t value, unsigned flags, uint64_t mask);
     ENTRY(write_64, void *stream, void *address, uint64_t value, unsigned flags);
@@ -64,7 +62,6 @@ static struct {
     .pointer_attribute = {"hipPointerGetAttribute"},
     .ipc_open = {"hipIpcOpenMemHandle"},
     .copy = {"hipMemcpyAsync"},
-    .copy_2d = {"hipMemcpy2DAsync"},
     .virtual_import = {"hipMemImportFromShareableHandle"},
     .wait_64 = {"hipStreamWaitValue64"},
     .write_64 = {"hipStreamWriteValue64"},
@@ -186,17 +183,10 @@ static int ipc_open(void **base, struct ipc_handle handle, unsigned flags)
     return INVOKE(hip.ipc_open, base, handle, version >= VERSION(6, 0) ? flags : 0);
 }
 
-enum { ANY_DIRECTION = 4 };
-
 static int copy(void *to, const void *from, size_t bytes, void *stream)
 {
+    enum { ANY_DIRECTION = 4 };
     return INVOKE(hip.copy, to, from, bytes, ANY_DIRECTION, stream);
-}
-
-static int copy_2d(void *to, size_t to_pitch, const void *from, size_t from_pitch, size_t row_bytes, size_t rows,
-                   void *stream)
-{
-    return INVOKE(hip.copy_2d, to, to_pitch, from, from_pitch, row_bytes, rows, ANY_DIRECTION, stream);
 }
 
 static int virtual_create_flags(physical_handle *handle, size_t bytes, const struct virtual_properties *properties,
@@ -282,7 +272,6 @@ struct driver hip_driver = {
             .set_context = {"hipSetDevice", set_context},
             .context_ordinal = {"hipGetDevice"},
             .enable_peer = {"hipDeviceEnablePeerAccess", enable_peer},
-            .synchronize = {"hipDeviceSynchronize"},
             .load_module = {"hipModuleLoadData"},
             .find_function = {"hipModuleGetFunction"},
             .function_attribute = {"hipFuncGetAttribute"},
@@ -305,7 +294,6 @@ struct driver hip_driver = {
             .ipc_open = {"hipIpcOpenMemHandle", ipc_open},
             .ipc_close = {"hipIpcCloseMemHandle"},
             .copy = {"hipMemcpyAsync", copy},
-            .copy_2d = {"hipMemcpy2DAsync", copy_2d},
             .fill = {"hipMemsetD8Async"},
             .virtual_granularity = {"hipMemGetAllocationGranularity"},
             .virtual_reserve = {"hipMemAddressReserve"},

@@ -5,8 +5,9 @@
 #include <sys/mman.h>
 
 /* Unpinning a board waits for the whole GPU, and so for other communicators' kernels. It is put off until there are
- * no others, or until this many boards have piled up. */
-enum { MOST_LINGERING = 256 };
+ * no others, or until this many boards have piled up. Closing a scattered home waits too; being large, it counts
+ * as several boards. */
+enum { MOST_LINGERING = 256, SCATTERED_WEIGHT = 8 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct gpu_rank *closed;
@@ -35,7 +36,8 @@ static bool release_unused(struct gpu_rank *rank, bool unpin)
     if (idle) {
         rank->launched = 0;
         staging_shrink(rank, true);
-        region_close(&rank->home, &rank->gpu);
+        if (unpin || !rank->home.scattered)
+            region_close(&rank->home, &rank->gpu);
         order_close(rank);
         runtime_stream_destroy(&rank->gpu, rank->stream);
         rank->stream = NULL;
@@ -57,7 +59,7 @@ static void linger(struct gpu_rank *rank)
     pthread_mutex_lock(&lock);
     rank->next_closed = closed;
     closed = rank;
-    nclosed++;
+    nclosed += rank->home.scattered ? SCATTERED_WEIGHT : 1;
     pthread_mutex_unlock(&lock);
 }
 

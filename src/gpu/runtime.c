@@ -1,6 +1,5 @@
 /* runtime.h in terms of a vendor's table. */
 #include "gpu/driver.h"
-#include <string.h>
 
 /* Flags that have the same value for both vendors. */
 enum {
@@ -28,16 +27,6 @@ ncclResult_t runtime_properties(const struct gpu_device *gpu, struct gpu_propert
     return CALL(gpu, describe, properties, gpu->ordinal);
 }
 
-int runtime_ordinal_of(const struct gpu_device *gpu, const uint8_t uuid[16])
-{
-    for (int ordinal = 0, count = runtime_count_devices(gpu->kind); ordinal < count; ordinal++) {
-        uint8_t seen[16];
-        if (!STATUS_OF(gpu, device_uuid, seen, ordinal) && memcmp(seen, uuid, sizeof seen) == 0)
-            return ordinal;
-    }
-    return -1;
-}
-
 bool runtime_can_access_peer(const struct gpu_device *gpu, int peer_ordinal)
 {
     int can = 0;
@@ -60,11 +49,6 @@ ncclResult_t runtime_enable_peer(const struct gpu_device *gpu, const struct gpu_
 {
     int status = peer->ordinal == gpu->ordinal ? 0 : STATUS_OF(gpu, enable_peer, peer->context, 0);
     return CHECKED(gpu, enable_peer, status == STATUS_PEER_ALREADY_ENABLED ? 0 : status);
-}
-
-ncclResult_t runtime_synchronize(const struct gpu_device *gpu)
-{
-    return CALL(gpu, synchronize);
 }
 
 ncclResult_t runtime_occupancy(const struct gpu_device *gpu, const struct gpu_kernel *kernel, int threads, int *blocks)
@@ -161,13 +145,6 @@ void runtime_ipc_close(const struct gpu_device *gpu, void *base)
 ncclResult_t runtime_copy(const struct gpu_device *gpu, void *to, const void *from, size_t bytes, void *stream)
 {
     return bytes ? CALL(gpu, copy, to, from, bytes, stream) : ncclSuccess;
-}
-
-ncclResult_t runtime_copy_2d(const struct gpu_device *gpu, void *to, size_t to_pitch, const void *from,
-                             size_t from_pitch, size_t row_bytes, size_t rows, void *stream)
-{
-    return row_bytes && rows ? CALL(gpu, copy_2d, to, to_pitch, from, from_pitch, row_bytes, rows, stream)
-                             : ncclSuccess;
 }
 
 ncclResult_t runtime_fill(const struct gpu_device *gpu, void *to, uint8_t value, size_t bytes, void *stream)

@@ -26,8 +26,6 @@ struct gpu_properties {
 /* The vendor's visible GPUs: 0, and no error text, if there is no driver. */
 int runtime_count_devices(enum device_kind vendor);
 ncclResult_t runtime_properties(const struct gpu_device *gpu, struct gpu_properties *properties);
-/* The ordinal in this process of the same vendor's GPU with that identity, or -1 if it is not visible. */
-int runtime_ordinal_of(const struct gpu_device *gpu, const uint8_t uuid[16]);
 bool runtime_can_access_peer(const struct gpu_device *gpu, int peer_ordinal);
 
 /* Makes the GPU current on this thread. Cheap if it already is. */
@@ -36,7 +34,6 @@ void runtime_leave(const struct gpu_device *gpu, void *previous);
 
 /* Lets this GPU reach the memory of another in this process. May be repeated. */
 ncclResult_t runtime_enable_peer(const struct gpu_device *gpu, const struct gpu_device *peer);
-ncclResult_t runtime_synchronize(const struct gpu_device *gpu);
 
 /* Kernels. Each file in src/kernels/ is a module, and each kernel takes one struct. */
 
@@ -101,9 +98,6 @@ void runtime_ipc_close(const struct gpu_device *gpu, void *base);
 
 /* In stream order, between any kinds of memory. With pageable memory the call may wait for the stream. */
 ncclResult_t runtime_copy(const struct gpu_device *gpu, void *to, const void *from, size_t bytes, void *stream);
-/* Pitches are below 2 GiB. */
-ncclResult_t runtime_copy_2d(const struct gpu_device *gpu, void *to, size_t to_pitch, const void *from,
-                             size_t from_pitch, size_t row_bytes, size_t rows, void *stream);
 ncclResult_t runtime_fill(const struct gpu_device *gpu, void *to, uint8_t value, size_t bytes, void *stream);
 
 /* Virtual memory. Sizes and addresses are multiples of the granularity. A piece of physical memory lives until every

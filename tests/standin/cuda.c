@@ -88,25 +88,6 @@ static int pointer_attributes(unsigned count, const int *attributes, void **valu
     return OK;
 }
 
-struct rectangle {
-    struct {
-        size_t x, y;
-        int type;
-        void *host, *device, *array;
-        size_t pitch;
-    } from, to;
-    size_t width, height;
-};
-
-static int copy_rectangle(const struct rectangle *copy, void *stream)
-{
-    enum { UNIFIED = 4 };
-    REQUIRE(copy->from.type == UNIFIED && copy->to.type == UNIFIED, NOT_SUPPORTED);
-    REQUIRE(!(copy->from.x | copy->from.y | copy->to.x | copy->to.y), NOT_SUPPORTED);
-    return stream_copy(copy->to.device, copy->to.pitch, copy->from.device, copy->from.pitch, copy->width, copy->height,
-                       stream);
-}
-
 union batch_entry {
     struct {
         int operation;
@@ -158,7 +139,6 @@ API(cuCtxGetCurrent, THE_DRIVER, ANSWER(context, current_device + 1), intptr_t *
 API(cuCtxSetCurrent, THE_DRIVER, ANSWER(&current_device, context - 1), intptr_t context)
 API(cuCtxGetDevice, A_DEVICE, ANSWER(device, current_device), int *device)
 API(cuCtxEnablePeerAccess, A_DEVICE, device_enable_peer(peer - 1, flags), intptr_t peer, unsigned flags)
-API(cuCtxSynchronize, AN_UNSAFE_CALL, device_synchronize(), void)
 
 API(cuModuleLoadDataEx, A_DEVICE, module_load(module, image), struct module **module, const void *image)
 API(cuModuleGetFunction, A_DEVICE, module_function(function, module, name), struct function **function, void *module,
@@ -187,9 +167,8 @@ API(cuMemGetAddressRange_v2, A_DEVICE, memory_range(base, bytes, address), void 
 API(cuIpcGetMemHandle, A_DEVICE, ipc_export(handle->bytes, base), struct handle *handle, void *base)
 API(cuIpcOpenMemHandle_v2, AN_UNSAFE_CALL, ipc_open(base, handle.bytes), void **base, struct handle handle)
 API(cuIpcCloseMemHandle, AN_UNSAFE_CALL, memory_free(REGION_OPENED, base), void *base)
-API(cuMemcpyAsync, A_DEVICE, stream_copy(to, bytes, from, bytes, bytes, 1, stream), void *to, const void *from,
-    size_t bytes, void *stream)
-API(cuMemcpy2DAsync_v2, A_DEVICE, copy_rectangle(copy, stream), const struct rectangle *copy, void *stream)
+API(cuMemcpyAsync, A_DEVICE, stream_copy(to, from, bytes, stream), void *to, const void *from, size_t bytes,
+    void *stream)
 API(cuMemsetD8Async, A_DEVICE, stream_fill(to, value, bytes, stream), void *to, unsigned char value, size_t bytes,
     void *stream)
 

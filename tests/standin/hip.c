@@ -132,13 +132,12 @@ static int open_handle(void **base, const hipIpcMemHandle_t *handle, unsigned fl
     return ipc_open(base, handle->reserved);
 }
 
-static int copy(void *to, size_t to_pitch, const void *from, size_t from_pitch, size_t row_bytes, size_t rows,
-                hipMemcpyKind kind, void *stream)
+static int copy(void *to, const void *from, size_t bytes, hipMemcpyKind kind, void *stream)
 {
     REQUIRE(kind == hipMemcpyDefault || (kind == hipMemcpyHostToDevice && region_at(to)) ||
                 (kind == hipMemcpyDeviceToHost && region_at(from)),
             INVALID_VALUE);
-    return stream_copy(to, to_pitch, from, from_pitch, row_bytes, rows, stream);
+    return stream_copy(to, from, bytes, stream);
 }
 
 /* The request has the layout of version 6, whatever the header's. */
@@ -233,7 +232,6 @@ API(hipDeviceCanAccessPeer, THE_DRIVER, device_can_access(can, device, peer), in
 API(hipGetDevice, THE_DRIVER, ANSWER(device, current_device), int *device)
 API(hipSetDevice, THE_DRIVER, device_check(device) ?: ANSWER(&current_device, device), int device)
 API(hipDeviceEnablePeerAccess, A_DEVICE, device_enable_peer(peer, flags), int peer, unsigned flags)
-API(hipDeviceSynchronize, AN_UNSAFE_CALL, device_synchronize(), void)
 
 API(hipModuleLoadData, A_DEVICE, module_load((void *)module, image), hipModule_t *module, const void *image)
 API(hipModuleGetFunction, A_DEVICE, module_function((void *)function, (void *)module, name), hipFunction_t *function,
@@ -276,13 +274,10 @@ API(hipIpcGetMemHandle, A_DEVICE, ipc_export(handle->reserved, base), hipIpcMemH
 API(hipIpcOpenMemHandle, AN_UNSAFE_CALL, open_handle(base, &handle, flags), void **base, hipIpcMemHandle_t handle,
     unsigned flags)
 API(hipIpcCloseMemHandle, AN_UNSAFE_CALL, memory_free(REGION_OPENED, base), void *base)
-API(hipMemcpy, AN_UNSAFE_CALL, copy(to, bytes, from, bytes, bytes, 1, kind, NULL) ?: stream_finish(NULL, true),
-    void *to, const void *from, size_t bytes, hipMemcpyKind kind)
-API(hipMemcpyAsync, A_DEVICE, copy(to, bytes, from, bytes, bytes, 1, kind, stream), void *to, const void *from,
-    size_t bytes, hipMemcpyKind kind, hipStream_t stream)
-API(hipMemcpy2DAsync, A_DEVICE, copy(to, to_pitch, from, from_pitch, width, rows, kind, stream), void *to,
-    size_t to_pitch, const void *from, size_t from_pitch, size_t width, size_t rows, hipMemcpyKind kind,
-    hipStream_t stream)
+API(hipMemcpy, AN_UNSAFE_CALL, copy(to, from, bytes, kind, NULL) ?: stream_finish(NULL, true), void *to,
+    const void *from, size_t bytes, hipMemcpyKind kind)
+API(hipMemcpyAsync, A_DEVICE, copy(to, from, bytes, kind, stream), void *to, const void *from, size_t bytes,
+    hipMemcpyKind kind, hipStream_t stream)
 API(hipMemsetD8Async, A_DEVICE, stream_fill(to, value, bytes, stream), hipDeviceptr_t to, unsigned char value,
     size_t bytes, hipStream_t stream)
 

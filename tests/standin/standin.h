@@ -171,7 +171,7 @@ struct work {
         struct {
             char *to;
             const char *from;
-            size_t to_pitch, from_pitch, row_bytes, rows;
+            size_t bytes;
         } copy;
         struct {
             void *address;
@@ -237,8 +237,7 @@ int device_synchronize(void);
 int stream_create(void **stream, unsigned flags);
 int stream_destroy(void *stream);
 int stream_finish(void *stream, bool wait);
-int stream_copy(void *to, size_t to_pitch, const void *from, size_t from_pitch, size_t row_bytes, size_t rows,
-                void *stream);
+int stream_copy(void *to, const void *from, size_t bytes, void *stream);
 int stream_fill(void *to, unsigned char value, size_t bytes, void *stream);
 int stream_word(void *stream, enum work_kind kind, void *address, size_t bytes, uint64_t value,
                 enum comparison comparison);

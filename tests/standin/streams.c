@@ -50,9 +50,7 @@ static bool advance_unlocked(struct work *work, int device)
     case WORK_WAIT:
         return word_has_arrived(work);
     case WORK_COPY:
-        for (size_t row = 0; row < work->copy.rows; row++)
-            memmove(work->copy.to + row * work->copy.to_pitch, work->copy.from + row * work->copy.from_pitch,
-                    work->copy.row_bytes);
+        memmove(work->copy.to, work->copy.from, work->copy.bytes);
         return true;
     case WORK_FILL:
         memset(work->word.address, work->word.value, work->word.bytes);
@@ -323,19 +321,12 @@ static bool in_bounds(const char *start, size_t bytes)
     return first == last && !reservation_at(start);
 }
 
-int stream_copy(void *to, size_t to_pitch, const void *from, size_t from_pitch, size_t row_bytes, size_t rows,
-                void *stream)
+int stream_copy(void *to, const void *from, size_t bytes, void *stream)
 {
-    if (!row_bytes || !rows)
-        return OK;
-    REQUIRE(to && from && to_pitch >= row_bytes && from_pitch >= row_bytes, INVALID_VALUE);
-    REQUIRE(rows == 1 || MAX(to_pitch, from_pitch) <= INT32_MAX, INVALID_VALUE);
-    REQUIRE(in_bounds(to, (rows - 1) * to_pitch + row_bytes), INVALID_VALUE);
-    REQUIRE(in_bounds(from, (rows - 1) * from_pitch + row_bytes), INVALID_VALUE);
+    REQUIRE(to && from && bytes && in_bounds(to, bytes) && in_bounds(from, bytes), INVALID_VALUE);
     struct stream *found;
     PASS(stream_find(stream, &found));
-    PASS(stream_submit(
-        stream, &(struct work){.kind = WORK_COPY, .copy = {to, from, to_pitch, from_pitch, row_bytes, rows}}, NULL));
+    PASS(stream_submit(stream, &(struct work){.kind = WORK_COPY, .copy = {to, from, bytes}}, NULL));
     bool pageable = !region_at(to) || !region_at(from);
     return pageable && !found->capture ? stream_finish(stream, true) : OK;
 }
