@@ -107,17 +107,12 @@ static void *abort_at_moment(void *argument)
     return NULL;
 }
 
-/* After a call that differs from the others', a barrier on each communicator must fail on one of them. */
+/* A rank whose call differed may have needed nothing from the others, but its next call does. */
 static ncclResult_t meet_everyone(struct player *player)
 {
-    ncclResult_t result = ncclGroupStart();
-    for (int layout = 0; layout < LAYOUTS && result == ncclSuccess; layout++)
-        if (player->comms[layout])
-            result = tuttiBarrier(player->comms[layout], player->rank->stream);
-    result = ncclGroupEnd() ?: result ?: rank_wait(player->rank);
-    for (int layout = 0; layout < LAYOUTS && result == ncclSuccess; layout++)
-        if (player->comms[layout])
-            MUST(player->rank, ncclCommGetAsyncError(player->comms[layout], &result));
+    ncclResult_t result = tuttiBarrier(player->deviated_on, player->rank->stream) ?: rank_wait(player->rank);
+    if (result == ncclSuccess)
+        MUST(player->rank, ncclCommGetAsyncError(player->deviated_on, &result));
     REQUIRE(player->rank, result != ncclSuccess, "a mismatch went unnoticed");
     return result;
 }
@@ -154,7 +149,7 @@ static ncclResult_t play_steps(struct player *player, struct run *run, bool vict
             reach(run, step);
         player->deviates = victim && run->fault == MISMATCH && step >= run->fault_step;
         TRY(player_step(player, step == run->steps));
-        if (player->has_deviated)
+        if (player->deviated_on)
             return meet_everyone(player);
     }
     return ncclSuccess;

@@ -110,8 +110,8 @@ static ncclResult_t issue(struct player *player, struct action action, int slot)
                           (*memory)[!bank][slot]};
     if (place.size == 0)
         return ncclSuccess;
-    if (player->deviates && !player->has_deviated)
-        player->has_deviated = deviate(&action, &place, hash_mix(model->random, slot));
+    if (player->deviates && !player->deviated_on && deviate(&action, &place, hash_mix(model->random, slot)))
+        player->deviated_on = place.comm;
     return action.kind == DO_TRANSFERS ? issue_transfers(&action, &place) : issue_collective(&action, &place);
 }
 
@@ -132,7 +132,7 @@ static ncclResult_t check(struct player *player)
     buffer_download(rank, &player->buffer, sizeof(memory_words));
     TRY(wait_for_all(player));
     const uint32_t *got = (uint32_t *)player->buffer.host, *wanted = (uint32_t *)player->model.memory[rank->rank];
-    if (player->has_deviated || memcmp(got, wanted, sizeof(memory_words)) == 0)
+    if (player->deviated_on || memcmp(got, wanted, sizeof(memory_words)) == 0)
         return ncclSuccess;
     size_t at = 0;
     while (got[at] == wanted[at])

@@ -87,7 +87,7 @@ struct player {
     bool dawdles;
     bool cautious; /* it checks every step */
     bool deviates; /* in its next action that can: it then differs from the others in some argument */
-    bool has_deviated;
+    ncclComm_t deviated_on;
 };
 
 void player_open(struct player *player, struct rank *rank, uint64_t seed);
