@@ -21,10 +21,9 @@ bool fails(const char *fault)
     return faults && strstr(faults, fault);
 }
 
-int broken_rule(int status, const char *function, const char *rule)
+void report_rule(const char *function, const char *rule)
 {
     fprintf(stderr, "stand-in %s: %s requires: %s\n", vendor_name, function, rule);
-    return status;
 }
 
 const char *status_text(int status)

@@ -104,6 +104,7 @@ int capture_order(struct stream *stream, enum work_kind kind, struct event *even
         event->history = stream->history;
         event->in_graph = event_new(stream->device, false);
     } else if (!event->capture_id) {
+        REQUIRE(stream->capture, ILLEGAL_STATE);
         return !event->marker
                    ? OK
                    : capture_break(stream->capture, CAPTURE_ISOLATION, "a wait for uncaptured work is external");

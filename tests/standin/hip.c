@@ -156,7 +156,7 @@ static int create_physical(void *physical, size_t bytes, const void *request)
 static int retain_physical(void *physical, void *address)
 {
     if (region_at(address) && region_at(address)->kind != REGION_MAPPED) {
-        broken_rule(INVALID_VALUE, __func__, "virtual memory");
+        report_rule(__func__, "virtual memory");
         abort();
     }
     return virtual_retain(physical, address);

@@ -118,7 +118,7 @@ static int physical_create(struct physical **created, size_t bytes, int device)
 static int physical_adopt(struct physical **adopted, int descriptor)
 {
     struct stat status;
-    REQUIRE(fstat(descriptor, &status) == 0 && status.st_size > 0, INVALID_VALUE);
+    REQUIRE(descriptor >= 0 && fstat(descriptor, &status) == 0 && status.st_size > 0, INVALID_VALUE);
     *adopted = allocate_zeroed(sizeof **adopted);
     **adopted = (struct physical){descriptor, current_device, .bytes = status.st_size, .imported = true};
     return OK;

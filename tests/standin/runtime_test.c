@@ -2,23 +2,25 @@
 #include "runtime_test.h"
 #include "base/util.h"
 #include "gpu/runtime.h"
-#include <setjmp.h>
 #include <spawn.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
-#undef fail
-#include <cmocka.h>
 
-#define OK(call)                                     \
-    do {                                             \
-        if ((call) != ncclSuccess)                   \
-            fail_msg("%s: %s", #call, error_text()); \
-    } while (0)
+/* No test library, since this also runs from a copied build on a machine that has none. */
+static void check(bool holds, int line, const char *text)
+{
+    if (holds)
+        return;
+    fprintf(stderr, "FAILED at line %d: %s\nThe last error was: %s\n", line, text, error_text());
+    exit(1);
+}
+
+#define CHECK(condition) check(condition, __LINE__, #condition)
+#define OK(call) check((call) == ncclSuccess, __LINE__, #call)
 
 extern const struct kernel_image runtime_test_images[];
 
@@ -45,9 +47,8 @@ static uint64_t fetch(const void *word, size_t bytes)
     return value;
 }
 
-static void a_kernel_reads_every_kind_of_memory(void **state)
+static void a_kernel_reads_every_kind_of_memory(void)
 {
-    (void)state;
     enum { BLOCKS = 100, THREADS = 64, WORDS = BLOCKS * THREADS };
     static uint32_t words[WORDS];
     for (int i = 0; i < WORDS; i++)
@@ -57,36 +58,34 @@ static void a_kernel_reads_every_kind_of_memory(void **state)
         struct sum_arguments arguments = {(uint32_t *)memory, allocate(MEMORY_DEVICE, 8)};
         OK(runtime_copy(gpu, memory, words, sizeof words, stream));
         OK(runtime_launch(gpu, &sum, BLOCKS, THREADS, &arguments, stream));
-        assert_int_equal(fetch(arguments.total, 8), WORDS * (WORDS - 1) / 2 + 1);
+        CHECK(fetch(arguments.total, 8) == WORDS * (WORDS - 1) / 2 + 1);
 
         struct pointer_info info;
         OK(runtime_pointer_info(gpu, memory + 100, &info));
         if (kind != MEMORY_FLAGS && kind != MEMORY_FINE_GRAINED)
-            assert_int_equal(info.kind, kind);
-        assert_ptr_equal(info.device_address, memory + 100);
-        assert_ptr_equal(info.base, memory);
-        assert_int_equal(info.bytes, sizeof words);
+            CHECK(info.kind == kind);
+        CHECK(info.device_address == memory + 100);
+        CHECK(info.base == memory);
+        CHECK(info.bytes == sizeof words);
         runtime_free(gpu, kind, memory);
         runtime_free(gpu, MEMORY_DEVICE, arguments.total);
     }
     struct pointer_info info;
     OK(runtime_pointer_info(gpu, words, &info));
-    assert_int_equal(info.kind, MEMORY_PAGEABLE);
+    CHECK(info.kind == MEMORY_PAGEABLE);
 }
 
-static void kernels_on_two_streams_run_together(void **state)
+static void kernels_on_two_streams_run_together(void)
 {
-    (void)state;
     uint32_t *ball = allocate(MEMORY_FLAGS, 4);
     OK(runtime_launch(gpu, &rally, 1, 1, &(struct rally_arguments){ball, 1, 100}, stream));
     OK(runtime_launch(gpu, &rally, 1, 1, &(struct rally_arguments){ball, 0, 100}, other_stream));
-    assert_int_equal(fetch(ball, 4), 100);
+    CHECK(fetch(ball, 4) == 100);
     runtime_free(gpu, MEMORY_FLAGS, ball);
 }
 
-static void a_stream_waits_for_a_word_of_the_host(void **state)
+static void a_stream_waits_for_a_word_of_the_host(void)
 {
-    (void)state;
     _Atomic uint64_t *words = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     void *address = NULL, *event = NULL;
     OK(runtime_register_host(gpu, words, 4096, &address));
@@ -106,13 +105,13 @@ static void a_stream_waits_for_a_word_of_the_host(void **state)
     OK(runtime_event_wait(gpu, event, other_stream, false));
     OK(runtime_fill(gpu, seen + 3, 1, 1, other_stream));
     usleep(10000);
-    assert_int_equal(runtime_event_query(gpu, event), ncclInProgress);
-    assert_int_equal(runtime_stream_query(gpu, other_stream), ncclInProgress);
+    CHECK(runtime_event_query(gpu, event) == ncclInProgress);
+    CHECK(runtime_stream_query(gpu, other_stream) == ncclInProgress);
     words[0] = 3ULL << 32;
     OK(runtime_stream_synchronize(gpu, other_stream));
     OK(runtime_event_query(gpu, event));
-    assert_int_equal(words[1], 5ULL << 40);
-    assert_int_equal(words[2], UINT64_MAX << 32 | 299);
+    CHECK(words[1] == 5ULL << 40);
+    CHECK(words[2] == (UINT64_MAX << 32 | 299));
     runtime_event_destroy(gpu, event);
     runtime_unregister_host(gpu, words);
     munmap(words, 4096);
@@ -123,9 +122,8 @@ static void count(void *counter)
     ++*(_Atomic int *)counter;
 }
 
-static void a_graph_replays_and_then_releases(void **state)
+static void a_graph_replays_and_then_releases(void)
 {
-    (void)state;
     static _Atomic int calls, releases;
     struct sum_arguments arguments = {allocate(MEMORY_DEVICE, 4), allocate(MEMORY_DEVICE, 8)};
     void *inner = NULL, *outer = NULL, *graph = NULL;
@@ -138,7 +136,7 @@ static void a_graph_replays_and_then_releases(void **state)
     OK(runtime_capture_begin(gpu, stream, CAPTURE_GLOBAL));
     OK(runtime_capture_info(gpu, stream, &capture));
     OK(runtime_graph_attach(gpu, capture.graph, count, &releases));
-    assert_int_equal(runtime_swap_capture_mode(gpu, CAPTURE_RELAXED), CAPTURE_GLOBAL);
+    CHECK(runtime_swap_capture_mode(gpu, CAPTURE_RELAXED) == CAPTURE_GLOBAL);
     void *memory = NULL;
     OK(runtime_alloc(gpu, MEMORY_DEVICE, 8, &memory));
     runtime_swap_capture_mode(gpu, CAPTURE_GLOBAL);
@@ -153,35 +151,31 @@ static void a_graph_replays_and_then_releases(void **state)
     OK(runtime_capture_end(gpu, stream, &graph));
 
     OK(runtime_capture_info(gpu, stream, &capture));
-    assert_null(capture.graph);
+    CHECK(!capture.graph);
     for (int i = 0; i < 3; i++)
         OK(runtime_graph_launch(gpu, graph, stream));
     OK(runtime_event_synchronize(gpu, outer));
-    assert_int_equal(calls, 3);
-    assert_int_equal(fetch(arguments.total, 8), 15);
-    assert_int_equal(releases, 0);
+    CHECK(calls == 3);
+    CHECK(fetch(arguments.total, 8) == 15);
+    CHECK(releases == 0);
     runtime_graph_destroy(gpu, graph);
     for (uint64_t end = now_ns() + 20 * SECOND; !releases && now_ns() < end;)
         usleep(1000);
-    assert_int_equal(releases, 1);
+    CHECK(releases == 1);
 }
 
-static void allocating_ends_a_capture(void **state)
+static void allocating_ends_a_capture(void)
 {
-    (void)state;
     void *memory = NULL, *graph = NULL;
     struct capture capture;
     OK(runtime_capture_begin(gpu, stream, CAPTURE_GLOBAL));
-    assert_int_equal(runtime_alloc(gpu, MEMORY_DEVICE, 8, &memory), ncclUnhandledCudaError);
-    assert_int_equal(runtime_capture_info(gpu, stream, &capture), ncclInvalidUsage);
-    assert_int_equal(runtime_capture_end(gpu, stream, &graph), ncclUnhandledCudaError);
+    CHECK(runtime_alloc(gpu, MEMORY_DEVICE, 8, &memory) == ncclUnhandledCudaError);
+    CHECK(runtime_capture_info(gpu, stream, &capture) == ncclInvalidUsage);
+    CHECK(runtime_capture_end(gpu, stream, &graph) == ncclUnhandledCudaError);
 }
 
-static void virtual_memory_is_shared_by_descriptor(void **state)
+static void virtual_memory_is_shared_by_descriptor(void)
 {
-    (void)state;
-    if (!properties.virtual_memory)
-        skip();
     size_t unit = 0, bytes = 0;
     void *range = NULL, *base = NULL;
     physical_handle created = 0, retained = 0, imported = 0;
@@ -193,14 +187,14 @@ static void virtual_memory_is_shared_by_descriptor(void **state)
     OK(runtime_virtual_map(gpu, first, unit, created));
     runtime_virtual_release(gpu, created);
     OK(runtime_virtual_retain(gpu, first + 64, &retained, &base, &bytes));
-    assert_ptr_equal(base, first);
-    assert_int_equal(bytes, unit);
+    CHECK(base == first);
+    CHECK(bytes == unit);
     OK(runtime_virtual_export(gpu, retained, &descriptor));
     OK(runtime_virtual_import(gpu, descriptor, &imported));
     close(descriptor);
     OK(runtime_virtual_map(gpu, second, unit, imported));
     OK(runtime_fill(gpu, second + unit - 2, 3, 2, stream));
-    assert_int_equal(fetch(first + unit - 2, 2), 0x303);
+    CHECK(fetch(first + unit - 2, 2) == 0x303);
     runtime_virtual_release(gpu, retained);
     runtime_virtual_release(gpu, imported);
     runtime_virtual_unmap(gpu, first, unit);
@@ -221,55 +215,52 @@ static int write_as_child(int descriptor)
     return 0;
 }
 
-static void another_process_opens_a_handle(void **state)
+static void another_process_opens_a_handle(void)
 {
-    (void)state;
     void *memory = allocate(MEMORY_FLAGS, 2 * MIB);
     struct ipc_handle handle;
     OK(runtime_ipc_export(gpu, memory, &handle));
     int descriptor = memfd_create("handle", 0), status = -1;
-    assert_int_equal(write(descriptor, &handle, sizeof handle), sizeof handle);
+    CHECK(write(descriptor, &handle, sizeof handle) == sizeof handle);
     char number[16];
     snprintf(number, sizeof number, "%d", descriptor);
     pid_t child = 0;
-    assert_int_equal(posix_spawn(&child, "/proc/self/exe", NULL, NULL, (char *[]){"child", number, NULL}, environ), 0);
+    CHECK(posix_spawn(&child, "/proc/self/exe", NULL, NULL, (char *[]){"child", number, NULL}, environ) == 0);
     waitpid(child, &status, 0);
-    assert_int_equal(status, 0);
-    assert_int_equal(fetch(memory, 2), 9);
+    CHECK(status == 0);
+    CHECK(fetch(memory, 2) == 9);
     runtime_free(gpu, MEMORY_FLAGS, memory);
 }
 
-static void devices_are_told_apart(void **state)
+static void devices_are_told_apart(void)
 {
-    (void)state;
     int devices = runtime_count_devices(gpu->kind);
     struct gpu_device last, current;
     void *previous = NULL;
     OK(gpu_find_device(gpu->kind, devices - 1, &last));
     struct gpu_properties others;
     OK(runtime_properties(&last, &others));
-    assert_int_equal(memcmp(others.uuid, properties.uuid, sizeof others.uuid) == 0, devices == 1);
+    CHECK((memcmp(others.uuid, properties.uuid, sizeof others.uuid) == 0) == (devices == 1));
     OK(runtime_enter(&last, &previous));
     OK(gpu_find_device(gpu->kind, CURRENT_DEVICE, &current));
-    assert_int_equal(current.ordinal, devices - 1);
+    CHECK(current.ordinal == devices - 1);
     runtime_leave(&last, previous);
     OK(gpu_find_device(gpu->kind, CURRENT_DEVICE, &current));
-    assert_int_equal(current.ordinal, 0);
+    CHECK(current.ordinal == 0);
     for (int twice = 0; twice < 2 && runtime_can_access_peer(gpu, last.ordinal); twice++)
         OK(runtime_enable_peer(gpu, &last));
-    assert_int_equal(gpu_find_device(gpu->kind, devices, &last), ncclInvalidArgument);
+    CHECK(gpu_find_device(gpu->kind, devices, &last) == ncclInvalidArgument);
 }
 
-static void failures_name_their_cause(void **state)
+static void failures_name_their_cause(void)
 {
-    (void)state;
     void *memory = NULL;
     struct gpu_kernel kernel;
-    assert_int_equal(runtime_alloc(gpu, MEMORY_DEVICE, 1ULL << 45, &memory), ncclUnhandledCudaError);
-    assert_non_null(strstr(error_text(), "35184372088832 bytes"));
-    assert_non_null(strstr(error_text(), "out of memory"));
-    assert_int_not_equal(runtime_kernel_in(gpu, runtime_test_images, "runtime_test_kernels", "absent", &kernel), 0);
-    assert_non_null(strstr(error_text(), "absent"));
+    CHECK(runtime_alloc(gpu, MEMORY_DEVICE, 1ULL << 45, &memory) == ncclUnhandledCudaError);
+    CHECK(strstr(error_text(), "35184372088832 bytes"));
+    CHECK(strstr(error_text(), "out of memory"));
+    CHECK(runtime_kernel_in(gpu, runtime_test_images, "runtime_test_kernels", "absent", &kernel) != 0);
+    CHECK(strstr(error_text(), "absent"));
 }
 
 static ncclResult_t start(void)
@@ -297,11 +288,17 @@ int main(int argc, char **argv)
     if (argc > 1)
         return write_as_child(atoi(argv[1]));
     printf("%s, %s, at %s\n", properties.name, properties.architecture, properties.bus_id);
-    const struct CMUnitTest tests[] = {
-        cmocka_unit_test(a_kernel_reads_every_kind_of_memory), cmocka_unit_test(kernels_on_two_streams_run_together),
-        cmocka_unit_test(a_graph_replays_and_then_releases),   cmocka_unit_test(virtual_memory_is_shared_by_descriptor),
-        cmocka_unit_test(another_process_opens_a_handle),      cmocka_unit_test(devices_are_told_apart),
-        cmocka_unit_test(failures_name_their_cause),           cmocka_unit_test(allocating_ends_a_capture),
-    };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    a_kernel_reads_every_kind_of_memory();
+    kernels_on_two_streams_run_together();
+    a_stream_waits_for_a_word_of_the_host();
+    a_graph_replays_and_then_releases();
+    if (properties.virtual_memory)
+        virtual_memory_is_shared_by_descriptor();
+    else
+        printf("This GPU has no virtual memory to test.\n");
+    another_process_opens_a_handle();
+    devices_are_told_apart();
+    failures_name_their_cause();
+    allocating_ends_a_capture();
+    return 0;
 }

@@ -49,7 +49,8 @@ extern _Thread_local bool on_worker;
 
 long variable(const char *name, long otherwise);
 bool fails(const char *fault);
-int broken_rule(int status, const char *function, const char *rule);
+void report_rule(const char *function, const char *rule);
+#define broken_rule(status, function, rule) (report_rule(function, rule), (int)(status))
 const char *status_text(int status);
 void *allocate_zeroed(size_t bytes);
 
