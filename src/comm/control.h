@@ -21,7 +21,9 @@ enum presence {
 
 struct peer {
     enum presence presence;
-    uint64_t sequence;            /* of the last news from it */
+    uint64_t sequence; /* of the last news from it */
+    int via;           /* the neighbour that first brought its last note to everyone */
+    uint64_t via_at;
     uint64_t step, step_heard_at; /* its last answer to a roll call */
 };
 

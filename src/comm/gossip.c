@@ -8,6 +8,7 @@
 #define HISTORY_BYTES MIB
 /* How long to wait for news of a rank that could not be found. */
 #define NEWS_TIME (200 * MILLISECOND)
+#define REPLY_TIME SECOND
 #define LAST_SEQUENCE UINT64_MAX
 
 static const struct connection_events events;
@@ -27,7 +28,8 @@ static void add_neighbour(struct team_control *control, struct connection *conne
     TAILQ_FOREACH(kept, &control->history, entry)
     {
         struct frame frame = frame_of(kept);
-        frame_send(connection, &frame);
+        if (frame.news.to != control->team->rank)
+            frame_send(connection, &frame);
     }
 }
 
@@ -78,6 +80,26 @@ static void remember(struct team_control *control, const struct frame *frame)
     }
 }
 
+/* Flooding every rank's reply to a question would cost n^2 log n. The way that the question came was open just now. */
+static bool pass_reply(struct team_control *control, const struct frame *frame)
+{
+    int via = control->peers[frame->news.to].via;
+    struct connection *connection = gossip_find(control, via, true) ?: gossip_find(control, via, false);
+    if (connection)
+        frame_send(connection, frame);
+    return connection;
+}
+
+static void hear_reply(struct team_control *control, const struct frame *frame)
+{
+    if (frame->news.to == control->team->rank) {
+        remember(control, frame);
+        task_schedule(&control->calling, 0);
+    } else if (control->peers[frame->news.to].via_at) {
+        pass_reply(control, frame);
+    }
+}
+
 /* Each rank passes news on in the order it came, so one origin's news stays in order on every path. */
 static void hear(struct team_control *control, const struct frame *frame, int from)
 {
@@ -87,6 +109,10 @@ static void hear(struct team_control *control, const struct frame *frame, int fr
     if (news->sequence <= origin->sequence || (own && from != news->origin))
         return;
     origin->sequence = news->sequence;
+    if (news->kind == NEWS_NOTE && news->to == EVERYONE && !own) {
+        origin->via = from;
+        origin->via_at = now_ns();
+    }
     remember(control, frame);
     struct connection *connection;
     LIST_FOREACH(connection, &control->graph, sibling)
@@ -108,6 +134,9 @@ void gossip_spread(struct team_control *control, enum news_kind kind, int to, co
 {
     int rank = control->team->rank;
     if (!control->records || control->has_left)
+        return;
+    if (to != EVERYONE && control->peers[to].via_at && now_ns() - control->peers[to].via_at < REPLY_TIME &&
+        pass_reply(control, &(struct frame){FRAME_NEWS, .news = {0, rank, to, kind}, .body = body, .size = size}))
         return;
     struct news_head news = {kind == NEWS_LEFT ? LAST_SEQUENCE : control->peers[rank].sequence + 1, rank, to, kind};
     hear(control, &(struct frame){FRAME_NEWS, .news = news, .body = body, .size = size}, rank);
@@ -172,7 +201,10 @@ static bool on_frame(struct connection *connection, uint32_t type, const void *b
         return false;
     switch (frame.type) {
     case FRAME_NEWS:
-        hear(control, &frame, connection->peer);
+        if (frame.news.sequence)
+            hear(control, &frame, connection->peer);
+        else
+            hear_reply(control, &frame);
         return true;
     case FRAME_FAILURE:
         control_take_failure(control, &frame);

@@ -44,6 +44,8 @@ static bool news_is_sound(const struct frame *frame, int nranks)
     const struct news_head *news = &frame->news;
     if (!is_rank(news->origin, nranks) || (news->to != EVERYONE && !is_rank(news->to, nranks)))
         return false;
+    if (news->sequence == 0 && (news->kind != NEWS_NOTE || news->to == EVERYONE))
+        return false;
     if (news->kind == NEWS_NOTE)
         return frame->size && frame->size <= TEAM_NOTE_BYTES;
     return news->kind < NEWS_KINDS && frame->size == (news->kind == NEWS_LEFT ? 0 : sizeof(uint64_t));

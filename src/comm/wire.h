@@ -52,7 +52,7 @@ struct exchange_head {
 enum news_kind { NEWS_NOTE, NEWS_LEFT, NEWS_ROLL_CALL, NEWS_PRESENT, NEWS_KINDS };
 
 struct news_head {
-    uint64_t sequence; /* for each origin, from 1; NEWS_LEFT has the last of all */
+    uint64_t sequence; /* for each origin, from 1; NEWS_LEFT has the last of all, and a reply 0 */
     int32_t origin, to;
     uint64_t kind;
 };

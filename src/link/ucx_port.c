@@ -208,6 +208,8 @@ void ucx_port_close(struct ucx_port *port, bool flushing)
     struct ucx_link *link;
     SLIST_FOREACH(link, &port->links, entry)
     ucx_link_end(link);
+    while (port->worker && ucx.ucp_worker_progress(port->worker))
+        ;
     if (port->address)
         ucx.ucp_worker_release_address(port->worker, port->address);
     if (port->worker)

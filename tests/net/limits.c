@@ -75,6 +75,32 @@ static void scale_256(void)
     scale(256);
 }
 
+static void await_death(int rank, int nranks)
+{
+    pretend_host(rank);
+    ncclComm_t comm = lab_join(rank, nranks);
+    MUST(NULL, lab_sum(comm, 2));
+    board->arrived++;
+    if (rank == 77)
+        pause();
+    REFUSED(lab_sum(comm, 2), ncclRemoteError, "rank 77 (");
+    board->figures[rank][0] = seconds_now();
+    barrier(2 * nranks - 1);
+    MUST(NULL, ncclCommAbort(comm));
+}
+
+static void death_among_many(void)
+{
+    lab_start(256, await_death);
+    lab_await(&board->arrived, 256);
+    double killed = seconds_now(), last = 0;
+    lab_kill(77);
+    lab_finish(256);
+    for (int rank = 0; rank < 256; rank++)
+        last = MAX(last, board->figures[rank][0]);
+    printf("256 hosts: the last survivor's call returned %.0f ms after the kill\n", (last - killed) * 1000);
+}
+
 /* Ranks come in order, so that the last waits behind another rank, and not at the meeting. */
 static int victim;
 
@@ -112,8 +138,9 @@ static void death_at_init(void)
 /* All but ranks 0 and 5, which are not neighbours in the graph, leave at once, and half of them just exit. */
 static void outlive_the_others(int rank, int nranks)
 {
+    static ncclComm_t volatile comm; /* where a leak checker finds it */
     pretend_host(rank % 4);
-    ncclComm_t comm = lab_join(rank, nranks);
+    comm = lab_join(rank, nranks);
     if (rank != 0 && rank != 5) {
         if (rank % 2)
             MUST(NULL, ncclCommDestroy(comm));

@@ -134,7 +134,7 @@ static void set_psk(const char *psk)
 static void try_wrong_keys_first(int rank, int nranks)
 {
     static const char psk[] = "the key that all true ranks are given";
-    ncclComm_t comm;
+    static ncclComm_t comm; /* where a leak checker finds it */
     pretend_host(rank);
     if (rank == 1) {
         REFUSED(join_at_comm_id(&comm, rank, nranks), ncclInvalidUsage, "it requires encryption");

@@ -144,6 +144,28 @@ static void ranks_that_leave_cut_nobody_off(void **state)
     teams_destroy(&all);
 }
 
+static _Atomic int replies;
+
+static void reply_or_count(struct team *team, int from, const void *note, size_t size)
+{
+    if (size && team->rank == 7)
+        replies += *(const int *)note == from;
+    else if (size)
+        team_send_note(team, from, &team->rank, sizeof team->rank);
+}
+
+static void every_reply_comes_once(void **state)
+{
+    (void)state;
+    teams_start(&all, 50, 0);
+    for (int rank = 0; rank < 50; rank++)
+        team_on_note(all.at[rank], reply_or_count);
+    team_send_note(all.at[7], EVERYONE, "?", 1);
+    assert_soon(replies >= 49);
+    teams_destroy(&all);
+    assert_int_equal(replies, 49);
+}
+
 static void count_call(void *calls)
 {
     ++*(_Atomic int *)calls;
@@ -316,6 +338,7 @@ int main(void)
         cmocka_unit_test(hosts_are_numbered_and_share_memory),
         cmocka_unit_test(a_fetch_waits_for_its_offer),
         cmocka_unit_test(ranks_that_leave_cut_nobody_off),
+        cmocka_unit_test(every_reply_comes_once),
         cmocka_unit_test(a_failure_reaches_every_rank),
         cmocka_unit_test(a_derived_id_works_after_a_failure),
         cmocka_unit_test(ranks_that_do_not_fit_are_named),
