@@ -202,7 +202,11 @@ static void descriptors(void)
 }
 
 const struct scenario limit_scenarios[] = {
-    {"limits_25_hosts", scale_25},       {"limits_death_among_the_last", death_among_the_last},
-    {"limits_descriptors", descriptors}, {"slow_death_at_init", death_at_init},
-    {"scale_256_hosts", scale_256},      {0},
+    {"limits_25_hosts", scale_25},
+    {"limits_death_among_the_last", death_among_the_last},
+    {"limits_descriptors", descriptors},
+    {"slow_death_at_init", death_at_init},
+    {"scale_256_hosts", scale_256},
+    {"scale_death_among_256", death_among_many},
+    {0},
 };
