@@ -135,7 +135,7 @@ static ncclResult_t open_home(struct gpu_rank *rank)
 {
     struct team *team = rank->team;
     struct job *blank = &rank->blank;
-    TRY(team_map_shared(team, "tutti-gpu", sizeof *rank->board, (void **)&rank->board));
+    TRY(team_map_shared(team, "tutti-gpu", sizeof *rank->common, (void **)&rank->common));
     TRY(runtime_register_host(&rank->gpu, rank->board, sizeof *rank->board, (void **)&blank->board));
 
     size_t arena_bytes = round_up(sizeof(struct arena), 4 * KIB);
@@ -202,6 +202,7 @@ static ncclResult_t map_peers(struct gpu_rank *rank)
                  rank->team->rank);
         region_close(&rank->home, &rank->gpu);
         rank->path = GPU_PATH_RELAY;
+        rank->neighbours = 0;
         return ncclSuccess;
     }
     log_info(LOG_INIT, "rank %d: GPU path %s on %s, at most %d blocks of %d threads, %zu MiB of GPU memory%s",
@@ -225,6 +226,10 @@ ncclResult_t connect_peers(struct gpu_rank *rank, int max_blocks)
     rank->home.scattered = !survey.can_reserve;
     rank->identity = hash_mix(team->job, survey.reports[0].nonce) >> 1 | 1;
     rank->blank = (struct job){.rank = team->rank, .nranks = team->nranks};
+    for (int i = 0; i < team->nranks && rank->path == GPU_PATH_SPIN; i++)
+        if (i != team->rank && team->members[i].process == team->members[team->rank].process &&
+            survey.reports[i].gpu.context == rank->gpu.context)
+            rank->neighbours |= 1U << i;
     choose_sizes(rank, &survey);
     TRY(choose_reach(rank, &survey));
     return map_peers(rank);

@@ -4,11 +4,6 @@
 
 static const uint64_t NEWS_TIME = 500 * MILLISECOND, ABORT_TIME = 500 * MILLISECOND;
 
-static void nap(uint64_t since)
-{
-    nanosleep(&(struct timespec){.tv_nsec = (long)MIN((now_ns() - since) / 8 + MICROSECOND, MILLISECOND)}, NULL);
-}
-
 static void stop_everyone(void *context)
 {
     struct gpu_rank *rank = context;

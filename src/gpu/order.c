@@ -3,9 +3,6 @@
  * launch waits for an event and records it. */
 #include "gpu/rank.h"
 
-/* This handle means another stream in each thread. */
-#define PER_THREAD_STREAM ((void *)2)
-
 ncclResult_t order_open(struct gpu_rank *rank)
 {
     struct order *order = &rank->order;
@@ -21,7 +18,8 @@ void order_close(struct gpu_rank *rank)
     runtime_event_destroy(&rank->gpu, order->event);
     runtime_event_destroy(&rank->gpu, order->captured_event);
     runtime_event_destroy(&rank->gpu, order->join_event);
-    order->event = order->captured_event = order->join_event = NULL;
+    runtime_stream_destroy(&rank->gpu, order->side_stream);
+    order->event = order->captured_event = order->join_event = order->side_stream = NULL;
 }
 
 static void graph_gone(void *order)

@@ -79,7 +79,7 @@ static void sweep(int newly_open)
             continue;
         }
         if (rank->board)
-            munmap(rank->board, sizeof *rank->board);
+            munmap(rank->common, sizeof *rank->common);
         free(rank);
     }
 }

@@ -18,6 +18,28 @@ struct growth {
     bool captured; /* a graph may use it */
 };
 
+/* This handle means another stream in each thread. */
+#define PER_THREAD_STREAM ((void *)2)
+
+static inline bool stream_is_default(const void *stream)
+{
+    return (uintptr_t)stream < (uintptr_t)PER_THREAD_STREAM;
+}
+
+/* How far a rank's thread has got in launching eager calls. */
+struct pace {
+    _Alignas(CACHE_LINE) _Atomic uint64_t reached; /* the collective that it is about to launch, or the last */
+    _Atomic uint64_t collectives;
+    void *_Atomic stream;
+    _Atomic uint64_t sent[GPU_MAX_RANKS], received[GPU_MAX_RANKS];
+};
+
+/* Host memory that the team shares. */
+struct common {
+    struct board board;
+    struct pace paces[GPU_MAX_RANKS];
+};
+
 /* Keeps a rank's launches in order, whatever their streams and graphs. */
 struct order {
     void *stream;        /* of the last launch */
@@ -26,6 +48,7 @@ struct order {
     void *event;
     void *captured_event; /* within the capture with this id */
     uint64_t capture_id;
+    void *side_stream;  /* made when needed: stands in for one that another thread's rank uses too */
     void *join_event;   /* between the streams of one group */
     _Atomic int graphs; /* that hold launches of this rank */
 };
@@ -35,10 +58,12 @@ struct share {
     struct call *calls, *next, *transfers, *end;
     struct capture capture;
     uint64_t completes;
+    size_t collectives; /* enqueued so far */
     struct gpu_rank *next_in_batch;
     /* In the first rank of a batch. */
     struct gpu_rank *next_batch;
     void *stream;
+    struct relay_steps relay_steps;
 };
 
 struct gpu_rank {
@@ -69,7 +94,12 @@ struct gpu_rank {
     struct resources *resources; /* of the device API */
     uint64_t resources_made;
     _Atomic size_t grown_bytes, suspendable_bytes;
-    struct board *board;
+    union {
+        struct common *common;
+        struct board *board;
+    };
+    uint32_t neighbours; /* a bit for each other rank that spins on this GPU in this process */
+    uint64_t impatience;
     struct job blank; /* what all this rank's jobs have in common */
 
     _Atomic uint64_t launched;  /* the `completed` that the last eager launch will set */
@@ -101,6 +131,12 @@ static inline uint64_t rank_completed(const struct gpu_rank *rank)
     uint64_t told = __atomic_load_n(&seat->completed, __ATOMIC_ACQUIRE),
              fetched = __atomic_load_n(&seat->fetched, __ATOMIC_ACQUIRE);
     return MAX(told, fetched);
+}
+
+/* Sleeps for a small part of the time that has passed. */
+static inline void nap(uint64_t since)
+{
+    nanosleep(&(struct timespec){.tv_nsec = (long)MIN((now_ns() - since) / 8 + MICROSECOND, MILLISECOND)}, NULL);
 }
 
 /* Makes the rank's GPU current, and lets this thread allocate and wait although a graph is being captured. */
@@ -142,6 +178,13 @@ ncclResult_t order_open(struct gpu_rank *rank);
 void order_close(struct gpu_rank *rank);
 ncclResult_t order_begin(struct gpu_rank *rank, void *stream);
 ncclResult_t order_end(struct gpu_rank *rank, void *stream);
+
+/* pace.c: these go in order, the first two before a share's launches. Each is called for all ranks of a team before
+ * the next. pace_gather says whether a neighbour that is not in `batch` uses the share's stream. */
+void pace_arrive(struct gpu_rank *rank);
+bool pace_gather(struct gpu_rank *rank, uint32_t batch);
+void pace_count(struct gpu_rank *rank);
+void pace_leave(struct gpu_rank *rank);
 
 /* staging.c */
 struct staging {

@@ -267,17 +267,15 @@ static ncclResult_t enqueue_flag(struct relay *relay, _Atomic uint32_t *flag, bo
                           &(struct relay_flag_arguments){(uint32_t *)flag, value, wait}, stream);
 }
 
-static ncclResult_t enqueue_steps(struct relay *relay, size_t steps, void *stream, bool captured)
+/* The last step copies nothing: it only waits for the job's end. */
+ncclResult_t relay_enqueue_step(struct relay *relay, struct relay_steps *steps)
 {
-    for (size_t step = 0; step <= steps; step++) {
-        typeof(*relay->desk->slots) *slot = &relay->desk->slots[step % RELAY_ORDERS];
-        TRY(enqueue_flag(relay, &slot->ready, true, 1, stream, captured));
-        if (step < steps)
-            TRY(runtime_launch(&relay->gpu, &relay->copy, COPY_BLOCKS, MIN(RELAY_THREADS, relay->copy.max_threads),
-                               &(struct relay_copy_arguments){&slot->order}, stream));
-        TRY(enqueue_flag(relay, &slot->ready, false, 0, stream, captured));
-    }
-    return ncclSuccess;
+    typeof(*relay->desk->slots) *slot = &relay->desk->slots[steps->next++ % RELAY_ORDERS];
+    TRY(enqueue_flag(relay, &slot->ready, true, 1, steps->stream, steps->captured));
+    if (steps->next < steps->count)
+        TRY(runtime_launch(&relay->gpu, &relay->copy, COPY_BLOCKS, MIN(RELAY_THREADS, relay->copy.max_threads),
+                           &(struct relay_copy_arguments){&slot->order}, steps->stream));
+    return enqueue_flag(relay, &slot->ready, false, 0, steps->stream, steps->captured);
 }
 
 /* The API has checked that a rank's sends to itself pair up, in order, with its receives. */
@@ -295,7 +293,8 @@ static ncclResult_t copy_to_self(const struct relay *relay, const struct call *c
     return ncclSuccess;
 }
 
-ncclResult_t relay_submit(struct relay *relay, struct call *calls, size_t ncalls, void *stream, void *graph)
+ncclResult_t relay_submit(struct relay *relay, struct call *calls, size_t ncalls, void *stream, void *graph,
+                          struct relay_steps *steps)
 {
     queues_sort(calls, ncalls);
     TRY(copy_to_self(relay, calls, ncalls, stream));
@@ -305,7 +304,7 @@ ncclResult_t relay_submit(struct relay *relay, struct call *calls, size_t ncalls
     pthread_mutex_unlock(&lock);
     TRY(result);
 
-    size_t steps = relay_job_steps(ticket->job);
+    *steps = (struct relay_steps){stream, graph != NULL, 0, relay_job_steps(ticket->job) + 1};
     if (graph)
         result = runtime_graph_attach(&relay->gpu, graph, discard, ticket);
     bool graph_owns_ticket = graph && result == ncclSuccess;
@@ -315,5 +314,5 @@ ncclResult_t relay_submit(struct relay *relay, struct call *calls, size_t ncalls
     TRY(result);
     if (graph)
         calls_complete(calls, ncalls);
-    return enqueue_steps(relay, steps, stream, graph != NULL);
+    return ncclSuccess;
 }

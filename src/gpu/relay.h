@@ -16,7 +16,16 @@ void relay_close(struct relay *relay);
 /* The host rank that a call must name in its `host` field. */
 struct host_rank *relay_host(const struct relay *relay);
 
-/* Enqueues calls of one or more ranks of the current GPU, among them `relay`'s. The stream must already follow all
- * earlier calls of those ranks. `graph` is what it captures into, or NULL. It may reorder the array.
+/* What is left to enqueue of a job. */
+struct relay_steps {
+    void *stream;
+    bool captured;
+    size_t next, count;
+};
+
+/* Starts to enqueue calls of one or more ranks of the current GPU, among them `relay`'s. The stream must already follow
+ * all earlier calls of those ranks. `graph` is what it captures into, or NULL. It may reorder the array.
  * The relay completes the journal. */
-ncclResult_t relay_submit(struct relay *relay, struct call *calls, size_t ncalls, void *stream, void *graph);
+ncclResult_t relay_submit(struct relay *relay, struct call *calls, size_t ncalls, void *stream, void *graph,
+                          struct relay_steps *steps);
+ncclResult_t relay_enqueue_step(struct relay *relay, struct relay_steps *steps);

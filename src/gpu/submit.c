@@ -6,6 +6,8 @@
 
 #define FOR_BATCH(rank, batch) for (struct gpu_rank *rank = (batch); rank; rank = rank->share.next_in_batch)
 
+#define FOR_EACH_BATCH(batch, first) for (struct gpu_rank *batch = (first); batch; batch = batch->share.next_batch)
+
 #define ORDER_BY(a, b) \
     if ((a) != (b))    \
     return (a) < (b) ? -1 : 1
@@ -89,21 +91,57 @@ static ncclResult_t join_streams(struct gpu_rank *batch, void *stream, bool afte
     return ncclSuccess;
 }
 
+static ncclResult_t gather_batch(struct gpu_rank *batch)
+{
+    uint32_t members = 0;
+    bool shares_stream = false;
+    FOR_BATCH(rank, batch)
+        members |= 1U << rank->blank.rank;
+    FOR_BATCH(rank, batch)
+        shares_stream |= pace_gather(rank, members);
+    if (shares_stream && !batch->order.side_stream)
+        TRY(runtime_stream_create(&batch->gpu, &batch->order.side_stream));
+    if (shares_stream)
+        batch->share.stream = batch->order.side_stream;
+    return ncclSuccess;
+}
+
+static ncclResult_t start_relay(struct gpu_rank *batch)
+{
+    struct share *share = &batch->share;
+    struct call *end = share->calls;
+    FOR_BATCH(rank, batch)
+        for (; end < rank->share.end; end++)
+            end->host = relay_host(rank->relay);
+    /* That reorders the calls within the batch, whose streams are all that is read of them afterwards. */
+    return relay_submit(batch->relay, share->calls, end - share->calls, share->stream, share->capture.graph,
+                        &share->relay_steps);
+}
+
 static ncclResult_t begin_batch(struct gpu_rank *batch)
 {
-    void *stream = batch->share.stream;
-    TRY(join_streams(batch, stream, false));
+    TRY(gather_batch(batch));
+    TRY(join_streams(batch, batch->share.stream, false));
     FOR_BATCH(rank, batch)
-        TRY(order_begin(rank, stream));
-    return ncclSuccess;
+        TRY(order_begin(rank, batch->share.stream));
+    return batch->relay ? start_relay(batch) : ncclSuccess;
 }
 
 static ncclResult_t end_batch(struct gpu_rank *batch)
 {
-    void *stream = batch->share.stream;
+    FOR_BATCH(rank, batch) {
+        TRY(order_end(rank, batch->share.stream));
+        pace_count(rank);
+    }
+    return ncclSuccess;
+}
+
+/* The application's streams may wait for the launches only once the neighbours' are not behind them. */
+static ncclResult_t leave_batch(struct gpu_rank *batch)
+{
     FOR_BATCH(rank, batch)
-        TRY(order_end(rank, stream));
-    return join_streams(batch, stream, true);
+        pace_leave(rank);
+    return join_streams(batch, batch->share.stream, true);
 }
 
 static bool has_work(const struct gpu_rank *rank, bool transfers)
@@ -155,6 +193,7 @@ static ncclResult_t enqueue_collective(struct gpu_rank *batch)
 {
     TRY(batch->path == GPU_PATH_TURNS ? turns_collective(batch, batch->share.stream) : spin(batch, false));
     FOR_BATCH(rank, batch) {
+        rank->share.collectives += has_work(rank, false);
         rank->share.next += has_work(rank, false);
         skip_idle_calls(&rank->share);
     }
@@ -166,14 +205,9 @@ static ncclResult_t enqueue_transfers(struct gpu_rank *batch)
     return batch->path == GPU_PATH_TURNS ? turns_transfers(batch, batch->share.stream) : spin(batch, true);
 }
 
-static ncclResult_t enqueue_relayed(struct gpu_rank *batch)
+static ncclResult_t enqueue_relay_step(struct gpu_rank *batch)
 {
-    struct call *calls = batch->share.calls, *end = calls;
-    FOR_BATCH(rank, batch)
-        for (; end < rank->share.end; end++)
-            end->host = relay_host(rank->relay);
-    /* That reorders the calls within the batch, whose streams are all that is read of them afterwards. */
-    return relay_submit(batch->relay, calls, end - calls, batch->share.stream, batch->share.capture.graph);
+    return relay_enqueue_step(batch->relay, &batch->share.relay_steps);
 }
 
 static ncclResult_t on_gpu(struct gpu_rank *rank, ncclResult_t (*action)(struct gpu_rank *))
@@ -208,6 +242,7 @@ static ncclResult_t form_batches(struct call *calls, struct call *end, struct gp
         if (share->next == share->end)
             continue;
         TRY(on_gpu(rank, look_at_share));
+        pace_arrive(rank);
         if (joins_batch(rank, last)) {
             last->share.next_in_batch = rank;
         } else {
@@ -222,29 +257,29 @@ static ncclResult_t form_batches(struct call *calls, struct call *end, struct gp
 /* Batches advance in step: one GPU's queue could fill while its first kernel waits for another GPU's. */
 static ncclResult_t enqueue_batches(struct gpu_rank *batches)
 {
-    for (struct gpu_rank *batch = batches; batch; batch = batch->share.next_batch)
+    FOR_EACH_BATCH(batch, batches)
         TRY(on_gpu(batch, begin_batch));
     for (bool more = true; more;) {
         more = false;
-        for (struct gpu_rank *batch = batches; batch; batch = batch->share.next_batch) {
-            if (batch->relay || !batch_has_work(batch, false))
+        FOR_EACH_BATCH(batch, batches) {
+            const struct relay_steps *steps = &batch->share.relay_steps;
+            if (batch->relay ? steps->next == steps->count : !batch_has_work(batch, false))
                 continue;
-            TRY(on_gpu(batch, enqueue_collective));
+            TRY(on_gpu(batch, batch->relay ? enqueue_relay_step : enqueue_collective));
             more = true;
         }
     }
-    for (struct gpu_rank *batch = batches; batch; batch = batch->share.next_batch) {
-        if (batch->relay || batch_has_work(batch, true))
-            TRY(on_gpu(batch, batch->relay ? enqueue_relayed : enqueue_transfers));
+    FOR_EACH_BATCH(batch, batches) {
+        if (!batch->relay && batch_has_work(batch, true))
+            TRY(on_gpu(batch, enqueue_transfers));
         TRY(on_gpu(batch, end_batch));
     }
     return ncclSuccess;
 }
 
-static ncclResult_t submit_team(struct call *calls, struct call *end)
+static ncclResult_t submit_team(struct call *calls, struct call *end, struct gpu_rank **batches)
 {
-    struct gpu_rank *batches = NULL;
-    ncclResult_t result = form_batches(calls, end, &batches) ?: enqueue_batches(batches);
+    ncclResult_t result = form_batches(calls, end, batches) ?: enqueue_batches(*batches);
     for (const struct call *call = calls; call < end; call++) {
         struct gpu_rank *rank = call->gpu;
         /* Release: `launched`, before the news that it covers this call. */
@@ -252,7 +287,7 @@ static ncclResult_t submit_team(struct call *calls, struct call *end)
             atomic_store_explicit(&rank->submitted, call->index, memory_order_release);
     }
     /* Part of a call may be on its stream, and nothing else would tell when that has ended. */
-    for (struct gpu_rank *batch = batches; result != ncclSuccess && batch; batch = batch->share.next_batch) {
+    FOR_EACH_BATCH(batch, result == ncclSuccess ? NULL : *batches) {
         FOR_BATCH(rank, batch)
             rank->order.records = true;
         if (!batch->share.capture.graph)
@@ -265,10 +300,15 @@ ncclResult_t gpu_submit(struct call *calls, size_t ncalls)
 {
     if (ncalls > 1)
         qsort(calls, ncalls, sizeof *calls, compare_calls);
+    struct gpu_rank *batches = NULL, **last = &batches;
     for (struct call *end = calls + ncalls, *next = calls; calls < end; calls = next) {
         while (next < end && team_key(next->gpu) == team_key(calls->gpu))
             next++;
-        TRY(submit_team(calls, next));
+        TRY(submit_team(calls, next, last));
+        while (*last)
+            last = &(*last)->share.next_batch;
     }
+    FOR_EACH_BATCH(batch, batches)
+        TRY(on_gpu(batch, leave_batch));
     return ncclSuccess;
 }

@@ -218,6 +218,35 @@ static void destroy_beside_a_wait(struct rank *rank)
     expect_words(rank, &words, 1, rank->nranks);
 }
 
+/* Rank 0 is early with a download that waits for its kernel, and the others then upload and free, which waits for the
+ * GPU. */
+static void one_rank_early(struct rank *rank)
+{
+    struct buffer spare = words_of(rank, 1, 0), words = words_of(rank, 10 * WORDS, 1);
+    if (rank->rank != 0) {
+        sleep_seconds(0.02);
+        buffer_upload(rank, &words, words.bytes);
+        buffer_free(rank, &spare);
+    }
+    sum(rank, &words, &words, rank->stream);
+    expect_words(rank, &words, 1, rank->nranks);
+    if (rank->rank == 0)
+        buffer_free(rank, &spare);
+}
+
+static void default_stream(struct rank *rank)
+{
+    void *own = rank->stream;
+    rank->stream = NULL;
+    struct buffer sent = words_of(rank, 30, 1), received = words_of(rank, 30, 0);
+    for (int i = 0; i < 2; i++)
+        sum(rank, &sent, &sent, NULL);
+    MUST(rank, pass_words(rank, 30, &sent, &received));
+    expect_words(rank, &received, 1, rank->nranks * rank->nranks);
+    buffer_free(rank, &sent);
+    rank->stream = own;
+}
+
 #define CASE(body, nranks) {#body, body, nranks}
 static const struct test_case {
     const char *name;
@@ -230,7 +259,9 @@ static const struct test_case {
              CASE(long_groups, 3),
              CASE(memory, 2),
              CASE(two_communicators, 3),
-             CASE(destroy_beside_a_wait, 2)};
+             CASE(destroy_beside_a_wait, 2),
+             CASE(one_rank_early, 3),
+             CASE(default_stream, 3)};
 
 static void run_case(struct rank *ranks, int nranks)
 {
@@ -245,8 +276,8 @@ int main(int argc, char **argv)
     for (const struct test_case *each = cases; argc > 1 && each < cases + COUNT_OF(cases); each++) {
         for (enum layout layout = AS_PROCESSES; layout <= AS_THREADS && (argc < 3 || strcmp(argv[2], each->name) == 0);
              layout++) {
-            int status = job_run(
-                &(struct job){each->nranks, layout, argv[1], .seconds = argc > 2 ? 5 : 30, .body = run_case, .context = (void *)each});
+            int status = job_run(&(struct job){each->nranks, layout, argv[1], .seconds = argc > 2 ? 5 : 30,
+                                               .body = run_case, .context = (void *)each});
             if (status == EXIT_SKIPPED)
                 return status;
             printf("%s: %s as %s\n", status ? "FAILED" : "ok", each->name, layout_name(layout));

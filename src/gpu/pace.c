@@ -1,0 +1,94 @@
+/* Threads whose ranks share a GPU also share its queues. If one's kernel spins while another has yet to launch, a copy
+ * queued behind that kernel can hold up the other's, and a call that waits for the whole GPU never returns. So these
+ * threads launch a collective together, and none returns from a call until its partners have launched theirs.
+ *
+ * A program may rely on the call's returning, so the wait has a limit, which shrinks whenever it is reached. */
+#include "base/log.h"
+#include "gpu/rank.h"
+#include <sched.h>
+
+static const uint64_t MOST_PATIENCE = SECOND, PATIENCE_REGAINED = 100 * MICROSECOND, BUSY_TIME = 200 * MICROSECOND;
+
+#define FOR_EACH_NEIGHBOUR(peer, rank) \
+    for (uint32_t left = (rank)->neighbours, peer; left && ((peer) = __builtin_ctz(left), true); left &= left - 1)
+
+static struct pace *pace_of(const struct gpu_rank *rank, unsigned owner)
+{
+    return &rank->common->paces[owner];
+}
+
+static bool is_paced(const struct gpu_rank *rank)
+{
+    return rank->neighbours && !rank->share.capture.graph;
+}
+
+static void await_count(struct gpu_rank *rank, unsigned peer, const _Atomic uint64_t *count, uint64_t wanted)
+{
+    for (uint64_t since = 0; *count < wanted && !rank->team->failure;) {
+        uint64_t now = now_ns(), patience = MOST_PATIENCE - rank->impatience;
+        since = since ?: now;
+        if (now - since > patience) {
+            if (rank->impatience == 0)
+                log_warn("rank %d goes on without rank %u, which shares its GPU and process", rank->team->rank, peer);
+            rank->impatience += patience / 2;
+            return;
+        }
+        if (now - since < BUSY_TIME)
+            sched_yield();
+        else
+            nap(since);
+    }
+}
+
+void pace_arrive(struct gpu_rank *rank)
+{
+    if (!is_paced(rank))
+        return;
+    struct pace *own = pace_of(rank, rank->blank.rank);
+    own->stream = rank->share.stream;
+    own->reached = own->collectives + (rank->share.next < rank->share.transfers);
+}
+
+bool pace_gather(struct gpu_rank *rank, uint32_t batch)
+{
+    const struct pace *own = pace_of(rank, rank->blank.rank);
+    void *stream = rank->share.stream;
+    bool shared = false;
+    if (!is_paced(rank))
+        return false;
+    FOR_EACH_NEIGHBOUR(peer, rank) {
+        const struct pace *other = pace_of(rank, peer);
+        if (own->reached > own->collectives)
+            await_count(rank, peer, &other->reached, own->reached);
+        shared |= !(batch >> peer & 1) &&
+                  (stream_is_default(stream) || (stream == other->stream && stream != PER_THREAD_STREAM));
+    }
+    return shared;
+}
+
+void pace_count(struct gpu_rank *rank)
+{
+    if (!is_paced(rank))
+        return;
+    struct pace *own = pace_of(rank, rank->blank.rank);
+    for (const struct call *call = rank->share.transfers; call < rank->share.end; call++)
+        (call->kind == CALL_SEND ? own->sent : own->received)[call->peer]++;
+    own->reached = own->collectives += rank->share.collectives;
+}
+
+void pace_leave(struct gpu_rank *rank)
+{
+    if (!is_paced(rank))
+        return;
+    unsigned self = rank->blank.rank;
+    const struct pace *own = pace_of(rank, self);
+    rank->impatience -= MIN(rank->impatience, PATIENCE_REGAINED);
+    FOR_EACH_NEIGHBOUR(peer, rank) {
+        const struct pace *other = pace_of(rank, peer);
+        await_count(rank, peer, &other->collectives, own->collectives);
+        if (rank->share.transfers == rank->share.end)
+            continue;
+        await_count(rank, peer, &other->received[self], own->sent[peer]);
+        await_count(rank, peer, &other->sent[self], own->received[peer]);
+    }
+}
