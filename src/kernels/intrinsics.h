@@ -1,7 +1,7 @@
 /* All that device code knows of its processor. Clang compiles the same source, with no C library, for NVIDIA GPUs,
  * for AMD GPUs, and for the host, where the stand-in drivers run it. A block may have up to 768 threads.
  *
- * Each of the three files below defines:
+ * With the file below for its processor, this defines:
  *
  *   KERNEL(name, type, args) { ... }   a kernel that takes one struct, seen as `const type *args`. On NVIDIA, passing
  *                                      `args` to a function that is not inlined copies the struct for each thread.
@@ -53,6 +53,13 @@ DEVICE float bfloat_to_float(uint16_t bits)
 {
     return bits_to_float((uint32_t)bits << 16);
 }
+
+#if defined(__NVPTX__) || defined(__AMDGCN__)
+#define GLOBAL __attribute__((address_space(1)))
+#define SHARED(type, name)                                                                          \
+    static __attribute__((address_space(3), loader_uninitialized)) __typeof__(type) name##_storage; \
+    __typeof__(type) *const name = (__typeof__(type) *)&name##_storage
+#endif
 
 #if defined(__NVPTX__)
 #include "kernels/intrinsics_nvptx.h"

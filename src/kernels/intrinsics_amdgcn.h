@@ -1,8 +1,6 @@
 /* intrinsics.h for AMD GPUs, with waves of 64 or 32 lanes. */
 #pragma once
 
-#define GLOBAL __attribute__((address_space(1)))
-
 /* A hidden kernel would export no descriptor. The body reads the arguments where the dispatch put them. */
 #define KERNEL(name, type, args)                                                       \
     DEVICE void name##_body(const type *args);                                         \
@@ -12,10 +10,6 @@
         name##_body((const type *)__builtin_amdgcn_kernarg_segment_ptr());             \
     }                                                                                  \
     DEVICE void name##_body(const type *args)
-
-#define SHARED(type, name)                                                                          \
-    static __attribute__((address_space(3), loader_uninitialized)) __typeof__(type) name##_storage; \
-    __typeof__(type) *const name = (__typeof__(type) *)&name##_storage
 
 DEVICE unsigned thread_index(void)
 {

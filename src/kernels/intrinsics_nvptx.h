@@ -1,8 +1,6 @@
 /* intrinsics.h for NVIDIA GPUs from sm_80. LLVM 19 has no scoped atomics for them, hence the assembly. */
 #pragma once
 
-#define GLOBAL __attribute__((address_space(1)))
-
 #define KERNEL(name, type, args)                             \
     DEVICE void name##_body(const type *args);               \
     __attribute__((nvptx_kernel)) void name(const type args) \
@@ -10,10 +8,6 @@
         name##_body(&args);                                  \
     }                                                        \
     DEVICE void name##_body(const type *args)
-
-#define SHARED(type, name)                                                                          \
-    static __attribute__((address_space(3), loader_uninitialized)) __typeof__(type) name##_storage; \
-    __typeof__(type) *const name = (__typeof__(type) *)&name##_storage
 
 DEVICE unsigned thread_index(void)
 {
