@@ -150,7 +150,7 @@ static ncclResult_t share(struct team *team, uint64_t key, const char *name, siz
     if (team->local_rank != 0)
         TRY(team_fetch_fd(team, team->local_ranks[0], key, fd));
     struct stat status;
-    if (fstat(*fd, &status) != 0 || (size_t)status.st_size != bytes)
+    if (*fd < 0 || fstat(*fd, &status) != 0 || (size_t)status.st_size != bytes)
         return fail(ncclInvalidUsage, "the ranks of a host disagree on the size of the shared memory \"%s\"", name);
     *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, *fd, 0);
     if (*memory == MAP_FAILED)

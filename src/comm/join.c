@@ -252,11 +252,9 @@ static ncclResult_t describe_self(struct team *team)
     own->rank = team->rank;
     own->device = team->device;
     own->has_rdma = network_has_rdma(&team->settings);
-    cpu_set_t allowed[8];
-    if (sched_getaffinity(0, sizeof allowed, allowed) != 0)
+    uint64_t words[16 * PROCESSOR_WORDS];
+    if (sched_getaffinity(0, sizeof words, (cpu_set_t *)words) != 0)
         return fail_errno("cannot read the processor affinity");
-    uint64_t words[sizeof allowed / (sizeof(uint64_t))];
-    memcpy(words, allowed, sizeof words);
     for (size_t i = 0; i < COUNT_OF(words); i++)
         own->processors[i % PROCESSOR_WORDS] |= words[i];
     return ncclSuccess;
@@ -318,7 +316,8 @@ static ncclResult_t meet(struct team_control *control)
         if (doors_name())
             id->endpoint = (struct endpoint){identity_of_place(), doors_name()};
     }
-    strcpy(control->upstream_name, id->kind == ID_LISTENING ? "the maker of the unique id" : "rank 0");
+    snprintf(control->upstream_name, RANK_TEXT_BYTES, "%s",
+             id->kind == ID_LISTENING ? "the maker of the unique id" : "rank 0");
     TRY(call_meeting(control, false));
     send_check_in(control);
     await_table(control);

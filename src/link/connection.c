@@ -242,7 +242,7 @@ static void linger(struct connection *connection)
         discard(connection);
         return;
     }
-    if (!buffer_size(&connection->out) && !connection->hello.raw)
+    if (!buffer_size(&connection->out) && !connection->hello.raw && connection->source.fd >= 0)
         shutdown(connection->source.fd, SHUT_WR);
     if (connection->source.events || connection_want(connection, EPOLLIN))
         task_schedule(&connection->timer, now + MAX((now - connection->unanswered_since) / 4, MILLISECOND));

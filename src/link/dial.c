@@ -102,7 +102,8 @@ static void attempt(struct connection *connection)
         call_own_process(connection);
         return;
     }
-    if (count_addresses(connection) == 0) {
+    int naddresses = count_addresses(connection);
+    if (naddresses == 0) {
         connection_end(connection, ENDED_UNREACHABLE, "it has no network address");
         return;
     }
@@ -123,7 +124,7 @@ static void attempt(struct connection *connection)
     }
     uint64_t allowed = FIRST_CONNECT_TIME << dial->pass, silence = connection->credentials.silence;
     if (silence)
-        allowed = MIN(allowed, MAX(silence / 2 / count_addresses(connection), FIRST_CONNECT_TIME));
+        allowed = MIN(allowed, MAX(silence / 2 / naddresses, FIRST_CONNECT_TIME));
     connection->state = STATE_CONNECTING;
     task_schedule(&connection->timer, now_ns() + allowed);
     dial_advance(connection);

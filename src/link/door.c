@@ -366,7 +366,7 @@ void doors_stop(void)
 
 void doors_forget(void)
 {
-    static volatile struct doors inherited __attribute__((used));
+    static volatile struct doors inherited __attribute__((unused));
     inherited = doors;
     doors = (struct doors){0};
 }

@@ -33,7 +33,7 @@ static struct timespec timespec_of(uint64_t time)
 static void forget_parent(void)
 {
     /* What the parent allocated stays reachable, so that leak checkers do not blame the child. */
-    static volatile struct service inherited __attribute__((used));
+    static volatile struct service inherited __attribute__((unused));
     if (service.running) {
         struct source *source;
         LIST_FOREACH(source, &service.sources, entry)

@@ -210,9 +210,8 @@ ncclResult_t tls_open(int fd, bool server, const struct tls_key *key, struct tls
 
 void tls_close(struct tls *tls)
 {
-    if (!tls || openssl_has_ended)
-        return;
-    openssl.SSL_free(tls->session);
+    if (tls && !openssl_has_ended)
+        openssl.SSL_free(tls->session);
     free(tls);
 }
 

@@ -8,12 +8,13 @@
 int count_descriptors(const char *prefix)
 {
     DIR *directory = opendir("/proc/self/fd");
-    if (!directory)
+    int fd = directory ? dirfd(directory) : -1;
+    if (fd < 0)
         abort();
     int count = 0;
     for (struct dirent *entry; (entry = readdir(directory));) {
         char target[64] = "";
-        count += readlinkat(dirfd(directory), entry->d_name, target, sizeof target - 1) > 0 &&
+        count += readlinkat(fd, entry->d_name, target, sizeof target - 1) > 0 &&
                  strncmp(target, prefix, strlen(prefix)) == 0;
     }
     closedir(directory);

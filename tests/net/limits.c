@@ -30,11 +30,13 @@ static void barrier(int nranks)
     lab_await(&board->arrived, (board->arrived++ / nranks + 1) * nranks);
 }
 
+static int nhosts;
+
 static void measure(int rank, int nranks)
 {
     double *figures = board->figures[rank];
     int sockets = count_descriptors("socket:");
-    pretend_host(rank);
+    pretend_host(rank % nhosts);
     lab_id(rank);
     barrier(nranks);
     figures[STARTED] = seconds_now();
@@ -49,8 +51,9 @@ static void measure(int rank, int nranks)
     MUST(NULL, ncclCommDestroy(comm));
 }
 
-static void scale(int nranks)
+static void scale(int nranks, int hosts)
 {
+    nhosts = hosts;
     limit_descriptors(1024);
     lab_run(nranks, measure);
     double first = board->figures[0][STARTED], most[4] = {0};
@@ -59,20 +62,21 @@ static void scale(int nranks)
         for (int i = 0; i < 4; i++)
             most[i] = MAX(most[i], board->figures[rank][i]);
     }
-    printf("%d hosts: init took %.0f ms; at most %.0f sockets and %.1f MiB a rank\n", nranks,
+    printf("%d ranks on %d hosts: init took %.1f ms; at most %.0f sockets and %.1f MiB a rank\n", nranks, hosts,
            (most[JOINED] - first) * 1000, most[SOCKETS], most[MEMORY] / 1024);
     int rounds = 32 - __builtin_clz(nranks - 1);
     REQUIRE(NULL, most[SOCKETS] <= 8 * rounds + 4, "that is more sockets than log n allows");
 }
 
-static void scale_25(void)
+static void small_jobs(void)
 {
-    scale(25);
+    scale(8, 1);
+    scale(25, 25);
 }
 
 static void scale_256(void)
 {
-    scale(256);
+    scale(256, 256);
 }
 
 static void await_death(int rank, int nranks)
@@ -202,7 +206,7 @@ static void descriptors(void)
 }
 
 const struct scenario limit_scenarios[] = {
-    {"limits_25_hosts", scale_25},
+    {"limits_small_jobs", small_jobs},
     {"limits_death_among_the_last", death_among_the_last},
     {"limits_descriptors", descriptors},
     {"slow_death_at_init", death_at_init},

@@ -21,7 +21,7 @@ static int call(int port, const void *bytes, size_t size)
 {
     union socket_address address = loopback(port);
     int fd = socket(AF_INET, SOCK_STREAM, 0);
-    REQUIRE(NULL, connect(fd, &address.any, sizeof address.v4) == 0, "cannot connect: %m");
+    REQUIRE(NULL, fd >= 0 && connect(fd, &address.any, sizeof address.v4) == 0, "cannot connect: %m");
     send(fd, bytes, size, MSG_NOSIGNAL);
     return fd;
 }
@@ -115,10 +115,12 @@ static void impostor(void)
     lab_start(1, meet_impostor);
     union socket_address address = loopback(PORT);
     int listener = socket(AF_INET, SOCK_STREAM, 0);
-    REQUIRE(NULL, !bind(listener, &address.any, sizeof address.v4) && !listen(listener, 4), "cannot listen: %m");
+    REQUIRE(NULL, listener >= 0 && !bind(listener, &address.any, sizeof address.v4) && !listen(listener, 4),
+            "cannot listen: %m");
     for (int i = 0; i < 2; i++) {
         struct answer welcome = {ANSWER_MAGIC, i ? PROTOCOL_VERSION : 77, VERDICT_WELCOME};
-        send(accept(listener, NULL, NULL), &welcome, sizeof welcome, 0);
+        int fd = accept(listener, NULL, NULL);
+        REQUIRE(NULL, fd >= 0 && send(fd, &welcome, sizeof welcome, 0) > 0, "cannot answer: %m");
     }
     lab_finish(1);
 }
@@ -203,7 +205,7 @@ static void knock_as_nobody(int rank, int nranks)
     socklen_t length = name_to_socket(id.endpoint.name, &address);
     REQUIRE(NULL, seteuid(NOBODY) == 0, "cannot change user: %m");
     int fd = socket(AF_UNIX, SOCK_STREAM, 0);
-    REQUIRE(NULL, connect(fd, &address.any, length) == 0 && seteuid(0) == 0, "cannot connect: %m");
+    REQUIRE(NULL, fd >= 0 && connect(fd, &address.any, length) == 0 && seteuid(0) == 0, "cannot connect: %m");
     send(fd, &(struct hello){HELLO_MAGIC, PROTOCOL_VERSION, .ticket = id.ticket}, sizeof(struct hello), MSG_NOSIGNAL);
     REQUIRE(NULL, read_answer(fd).verdict == VERDICT_OTHER_USER, "another user was let in");
     board->stage = 1;
