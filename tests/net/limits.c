@@ -56,14 +56,12 @@ static void scale(int nranks, int hosts)
     nhosts = hosts;
     limit_descriptors(1024);
     lab_run(nranks, measure);
-    double first = board->figures[0][STARTED], most[4] = {0};
-    for (int rank = 0; rank < nranks; rank++) {
-        first = MIN(first, board->figures[rank][STARTED]);
+    double most[4] = {0};
+    for (int rank = 0; rank < nranks; rank++)
         for (int i = 0; i < 4; i++)
             most[i] = MAX(most[i], board->figures[rank][i]);
-    }
-    printf("%d ranks on %d hosts: init took %.1f ms; at most %.0f sockets and %.1f MiB a rank\n", nranks, hosts,
-           (most[JOINED] - first) * 1000, most[SOCKETS], most[MEMORY] / 1024);
+    printf("%d ranks on %d hosts: init ended %.1f ms after the last call; at most %.0f sockets and %.1f MiB a rank\n",
+           nranks, hosts, (most[JOINED] - most[STARTED]) * 1000, most[SOCKETS], most[MEMORY] / 1024);
     int rounds = 32 - __builtin_clz(nranks - 1);
     REQUIRE(NULL, most[SOCKETS] <= 8 * rounds + 4, "that is more sockets than log n allows");
 }
