@@ -18,7 +18,9 @@ PEERS = ("Open MPI", "UCC", "MPICH")
 # Keeps the peers' temporary buffers from being unmapped and faulted in again at each call.
 COMMON_SETTINGS = ["MALLOC_MMAP_MAX_=0", "MALLOC_TRIM_THRESHOLD_=4000000000", "NCCL_SOCKET_IFNAME=lo"]
 FLAG_DIRECTORIES = (("I", "include"), ("L", "lib"), ("Wl,-rpath,", "lib"))
-LOOPBACK_ONLY = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec env "$@"', "-"]
+# Tutti asks for reno on loopback, since pacing slows it there. The peers get the same.
+NETWORK = 'ip link set lo up && echo reno >/proc/sys/net/ipv4/tcp_congestion_control && exec env "$@"'
+LOOPBACK_ONLY = ["unshare", "--net", "--map-root-user", "sh", "-c", NETWORK, "-"]
 
 
 @dataclass(frozen=True)

@@ -45,16 +45,17 @@ static inline uint64_t step_of(const struct board *board, uint64_t chunk)
     return board->steps + chunk + 1;
 }
 
-/* Where `writer` puts what `reader` needs. Writing is cheapest on lines that a core has just read, so ranks trade
- * places on every other lap of the ring. In a split reduction the lines come back to their writer anyway. */
+/* Where `writer` puts what `reader` needs. Writing is cheapest on lines that a core has just read, so two ranks trade
+ * places on every other lap of the ring; in a split reduction the lines come back to their writer anyway. More ranks
+ * must not trade: one in a mismatched call could overwrite what a reader takes without hearing from it. */
 static inline char *posted_for(const struct board *board, int writer, int reader, uint64_t chunk)
 {
     if (!board->takes_slots)
         return ring_notice(ring_of(board, writer), step_of(board, chunk))->data + reader * board->share;
     uint64_t turn = board->turns + chunk;
     int owner = writer, place = reader;
-    if (turn / RING_SLOTS % 2 && !board->split) {
-        owner = board->share ? reader : board->nranks - 1 - writer;
+    if (board->nranks == 2 && turn / RING_SLOTS % 2 && !board->split) {
+        owner = 1 - writer;
         place = writer;
     }
     return ring_slot(ring_of(board, owner), board->slot_bytes, turn) + place * board->share;
