@@ -1,0 +1,41 @@
+"""Whole programs under torchrun, which find the backend through the package's entry point."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import tomllib
+from ranks import ROOT
+
+
+@pytest.fixture
+def torchrun(tmp_path):
+    """The package's metadata, as pip would install it, is on the path."""
+    metadata = tmp_path / "tutti_ccl-0.dist-info"
+    metadata.mkdir()
+    (metadata / "METADATA").write_text("Name: tutti-ccl\nVersion: 0\n")
+    groups = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
+    lines = [f"[{group}]\n{name} = {target}\n" for group in groups for name, target in groups[group].items()]
+    (metadata / "entry_points.txt").write_text("".join(lines))
+
+    def run(size, script):
+        command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={size}", "--rdzv-backend=c10d"]
+        command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", ROOT / script]
+        variables = os.environ | {"PYTHONPATH": f"{tmp_path}:{ROOT / 'python'}"}
+        done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=300)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    return run
+
+
+def test_ddp_and_fsdp_match_a_single_process(torchrun):
+    lines = torchrun(3, "examples/train.py").splitlines()
+    differences = {line.split(":")[0]: float(line.split()[-1]) for line in lines}
+    assert differences.keys() == {"DDP", "FSDP2"}
+    assert max(differences.values()) < 1e-12
+
+
+def test_the_array_api_joins_through_torchrun_s_store(torchrun):
+    assert torchrun(2, "examples/all_reduce.py") == "2 ranks: pi is about 3.141593\n"
