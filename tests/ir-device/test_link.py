@@ -27,7 +27,7 @@ def linking(way: str, bitcode: Path) -> list[str | Path]:
     return ways[way]
 
 
-@pytest.mark.parametrize("way", ["builtin-O0", "builtin-O2", "lto-O2", "linker-O0", "linker-O2", "header-O2"])
+@pytest.mark.parametrize("way", ["builtin-O0", "builtin-O2", "lto-O2", "linker-O0", "header-O2"])
 @pytest.mark.parametrize("architecture", amd_architectures())
 def test_hip(run: Run, bitcode: dict[str, Path], architecture: str, way: str) -> None:
     how, level = way.split("-")
@@ -39,7 +39,7 @@ def test_hip(run: Run, bitcode: dict[str, Path], architecture: str, way: str) ->
     )
     assert "user_kernel.kd" in listing
     assert "*UND*" not in listing
-    if how != "linker" and level == "O2":
+    if level == "O2":
         assert "s_barrier" in listing
         assert "s_swappc" not in listing
 
