@@ -1,8 +1,8 @@
 #include "ranks.h"
 #include "check.h"
 #include "common/library.h"
-#include "kernels/images.h"
 #include "device_kernel.h"
+#include "kernels/images.h"
 #include "measure.h"
 #include "options.h"
 #include <stdlib.h>
