@@ -17,22 +17,22 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-WIDTH, LAYERS, BATCHES, STEPS = 512, 6, 3, 3
+WIDTH, LAYERS, BATCHES, STEPS = 512, 6, 3, 5
 Step = Callable[[], Any]
 
 
-def training(torch: Any, sharded: bool) -> Step:
+def training(torch: Any, spread: str) -> Step:
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.fsdp import fully_shard
 
     torch.manual_seed(0)
     layers = [torch.nn.TransformerEncoderLayer(WIDTH, 8, dropout=0.0, batch_first=True) for _ in range(LAYERS)]
     model = torch.nn.Sequential(*layers).cuda()
-    if sharded:
+    if spread == "FSDP2":
         mesh = DeviceMesh.from_group(torch.distributed.group.WORLD, "cuda")
         for part in [*layers, model]:
             fully_shard(part, mesh=mesh)
-    else:
+    elif spread == "DDP":
         model = torch.nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     torch.manual_seed(1 + torch.distributed.get_rank())
@@ -70,8 +70,9 @@ def run_rank(backend: str, name: str, rank: int, nranks: int, folder: Path) -> N
     group = torch.distributed
     group.init_process_group(backend, f"file://{folder}/{name}.store", rank=rank, world_size=nranks)
     pause = group.new_group(backend="gloo")
-    steps = {"DDP": training(torch, False), "FSDP2": training(torch, True), "decoding": decoding(torch)}
-    for step in steps.values():
+    # "unsynced" trains with no communication at all, which is the floor.
+    steps = {spread: training(torch, spread) for spread in ("unsynced", "DDP", "FSDP2")} | {"decoding": decoding(torch)}
+    for step in 3 * list(steps.values()):
         step().item()
     (folder / f"{name}.{rank}.ready").touch()
     while len(list(folder.glob("*.ready"))) < 3 * nranks:

@@ -230,6 +230,7 @@ ncclResult_t connect_peers(struct gpu_rank *rank, int max_blocks)
         if (i != team->rank && team->members[i].process == team->members[team->rank].process &&
             survey.reports[i].gpu.context == rank->gpu.context)
             rank->neighbours |= 1U << i;
+    pace_check_queues(rank);
     choose_sizes(rank, &survey);
     TRY(choose_reach(rank, &survey));
     return map_peers(rank);

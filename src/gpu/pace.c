@@ -6,6 +6,7 @@
 #include "base/log.h"
 #include "gpu/rank.h"
 #include <sched.h>
+#include <stdlib.h>
 
 static const uint64_t MOST_PATIENCE = SECOND, PATIENCE_REGAINED = 100 * MICROSECOND, BUSY_TIME = 200 * MICROSECOND;
 
@@ -38,6 +39,18 @@ static void await_count(struct gpu_rank *rank, unsigned peer, const _Atomic uint
         else
             nap(since);
     }
+}
+
+void pace_check_queues(const struct gpu_rank *rank)
+{
+    bool cuda = rank->gpu.kind == DEVICE_CUDA;
+    const char *name = cuda ? "CUDA_DEVICE_MAX_CONNECTIONS" : "GPU_MAX_HW_QUEUES", *value = getenv(name);
+    long queues = value ? strtol(value, NULL, 10) : cuda ? 8 : 4;
+    int nranks = 1 + __builtin_popcount(rank->neighbours);
+    if (rank->neighbours && nranks > queues && __builtin_ctz(rank->neighbours) > rank->team->rank)
+        log_notice("%d ranks of this process share a GPU that has %ld queues. Unless one thread drives them all in "
+                   "groups, they may wait for each other for ever: set %s=%d",
+                   nranks, queues, name, nranks);
 }
 
 void pace_arrive(struct gpu_rank *rank)

@@ -179,7 +179,9 @@ void order_close(struct gpu_rank *rank);
 ncclResult_t order_begin(struct gpu_rank *rank, void *stream);
 ncclResult_t order_end(struct gpu_rank *rank, void *stream);
 
-/* pace.c: these go in order, the first two before a share's launches. Each is called for all ranks of a team before
+/* pace.c */
+void pace_check_queues(const struct gpu_rank *rank);
+/* These go in order, the first two before a share's launches. Each is called for all ranks of a team before
  * the next. pace_gather says whether a neighbour that is not in `batch` uses the share's stream. */
 void pace_arrive(struct gpu_rank *rank);
 bool pace_gather(struct gpu_rank *rank, uint32_t batch);
