@@ -9,6 +9,7 @@
 #include <stdlib.h>
 
 static const uint64_t MOST_PATIENCE = SECOND, PATIENCE_REGAINED = 100 * MICROSECOND, BUSY_TIME = 200 * MICROSECOND;
+static const uint64_t STAGGER = MICROSECOND;
 
 #define FOR_EACH_NEIGHBOUR(peer, rank) \
     for (uint32_t left = (rank)->neighbours, peer; left && ((peer) = __builtin_ctz(left), true); left &= left - 1)
@@ -76,6 +77,12 @@ bool pace_gather(struct gpu_rank *rank, uint32_t batch)
         shared |= !(batch >> peer & 1) &&
                   (stream_is_default(stream) || (stream == other->stream && stream != PER_THREAD_STREAM));
     }
+    /* Threads that reach the driver's lock together put each other to sleep. */
+    uint64_t delay = own->reached > own->collectives
+                         ? STAGGER * __builtin_popcount(rank->neighbours & ~batch & ((1U << rank->blank.rank) - 1))
+                         : 0;
+    for (uint64_t since = delay ? now_ns() : 0; delay && now_ns() - since < delay;)
+        ;
     return shared;
 }
 
