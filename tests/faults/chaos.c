@@ -186,7 +186,7 @@ static void play(struct rank *rank, int nranks)
     if (aborts)
         pthread_join(aborter, NULL);
     run->errors += result != ncclSuccess;
-    player_close(&player, !is_harmless(run->fault) && (result != ncclSuccess || rank->rank % 2));
+    player_close(&player, result != ncclSuccess || (run->struck && !is_harmless(run->fault) && rank->rank % 2));
     starve_no_more();
     run->ended += !victim;
     if (rank->job->layout == AS_THREADS)
