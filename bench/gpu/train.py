@@ -64,6 +64,22 @@ def decoding(torch: Any) -> Step:
     return step
 
 
+def overlap(torch: Any, multiplies: bool, sums: bool) -> Step:
+    """An all-reduce of 64 MiB beside a bfloat16 product of two 8192 x 8192 matrices, or either alone."""
+    torch.manual_seed(torch.distributed.get_rank())
+    matrix = torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16)
+    gradient = torch.rand(16 << 20, device="cuda")
+
+    def step() -> Any:
+        work = torch.distributed.all_reduce(gradient, async_op=True) if sums else None
+        product = matrix @ matrix if multiplies else matrix
+        if work:
+            work.wait()
+        return gradient[0].log() + product[0, 0]
+
+    return step
+
+
 def run_rank(backend: str, name: str, rank: int, nranks: int, folder: Path) -> None:
     import torch
 
@@ -71,7 +87,9 @@ def run_rank(backend: str, name: str, rank: int, nranks: int, folder: Path) -> N
     group.init_process_group(backend, f"file://{folder}/{name}.store", rank=rank, world_size=nranks)
     pause = group.new_group(backend="gloo")
     # "unsynced" trains with no communication at all, which is the floor.
-    steps = {spread: training(torch, spread) for spread in ("unsynced", "DDP", "FSDP2")} | {"decoding": decoding(torch)}
+    steps = {spread: training(torch, spread) for spread in ("unsynced", "DDP", "FSDP2")}
+    steps |= {"decoding": decoding(torch), "product": overlap(torch, True, False)}
+    steps |= {"sum": overlap(torch, False, True), "both": overlap(torch, True, True)}
     for step in 3 * list(steps.values()):
         step().item()
     (folder / f"{name}.{rank}.ready").touch()
