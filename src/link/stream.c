@@ -1,12 +1,13 @@
 #include "link/stream.h"
+#include "link/pieces.h"
 #include <errno.h>
 #include <netinet/tcp.h>
 #include <stdlib.h>
 #include <string.h>
 
-/* Pieces this small in all go through one flat buffer: the kernel takes that faster than a vector, and TLS makes one
- * record of it. A small receive also reads ahead, so that a header and its payload cost one system call. */
-enum { FLAT_BYTES = 4096 };
+/* Pieces this small in all go through one flat buffer, which the kernel takes faster than a vector. A small receive
+ * also reads ahead, so that a header and its payload cost one system call. */
+enum { FLAT_BYTES = 4096, RECORD_BYTES = 16384 };
 
 struct stream {
     struct link link;
@@ -16,14 +17,6 @@ struct stream {
     char ahead[FLAT_BYTES];
 };
 
-static size_t total_bytes(const struct iovec *pieces, int npieces)
-{
-    size_t total = 0;
-    for (int i = 0; i < npieces; i++)
-        total += pieces[i].iov_len;
-    return total;
-}
-
 static ncclResult_t broken(ssize_t result)
 {
     if (result == 0)
@@ -31,15 +24,26 @@ static ncclResult_t broken(ssize_t result)
     return errno == EAGAIN || errno == EINTR ? ncclSuccess : fail(ncclRemoteError, "the connection broke: %m");
 }
 
-/* TLS moves one record of one piece at a time. */
-static ssize_t move_records(struct tls *tls, bool sending, const struct iovec *pieces, int npieces)
+/* A record that has stalled must be offered again whole, however the caller has cut it into pieces since. */
+static ssize_t write_records(struct tls *tls, const struct iovec *pieces, int npieces)
+{
+    char record[RECORD_BYTES];
+    size_t total = 0;
+    for (size_t size; (size = pieces_copy(record, sizeof record, pieces, npieces, total, true));) {
+        ssize_t moved = tls_write(tls, record, size);
+        if (moved < 0)
+            return total ? (ssize_t)total : moved;
+        total += moved;
+    }
+    return total;
+}
+
+static ssize_t read_records(struct tls *tls, const struct iovec *pieces, int npieces)
 {
     size_t total = 0;
     for (int i = 0; i < npieces; i++)
         for (size_t done = 0; done < pieces[i].iov_len;) {
-            char *bytes = (char *)pieces[i].iov_base + done;
-            size_t size = pieces[i].iov_len - done;
-            ssize_t moved = sending ? tls_write(tls, bytes, size) : tls_read(tls, bytes, size);
+            ssize_t moved = tls_read(tls, (char *)pieces[i].iov_base + done, pieces[i].iov_len - done);
             if (moved < 0)
                 return total ? (ssize_t)total : moved;
             done += moved;
@@ -51,23 +55,19 @@ static ssize_t move_records(struct tls *tls, bool sending, const struct iovec *p
 static ncclResult_t stream_send(struct link *link, const struct iovec *pieces, int npieces, size_t *moved)
 {
     struct stream *stream = (struct stream *)link;
-    size_t total = total_bytes(pieces, npieces);
+    size_t total = pieces_bytes(pieces, npieces);
     *moved = 0;
     if (total == 0)
         return ncclSuccess;
     char flat[FLAT_BYTES];
-    struct iovec whole = {flat, 0};
-    if (npieces > 1 && total <= sizeof flat) {
-        for (int i = 0; i < npieces; whole.iov_len += pieces[i++].iov_len)
-            if (pieces[i].iov_len)
-                memcpy(flat + whole.iov_len, pieces[i].iov_base, pieces[i].iov_len);
-        pieces = &whole;
-        npieces = 1;
-    }
-    struct msghdr message = {.msg_iov = (struct iovec *)pieces, .msg_iovlen = npieces};
-    ssize_t sent = stream->tls    ? move_records(stream->tls, true, pieces, npieces)
-                   : npieces == 1 ? send(stream->fd, pieces->iov_base, total, MSG_NOSIGNAL)
-                                  : sendmsg(stream->fd, &message, MSG_NOSIGNAL);
+    ssize_t sent;
+    if (stream->tls)
+        sent = write_records(stream->tls, pieces, npieces);
+    else if (total <= sizeof flat)
+        sent = send(stream->fd, flat, pieces_copy(flat, total, pieces, npieces, 0, true), MSG_NOSIGNAL);
+    else
+        sent = sendmsg(stream->fd, &(struct msghdr){.msg_iov = (struct iovec *)pieces, .msg_iovlen = npieces},
+                       MSG_NOSIGNAL);
     if (sent < 0)
         return broken(sent);
     *moved = sent;
@@ -76,26 +76,22 @@ static ncclResult_t stream_send(struct link *link, const struct iovec *pieces, i
 
 static size_t take_ahead(struct stream *stream, const struct iovec *pieces, int npieces)
 {
-    size_t start = stream->ahead_start;
-    for (int i = 0; i < npieces; i++) {
-        size_t size = MIN(pieces[i].iov_len, stream->ahead_end - stream->ahead_start);
-        if (size)
-            memcpy(pieces[i].iov_base, stream->ahead + stream->ahead_start, size);
-        stream->ahead_start += size;
-    }
-    return stream->ahead_start - start;
+    size_t taken = pieces_copy(stream->ahead + stream->ahead_start, stream->ahead_end - stream->ahead_start, pieces,
+                               npieces, 0, false);
+    stream->ahead_start += taken;
+    return taken;
 }
 
 static ncclResult_t stream_recv(struct link *link, const struct iovec *pieces, int npieces, size_t *moved)
 {
     struct stream *stream = (struct stream *)link;
-    size_t total = total_bytes(pieces, npieces);
+    size_t total = pieces_bytes(pieces, npieces);
     *moved = take_ahead(stream, pieces, npieces);
     if (*moved || total == 0)
         return ncclSuccess;
     bool flat = !stream->tls && total <= sizeof stream->ahead;
     struct msghdr message = {.msg_iov = (struct iovec *)pieces, .msg_iovlen = npieces};
-    ssize_t got = stream->tls ? move_records(stream->tls, false, pieces, npieces)
+    ssize_t got = stream->tls ? read_records(stream->tls, pieces, npieces)
                   : flat      ? recv(stream->fd, stream->ahead, sizeof stream->ahead, 0)
                               : recvmsg(stream->fd, &message, 0);
     if (got <= 0)

@@ -215,11 +215,14 @@ void tls_close(struct tls *tls)
     free(tls);
 }
 
+/* The socket's error explains one failure only. Kept, it would make a broken session look merely stalled. */
 static int outcome(struct tls *tls, int result)
 {
+    int error = tls->error;
+    tls->error = 0;
     if (result > 0)
         return result;
-    errno = openssl_has_ended ? ECONNRESET : tls->error ? tls->error : EPROTO;
+    errno = openssl_has_ended ? ECONNRESET : error ? error : EPROTO;
     /* The application may use OpenSSL on this thread too. */
     if (errno != EAGAIN && !openssl_has_ended)
         openssl.ERR_clear_error();

@@ -1,10 +1,10 @@
 /* A link made of UCX's tagged messages, which outlive their sender's endpoint as its streams do not. Both directions go
  * through slots of the link's own, so that UCX never holds the application's memory after a failure. UCX buffers small
  * messages without limit at the receiver, so a sender stays within a window, which credits on a socket reopen. */
+#include "link/pieces.h"
 #include "link/ucx_port.h"
 #include <errno.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/socket.h>
 
 enum { CREDIT_BYTES = MIB, WINDOW_CREDITS = 4, MESSAGE_OVERHEAD = 1024 };
@@ -48,21 +48,6 @@ static bool has_credit(struct ucx_link *link)
     return count > 0;
 }
 
-/* Copies between flat memory and the pieces, of which the first `skip` bytes are left out. */
-static size_t copy(char *flat, size_t size, const struct iovec *pieces, int npieces, size_t skip, bool into_flat)
-{
-    size_t done = 0;
-    for (int i = 0; i < npieces && done < size; skip -= MIN(skip, pieces[i].iov_len), i++) {
-        if (skip >= pieces[i].iov_len)
-            continue;
-        char *piece = (char *)pieces[i].iov_base + skip;
-        size_t part = MIN(pieces[i].iov_len - skip, size - done);
-        memcpy(into_flat ? flat + done : piece, into_flat ? piece : flat + done, part);
-        done += part;
-    }
-    return done;
-}
-
 static char *slot_of(const struct ucx_ring *ring, uint64_t turn)
 {
     return ring->slots + turn % UCX_SLOTS * UCX_SLOT_BYTES;
@@ -86,12 +71,11 @@ static ncclResult_t ucx_send(struct link *base, const struct iovec *pieces, int 
     struct ucx_link *link = (struct ucx_link *)base;
     struct ucx_ring *out = &link->out;
     ucx_port_enter(link->port);
-    link->offered = *moved = 0;
-    for (int i = 0; i < npieces; i++)
-        link->offered += pieces[i].iov_len;
+    link->offered = pieces_bytes(pieces, npieces);
+    *moved = 0;
     for (; may_stage(link); out->end++) {
         char *slot = slot_of(out, out->end);
-        size_t size = copy(slot, UCX_SLOT_BYTES, pieces, npieces, link->staged, true);
+        size_t size = pieces_copy(slot, UCX_SLOT_BYTES, pieces, npieces, link->staged, true);
         out->sizes[out->end % UCX_SLOTS] = size;
         out->requests[out->end % UCX_SLOTS] = ucx.ucp_tag_send_nbx(link->endpoint, slot, size, out->tag, &plain);
         link->staged += size;
@@ -138,7 +122,7 @@ static ncclResult_t ucx_recv(struct link *base, const struct iovec *pieces, int 
         ucx.ucp_worker_progress(link->port->worker);
     for (size_t size; (size = received(link));) {
         char *next = slot_of(&link->in, link->in.first) + link->taken;
-        size_t part = copy(next, size - link->taken, pieces, npieces, *moved, false);
+        size_t part = pieces_copy(next, size - link->taken, pieces, npieces, *moved, false);
         *moved += part;
         link->taken += part;
         if (link->taken < size)

@@ -145,6 +145,30 @@ static void closing_loses_nothing(void **state)
     teams_destroy(&all);
 }
 
+/* A send that has stalled may be offered again in smaller pieces. */
+static void pieces_may_change(void **state)
+{
+    static char received[STREAM_BYTES];
+    start(*state);
+    struct flow flows[] = {{.sending = true, streams[0], .size = STREAM_BYTES},
+                           {.bytes = received, .size = STREAM_BYTES}};
+    for (int rank = 0; rank < 2; rank++)
+        assert_int_equal(await_link(all.at[rank], LANE_TRANSFER, &flows[rank].link), ncclSuccess);
+    struct flow *out = flows;
+    for (size_t moved = 1; moved && out->done < STREAM_BYTES; out->done += moved) {
+        struct iovec rest = {out->bytes + out->done, STREAM_BYTES - out->done};
+        assert_int_equal(out->link->methods->send(out->link, &rest, 1, &moved), ncclSuccess);
+    }
+    for (size_t moved = 0; flows[1].done < STREAM_BYTES; out->done += moved) {
+        size_t left = STREAM_BYTES - out->done, first = MIN(left, 1);
+        struct iovec rest[] = {{out->bytes + out->done, first}, {out->bytes + out->done + first, left - first}};
+        assert_int_equal(advance(&flows[1], &moved), ncclSuccess);
+        assert_int_equal(out->link->methods->send(out->link, rest, 2, &moved), ncclSuccess);
+    }
+    assert_int_equal(memcmp(received, streams[0], STREAM_BYTES), 0);
+    teams_destroy(&all);
+}
+
 static void a_link_to_a_rank_that_left_fails(void **state)
 {
     start(*state);
@@ -165,7 +189,7 @@ static void encryption_refuses_ucx(void **state)
 }
 
 #define TEST(test, kind) {#test " over " #kind, test, .initial_state = &(kind)}
-#define TESTS(kind) TEST(bytes_arrive_in_order, kind), TEST(closing_loses_nothing, kind)
+#define TESTS(kind) TEST(bytes_arrive_in_order, kind), TEST(closing_loses_nothing, kind), TEST(pieces_may_change, kind)
 
 int main(int argc, char **argv)
 {
