@@ -32,5 +32,7 @@ ncclResult_t host_submit(struct call *calls, size_t ncalls);
 typedef ncclResult_t host_function(struct host_rank *rank, const void *argument);
 ncclResult_t host_submit_function(struct host_rank *rank, void *stream, host_function *function, const void *argument,
                                   size_t bytes);
-/* Waits for the rank's queued calls; they end at once if the team has failed. */
+/* Whether the rank has nothing queued. */
+bool host_is_idle(const struct host_rank *rank);
+/* Waits for the rank's queued calls; they end promptly if the team has failed. */
 void host_drain(struct host_rank *rank);

@@ -9,6 +9,7 @@
 /* Counts the queued groups that use a rank or a stream. */
 struct turnstile {
     _Atomic uint64_t submitted, finished;
+    const void *running; /* the one that has its turn; private to stream.c */
 };
 
 struct stall {

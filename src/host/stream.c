@@ -5,9 +5,13 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* How long a failed rank waits for the rest of a running group, before it fails that too. */
+#define GROUP_GRACE (300 * MILLISECOND)
+
 struct ticket {
     struct turnstile *turnstile;
-    struct host_stream *stream; /* NULL for a rank's */
+    struct host_stream *stream; /* one of these two */
+    struct host_rank *rank;
     uint64_t number;
 };
 
@@ -43,6 +47,25 @@ static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
 static struct host_stream *streams;
 static struct job *unstarted, **unstarted_end = &unstarted; /* oldest first */
 
+/* A forked child has none of the threads that run its parent's streams, or that wait on the condition. */
+static void forget_parents_streams(void)
+{
+    /* They stay reachable, so that leak checkers do not blame the child. */
+    static void *volatile inherited[2] __attribute__((used));
+    inherited[0] = streams;
+    inherited[1] = unstarted;
+    pthread_mutex_init(&lock, NULL);
+    pthread_cond_init(&changed, NULL);
+    streams = NULL;
+    unstarted = NULL;
+    unstarted_end = &unstarted;
+}
+
+__attribute__((constructor)) static void watch_forks(void)
+{
+    pthread_atfork(NULL, NULL, forget_parents_streams);
+}
+
 static void keep_first(struct verdict *verdict, ncclResult_t code, const char *text)
 {
     if (code != ncclSuccess && verdict->code == ncclSuccess)
@@ -59,12 +82,13 @@ static ncclResult_t report(const struct verdict *verdict)
     return verdict->code == ncclSuccess ? ncclSuccess : fail(verdict->code, "%s", text_of(verdict));
 }
 
-static void take_ticket(struct job *job, struct turnstile *turnstile, struct host_stream *stream)
+static void take_ticket(struct job *job, struct host_stream *stream, struct host_rank *rank)
 {
+    struct turnstile *turnstile = stream ? &stream->turnstile : &rank->turnstile;
     for (size_t i = 0; i < job->ntickets; i++)
         if (job->tickets[i].turnstile == turnstile)
             return;
-    job->tickets[job->ntickets++] = (struct ticket){turnstile, stream, ++turnstile->submitted};
+    job->tickets[job->ntickets++] = (struct ticket){turnstile, stream, rank, ++turnstile->submitted};
 }
 
 static bool has_turn(const struct job *job)
@@ -85,6 +109,8 @@ static ncclResult_t run_job(struct job *job)
         place = &(*place)->next;
     if (!(*place = job->next))
         unstarted_end = place;
+    for (struct ticket *ticket = job->tickets; ticket < job->tickets + job->ntickets; ticket++)
+        ticket->turnstile->running = job;
 
     pthread_mutex_unlock(&lock);
     ncclResult_t result = job->function && job->ncalls ? job->function(job->calls->host, job->calls->send)
@@ -99,6 +125,7 @@ static ncclResult_t run_job(struct job *job)
             keep_first(&stream->verdict, job->verdict.code, text_of(&job->verdict));
             stream->failed_mark = ticket->number;
         }
+        ticket->turnstile->running = NULL;
         ticket->turnstile->finished = ticket->number;
     }
     pthread_cond_broadcast(&changed);
@@ -217,15 +244,35 @@ static void withdraw(struct job *job, struct host_rank *rank)
     pthread_cond_broadcast(&changed);
 }
 
+/* A rank cannot be taken out of a job that has started, and the job's other communicators may be stuck. */
+static void end_running_job(const struct host_rank *rank)
+{
+    const struct job *job = rank->turnstile.running;
+    for (size_t i = 0; job && i < job->ntickets; i++)
+        if (job->tickets[i].rank)
+            team_fail(job->tickets[i].rank->team, rank->team->failure,
+                      "a group was cut short, since another communicator in it failed: %s",
+                      team_failure_text(rank->team));
+}
+
+bool host_is_idle(const struct host_rank *rank)
+{
+    return rank->turnstile.finished == rank->turnstile.submitted;
+}
+
 void host_drain(struct host_rank *rank)
 {
     pthread_mutex_lock(&lock);
-    while (rank->turnstile.finished != rank->turnstile.submitted) {
-        if (rank->team->failure != ncclSuccess)
+    for (uint64_t healthy = now_ns(); !host_is_idle(rank);) {
+        if (rank->team->failure == ncclSuccess)
+            healthy = now_ns();
+        else
             for (struct job *job = unstarted; job; job = job->next)
                 withdraw(job, rank);
+        if (rank->team->failure != ncclSuccess && now_ns() - healthy >= GROUP_GRACE)
+            end_running_job(rank);
         /* A failure signals nothing here, so it has to be looked for. */
-        if (rank->turnstile.finished != rank->turnstile.submitted)
+        if (!host_is_idle(rank))
             wait_until(now_ns() + 50 * MILLISECOND);
     }
     pthread_mutex_unlock(&lock);
@@ -245,9 +292,9 @@ static ncclResult_t submit_job(const struct call *calls, size_t ncalls, host_fun
     pthread_mutex_lock(&lock);
     for (size_t i = 0; i < ncalls; i++) {
         struct host_stream *stream = calls[i].stream;
-        take_ticket(job, &calls[i].host->turnstile, NULL);
+        take_ticket(job, NULL, calls[i].host);
         if (stream)
-            take_ticket(job, &stream->turnstile, stream);
+            take_ticket(job, stream, NULL);
         else
             job->runner = NULL;
     }
@@ -261,18 +308,16 @@ static ncclResult_t submit_job(const struct call *calls, size_t ncalls, host_fun
 
 ncclResult_t host_submit(struct call *calls, size_t ncalls)
 {
-    for (size_t i = 0; i < ncalls; i++) {
-        const struct turnstile *turnstile = &calls[i].host->turnstile;
-        if (calls[i].stream || turnstile->finished != turnstile->submitted)
+    for (size_t i = 0; i < ncalls; i++)
+        if (calls[i].stream || !host_is_idle(calls[i].host))
             return submit_job(calls, ncalls, NULL, 0);
-    }
     return host_run(calls, ncalls);
 }
 
 ncclResult_t host_submit_function(struct host_rank *rank, void *stream, host_function *function, const void *argument,
                                   size_t bytes)
 {
-    if (!stream && rank->turnstile.finished == rank->turnstile.submitted)
+    if (!stream && host_is_idle(rank))
         return function(rank, argument);
     return submit_job(&(struct call){.send = argument, .stream = stream, .host = rank}, 1, function, bytes);
 }
