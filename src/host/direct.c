@@ -120,7 +120,8 @@ static ncclResult_t write_letter(struct direct *direct)
     return describe_buffer(direct, SEND) ?: describe_buffer(direct, RECV);
 }
 
-/* A meeting carries the call's stamp, so the board notices a rank that is in another call. */
+/* A meeting's stamp follows from the call's, so the board notices a rank that is in another call. It is not the same,
+ * since a rank that made its window on the other side of this call posts data, not a letter. */
 static void meet(struct direct *direct, enum phase phase)
 {
     const struct call *call = direct->call;
@@ -134,7 +135,7 @@ static void meet(struct direct *direct, enum phase phase)
                                     .recv = direct->letters,
                                     .host = call->host,
                                     .index = call->index,
-                                    .stamp = call->stamp};
+                                    .stamp = ~call->stamp};
     board_start(direct->rank, &direct->meeting);
 }
 
