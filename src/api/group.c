@@ -4,6 +4,7 @@
 #include "api/job.h"
 #include "base/log.h"
 #include "gpu/runtime.h"
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -193,7 +194,7 @@ static ncclResult_t run_steps(const struct group *group, bool last)
     return first;
 }
 
-static ncclResult_t run(struct group *group)
+static ncclResult_t check(struct group *group)
 {
     TRY(group->refusal);
     for (struct ncclComm *comm = group->enlisted; comm; comm = comm->next_in_group) {
@@ -203,6 +204,33 @@ static ncclResult_t run(struct group *group)
         if (comm->launch_event)
             TRY(record_launch_event(comm));
     }
+    return ncclSuccess;
+}
+
+/* Ranks hear of a failure at different times, so peers may have started the calls that this rank now drops. Its next
+ * calls on the group's other communicators would be taken for those. */
+__attribute__((cold)) static ncclResult_t drop(const struct group *group, ncclResult_t reason)
+{
+    const struct ncclComm *failed = group->enlisted;
+    while (failed && !failed->team->failure)
+        failed = failed->next_in_group;
+    if (!failed)
+        return reason;
+    char text[ERROR_TEXT_BYTES];
+    snprintf(text, sizeof text, "%s", error_text());
+    for (const struct ncclComm *comm = group->enlisted; comm; comm = comm->next_in_group)
+        if (!comm->team->failure)
+            team_fail(comm->team, failed->team->failure,
+                      "a group was dropped, since another communicator in it failed: %s",
+                      team_failure_text(failed->team));
+    return fail(reason, "%s", text);
+}
+
+static ncclResult_t run(struct group *group)
+{
+    ncclResult_t checked = check(group);
+    if (checked != ncclSuccess)
+        return drop(group, checked);
     ncclResult_t stepped = run_steps(group, false);
     /* GPU calls only enqueue, so they go first: a host call may be waiting for one of them. */
     ncclResult_t on_gpus = submit(&group->gpu);
