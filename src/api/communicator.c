@@ -166,13 +166,25 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm)
     return ncclSuccess;
 }
 
+/* For a closed handle that the caller holds. With no other hold, no call or job is under way, and none can start. */
+static bool has_nothing_pending(const struct ncclComm *comm)
+{
+    if (comm->holds != HOLD_USER || comm->obstacles & OBSTACLE_UNBUILT || comm->team->failure || comm->signals ||
+        (comm->gpu ? gpu_may_run_unseen(comm->gpu) : !host_is_idle(comm->host)))
+        return false;
+    team_tick(comm->team);
+    return comm->team->journal->completed == comm->team->journal->issued;
+}
+
 ncclResult_t ncclCommAbort(ncclComm_t comm)
 {
     if (!comm || inherited(comm))
         return ncclSuccess;
     HOLD(comm);
     bool closed = comm_close(comm);
-    comm_abandon(comm, "aborted");
+    /* Frameworks abort as an ordinary way to end, while peers are still finishing calls that this rank has done. */
+    if (!closed || !has_nothing_pending(comm))
+        comm_abandon(comm, "aborted");
     jobs_wait(comm);
     /* Another thread may be the one to free it, but no queued call may touch its buffers once this returns. */
     if (!(comm->obstacles & OBSTACLE_UNBUILT) && comm->host)

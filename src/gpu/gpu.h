@@ -24,6 +24,8 @@ ncclResult_t gpu_find_device(enum device_kind wanted, int ordinal, struct gpu_de
 ncclResult_t gpu_open(struct team *team, const struct gpu_device *device, int max_blocks, struct gpu_rank **rank);
 /* Waits for the rank's enqueued calls; they end promptly if the team has failed. */
 ncclResult_t gpu_drain(struct gpu_rank *rank);
+/* Whether work that no journal shows may be running: graphs, or kernels of the device API. */
+bool gpu_may_run_unseen(const struct gpu_rank *rank);
 /* After gpu_drain. Waits for neither peers nor graphs: what they still need is freed later. */
 void gpu_close(struct gpu_rank *rank);
 

@@ -130,6 +130,12 @@ ncclResult_t gpu_open(struct team *team, const struct gpu_device *device, int ma
     return result;
 }
 
+/* A relay's capture marks all earlier calls as ended in the journal. */
+bool gpu_may_run_unseen(const struct gpu_rank *rank)
+{
+    return rank->order.graphs || rank->resources || (rank->relay && rank->order.capture_id);
+}
+
 void gpu_close(struct gpu_rank *rank)
 {
     if (rank->relay)
