@@ -13,6 +13,7 @@ enum { SALT_SPLIT = 1, SALT_STAND_IN, SALT_SHRINK, SALT_GROW };
 struct seat {
     int rank, nranks, leader;
     uint64_t salt;
+    bool takes_all; /* the child has every rank of the parent that is not excluded */
 };
 
 struct child_job {
@@ -23,14 +24,21 @@ struct child_job {
     bool needs_all; /* every rank of the parent takes part, so the parent's failure is the child's */
     bool revoked;   /* the parent was, when this was asked for */
     int color, key;
+    bool *excluded; /* by rank, in a shrink */
 };
 
 /* Until the child's ranks have met, only the parent can say that the wait is in vain. */
-static void await_child(const struct child_job *plan, struct ncclComm *child)
+static void await_child(const struct child_job *plan, struct seat seat, struct ncclComm *child)
 {
     const struct ncclComm *parent = plan->job.comm;
-    uint64_t failed_for = 0;
+    uint64_t failed_for = 0, gone_for = 0;
     while (!jobs_wait_for(child, LOOK_EVERY)) {
+        int gone = seat.takes_all && !child->joined ? team_find_gone(parent->team, plan->excluded) : -1;
+        char who[RANK_TEXT_BYTES];
+        if (gone >= 0 && (gone_for += LOOK_EVERY) > GRACE)
+            team_fail(child->team, ncclRemoteError,
+                      "%s has died or left, but the new communicator needs it. Exclude it with ncclCommShrink",
+                      team_describe(parent->team, gone, who));
         if (!parent->team->failure)
             continue;
         failed_for += plan->needs_all && !plan->revoked ? LOOK_EVERY : 0;
@@ -53,7 +61,7 @@ static ncclResult_t make_child(const struct child_job *plan, struct seat seat, s
     struct init_job init = {{child, init_run, .background = true}};
     team_derive_id(parent->team, seat.leader, seat.salt, &init.id);
     ncclResult_t result = job_start(&init.job, sizeof init);
-    await_child(plan, child);
+    await_child(plan, seat, child);
     if ((result = result ?: jobs_check(child)))
         comm_close(child);
     else
@@ -79,7 +87,7 @@ static ncclResult_t exchange_wishes(const struct child_job *plan, struct wish *w
     struct wish mine = {plan->color, plan->key};
     if (!plan->revoked)
         return team_exchange(parent->team, &mine, wishes, sizeof mine);
-    struct seat seat = {parent->team->rank, parent->team->nranks, 0, hash_mix(SALT_STAND_IN, plan->seat.salt)};
+    struct seat seat = {parent->team->rank, parent->team->nranks, 0, hash_mix(SALT_STAND_IN, plan->seat.salt), true};
     TRY(make_child(plan, seat, &stand_in));
     ncclResult_t result = team_exchange(stand_in->team, &mine, wishes, sizeof mine);
     ncclCommDestroy(stand_in);
@@ -164,6 +172,7 @@ static ncclResult_t seat_without(const struct team *parent, const int *excluded,
         return fail(ncclInvalidArgument, "ncclCommShrink: rank %d excludes itself. Only the ranks that stay call it",
                     parent->rank);
     seat->salt = hash_mix(0, SALT_SHRINK);
+    seat->takes_all = true;
     for (int rank = 0; rank < parent->nranks; rank++) {
         if (gone[rank]) {
             seat->salt = hash_mix(seat->salt, rank);
@@ -190,6 +199,12 @@ static ncclResult_t count_shrink(struct ncclComm *parent, uint64_t *salt)
     return ncclSuccess;
 }
 
+static void end_shrink(struct job *job, ncclResult_t result)
+{
+    (void)result;
+    free(((struct child_job *)job)->excluded);
+}
+
 static ncclResult_t shrink(ncclComm_t comm, const int *excluded, int nexcluded, ncclComm_t *child,
                            const ncclConfig_t *config, int flags)
 {
@@ -203,10 +218,14 @@ static ncclResult_t shrink(ncclComm_t comm, const int *excluded, int nexcluded, 
     bool *gone = calloc(comm->team->nranks, sizeof *gone);
     if (!gone)
         return fail(ncclSystemError, "Out of host memory to shrink %d ranks", comm->team->nranks);
-    ncclResult_t result = seat_without(comm->team, excluded, nexcluded, gone, &plan.seat);
-    free(gone);
-    TRY(result);
-    TRY(count_shrink(comm, &plan.seat.salt));
+    ncclResult_t result =
+        seat_without(comm->team, excluded, nexcluded, gone, &plan.seat) ?: count_shrink(comm, &plan.seat.salt);
+    if (result != ncclSuccess) {
+        free(gone);
+        return result;
+    }
+    plan.excluded = gone;
+    plan.job.end = end_shrink;
     if (flags & NCCL_SHRINK_ABORT)
         comm_revoke(comm);
     return submit(&plan);
@@ -243,7 +262,7 @@ static ncclResult_t grow(ncclComm_t comm, int nranks, int rank, ncclComm_t *chil
         return fail(ncclInvalidArgument, "ncclCommGrow: the new size is %d, but must be %d to %d", nranks,
                     comm->team->nranks + 1, MAX_RANKS);
     plan.needs_all = true;
-    plan.seat = (struct seat){comm->team->rank, nranks, 0, next_grow_salt(comm)};
+    plan.seat = (struct seat){comm->team->rank, nranks, 0, next_grow_salt(comm), true};
     comm->grows++;
     return submit(&plan);
 }

@@ -226,6 +226,19 @@ static void on_drained(struct connection *connection)
 
 static const struct connection_events events = {.frame = on_frame, .drained = on_drained, .ended = on_ended};
 
+int team_find_gone(const struct team *team, const bool *ignored)
+{
+    int gone = -1;
+    service_lock();
+    for (int rank = 0; rank < team->nranks && gone < 0; rank++) {
+        enum presence presence = team->control->peers[rank].presence;
+        if ((presence == PEER_DEAD || presence == PEER_LEFT) && !(ignored && ignored[rank]))
+            gone = rank;
+    }
+    service_unlock();
+    return gone;
+}
+
 void gossip_start(struct team_control *control)
 {
     const struct team *team = control->team;

@@ -73,6 +73,8 @@ __attribute__((format(printf, 3, 4))) ncclResult_t team_fail(struct team *team, 
 void team_abandon(struct team *team, const char *own_text, const char *remote_text);
 /* The team's failure, if any, whose text becomes this thread's last error. */
 ncclResult_t team_check(struct team *team);
+/* A rank that this one knows to have died or left, or -1. `ignored` may be NULL. It works after a failure too. */
+int team_find_gone(const struct team *team, const bool *ignored);
 /* Valid once `failure` is set, and until team_destroy. */
 const char *team_failure_text(const struct team *team);
 /* NULL removes the observer, and waits for any call of it to return. */
