@@ -137,7 +137,8 @@ static void expect_cause(const struct rank *rank, const struct run *run, ncclRes
         fprintf(stderr, "rank %d: %s\n", rank->rank, text);
     REQUIRE(rank, run->struck && !is_harmless(run->fault), "an error with no cause: %s", text);
     /* Another rank's abort, which the shortage led to on another communicator, may reach the victim first. */
-    if (rank->rank == run->victim && run->fault >= DESCRIPTORS && !strstr(text, "has aborted"))
+    if (rank->rank == run->victim && run->fault >= DESCRIPTORS && !strstr(text, "has aborted") &&
+        !strstr(text, "a rank left") && !strstr(text, "has left"))
         REQUIRE(rank, run->fault == MEMORY ? strstr(text, "memory") : strstr(text, "open files"),
                 "\"%s\" does not say what ran out: %s", ncclGetErrorString(result), text);
 }
