@@ -95,6 +95,8 @@ static void take_table(struct team_control *control, uint64_t job, const struct 
     struct connection *waiter;
     LIST_FOREACH(waiter, &control->waiters, sibling)
     frame_send(waiter, &frame);
+    if (connections_dropped_frame(&control->waiters))
+        control_fail(control, ncclSystemError, "out of host memory for a table of %d ranks", team->nranks);
     join_close(control);
     /* Loading takes a descriptor, and one has just come free. */
     if (team->nhosts > 1 && digest_load() != ncclSuccess)

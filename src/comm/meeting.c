@@ -184,7 +184,10 @@ static void conclude(struct meeting *meeting)
         fail_meeting(meeting, ncclRemoteError, "%s", error_text());
     } else {
         tell_held(meeting, table);
-        close_meeting(meeting);
+        if (connections_dropped_frame(&meeting->held))
+            fail_meeting(meeting, ncclRemoteError, "%s is out of host memory", meeting->holder);
+        else
+            close_meeting(meeting);
     }
 }
 

@@ -10,7 +10,7 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
-enum { FRAME_HEARTBEAT = 0, FRAME_ALIGNMENT = 8, READ_BYTES = 4096, PULSES_PER_SILENCE = 8 };
+enum { FRAME_HEARTBEAT = 0, FRAME_ALIGNMENT = 8, RESERVE_BYTES = 4096, PULSES_PER_SILENCE = 8 };
 
 /* How long a closed connection may take to finish calling, and to hand over its frames. */
 #define LINGER_CALLING SECOND
@@ -52,10 +52,13 @@ static void buffer_append(struct frame_buffer *buffer, const void *bytes, size_t
     buffer->end += size;
 }
 
-static void buffer_clear(struct frame_buffer *buffer)
+/* Some room stays, so that a process that has run out of memory can still say so. */
+static void buffer_empty(struct frame_buffer *buffer)
 {
-    free(buffer->bytes);
-    *buffer = (struct frame_buffer){0};
+    char *smaller = buffer->capacity > RESERVE_BYTES ? realloc(buffer->bytes, RESERVE_BYTES) : NULL;
+    if (smaller)
+        *buffer = (struct frame_buffer){smaller, .capacity = RESERVE_BYTES};
+    buffer->start = buffer->end = 0;
 }
 
 static void leave_list(struct connection *connection)
@@ -89,6 +92,7 @@ static void discard(struct connection *connection)
     if (connection->twin) {
         connection->twin->twin = NULL;
         connection->twin->twin_closed = true;
+        connection->twin->out_of_memory |= connection->out_of_memory;
         task_schedule(&connection->twin->work, 0);
     }
     task_cancel(&connection->timer);
@@ -149,7 +153,7 @@ static void flush(struct connection *connection)
             break;
         out->start += sent;
     }
-    buffer_clear(out);
+    buffer_empty(out);
     if (connection->source.events)
         source_want(&connection->source, EPOLLIN);
 }
@@ -173,6 +177,18 @@ void connection_send(struct connection *connection, uint32_t type, const void *h
         task_schedule(&connection->work, 0);
     else if (connection->state == STATE_OPEN)
         flush(connection);
+}
+
+bool connections_dropped_frame(struct connections *list)
+{
+    bool dropped = false;
+    struct connection *connection;
+    LIST_FOREACH(connection, list, sibling)
+    {
+        dropped |= connection->out_of_memory;
+        connection->out_of_memory = false;
+    }
+    return dropped;
 }
 
 bool connection_is_drained(const struct connection *connection)
@@ -199,7 +215,7 @@ static void deliver_frames(struct connection *connection)
         in->start += MIN(whole, buffer_size(in));
     }
     if (!connection->events || !buffer_size(in))
-        buffer_clear(in);
+        buffer_empty(in);
 }
 
 /* The buffer grows with the bytes that have come, never with a length that a frame claims. */
@@ -207,7 +223,7 @@ static void receive(struct connection *connection)
 {
     struct frame_buffer *in = &connection->in;
     do {
-        if (!buffer_reserve(in, READ_BYTES)) {
+        if (!buffer_reserve(in, RESERVE_BYTES)) {
             connection_end(connection, ENDED_LOCALLY, "out of host memory for a message");
             return;
         }
@@ -397,12 +413,20 @@ static void on_timer(struct task *task)
 struct connection *connection_create(void)
 {
     struct connection *connection = malloc(sizeof *connection);
-    if (!connection) {
+    char *in = malloc(RESERVE_BYTES), *out = malloc(RESERVE_BYTES);
+    if (!connection || !in || !out) {
+        free(connection);
+        free(in);
+        free(out);
         error_set("out of host memory for a connection");
         return NULL;
     }
-    *connection = (struct connection){
-        .received_fd = -1, .source = {.fd = -1, .ready = on_ready}, .work.run = on_work, .timer.run = on_timer};
+    *connection = (struct connection){.received_fd = -1,
+                                      .source = {.fd = -1, .ready = on_ready},
+                                      .work.run = on_work,
+                                      .timer.run = on_timer,
+                                      .in = {in, .capacity = RESERVE_BYTES},
+                                      .out = {out, .capacity = RESERVE_BYTES}};
     return connection;
 }
 

@@ -101,6 +101,8 @@ void connection_adopt(struct connection *connection, const struct connection_eve
 /* Queues a frame made of two parts. Types count from 1. */
 void connection_send(struct connection *connection, uint32_t type, const void *head, size_t head_size, const void *body,
                      size_t body_size);
+/* A frame that finds no memory ends its connection. An owner that is about to close them asks this instead. */
+bool connections_dropped_frame(struct connections *list);
 bool connection_is_drained(const struct connection *connection);
 /* Never waits. What was sent is still delivered. */
 void connection_close(struct connection *connection);

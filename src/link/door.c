@@ -149,11 +149,19 @@ static bool drop_stranger(int most)
     return count > most;
 }
 
+static void tell_doors_blocked(void)
+{
+    struct door *door;
+    LIST_FOREACH(door, &doors.open, entry)
+    door->blocked(door);
+}
+
 static void greet(int fd, bool over_tcp)
 {
     struct connection *connection = connection_create();
     if (!connection) {
         close(fd);
+        tell_doors_blocked();
         return;
     }
     connection->over_tcp = over_tcp;
@@ -181,10 +189,8 @@ static void rest_listener(struct listener *listener)
         error_set_errno("cannot accept a connection");
     source_want(&listener->source, 0);
     task_schedule(&listener->task, now + (hopeless ? LISTENER_PATIENCE : LISTENER_REST));
-    for (struct door *door = LIST_FIRST(&doors.open), *next; hopeless && door; door = next) {
-        next = LIST_NEXT(door, entry);
-        door->blocked(door);
-    }
+    if (hopeless)
+        tell_doors_blocked();
 }
 
 static void accept_callers(struct source *source)

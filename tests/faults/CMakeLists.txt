@@ -20,7 +20,7 @@ target_link_libraries(chaos_test PRIVATE harness)
 tutti_test(random_programs LABELS threaded COMMAND chaos_test -f none -r 6 -j 6 -n 5)
 tutti_test(random_programs_long LABELS long COMMAND chaos_test -f none -x 100 -r 30 -j 10)
 tutti_test(chaos COMMAND chaos_test -f kill,kill-at-init,pause,stop,abort,mismatch -r 16 -j 16)
-tutti_test(chaos_shortage LABELS long COMMAND chaos_test -f descriptors -r 24 -j 8)
+tutti_test(chaos_shortage LABELS long COMMAND chaos_test -f descriptors,memory -r 24 -j 8)
 tutti_test(chaos_network LABELS long COMMAND chaos_test -f blip,partition -r 8 -j 8)
 
 include(../standin/standin.cmake)

@@ -1,4 +1,5 @@
 /* A frame that parses is safe to use: its texts end, and its ranks exist. */
+#include "comm/snapshot.h"
 #include "comm/wire.h"
 #include "net/fuzz.h"
 
@@ -9,6 +10,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     if (size < 8)
         return 0;
     int nranks = 1 + data[1] % 4;
+    /* Diagnosis sends these inside notes. */
+    free(snapshot_copy(data + 8, size - 8, nranks));
     if (!frame_parse(data[0], data + 8, size - 8, nranks, &frame))
         return 0;
     ENSURE((const uint8_t *)frame.body + frame.size == data + size);
