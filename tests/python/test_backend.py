@@ -215,6 +215,10 @@ def test_refusals_leave_the_group_usable(job):
             dist.all_gather_into_tensor(torch.ones(3), torch.ones(2))
         with pytest.raises(tutti.ArgumentError, match="dense"):
             dist.broadcast(torch.ones(2).to_sparse(), 0)
+        with pytest.raises((ValueError, RuntimeError), match="(?i)gloo"):
+            dist.monitored_barrier()
+        with pytest.raises(RuntimeError, match="split"):
+            dist.split_group(split_ranks=[[0, 1]])
         work = dist.isend(torch.ones(3), 1 - rank)
         with pytest.raises(tutti.UsageError, match="12 bytes came .* is for 8"):
             dist.recv(torch.ones(2), 1 - rank)

@@ -35,10 +35,12 @@ for wrap in torch.nn.parallel.DistributedDataParallel, fully_shard:
     gradient = layer.weight.grad.full_tensor() if wrap is fully_shard else layer.weight.grad
     assert gradient.flatten().tolist() == [size - 1] * size
 
+sent, received = torch.full([1], rank, device=gpu), torch.full([1], -1, device=gpu)
+batch = [dist.P2POp(dist.isend, sent, (rank + 1) % size), dist.P2POp(dist.irecv, received, (rank - 1) % size)]
 try:
-    dist.batch_isend_irecv([dist.P2POp(dist.isend, own, (rank + 1) % size)])
+    assert all(work.wait() for work in dist.batch_isend_irecv(batch))
+    assert received.item() == (rank - 1) % size
 except tutti_ccl.UsageError:
-    dist.destroy_process_group()
-else:
-    raise AssertionError("a batch of CUDA transfers was issued one by one")
+    assert torch.__version__ < "2.16"
+dist.destroy_process_group()
 print(f"rank {rank} of {size} passed")

@@ -9,7 +9,9 @@ import hashlib
 import math
 import threading
 import traceback
+import warnings
 from collections.abc import Callable, Iterable, Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -86,6 +88,8 @@ def first_tensor(items: Iterable[Any]) -> Tensor | None:
 
 
 class ProcessGroupTutti(dist.ProcessGroup):
+    supports_coalescing = supports_splitting = False
+
     def __init__(self, arguments: Any, nccl_options: Any) -> None:
         store, rank, size = arguments.store, arguments.group_rank, arguments.group_size
         super().__init__(rank, size)
@@ -96,7 +100,6 @@ class ProcessGroupTutti(dist.ProcessGroup):
         self._channels: dict[tuple[type, int], Inbox | Outbox] = {}
         self._channels_lock = threading.Lock()
         self._completer = Worker("tutti futures")
-        self._register_backend(torch.device("cpu"), self.BackendType.CUSTOM, None)
         self._nccl = self._attach_nccl(arguments, nccl_options)
         atexit.register(self._stop)
 
@@ -118,6 +121,18 @@ class ProcessGroupTutti(dist.ProcessGroup):
         if device.type != "cuda" or not self._nccl or "cuda:nccl" not in dist.get_backend_config(self):
             raise ArgumentError(f'the tensor is on {device}. "tutti" is for the CPU; "cpu:tutti,cuda:nccl" adds CUDA')
         return self._nccl
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        """Empty tells PyTorch that there is no C++ backend. With only CUDA listed, objects would go by the GPU."""
+        return [torch.device("cpu"), torch.device("cuda")] if self._nccl else []
+
+    def _get_backend(self, device: torch.device) -> Any:
+        return self if device.type == "cpu" else super()._get_backend(device)
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        warnings.warn("the tutti backend keeps the timeout that its group was made with", stacklevel=2)
+        super().set_timeout(timeout)
 
     # PyTorch's C++ calls these by name.
 
@@ -342,7 +357,7 @@ class ProcessGroupTutti(dist.ProcessGroup):
 
 
 def refuse_gpu_batch() -> None:
-    """PyTorch batches transfers only for its own class of group. One by one, NCCL's can wait for each other."""
+    """Older PyTorch batches only for its own class of group. One by one, NCCL's transfers can wait for each other."""
     if any(frame.f_code.co_name == "batch_isend_irecv" for frame, _ in traceback.walk_stack(None)):
         raise UsageError('batch_isend_irecv of CUDA tensors needs a group of its own, from new_group(backend="nccl")')
 
@@ -353,7 +368,7 @@ def routed(name: str, on_cpu: Callable[..., Work]) -> Callable[..., dist.Work]:
         if tensor is None or tensor.is_cpu:
             return on_cpu(self, *arguments, **keywords)
         group = self._group_for(tensor.device)
-        if name in ("send", "recv"):
+        if name in ("send", "recv") and self not in dist.distributed_c10d._world.pg_coalesce_state:
             refuse_gpu_batch()
         return getattr(group, name)(*arguments, **keywords)
 
