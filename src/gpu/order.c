@@ -41,7 +41,7 @@ ncclResult_t order_begin(struct gpu_rank *rank, void *stream)
 {
     struct order *order = &rank->order;
     struct capture capture = rank->share.capture;
-    bool follows = stream == order->stream && stream != PER_THREAD_STREAM;
+    bool follows = stream == order->stream && (uintptr_t)stream != PER_THREAD_STREAM;
     if (capture.graph && capture.id == order->capture_id)
         return follows ? ncclSuccess : runtime_event_wait(&rank->gpu, order->captured_event, stream, false);
     if (capture.graph)

@@ -11,8 +11,10 @@
 static const uint64_t MOST_PATIENCE = SECOND, PATIENCE_REGAINED = 100 * MICROSECOND, BUSY_TIME = 200 * MICROSECOND;
 static const uint64_t STAGGER = MICROSECOND;
 
+// NOLINTBEGIN(bugprone-macro-parentheses)
 #define FOR_EACH_NEIGHBOUR(peer, rank) \
     for (uint32_t left = (rank)->neighbours, peer; left && ((peer) = __builtin_ctz(left), true); left &= left - 1)
+// NOLINTEND(bugprone-macro-parentheses)
 
 static struct pace *pace_of(const struct gpu_rank *rank, unsigned owner)
 {
@@ -75,7 +77,7 @@ bool pace_gather(struct gpu_rank *rank, uint32_t batch)
         if (own->reached > own->collectives)
             await_count(rank, peer, &other->reached, own->reached);
         shared |= !(batch >> peer & 1) &&
-                  (stream_is_default(stream) || (stream == other->stream && stream != PER_THREAD_STREAM));
+                  (stream_is_default(stream) || (stream == other->stream && (uintptr_t)stream != PER_THREAD_STREAM));
     }
     /* Threads that reach the driver's lock together put each other to sleep. */
     uint64_t delay = own->reached > own->collectives

@@ -19,11 +19,11 @@ struct growth {
 };
 
 /* This handle means another stream in each thread. */
-#define PER_THREAD_STREAM ((void *)2)
+enum { PER_THREAD_STREAM = 2 };
 
 static inline bool stream_is_default(const void *stream)
 {
-    return (uintptr_t)stream < (uintptr_t)PER_THREAD_STREAM;
+    return (uintptr_t)stream < PER_THREAD_STREAM;
 }
 
 /* How far a rank's thread has got in launching eager calls. */

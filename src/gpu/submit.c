@@ -4,9 +4,11 @@
 #include "gpu/rank.h"
 #include <stdlib.h>
 
+// NOLINTBEGIN(bugprone-macro-parentheses)
 #define FOR_BATCH(rank, batch) for (struct gpu_rank *rank = (batch); rank; rank = rank->share.next_in_batch)
 
-#define FOR_EACH_BATCH(batch, first) for (struct gpu_rank *batch = (first); batch; batch = batch->share.next_batch)
+#define FOR_BATCHES(batch, first) for (struct gpu_rank *batch = (first); batch; batch = batch->share.next_batch)
+// NOLINTEND(bugprone-macro-parentheses)
 
 #define ORDER_BY(a, b) \
     if ((a) != (b))    \
@@ -257,11 +259,11 @@ static ncclResult_t form_batches(struct call *calls, struct call *end, struct gp
 /* Batches advance in step: one GPU's queue could fill while its first kernel waits for another GPU's. */
 static ncclResult_t enqueue_batches(struct gpu_rank *batches)
 {
-    FOR_EACH_BATCH(batch, batches)
+    FOR_BATCHES(batch, batches)
         TRY(on_gpu(batch, begin_batch));
     for (bool more = true; more;) {
         more = false;
-        FOR_EACH_BATCH(batch, batches) {
+        FOR_BATCHES(batch, batches) {
             const struct relay_steps *steps = &batch->share.relay_steps;
             if (batch->relay ? steps->next == steps->count : !batch_has_work(batch, false))
                 continue;
@@ -269,7 +271,7 @@ static ncclResult_t enqueue_batches(struct gpu_rank *batches)
             more = true;
         }
     }
-    FOR_EACH_BATCH(batch, batches) {
+    FOR_BATCHES(batch, batches) {
         if (!batch->relay && batch_has_work(batch, true))
             TRY(on_gpu(batch, enqueue_transfers));
         TRY(on_gpu(batch, end_batch));
@@ -287,7 +289,7 @@ static ncclResult_t submit_team(struct call *calls, struct call *end, struct gpu
             atomic_store_explicit(&rank->submitted, call->index, memory_order_release);
     }
     /* Part of a call may be on its stream, and nothing else would tell when that has ended. */
-    FOR_EACH_BATCH(batch, result == ncclSuccess ? NULL : *batches) {
+    FOR_BATCHES(batch, result == ncclSuccess ? NULL : *batches) {
         FOR_BATCH(rank, batch)
             rank->order.records = true;
         if (!batch->share.capture.graph)
@@ -308,7 +310,7 @@ ncclResult_t gpu_submit(struct call *calls, size_t ncalls)
         while (*last)
             last = &(*last)->share.next_batch;
     }
-    FOR_EACH_BATCH(batch, batches)
+    FOR_BATCHES(batch, batches)
         TRY(on_gpu(batch, leave_batch));
     return ncclSuccess;
 }

@@ -27,12 +27,14 @@ struct block {
 };
 
 /* Shares out 0 to count - 1 among the block's threads. */
+// NOLINTBEGIN(bugprone-macro-parentheses)
 #define FOR_EACH(i, count) NO_UNROLL for (int i = thread_index(); i < (count); i += block_threads())
 
 /* The same, but to different waves, whose loads overlap even if they take different branches. */
 #define FOR_EACH_APART(i, count)                                                                            \
     NO_UNROLL for (int i = thread_index() / wave_lanes() + lane_index() * (block_threads() / wave_lanes()); \
                    i < (count); i += block_threads())
+// NOLINTEND(bugprone-macro-parentheses)
 
 DEVICE bool is_last_thread(void)
 {

@@ -45,10 +45,12 @@ DEVICE size_t edge_offset(struct operands operands, struct vector_span span, siz
 }
 
 /* The last threads take the elements outside the span, since in a short call they have no vector. */
+// NOLINTBEGIN(bugprone-macro-parentheses)
 #define FOR_EACH_EDGE(at, operands, span, bytes, bytes_each, threads)                                     \
     NO_UNROLL for (size_t edge = (threads).count - 1 - (threads).index, at;                               \
                    (at = edge_offset(operands, span, edge * (bytes_each))) < (operands).offset + (bytes); \
                    edge += (threads).count)
+// NOLINTEND(bugprone-macro-parentheses)
 
 DEVICE uint64_t load_element(const void *base, size_t at, unsigned bytes)
 {
@@ -105,10 +107,12 @@ struct batch {
 };
 
 /* `first` is the offset of this thread's first vector. */
+// NOLINTBEGIN(bugprone-macro-parentheses)
 #define FOR_EACH_BATCH(batch, size, first, end, row)                                      \
     NO_UNROLL for (struct batch batch = {first, row, 0};                                  \
                    batch.at < (end) && (batch.last = batch_last(batch, size, end), true); \
                    batch.at += (size_t)(size) * (row))
+// NOLINTEND(bugprone-macro-parentheses)
 
 DEVICE unsigned batch_last(struct batch batch, int size, size_t end)
 {
