@@ -119,7 +119,8 @@ def run_rank(backend: str, name: str, rank: int, nranks: int, folder: Path) -> N
 
 def compare(nranks: int, tutti: str, nccl: str) -> None:
     sharing = {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_MAX_CTAS": str(128 // nranks)}
-    jobs = {"Tutti": {"LD_PRELOAD": tutti}, "NCCL": {"LD_PRELOAD": nccl, **sharing}, "Gloo": {}}
+    launched = {"LD_PRELOAD": tutti, "CUDA_DEVICE_MAX_CONNECTIONS": "1"}  # as by `tutti run`
+    jobs = {"Tutti": launched, "NCCL": {"LD_PRELOAD": nccl, **sharing}, "Gloo": {}}
     with tempfile.TemporaryDirectory() as folder:
         ranks = [
             subprocess.Popen(

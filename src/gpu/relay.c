@@ -24,6 +24,7 @@ struct relay {
     struct relay *next;
     struct gpu_device gpu;
     struct relay_desk *desk; /* the staging follows it */
+    uint64_t desk_id;
     size_t staging_bytes;
     struct gpu_kernel copy, flag;
     struct gpu_properties properties;
@@ -139,6 +140,13 @@ static struct relay *claim_idle_relay(const struct gpu_device *gpu, size_t stagi
     return relay;
 }
 
+/* A reset of the device frees the memory, and the next context may have the same address. */
+static uint64_t desk_id_now(const struct relay *relay)
+{
+    struct pointer_info info;
+    return runtime_pointer_info(&relay->gpu, relay->desk, &info) == ncclSuccess ? info.id : 0;
+}
+
 static ncclResult_t set_up(struct relay *relay)
 {
     const struct gpu_device *gpu = &relay->gpu;
@@ -147,6 +155,7 @@ static ncclResult_t set_up(struct relay *relay)
     TRY(runtime_kernel(gpu, "relay", "relay_flag", &relay->flag));
     TRY(runtime_alloc(gpu, MEMORY_PINNED, sizeof *relay->desk + relay->staging_bytes, (void **)&relay->desk));
     memset(relay->desk, 0, sizeof *relay->desk);
+    relay->desk_id = desk_id_now(relay);
     pthread_t thread;
     TRY(thread_start(&thread, "tutti-relay", serve, relay));
     pthread_detach(thread);
@@ -155,8 +164,10 @@ static ncclResult_t set_up(struct relay *relay)
 
 static ncclResult_t claim_relay(const struct gpu_device *gpu, size_t staging_bytes, struct relay **claimed)
 {
-    if ((*claimed = claim_idle_relay(gpu, staging_bytes)))
-        return ncclSuccess;
+    /* One whose memory has gone stays claimed for good. */
+    while ((*claimed = claim_idle_relay(gpu, staging_bytes)))
+        if (desk_id_now(*claimed) == (*claimed)->desk_id)
+            return ncclSuccess;
     struct relay *relay = malloc(sizeof *relay);
     if (!relay)
         return fail_errno("cannot allocate a relay");

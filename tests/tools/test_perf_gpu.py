@@ -17,6 +17,12 @@ class PerfOnGpu(unittest.TestCase):
         result = run_ranks(3, "sh", "-c", "echo $RANK$LOCAL_RANK", STANDIN_DEVICES=2)
         self.assertEqual(sorted(result.stdout.split()), ["00", "11", "20"])
 
+    def test_ranks_that_share_a_gpu_get_one_queue(self) -> None:
+        show = ("sh", "-c", "echo ${CUDA_DEVICE_MAX_CONNECTIONS-unset}")
+        self.assertEqual(run_ranks(2, *show).stdout.split(), ["1", "1"])
+        self.assertEqual(run_ranks(2, *show, STANDIN_DEVICES=2).stdout.split(), ["unset", "unset"])
+        self.assertEqual(run_ranks(2, *show, CUDA_DEVICE_MAX_CONNECTIONS=4).stdout.split(), ["4", "4"])
+
     def test_all_types_and_operators(self) -> None:
         result = run(perf("reduce_scatter"), "-g", 3, "-d", "all", "-o", "all", *SMALL, "-n", 1, "-O", 1)
         self.assertEqual(len(rows(passed(result, 3))), 12 * 6)

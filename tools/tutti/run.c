@@ -218,7 +218,11 @@ static int run_ranks(int count, char **command)
     sigprocmask(SIG_BLOCK, &signals, &original_mask);
 
     int gpus;
-    preload(device_kind_here(&gpus) == DEVICE_HIP ? "librccl.so.1" : "libnccl.so.2");
+    enum device_kind kind = device_kind_here(&gpus);
+    preload(kind == DEVICE_HIP ? "librccl.so.1" : "libnccl.so.2");
+    /* With several queues, a stream that waits for a collective's event keeps the GPU from the other ranks. */
+    if (kind == DEVICE_CUDA && count > gpus)
+        setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1", 0);
     set_number("WORLD_SIZE", count);
     set_number("LOCAL_WORLD_SIZE", count);
     setenv("MASTER_ADDR", "127.0.0.1", 1);
