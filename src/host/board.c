@@ -56,7 +56,7 @@ static inline char *posted_for(const struct board *board, int writer, int reader
     int owner = writer, place = reader;
     if (board->nranks == 2 && turn / RING_SLOTS % 2 && !board->split) {
         owner = 1 - writer;
-        place = writer;
+        place = 1 - reader;
     }
     return ring_slot(ring_of(board, owner), board->slot_bytes, turn) + place * board->share;
 }
