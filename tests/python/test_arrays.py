@@ -278,11 +278,12 @@ def test_the_example(size):
 
 def test_an_exception_with_a_call_in_flight_ends_the_process():
     script = """
-import numpy, time, tutti_ccl
-comm = tutti_ccl.init()
-if comm.rank == 0:
-    comm.recv(numpy.ones(1), 1, wait=False)
-    raise SystemExit(3)
+import contextlib, numpy, time, tutti_ccl
+with contextlib.suppress(tutti_ccl.RemoteError):  # rank 0 may be gone before rank 1's init returns
+    comm = tutti_ccl.init()
+    if comm.rank == 0:
+        comm.recv(numpy.ones(1), 1, wait=False)
+        raise SystemExit(3)
 time.sleep(1000)
 """
     assert run(TUTTI, "run", "-n", "2", sys.executable, "-c", script).returncode == 3
