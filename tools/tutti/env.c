@@ -30,9 +30,8 @@ static const char page_head[] =
 
 static void print_accepted(const struct setting *setting)
 {
-    static const char *const kinds[] = {
-        [TYPE_FLAG] = "0 or 1",     [TYPE_INTEGER] = "integer", [TYPE_BYTES] = "size",
-        [TYPE_SECONDS] = "seconds", [TYPE_TEXT] = "text",       [TYPE_SECRET] = "text"};
+    static const char *const kinds[] = {[TYPE_FLAG] = "0 or 1",     [TYPE_INTEGER] = "integer", [TYPE_BYTES] = "size",
+                                        [TYPE_SECONDS] = "seconds", [TYPE_TEXT] = "text",       [TYPE_SECRET] = "text"};
     for (const char *letter = setting->words ?: kinds[setting->type]; *letter; letter++)
         *letter == '|' ? fputs(", ", stdout) : putchar(*letter);
 }
