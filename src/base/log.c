@@ -131,8 +131,10 @@ static void configure(void)
     log_topics =
         level < LEVEL_INFO ? 0 : parse_topics(*topics ? topics : settings_table[SETTING_debug_subsys].fallback);
 
+    /* The tools have a copy of this code, which must not pose as the library that they open. */
     Dl_info library;
-    if (level > LEVEL_NONE && dladdr((void *)configure, &library))
+    if (level > LEVEL_NONE && dladdr((void *)configure, &library) &&
+        strcmp(library.dli_fname, program_invocation_name) != 0)
         print_line(destination, "", "NCCL version %d.%d.%d+tutti" TUTTI_VERSION " in %s", NCCL_MAJOR, NCCL_MINOR,
                    NCCL_PATCH, library.dli_fname);
     errno = error;

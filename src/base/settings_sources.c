@@ -74,6 +74,13 @@ static struct span trim(const char *start, const char *end)
     return (struct span){start, end - start};
 }
 
+static void take_value(struct setting_text *text, struct span value, const char *origin)
+{
+    *text = (struct setting_text){.origin = origin, .too_long = value.length >= sizeof text->value};
+    if (!text->too_long)
+        memcpy(text->value, value.start, value.length);
+}
+
 static void scan_line(struct setting_texts *texts, const char *line, const char *end, const char *origin)
 {
     const char *equals = memchr(line, '=', end - line);
@@ -81,14 +88,10 @@ static void scan_line(struct setting_texts *texts, const char *line, const char 
         return;
     struct span name = trim(line, equals), value = trim(equals + 1, end);
     const struct setting *setting = setting_named(name.start, name.length);
-    if (setting) {
-        struct setting_text *text = &texts->at[setting - settings_table];
-        *text = (struct setting_text){.origin = origin, .too_long = value.length >= sizeof text->value};
-        if (!text->too_long)
-            memcpy(text->value, value.start, value.length);
-    } else if (name.length >= strlen("TUTTI_") && memcmp(name.start, "TUTTI_", strlen("TUTTI_")) == 0) {
+    if (setting)
+        take_value(&texts->at[setting - settings_table], value, origin);
+    else if (name.length >= strlen("TUTTI_") && memcmp(name.start, "TUTTI_", strlen("TUTTI_")) == 0)
         complain_of_name(texts, name, origin);
-    }
 }
 
 void settings_scan(struct setting_texts *texts, const char *lines, size_t size, const char *origin)
@@ -130,6 +133,20 @@ static void scan_home_file(struct setting_texts *texts, const char *name)
         scan_file(texts, path, name, false);
 }
 
+/* A library that is opened with RTLD_DEEPBIND may find `environ` empty, so that serves only to find misspelt names. */
+static void scan_environment(struct setting_texts *texts)
+{
+    static const char origin[] = "the environment";
+    for (char **entry = environ; entry && *entry; entry++)
+        if (strncmp(*entry, "TUTTI_", strlen("TUTTI_")) == 0)
+            scan_line(texts, *entry, *entry + strlen(*entry), origin);
+    for (int i = 0; i < SETTINGS; i++) {
+        const char *value = getenv(settings_table[i].name);
+        if (value)
+            take_value(&texts->at[i], trim(value, value + strlen(value)), origin);
+    }
+}
+
 void settings_gather(struct setting_texts *texts)
 {
     scan_file(texts, "/etc/rccl.conf", "/etc/rccl.conf", false);
@@ -141,7 +158,5 @@ void settings_gather(struct setting_texts *texts)
         scan_home_file(texts, "~/.rccl.conf");
         scan_home_file(texts, "~/.nccl.conf");
     }
-    for (char **entry = environ; entry && *entry; entry++)
-        if (strncmp(*entry, "NCCL_", strlen("NCCL_")) == 0 || strncmp(*entry, "TUTTI_", strlen("TUTTI_")) == 0)
-            scan_line(texts, *entry, *entry + strlen(*entry), "the environment");
+    scan_environment(texts);
 }

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import tempfile
 import unittest
 from pathlib import Path
@@ -124,6 +125,20 @@ class Perf(unittest.TestCase):
             passed(with_old_library(name, "-r", 1), 3)
         self.assertIn("needs ncclBroadcast", with_old_library("broadcast").stderr)
 
+    def test_settings_reach_the_library(self) -> None:
+        result = passed(run_ranks(4, perf("alltoall"), *SMALL, NCCL_DEBUG="INFO"), 4)
+        self.assertEqual(result.stdout.count("4 ranks on this host via shared memory"), 4)
+        files = re.findall(r"NCCL version \S+ in (\S+)", result.stdout)
+        self.assertEqual([Path(file).name for file in files], ["libtutti.so"] * 4)
+        result = run_ranks(2, perf("all_reduce"), *SMALL, "-A", 1, TUTTI_ALGO="ring")
+        self.assertIn("ring", rows(passed(result, 2))[0])
+
+    def test_ranks_under_different_names_form_one_job(self) -> None:
+        script = '[ $RANK = 0 ] && name=libnccl.so.2 || name=librccl.so.1; exec "$@" --lib "$0/$name"'
+        result = run_ranks(2, "sh", "-c", script, BUILD / "lib", perf("all_reduce"), *SMALL, NCCL_DEBUG="VERSION")
+        for name in ("libnccl.so.2", "librccl.so.1"):
+            self.assertRegex(passed(result, 2).stdout, f"NCCL version .*/{name}\n")
+
     def test_split(self) -> None:
         result = passed(run_ranks(4, perf("all_gather"), *SMALL, NCCL_TESTS_SPLIT="MOD 2"), 4)
         self.assertIn("Rank  3 Group  1", result.stdout)
@@ -163,6 +178,8 @@ class Perf(unittest.TestCase):
             ("-n 0", "--iters"),
             ("-r 1", "root"),
             ("-G 1", "needs a GPU"),
+            ("-D 1", "add -R 2"),
+            ("-D 1 -R 2", "needs a GPU"),
             ("-J out.txt", ".json or .csv"),
             ("--lib /nonexistent.so", "/nonexistent.so"),
             ("stray", '"stray"'),

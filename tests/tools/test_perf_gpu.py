@@ -39,6 +39,15 @@ class PerfOnGpu(unittest.TestCase):
             with self.subTest(f"{name} {flags}"):
                 passed(run_ranks(2, perf(name), *SMALL, *flags.split(), STANDIN_DEVICES=2), 2)
 
+    def test_device_api(self) -> None:
+        flags = (*SMALL, "-R", 2, "-D", 1, "-V", 2)
+        result = passed(run(perf("all_reduce"), "-g", 3, *flags, "-d", "all", "-o", "all", "-n", 1, "-O", 1), 3)
+        self.assertEqual(len(rows(result)), 12 * 5)
+        self.assertIn("mulsum is left out", result.stdout)
+        passed(run_ranks(2, perf("all_reduce"), *flags, "-u", 1, STANDIN_DEVICES=2), 2)
+        self.assertIn("-V can be at most", run(perf("all_reduce"), "-g", 2, *flags, "-V", 64).stderr)
+        self.assertIn("-D is for all_reduce_perf", run(perf("broadcast"), *flags).stderr)
+
     def test_threads(self) -> None:
         passed(run(perf("all_reduce"), "-t", 2, "-p", 1, "-G", 1, *SMALL), 2)
 
