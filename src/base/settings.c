@@ -115,19 +115,25 @@ ncclResult_t settings_parse(const struct setting_texts *texts, struct settings *
         [TYPE_BYTES] = "a size in bytes, such as 4096, 64K or 256M",
         [TYPE_SECONDS] = "a number of seconds from 0 to 1e9, such as 30 or 0.5",
     };
+    ncclResult_t result = ncclSuccess;
     *settings = (struct settings){0};
     for (int i = 0; i < SETTINGS; i++) {
         const struct setting *setting = &settings_table[i];
         const struct setting_text *text = &texts->at[i];
         const char *value = text->value[0] ? text->value : setting->fallback;
+        if (!text->too_long && setting_parse(setting, value, settings))
+            continue;
+        setting_parse(setting, setting->fallback, settings);
+        if (result != ncclSuccess)
+            continue;
         if (text->too_long)
-            return fail(ncclInvalidArgument, "%s, set in %s, is longer than %zu characters", setting->name,
-                        text->origin, sizeof text->value - 1);
-        if (!setting_parse(setting, value, settings))
-            return fail(ncclInvalidArgument, "%s is \"%s\" in %s, but must be %s%s%s", setting->name, value,
-                        text->origin, expected[setting->type], setting->words ? " " : "", setting->words ?: "");
+            result = fail(ncclInvalidArgument, "%s, set in %s, is longer than %zu characters", setting->name,
+                          text->origin, sizeof text->value - 1);
+        else
+            result = fail(ncclInvalidArgument, "%s is \"%s\" in %s, but must be %s%s%s", setting->name, value,
+                          text->origin, expected[setting->type], setting->words ? " " : "", setting->words ?: "");
     }
-    return ncclSuccess;
+    return result;
 }
 
 static void format_choice(const char *words, int index, setting_TEXT text)

@@ -25,7 +25,7 @@ struct settings {
 #undef SETTING
 };
 
-/* A bad value is an error that quotes it. */
+/* A bad value is an error that quotes it, and leaves that setting at its default. */
 ncclResult_t settings_load(struct settings *settings);
 
 /* The settings that all ranks must agree on, as NAME=value lines in the table's order. */

@@ -49,6 +49,7 @@ struct team_control {
     int journal_fd;
 
     char failure_text[ERROR_TEXT_BYTES], remote_text[ERROR_TEXT_BYTES];
+    char bad_setting[ERROR_TEXT_BYTES]; /* empty if there is none */
     ncclResult_t remote_code;
 
     /* Callbacks run in `calling`, without the lock. */

@@ -341,6 +341,8 @@ static ncclResult_t join(struct team *team, const ncclUniqueId *id)
     if (team->nranks < 1 || team->nranks > MAX_RANKS || team->rank < 0 || team->rank >= team->nranks)
         return fail(ncclInvalidArgument, "there is no rank %d of %d: a communicator has 1 to %d ranks", team->rank,
                     team->nranks, MAX_RANKS);
+    if (team->control->bad_setting[0])
+        team_fail(team, ncclInvalidArgument, "%s", team->control->bad_setting);
     TRY(read_id(team, id));
     TRY(describe_self(team));
     service_lock();

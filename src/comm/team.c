@@ -328,12 +328,13 @@ ncclResult_t team_create(struct team **team)
 {
     struct team *made = calloc(1, sizeof *made);
     struct team_control *control = calloc(1, sizeof *control);
-    ncclResult_t result = made && control ? settings_load(&made->settings) : fail_errno("cannot allocate a team");
-    if (result != ncclSuccess) {
+    if (!made || !control) {
         free(made);
         free(control);
-        return result;
+        return fail(ncclSystemError, "out of host memory for a team");
     }
+    if (settings_load(&made->settings) != ncclSuccess)
+        snprintf(control->bad_setting, sizeof control->bad_setting, "%s", error_text());
     made->control = control;
     control->team = made;
     control->journal_fd = -1;

@@ -57,7 +57,7 @@ void team_discard_id(const ncclUniqueId *id);
  * It works after the parent has failed. Ids with different salts are unrelated. */
 void team_derive_id(const struct team *parent, int leader, uint64_t salt, ncclUniqueId *id);
 
-/* Loads the settings. */
+/* Loads the settings. A bad one fails team_join, which tells the other ranks. */
 ncclResult_t team_create(struct team **team);
 /* Meets the other ranks, and compares versions and settings with them. team_fail ends the wait. */
 ncclResult_t team_join(struct team *team, const ncclUniqueId *id);

@@ -181,6 +181,17 @@ BODY(a_rank_with_no_device_tells_the_others)
     CHECK(strcasestr(ncclGetLastError(NULL), "hip") && rank->comm == NULL);
 }
 
+BODY(a_rank_with_a_bad_setting_tells_the_others)
+{
+    ncclUniqueId id = job_id(rank->job);
+    if (rank->rank == 1)
+        setenv("TUTTI_SIMD", "mmx", 1);
+    REFUSED(ncclCommInitRank(&rank->comm, 3, id, rank->rank), rank->rank == 1 ? ncclInvalidArgument : ncclRemoteError,
+            "TUTTI_SIMD is \"mmx\"");
+    CHECK(rank->comm == NULL && (rank->rank == 1 || strstr(ncclGetLastError(NULL), "rank 1 (")));
+    job_barrier(rank, 1);
+}
+
 BODY(a_forked_child_leaves_the_job_alone)
 {
     int status;
@@ -206,5 +217,6 @@ const struct test_case lifetime[] = {CASE(non_blocking, .nranks = 2, .unjoined =
                                      CASE(suspend_and_resume, .nranks = 2),
                                      CASE(scalable_init, .nranks = 3),
                                      CASE(a_rank_with_no_device_tells_the_others, .nranks = 2, .unjoined = true),
+                                     CASE(a_rank_with_a_bad_setting_tells_the_others, .nranks = 3, .unjoined = true),
                                      CASE(a_forked_child_leaves_the_job_alone, .nranks = 2),
                                      {0}};
