@@ -62,6 +62,71 @@ BODY(a_child_stays_on_its_parents_gpu)
     buffer_free(rank, &data);
 }
 
+/* With several GPUs, the current one is not the communicator's. */
+BODY(calls_leave_the_current_gpu_alone)
+{
+    struct buffer data = ones(rank, 1000);
+    struct gpu_device other, current;
+    void *previous;
+    ncclComm_t child;
+    OK(gpu_find_device(DEVICE_CUDA, (rank->gpu.ordinal + 1) % runtime_count_devices(DEVICE_CUDA), &other));
+    OK(runtime_enter(&other, &previous));
+    OK(ncclCommSplit(rank->comm, 0, 0, &child, NULL));
+    OK(sum_buffer(rank, child, &data, NULL));
+    OK(ncclGroupStart());
+    OK(ncclSend(data.device, 1, ncclInt, !rank->rank, child, rank->stream));
+    OK(ncclRecv(data.device + sizeof(int), 1, ncclInt, !rank->rank, child, rank->stream));
+    OK(ncclGroupEnd());
+    OK(ncclCommFinalize(child));
+    job_barrier(rank, 1);
+    OK(ncclCommDestroy(child));
+    OK(gpu_find_device(DEVICE_CUDA, CURRENT_DEVICE, &current));
+    CHECK(current.context == other.context);
+    runtime_leave(&other, previous);
+    expect_all(rank, &data, 2);
+    buffer_free(rank, &data);
+}
+
+/* As with PyTorch's expandable segments: the buffer lies across two pieces, which are replaced under a live graph. */
+BODY(a_buffer_may_span_pieces_of_virtual_memory)
+{
+    enum { COUNT = 10000 };
+    const struct gpu_device *gpu = &rank->gpu;
+    struct buffer plain = ones(rank, COUNT), data = plain;
+    size_t unit;
+    void *range, *graph = NULL;
+    OK(runtime_virtual_granularity(gpu, &unit));
+    OK(runtime_virtual_reserve(gpu, 2 * unit, unit, &range));
+    data.device = (char *)range + unit - data.bytes / 2;
+    for (int round = 0; round < 2; round++) {
+        physical_handle pieces[2];
+        for (int i = 0; i < 2; i++) {
+            OK(runtime_virtual_create(gpu, unit, &pieces[i]));
+            OK(runtime_virtual_map(gpu, (char *)range + i * unit, unit, pieces[i]));
+        }
+        OK(runtime_copy(gpu, data.device, plain.device, data.bytes, rank->stream));
+        OK(rank_wait(rank));
+        job_barrier(rank, 1);
+        OK(sum_buffer(rank, rank->comm, &data, NULL));
+        if (!graph) {
+            OK(runtime_capture_begin(gpu, rank->stream, CAPTURE_THREAD_LOCAL));
+            OK(sum_buffer(rank, rank->comm, &data, NULL));
+            OK(runtime_capture_end(gpu, rank->stream, &graph));
+        }
+        OK(runtime_graph_launch(gpu, graph, rank->stream));
+        OK(rank_wait(rank));
+        job_barrier(rank, 1);
+        expect_all(rank, &data, 4);
+        for (int i = 0; i < 2; i++) {
+            runtime_virtual_unmap(gpu, (char *)range + i * unit, unit);
+            runtime_virtual_release(gpu, pieces[i]);
+        }
+    }
+    runtime_graph_destroy(gpu, graph);
+    runtime_virtual_unreserve(gpu, range, 2 * unit);
+    buffer_free(rank, &plain);
+}
+
 static uint64_t statistic(const struct rank *rank, ncclCommMemStat_t stat)
 {
     uint64_t value;
@@ -151,12 +216,16 @@ BODY(fp8_is_fnuz_unless_the_ranks_differ)
     buffer_free(rank, &data);
 }
 
-const struct test_case cuda[] = {CASE(init_all_takes_a_list_of_gpus, .nranks = 1, .devices = "cuda", .unjoined = true),
-                                 CASE(a_child_stays_on_its_parents_gpu, .nranks = 2, .devices = "cuda"),
-                                 CASE(suspend_gives_memory_back, .nranks = 2, .devices = "cuda"),
-                                 CASE(the_launch_event_is_recorded, .nranks = 2, .devices = "cuda"),
-                                 CASE(revoke_drains_the_stream, .nranks = 2, .devices = "cuda"),
-                                 {0}};
+const struct test_case cuda[] = {
+    CASE(init_all_takes_a_list_of_gpus, .nranks = 1, .devices = "cuda", .unjoined = true),
+    CASE(a_child_stays_on_its_parents_gpu, .nranks = 2, .devices = "cuda"),
+    CASE(calls_leave_the_current_gpu_alone, .nranks = 2, .devices = "cuda"),
+    CASE(a_buffer_may_span_pieces_of_virtual_memory, .nranks = 2, .devices = "cuda"),
+    CASE(a_buffer_may_span_pieces_of_virtual_memory, .nranks = 2, .layout = AS_THREADS, .devices = "cuda"),
+    CASE(suspend_gives_memory_back, .nranks = 2, .devices = "cuda"),
+    CASE(the_launch_event_is_recorded, .nranks = 2, .devices = "cuda"),
+    CASE(revoke_drains_the_stream, .nranks = 2, .devices = "cuda"),
+    {0}};
 
 const struct test_case gfx942[] = {CASE(fp8_is_fnuz_unless_the_ranks_differ, .nranks = 2, .devices = "hip"),
                                    CASE(fp8_is_fnuz_unless_the_ranks_differ, .nranks = 2, .devices = "hip,host"),

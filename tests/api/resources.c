@@ -1,7 +1,8 @@
-/* Memory, descriptors and threads stay flat. */
+/* Memory, descriptors and threads stay flat, and an idle rank takes no processor. */
 #include "api/cases.h"
 #include <dirent.h>
 #include <malloc.h>
+#include <time.h>
 
 struct usage {
     long heap, mappings, descriptors, threads;
@@ -65,6 +66,20 @@ BODY(a_million_groups)
     expect_flat(rank, before);
 }
 
+static double processor_seconds(void)
+{
+    return (double)clock() / CLOCKS_PER_SEC;
+}
+
+/* A thread that spins would take most of the second, or its share of it on a busy machine. */
+BODY(an_idle_communicator_sleeps)
+{
+    CHECK(sum_over(rank, rank->comm, 1) == 2);
+    double before = processor_seconds();
+    sleep_seconds(1);
+    CHECK(processor_seconds() - before < 0.05);
+}
+
 static void make_communicators(struct rank *rank, int rounds)
 {
     for (int round = 0; round < rounds; round++) {
@@ -95,5 +110,7 @@ BODY(a_thousand_communicators)
 const struct test_case resources[] = {
     CASE(a_million_groups, .nranks = 2, .layout = AS_GROUP, .seconds = 120),
     CASE(a_million_groups, .nranks = 2, .layout = AS_GROUP, .host_streams = true, .seconds = 120),
+    CASE(an_idle_communicator_sleeps, .nranks = 2),
+    CASE(an_idle_communicator_sleeps, .nranks = 2, .hosts = "1", .host_streams = true),
     CASE(a_thousand_communicators, .nranks = 2, .seconds = 120),
     {0}};
