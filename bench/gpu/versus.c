@@ -192,7 +192,7 @@ static void measure(struct rank *rank, enum operation operation, enum variant va
     bool blocked = operation == ALL_GATHER || operation == REDUCE_SCATTER || operation == ALL_TO_ALL;
     point.count = (blocked ? bytes / contest.nranks / 16 * 16 : bytes) / element_bytes(point.type) - (variant == ODD);
     point.shift = variant == SHIFTED ? element_bytes(point.type) : 0;
-    uint64_t calls[MOST_ENTRANTS], times[MOST_ENTRANTS][BATCHES];
+    uint64_t calls[MOST_ENTRANTS] = {0}, times[MOST_ENTRANTS][BATCHES];
     for (int e = 0; e < contest.nentrants; e++) {
         check(rank, &rank->entrants[e], point);
         uint64_t guess = time_batch(rank, &rank->entrants[e], point, 2);
@@ -206,9 +206,10 @@ static void measure(struct rank *rank, enum operation operation, enum variant va
     printf("%-13s %-8s %7zu KiB", operations[operation], variants[variant], bytes / KIB);
     for (int e = 0; e < contest.nentrants; e++) {
         qsort(times[e], BATCHES, sizeof(uint64_t), compare_times);
-        printf(" %9.1f", (double)times[e][BATCHES / 2] / MICROSECOND);
+        uint64_t median = times[e][BATCHES / 2], first = times[0][BATCHES / 2];
+        printf(" %9.1f", (double)median / MICROSECOND);
         if (e)
-            printf(" (%5.2fx)", (double)times[e][BATCHES / 2] / (double)times[0][BATCHES / 2]);
+            printf(" (%5.2fx)", (double)median / (double)first);
     }
     printf("\n");
     fflush(stdout);

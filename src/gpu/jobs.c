@@ -80,7 +80,7 @@ void job_spread(const struct gpu_rank *rank, struct job *job)
     else if (!blocked && rank->reach != REACH_NONE)
         least *= job->nranks;
     job->slice = job->task == TASK_PUSH ? PUSH_BYTES : slice_for(job->bytes, least, rank->max_blocks);
-    job->blocks = MAX(1, divide_up(job->bytes, job->slice));
+    job->blocks = job->bytes ? divide_up(job->bytes, job->slice) : 1;
 }
 
 static bool pushes(const struct gpu_rank *rank, size_t bytes)

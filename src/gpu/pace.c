@@ -67,11 +67,11 @@ void pace_arrive(struct gpu_rank *rank)
 
 bool pace_gather(struct gpu_rank *rank, uint32_t batch)
 {
+    if (!is_paced(rank))
+        return false;
     const struct pace *own = pace_of(rank, rank->blank.rank);
     void *stream = rank->share.stream;
     bool shared = false;
-    if (!is_paced(rank))
-        return false;
     FOR_EACH_NEIGHBOUR(peer, rank) {
         const struct pace *other = pace_of(rank, peer);
         if (own->reached > own->collectives)

@@ -153,8 +153,9 @@ static ncclResult_t set_up(struct relay *relay)
     TRY(runtime_properties(gpu, &relay->properties));
     TRY(runtime_kernel(gpu, "relay", "relay_copy", &relay->copy));
     TRY(runtime_kernel(gpu, "relay", "relay_flag", &relay->flag));
-    TRY(runtime_alloc(gpu, MEMORY_PINNED, sizeof *relay->desk + relay->staging_bytes, (void **)&relay->desk));
-    memset(relay->desk, 0, sizeof *relay->desk);
+    void *pinned;
+    TRY(runtime_alloc(gpu, MEMORY_PINNED, sizeof *relay->desk + relay->staging_bytes, &pinned));
+    relay->desk = memset(pinned, 0, sizeof *relay->desk);
     relay->desk_id = desk_id_now(relay);
     pthread_t thread;
     TRY(thread_start(&thread, "tutti-relay", serve, relay));

@@ -237,8 +237,13 @@ size_t relay_job_run(struct relay_job *job, struct relay_desk *desk)
 {
     job->desk = desk;
     job->ordered = job->acknowledged = 0;
-    for (struct queue *queue = job->queues; queue < job->queues + job->nqueues; queue++)
-        *queue = (struct queue){queue->first, queue->end, queue->staging, queue->slices, .call = queue->first};
+    for (struct queue *queue = job->queues; queue < job->queues + job->nqueues; queue++) {
+        queue->call = queue->first;
+        queue->slice = queue->loaded = queue->ran = queue->unloaded = 0;
+        queue->running = false;
+        for (int i = 0; i < PARCELS; i++)
+            queue->parcels[i].needs_steps = 0;
+    }
 
     struct waiter waiter = {.ranks = job->ranks, .nranks = job->nranks};
     enum progress progress;

@@ -2,6 +2,7 @@
 #pragma once
 
 /* A hidden kernel would export no descriptor. The body reads the arguments where the dispatch put them. */
+// NOLINTBEGIN(bugprone-macro-parentheses)
 #define KERNEL(name, type, args)                                                       \
     DEVICE void name##_body(const type *args);                                         \
     __attribute__((amdgpu_kernel, visibility("protected"))) void name(const type args) \
@@ -10,6 +11,7 @@
         name##_body((const type *)__builtin_amdgcn_kernarg_segment_ptr());             \
     }                                                                                  \
     DEVICE void name##_body(const type *args)
+// NOLINTEND(bugprone-macro-parentheses)
 
 DEVICE unsigned thread_index(void)
 {

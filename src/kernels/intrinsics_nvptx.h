@@ -1,6 +1,7 @@
 /* intrinsics.h for NVIDIA GPUs from sm_80. LLVM 19 has no scoped atomics for them, hence the assembly. */
 #pragma once
 
+// NOLINTBEGIN(bugprone-macro-parentheses)
 #define KERNEL(name, type, args)                             \
     DEVICE void name##_body(const type *args);               \
     __attribute__((nvptx_kernel)) void name(const type args) \
@@ -8,6 +9,7 @@
         name##_body(&args);                                  \
     }                                                        \
     DEVICE void name##_body(const type *args)
+// NOLINTEND(bugprone-macro-parentheses)
 
 DEVICE unsigned thread_index(void)
 {
@@ -63,6 +65,7 @@ DEVICE uint64_t clock_ns(void)
 }
 
 /* Defines NAME32 and NAME64 from one instruction. %0 is the result, %1 the address, %2 and %3 are operands. */
+// NOLINTBEGIN(bugprone-macro-parentheses)
 #define WORD_FUNCTION(name, bits, constraint, operation, operands)                                              \
     DEVICE uint##bits##_t name##bits(const volatile void *address, uint##bits##_t first, uint##bits##_t second) \
     {                                                                                                           \
@@ -73,6 +76,7 @@ DEVICE uint64_t clock_ns(void)
                          : "memory");                                                                           \
         return result;                                                                                          \
     }
+// NOLINTEND(bugprone-macro-parentheses)
 #define WORD_FUNCTIONS(name, ...) WORD_FUNCTION(name, 32, "r", __VA_ARGS__) WORD_FUNCTION(name, 64, "l", __VA_ARGS__)
 
 #define SCOPE_FUNCTIONS(scope, suffix)                                                              \

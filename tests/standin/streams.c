@@ -50,7 +50,12 @@ static bool advance_unlocked(struct work *work, int device)
     case WORK_WAIT:
         return word_has_arrived(work);
     case WORK_COPY:
-        memmove(work->copy.to, work->copy.from, work->copy.bytes);
+        /* A GPU writes an aligned word whole, so the host may poll one that is being copied. */
+        if (work->copy.bytes == 8 && ((uintptr_t)work->copy.to | (uintptr_t)work->copy.from) % 8 == 0)
+            __atomic_store_n((uint64_t *)work->copy.to,
+                             __atomic_load_n((const uint64_t *)work->copy.from, __ATOMIC_ACQUIRE), __ATOMIC_RELEASE);
+        else
+            memmove(work->copy.to, work->copy.from, work->copy.bytes);
         return true;
     case WORK_FILL:
         memset(work->word.address, work->word.value, work->word.bytes);
