@@ -176,7 +176,7 @@ static uint64_t time_batch(struct rank *rank, const struct entrant *entrant, str
         shared->elapsed = now_ns() - start;
     runtime_graph_destroy(&rank->gpu, graph);
     barrier(rank);
-    return shared->elapsed / calls;
+    return shared->elapsed / MAX(calls, 1);
 }
 
 static int compare_times(const void *a, const void *b)
