@@ -13,6 +13,7 @@
 
 /* The meeting knows who is late, so a rank leaves it this long to say so first. */
 #define MEETING_GRACE SECOND
+#define CALLERS_GRACE (200 * MILLISECOND)
 
 static const struct connection_events upstream_events;
 
@@ -292,6 +293,15 @@ static void await_table(struct team_control *control)
     }
 }
 
+/* A rank that had no descriptor left to call its neighbours can tell them so only by answering their calls. */
+static void await_callers(struct team_control *control)
+{
+    if (!control->records || control->team->failure != ncclSystemError || !LIST_EMPTY(&control->graph))
+        return;
+    for (uint64_t deadline = now_ns() + CALLERS_GRACE; service_wait(&control->changed, deadline);)
+        ;
+}
+
 /* A rank that has failed calls the meeting all the same, so that the others do not wait for it. */
 static ncclResult_t meet(struct team_control *control)
 {
@@ -323,6 +333,7 @@ static ncclResult_t meet(struct team_control *control)
     TRY(call_meeting(control, false));
     send_check_in(control);
     await_table(control);
+    await_callers(control);
     return ncclSuccess;
 }
 
