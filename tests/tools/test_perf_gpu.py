@@ -48,6 +48,13 @@ class PerfOnGpu(unittest.TestCase):
         self.assertIn("-V can be at most", run(perf("all_reduce"), "-g", 2, *flags, "-V", 64).stderr)
         self.assertIn("-D is for all_reduce_perf", run(perf("broadcast"), *flags).stderr)
 
+    def test_every_rank_hears_that_a_gpu_is_full(self) -> None:
+        script = '[ $RANK = 0 ] || export STANDIN_MEMORY=12000000; exec "$@"'
+        result = run_ranks(2, "sh", "-c", script, "sh", perf("all_reduce"), *SMALL)
+        self.assertEqual(result.returncode, 1)
+        self.assertRegex(result.stderr, r"(?i)error 1 .*out.?of.?memory")
+        self.assertRegex(result.stderr, r"(?i)error 6 .*rank 1 .*out.?of.?memory")
+
     def test_threads(self) -> None:
         passed(run(perf("all_reduce"), "-t", 2, "-p", 1, "-G", 1, *SMALL), 2)
 
