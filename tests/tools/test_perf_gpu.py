@@ -17,9 +17,10 @@ class PerfOnGpu(unittest.TestCase):
         result = run_ranks(3, "sh", "-c", "echo $RANK$LOCAL_RANK", STANDIN_DEVICES=2)
         self.assertEqual(sorted(result.stdout.split()), ["00", "11", "20"])
 
-    def test_ranks_that_share_a_gpu_get_one_queue(self) -> None:
+    def test_ranks_that_share_an_nvidia_gpu_get_one_queue(self) -> None:
         show = ("sh", "-c", "echo ${CUDA_DEVICE_MAX_CONNECTIONS-unset}")
-        self.assertEqual(run_ranks(2, *show).stdout.split(), ["1", "1"])
+        shared = "1" if ENVIRONMENT["TUTTI_DEVICE"] == "cuda" else "unset"
+        self.assertEqual(run_ranks(2, *show).stdout.split(), [shared, shared])
         self.assertEqual(run_ranks(2, *show, STANDIN_DEVICES=2).stdout.split(), ["unset", "unset"])
         self.assertEqual(run_ranks(2, *show, CUDA_DEVICE_MAX_CONNECTIONS=4).stdout.split(), ["4", "4"])
 
