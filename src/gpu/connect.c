@@ -34,13 +34,26 @@ static bool must_relay(const struct team *team)
            (team->nranks > 1 && (settings->shm_disable || settings->p2p_disable));
 }
 
+/* Finds a size of block that suits every engine, and how many such blocks a processor is sure to hold. */
+static ncclResult_t size_blocks(struct gpu_rank *rank, int *resident)
+{
+    rank->threads = THREADS;
+    for (int i = 0; i < ENGINES; i++)
+        rank->threads = MIN(rank->threads, rank->engines[i].max_threads);
+    for (int i = 0; i < ENGINES; i++) {
+        int blocks;
+        TRY(runtime_occupancy(&rank->gpu, &rank->engines[i], rank->threads, &blocks));
+        *resident = i ? MIN(*resident, blocks) : blocks;
+    }
+    return ncclSuccess;
+}
+
 static ncclResult_t write_report(struct gpu_rank *rank, int max_blocks, struct report *report)
 {
     const struct gpu_device *gpu = &rank->gpu;
     const struct gpu_properties *properties = &rank->properties;
-    rank->threads = MIN(THREADS, rank->kernel.max_threads);
     memset(report, 0, sizeof *report);
-    TRY(runtime_occupancy(gpu, &rank->kernel, rank->threads, &report->resident_blocks));
+    TRY(size_blocks(rank, &report->resident_blocks));
     report->gpu = *gpu;
     memcpy(report->uuid, properties->uuid, sizeof report->uuid);
     report->nonce = hash_mix(now_ns(), (uintptr_t)rank);
@@ -154,7 +167,8 @@ static ncclResult_t open_home(struct gpu_rank *rank)
     TRY(runtime_fill(&rank->gpu, arena->trial, 0, (char *)&arena->desks[rank->max_blocks] - (char *)arena->trial,
                      rank->stream));
     /* A kernel's first launch may wait for the whole GPU, so it must not come while a peer's kernel waits for it. */
-    TRY(launch_jobs(rank, &(struct launch){.njobs = 1}, 1, rank->stream));
+    for (enum engine engine = 0; engine < ENGINES; engine++)
+        TRY(launch_jobs(rank, engine, &(struct launch){.njobs = 1}, 1, rank->stream));
     return runtime_stream_synchronize(&rank->gpu, rank->stream);
 }
 

@@ -3,6 +3,7 @@
 #include "base/util.h"
 #include "gpu/driver.h"
 #include <stdio.h>
+#include <string.h>
 
 struct memory_operation {
     int operation;
@@ -16,12 +17,21 @@ static struct {
     ENTRY(error_string, int status, const char **text);
     ENTRY(attribute, int *value, int attribute, int ordinal);
     ENTRY(load_module, void **module, const void *image, unsigned count, int *options, void **values);
+    ENTRY(link_create, unsigned count, int *options, void **values, void **link);
+    ENTRY(link_add, void *link, int type, const void *data, size_t bytes, const char *name, unsigned count,
+          int *options, void **values);
+    ENTRY(link_complete, void *link, void **code, size_t *bytes);
+    ENTRY(link_destroy, void *link);
     ENTRY(pointer_attributes, unsigned count, int *attributes, void **values, const void *pointer);
     ENTRY(batch, void *stream, unsigned count, struct memory_operation *operations, unsigned flags);
 } cuda = {
     .error_string = {"cuGetErrorString"},
     .attribute = {"cuDeviceGetAttribute"},
     .load_module = {"cuModuleLoadDataEx"},
+    .link_create = {"cuLinkCreate_v2"},
+    .link_add = {"cuLinkAddData_v2"},
+    .link_complete = {"cuLinkComplete"},
+    .link_destroy = {"cuLinkDestroy"},
     .pointer_attributes = {"cuPointerGetAttributes"},
     .batch = {"cuStreamBatchMemOp_v2"},
 };
@@ -53,14 +63,30 @@ static int describe(struct gpu_properties *properties, int ordinal)
     return 0;
 }
 
+static int link_and_load(void **module, const char *ptx, unsigned count, int *options, void **values)
+{
+    enum { INPUT_PTX = 1 };
+    void *link = NULL, *code = NULL;
+    size_t bytes;
+    TRY_STATUS(INVOKE(cuda.link_create, count, options, values, &link));
+    int status = INVOKE(cuda.link_add, link, INPUT_PTX, ptx, strlen(ptx) + 1, "tutti", 0, NULL, NULL);
+    if (!status)
+        status = INVOKE(cuda.link_complete, link, &code, &bytes);
+    if (!status)
+        status = INVOKE(cuda.load_module, module, code, 0, NULL, NULL);
+    (void)INVOKE(cuda.link_destroy, link);
+    return status;
+}
+
 /* C has no way to give a kernel launch bounds. With fewer than 80 registers a thread, the loops of combine.h spill. */
-static int load_module(void **module, const void *image)
+static int load_module(void **module, const void *image, bool linked)
 {
     enum { MAX_REGISTERS = 0, ERROR_LOG = 5, ERROR_LOG_BYTES = 6 };
     char log[1024] = "";
     int options[] = {MAX_REGISTERS, ERROR_LOG, ERROR_LOG_BYTES};
     void *values[] = {(void *)80, log, (void *)(sizeof log - 1)};
-    int status = INVOKE(cuda.load_module, module, image, COUNT_OF(options), options, values);
+    int status = linked ? link_and_load(module, image, COUNT_OF(options), options, values)
+                        : INVOKE(cuda.load_module, module, image, COUNT_OF(options), options, values);
     if (status)
         log_notice("the driver cannot compile kernels for this GPU, which must be sm_80 or newer. %s", log);
     return status;

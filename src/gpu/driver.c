@@ -129,58 +129,91 @@ struct module {
     struct module *next;
     const void *image;
     void *context;
-    uint64_t context_id; /* tells a context from an earlier one at the same address */
-    void *handle;
+    uint64_t context_id;     /* tells a context from an earlier one at the same address */
+    pthread_mutex_t loading; /* of its own, so that different modules compile side by side */
+    void *handle;            /* NULL until it is loaded */
 };
 
-static ncclResult_t find_module(const struct gpu_device *gpu, struct module **list, const void *image, void **handle)
+static struct module *record_module(const struct gpu_device *gpu, const void *image)
 {
-    struct module wanted = {.next = *list, .image = image, .context = gpu->context};
-    STATUS_OF(gpu, context_id, gpu->context, &wanted.context_id);
-    struct module *module = *list;
-    while (module &&
-           (module->image != image || module->context != wanted.context || module->context_id != wanted.context_id))
-        module = module->next;
-    if (!module) {
-        TRY(CALL(gpu, load_module, &wanted.handle, image));
-        if (!(module = malloc(sizeof *module)))
-            return fail_errno("cannot record a GPU module");
-        *module = wanted;
-        *list = module;
-    }
-    *handle = module->handle;
-    return ncclSuccess;
-}
-
-ncclResult_t runtime_kernel_from(const struct gpu_device *gpu, const void *image, const char *name,
-                                 struct gpu_kernel *kernel)
-{
-    enum { MAX_THREADS_PER_BLOCK = 0 };
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     static struct module *modules;
-    void *module = NULL;
+    uint64_t id = 0;
+    STATUS_OF(gpu, context_id, gpu->context, &id);
     pthread_mutex_lock(&lock);
-    ncclResult_t result = find_module(gpu, &modules, image, &module);
+    struct module *module = modules;
+    while (module && (module->image != image || module->context != gpu->context || module->context_id != id))
+        module = module->next;
+    if (!module && (module = malloc(sizeof *module))) {
+        *module = (struct module){modules, image, gpu->context, id, PTHREAD_MUTEX_INITIALIZER, NULL};
+        modules = module;
+    }
     pthread_mutex_unlock(&lock);
-    TRY(result);
+    return module;
+}
+
+static ncclResult_t find_module(const struct gpu_device *gpu, const void *image, bool linked, void **handle)
+{
+    struct module *module = record_module(gpu, image);
+    if (!module)
+        return fail_errno("cannot record a GPU module");
+    pthread_mutex_lock(&module->loading);
+    *handle = module->handle;
+    ncclResult_t result = *handle ? ncclSuccess : CALL(gpu, load_module, handle, image, linked);
+    if (result == ncclSuccess)
+        module->handle = *handle;
+    pthread_mutex_unlock(&module->loading);
+    return result;
+}
+
+static ncclResult_t find_kernel(const struct gpu_device *gpu, const void *image, bool linked, const char *name,
+                                struct gpu_kernel *kernel)
+{
+    enum { MAX_THREADS_PER_BLOCK = 0 };
+    void *module = NULL;
+    TRY(find_module(gpu, image, linked, &module));
     if (STATUS_OF(gpu, find_function, &kernel->function, module, name))
         return fail(ncclUnhandledCudaError, "cannot load the kernel %s on GPU %d", name, gpu->ordinal);
     return CALL(gpu, function_attribute, &kernel->max_threads, MAX_THREADS_PER_BLOCK, kernel->function);
 }
 
-ncclResult_t runtime_kernel_in(const struct gpu_device *gpu, const struct kernel_image *images, const char *module,
-                               const char *name, struct gpu_kernel *kernel)
+static ncclResult_t find_image(const struct gpu_device *gpu, const struct kernel_image *images, const char *module,
+                               const void **image)
 {
     struct gpu_properties properties;
     TRY(CALL(gpu, describe, &properties, gpu->ordinal));
     const char *architecture = gpu->kind == DEVICE_CUDA ? "ptx" : properties.architecture;
-    for (; images->module; images++)
+    for (; images->module; images++) {
+        *image = images->image;
         if (strcmp(images->module, module) == 0 && strcmp(images->architecture, architecture) == 0)
-            return runtime_kernel_from(gpu, images->image, name, kernel);
+            return ncclSuccess;
+    }
     if (gpu->kind == DEVICE_CUDA)
         return fail(ncclInternalError, "this build has no module %s", module);
     return fail(ncclInvalidUsage, "this build has no kernels for %s. Build it with -DTUTTI_AMD_ARCHITECTURES=%s",
                 architecture, architecture);
+}
+
+ncclResult_t runtime_kernel_from(const struct gpu_device *gpu, const void *image, const char *name,
+                                 struct gpu_kernel *kernel)
+{
+    return find_kernel(gpu, image, false, name, kernel);
+}
+
+ncclResult_t runtime_kernel_in(const struct gpu_device *gpu, const struct kernel_image *images, const char *module,
+                               const char *name, struct gpu_kernel *kernel)
+{
+    const void *image = NULL;
+    TRY(find_image(gpu, images, module, &image));
+    return runtime_kernel_from(gpu, image, name, kernel);
+}
+
+ncclResult_t runtime_linked_kernel(const struct gpu_device *gpu, const char *module, const char *name,
+                                   struct gpu_kernel *kernel)
+{
+    const void *image = NULL;
+    TRY(find_image(gpu, kernel_images, module, &image));
+    return find_kernel(gpu, image, true, name, kernel);
 }
 
 ncclResult_t runtime_kernel(const struct gpu_device *gpu, const char *module, const char *name,

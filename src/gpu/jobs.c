@@ -1,5 +1,6 @@
 /* Turns calls into the kernel's jobs. Whatever shapes a job follows from what all ranks agree on. */
 #include "gpu/rank.h"
+#include "kernels/common_sum.h"
 #include <stdlib.h>
 #include <string.h>
 
@@ -197,7 +198,15 @@ ncclResult_t job_for_transfers(struct gpu_rank *rank, struct job *job, struct la
     return ncclSuccess;
 }
 
-ncclResult_t launch_jobs(struct gpu_rank *rank, const struct launch *launch, int blocks, void *stream)
+enum engine engine_for(const struct job *job)
 {
-    return runtime_launch(&rank->gpu, &rank->kernel, blocks, rank->threads, launch, stream);
+    if (job->task == TASK_TRANSFERS)
+        return ENGINE_TRANSFERS;
+    return kind_reduces(job->kind) && !is_common_sum(job->type, job->op) ? ENGINE_FOLDS : ENGINE_SUMS;
+}
+
+ncclResult_t launch_jobs(struct gpu_rank *rank, enum engine engine, const struct launch *launch, int blocks,
+                         void *stream)
+{
+    return runtime_launch(&rank->gpu, &rank->engines[engine], blocks, rank->threads, launch, stream);
 }

@@ -84,15 +84,58 @@ static void sweep(int newly_open)
     }
 }
 
+static ncclResult_t load_engine(const struct gpu_device *gpu, enum engine engine, struct gpu_kernel *kernel)
+{
+    if (engine == ENGINE_FOLDS)
+        return runtime_linked_kernel(gpu, "folds", "fold_jobs", kernel);
+    if (engine == ENGINE_TRANSFERS)
+        return runtime_linked_kernel(gpu, "transfers", "transfer_jobs", kernel);
+    return runtime_kernel(gpu, "sums", "sum_jobs", kernel);
+}
+
+struct loader {
+    const struct gpu_device *gpu;
+    enum engine engine;
+    pthread_t thread;
+};
+
+/* A failure comes up again, and is reported, when the rank's own thread asks for the kernel. */
+static void *load_ahead(void *argument)
+{
+    const struct loader *loader = argument;
+    struct gpu_kernel kernel;
+    GPU_VISIT(loader->gpu);
+    if (visit.result == ncclSuccess)
+        (void)load_engine(loader->gpu, loader->engine, &kernel);
+    return NULL;
+}
+
 /* Loading waits for the whole GPU, so the first communicator loads all that a later one may need. */
-static ncclResult_t load_kernels(struct gpu_rank *rank)
+static ncclResult_t load_in_order(struct gpu_rank *rank)
 {
     struct gpu_kernel other;
     TRY(runtime_kernel(&rank->gpu, "relay", "relay_copy", &other));
     TRY(runtime_kernel(&rank->gpu, "relay", "relay_flag", &other));
     TRY(runtime_kernel(&rank->gpu, "signals", "step_signal", &other));
-    TRY(runtime_kernel(&rank->gpu, "engine", "upload", &rank->upload));
-    return runtime_kernel(&rank->gpu, "engine", "run_jobs", &rank->kernel);
+    TRY(runtime_kernel(&rank->gpu, "upload", "upload", &rank->upload));
+    for (enum engine engine = 0; engine < ENGINES; engine++)
+        TRY(load_engine(&rank->gpu, engine, &rank->engines[engine]));
+    return ncclSuccess;
+}
+
+/* With a cold cache the driver compiles each module, so the linked ones get a thread each. */
+static ncclResult_t load_kernels(struct gpu_rank *rank)
+{
+    struct loader loaders[] = {{.gpu = &rank->gpu, .engine = ENGINE_FOLDS},
+                               {.gpu = &rank->gpu, .engine = ENGINE_TRANSFERS}};
+    size_t started = 0;
+    for (; started < COUNT_OF(loaders); started++)
+        if (thread_start(&loaders[started].thread, "tutti-load", load_ahead, &loaders[started]) != ncclSuccess)
+            break;
+    ncclResult_t result = load_in_order(rank);
+    while (started)
+        pthread_join(loaders[--started].thread, NULL);
+    return result;
 }
 
 static ncclResult_t set_up(struct gpu_rank *rank, int max_blocks)

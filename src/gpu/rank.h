@@ -86,7 +86,7 @@ struct gpu_rank {
     uint64_t rounds;      /* eager ones, while taking turns */
     unsigned suspensions;
 
-    struct gpu_kernel kernel, upload;
+    struct gpu_kernel engines[ENGINES], upload;
     int threads;
     void *stream;       /* for set-up, and for fetching progress */
     struct region home; /* arena, staging, lanes */
@@ -218,7 +218,9 @@ void job_spread(const struct gpu_rank *rank, struct job *job);
 ncclResult_t job_for_collective(struct gpu_rank *rank, struct job *job);
 ncclResult_t job_for_transfers(struct gpu_rank *rank, struct job *job, struct launch *launch, struct uploader *uploader,
                                size_t *events);
-ncclResult_t launch_jobs(struct gpu_rank *rank, const struct launch *launch, int blocks, void *stream);
+enum engine engine_for(const struct job *job);
+ncclResult_t launch_jobs(struct gpu_rank *rank, enum engine engine, const struct launch *launch, int blocks,
+                         void *stream);
 
 /* turns.c: these enqueue what the two above take. */
 ncclResult_t turns_collective(struct gpu_rank *rank, void *stream);

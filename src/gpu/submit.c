@@ -157,6 +157,7 @@ static ncclResult_t spin(struct gpu_rank *batch, bool transfers)
     struct uploader uploader;
     uploader_start(&uploader, batch, batch->share.stream);
     int blocks = 0, njobs = 0;
+    enum engine engine = ENGINE_SUMS;
     FOR_BATCH(rank, batch)
         njobs += has_work(rank, transfers);
     launch.njobs = 0;
@@ -173,10 +174,11 @@ static ncclResult_t spin(struct gpu_rank *batch, bool transfers)
         }
         launch.njobs++;
         blocks = MAX(blocks, job->blocks);
+        engine = MAX(engine, engine_for(job));
         rank->share.completes = job->completes;
     }
     TRY(uploader_flush(&uploader));
-    TRY(launch_jobs(batch, &launch, blocks * njobs, batch->share.stream));
+    TRY(launch_jobs(batch, engine, &launch, blocks * njobs, batch->share.stream));
     FOR_BATCH(rank, batch)
         if (rank->share.completes)
             atomic_store_explicit(&rank->launched, rank->share.completes, memory_order_release);

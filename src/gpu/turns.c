@@ -34,7 +34,7 @@ static ncclResult_t launch_task(struct gpu_rank *rank, const struct job *job, en
     struct launch launch = {*job, .njobs = 1};
     launch.job.task = task;
     launch.job.completes = completes;
-    return launch_jobs(rank, &launch, job->blocks, stream);
+    return launch_jobs(rank, engine_for(job), &launch, job->blocks, stream);
 }
 
 /* The leader needs no further turn to go on to its next round, so passing the lead around saves one switch a round.
@@ -138,7 +138,7 @@ ncclResult_t turns_transfers(struct gpu_rank *rank, void *stream)
         launch.job.resumes = step > 0;
         launch.job.yields = step < last;
         launch.job.completes = step < last ? 0 : completes;
-        TRY(launch_jobs(rank, &launch, launch.job.blocks, stream));
+        TRY(launch_jobs(rank, ENGINE_TRANSFERS, &launch, launch.job.blocks, stream));
     }
     rank->launched = MAX(rank->launched, completes);
     return ncclSuccess;

@@ -6,6 +6,8 @@
 
 enum { MOST_MOVES = 2 * GPU_MAX_RANKS };
 
+enum outcome { OUTCOME_DONE, OUTCOME_PAUSED, OUTCOME_FAILED };
+
 /* Bytes of the call, counted within one rank's block where a buffer has several. */
 struct span {
     size_t at, length;

@@ -318,3 +318,8 @@ DEVICE bool run_push(struct block *block)
     }
     return true;
 }
+
+DEVICE enum outcome run_collective(struct block *block)
+{
+    return (block->job.task == TASK_PUSH ? run_push(block) : run_rounds(block)) ? OUTCOME_DONE : OUTCOME_FAILED;
+}

@@ -87,11 +87,12 @@ OUTLINED void fold_element(enum element type, enum reduce_op op, int divisor, co
                            void *const *destinations, int ndestinations, size_t at)
 {
     unsigned bytes = element_bytes(type);
-    fold_bits fold = any_fold_start(type, load_element(sources[0], at, bytes));
+    struct reduction how = {type, op, divisor, 0};
+    struct fold fold = fold_start(how, load_element(sources[0], at, bytes));
     NO_UNROLL
     for (int s = 1; s < nsources; s++)
-        fold = any_fold_next(type, op, fold, load_element(sources[s], at, bytes));
-    uint64_t result = any_fold_finish(type, op, divisor, fold);
+        fold = fold_next(how, fold, load_element(sources[s], at, bytes));
+    uint64_t result = fold_finish(how, fold);
     NO_UNROLL
     for (int d = 0; d < ndestinations; d++)
         store_element(destinations[d], at, bytes, result);
@@ -106,7 +107,7 @@ DEVICE void combine(struct reduction how, struct operands operands, size_t count
         fold_element(how.type, how.op, how.divisor, operands.sources, operands.nsources, operands.destinations,
                      operands.ndestinations, at);
     size_t first = span.begin + 16 * threads.index;
-    if (is_common_sum(how))
+    if (AS_COMMON_SUM(how))
         sum_vectors(how.type, how.op == OP_AVG ? how.divisor : 1, operands.sources, operands.nsources,
                     operands.destinations, operands.ndestinations, first, span.end, 16 * threads.count);
     else

@@ -3,6 +3,7 @@
  */
 #pragma once
 
+#include "kernels/common_sum.h"
 #include "kernels/intrinsics.h"
 
 #define LANES_BYTES 8
@@ -30,11 +31,10 @@ DEVICE lanes bfloat16_narrow(lanes first, lanes second)
 
 #include "reduce/arithmetic.h"
 
-DEVICE bool is_common_sum(struct reduction how)
-{
-    return (how.op == OP_SUM || how.op == OP_AVG) &&
-           (how.type == ELEMENT_FLOAT32 || how.type == ELEMENT_FLOAT16 || how.type == ELEMENT_BFLOAT16);
-}
+/* A module that defines this as a constant holds only one of the two paths. Both give a common sum the same bits. */
+#ifndef AS_COMMON_SUM
+#define AS_COMMON_SUM(how) is_common_sum((how).type, (how).op)
+#endif
 
 /* Evaluates `expression` with `shape` as a constant, for the type of a common sum. */
 #define FOR_COMMON_SHAPE(type, expression)                               \
@@ -77,21 +77,33 @@ OUTLINED fold_bits any_fold_next(enum element type, enum reduce_op op, fold_bits
         fold_apply(shape_of(type), (struct reduction){.type = type, .op = op}, fold_from_bits(fold), next));
 }
 
-OUTLINED uint64_t any_fold_finish(enum element type, enum reduce_op op, int divisor, fold_bits fold)
+OUTLINED fold_bits any_fold_divide(enum element type, int divisor, fold_bits fold)
 {
-    return (uint64_t)fold_result(shape_of(type), (struct reduction){type, op, divisor, 0}, fold_from_bits(fold));
+    return fold_to_bits(
+        fold_divide(shape_of(type), (struct reduction){type, OP_AVG, divisor, 0}, fold_from_bits(fold)));
+}
+
+OUTLINED uint64_t any_fold_narrow(enum element type, fold_bits fold)
+{
+    return (uint64_t)fold_narrow(shape_of(type), type, fold_from_bits(fold));
+}
+
+/* Division is apart because it makes calls, for which a linked function must save registers. */
+DEVICE uint64_t any_fold_finish(enum element type, enum reduce_op op, int divisor, fold_bits fold)
+{
+    return any_fold_narrow(type, op == OP_AVG ? any_fold_divide(type, divisor, fold) : fold);
 }
 
 DEVICE struct fold fold_start(struct reduction how, uint64_t pack)
 {
-    if (!is_common_sum(how))
+    if (!AS_COMMON_SUM(how))
         return fold_from_bits(any_fold_start(how.type, pack));
     return FOR_COMMON_SHAPE(how.type, fold_widen(shape, how.type, (lanes)pack));
 }
 
 DEVICE struct fold fold_next(struct reduction how, struct fold fold, uint64_t pack)
 {
-    if (!is_common_sum(how))
+    if (!AS_COMMON_SUM(how))
         return fold_from_bits(any_fold_next(how.type, how.op, fold_to_bits(fold), pack));
     /* Both parts are added, though a float32 has nothing in its second. */
     return fold_apply(SHAPE_FLOAT16, (struct reduction){.op = OP_SUM}, fold, fold_start(how, pack));
@@ -99,14 +111,20 @@ DEVICE struct fold fold_next(struct reduction how, struct fold fold, uint64_t pa
 
 DEVICE uint64_t fold_finish(struct reduction how, struct fold fold)
 {
-    if (!is_common_sum(how) || how.op == OP_AVG)
+    if (!AS_COMMON_SUM(how))
         return any_fold_finish(how.type, how.op, how.divisor, fold_to_bits(fold));
+    if (how.op == OP_AVG)
+        fold = fold_divide(SHAPE_FLOAT16, (struct reduction){.divisor = how.divisor}, fold);
     return (uint64_t)FOR_COMMON_SHAPE(how.type, fold_narrow(shape, how.type, fold));
 }
 
 /* Multiplies each element by the one in the low bytes of `factor`. */
 OUTLINED uint64_t scale_pack(enum element type, uint64_t factor, uint64_t pack)
 {
-    return any_fold_finish(type, OP_PROD, 1,
-                           any_fold_next(type, OP_PROD, any_fold_start(type, pack), element_repeated(type, factor)));
+    struct reduction sum = {.type = type, .op = OP_SUM}, product = {.type = type, .op = OP_PROD};
+    uint64_t factors = element_repeated(type, factor);
+    struct fold fold = fold_start(sum, pack);
+    if (AS_COMMON_SUM(sum))
+        return fold_finish(sum, fold_apply(SHAPE_FLOAT16, product, fold, fold_start(sum, factors)));
+    return fold_finish(product, fold_next(product, fold, factors));
 }

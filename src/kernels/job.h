@@ -40,6 +40,14 @@ enum task {
     TASK_STAGE_OUT,
 };
 
+/* The kernels that run jobs. They are separate modules so that the driver can compile them side by side. */
+enum engine {
+    ENGINE_SUMS,  /* collectives that only copy, and the common sums */
+    ENGINE_FOLDS, /* any collective */
+    ENGINE_TRANSFERS,
+    ENGINES
+};
+
 /* One rank's part of a launch. */
 struct job {
     char *arenas; /* rank r's is at r * arena_stride, as its staging is at r * staging_stride; but see `distances` */

@@ -115,8 +115,6 @@ DEVICE void ring_peers(struct block *block)
     }
 }
 
-enum outcome { OUTCOME_DONE, OUTCOME_PAUSED, OUTCOME_FAILED };
-
 DEVICE enum outcome run_transfers(struct block *block)
 {
     const struct job *job = &block->job;

@@ -1,6 +1,7 @@
 /* The stand-in libcuda.so.1. A context is its device's ordinal plus one. */
 #include "standin.h"
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #define EXPORT __attribute__((visibility("default"))) int
@@ -28,6 +29,26 @@ bool vendor_image_has(const void *image, const char *kernel)
     char entry[256];
     snprintf(entry, sizeof entry, ".visible .entry %s(", kernel);
     return strstr(image, entry);
+}
+
+/* It takes one PTX text, which must outlive the module, and gives it back as it is. */
+struct link {
+    const char *ptx;
+};
+
+static int link_add(struct link *link, int type, const char *data, size_t bytes)
+{
+    enum { INPUT_PTX = 1 };
+    REQUIRE(!link->ptx && type == INPUT_PTX, NOT_SUPPORTED);
+    REQUIRE(bytes && !data[bytes - 1] && vendor_image_is_valid(data), INVALID_IMAGE);
+    return ANSWER(&link->ptx, data);
+}
+
+static int link_complete(const struct link *link, const void **code, size_t *bytes)
+{
+    REQUIRE(link->ptx, INVALID_VALUE);
+    *bytes = strlen(link->ptx) + 1;
+    return ANSWER(code, link->ptx);
 }
 
 static int device_attribute(int *value, int attribute, int device)
@@ -140,6 +161,12 @@ API(cuCtxSetCurrent, THE_DRIVER, ANSWER(&current_device, context - 1), intptr_t 
 API(cuCtxGetDevice, A_DEVICE, ANSWER(device, current_device), int *device)
 API(cuCtxEnablePeerAccess, A_DEVICE, device_enable_peer(peer - 1, flags), intptr_t peer, unsigned flags)
 
+API(cuLinkCreate_v2, A_DEVICE, ((void)count, (void)options, (void)values, ANSWER(link, allocate_zeroed(sizeof **link))),
+    unsigned count, const int *options, void **values, struct link **link)
+API(cuLinkAddData_v2, A_DEVICE, link_add(link, type, data, bytes), struct link *link, int type, const char *data,
+    size_t bytes)
+API(cuLinkComplete, A_DEVICE, link_complete(link, code, bytes), struct link *link, const void **code, size_t *bytes)
+API(cuLinkDestroy, A_DEVICE, (free(link), OK), struct link *link)
 API(cuModuleLoadDataEx, A_DEVICE, module_load(module, image), struct module **module, const void *image)
 API(cuModuleGetFunction, A_DEVICE, module_function(function, module, name), struct function **function, void *module,
     const char *name)

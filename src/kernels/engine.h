@@ -1,17 +1,14 @@
-/* The kernel that runs every call. It is one kernel so that the driver compiles the arithmetic once. */
-#include "kernels/collective.h"
-#include "kernels/transfer.h"
+/* What the kernels of enum engine share: how a block finds its job, and how it leaves. */
+#pragma once
+
+#include "kernels/block.h"
 
 #define COPY_WORDS(to, from, bytes)    \
     FOR_EACH(word, (int)((bytes) / 8)) \
     ((uint64_t *)(to))[word] = ((const uint64_t *)(from))[word]
 
-DEVICE enum outcome run_task(struct block *block)
-{
-    if (block->job.task == TASK_TRANSFERS)
-        return run_transfers(block);
-    return (block->job.task == TASK_PUSH ? run_push(block) : run_rounds(block)) ? OUTCOME_DONE : OUTCOME_FAILED;
-}
+/* Each module that includes this defines it. */
+DEVICE enum outcome run_task(struct block *block);
 
 /* Ends every rank's waits, and waits for peers that are still using this rank's buffers. */
 OUTLINED void give_up(const struct block *block)
@@ -71,7 +68,7 @@ OUTLINED void depart(const struct block *block, bool paused)
         store_relaxed(&own_seat(block)->completed, job->completes, system);
 }
 
-KERNEL(run_jobs, struct launch, launch)
+DEVICE void run_jobs(const struct launch *launch)
 {
     SHARED(struct block, block);
     const struct job *job = &block->job;
@@ -106,12 +103,4 @@ KERNEL(run_jobs, struct launch, launch)
         give_up(block);
     if (thread_index() == 0 && (job->completes || (job->takes_turns && job->task != TASK_STAGE_IN)))
         depart(block, outcome == OUTCOME_PAUSED);
-}
-
-/* A block for each run. */
-KERNEL(upload, struct upload, upload)
-{
-    unsigned run = block_index();
-    FOR_EACH(i, (int)upload->runs[run].count)
-        upload->runs[run].to[i] = upload->words[upload->runs[run].first + i];
 }

@@ -1,0 +1,10 @@
+/* The reductions that have loops, and a kernel, of their own. */
+#pragma once
+
+#include "base/element.h"
+
+static inline bool is_common_sum(enum element type, enum reduce_op op)
+{
+    return (op == OP_SUM || op == OP_AVG) &&
+           (type == ELEMENT_FLOAT32 || type == ELEMENT_FLOAT16 || type == ELEMENT_BFLOAT16);
+}

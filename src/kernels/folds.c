@@ -1,0 +1,14 @@
+/* Collectives of any type and operator. */
+#define AS_COMMON_SUM(how) false
+#include "kernels/collective.h"
+#include "kernels/engine.h"
+
+DEVICE enum outcome run_task(struct block *block)
+{
+    return run_collective(block);
+}
+
+KERNEL(fold_jobs, struct launch, launch)
+{
+    run_jobs(launch);
+}

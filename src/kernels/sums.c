@@ -1,0 +1,14 @@
+/* Collectives that only copy, and the common sums. */
+#define AS_COMMON_SUM(how) true
+#include "kernels/collective.h"
+#include "kernels/engine.h"
+
+DEVICE enum outcome run_task(struct block *block)
+{
+    return run_collective(block);
+}
+
+KERNEL(sum_jobs, struct launch, launch)
+{
+    run_jobs(launch);
+}

@@ -1,0 +1,13 @@
+/* Sends and receives. */
+#include "kernels/engine.h"
+#include "kernels/transfer.h"
+
+DEVICE enum outcome run_task(struct block *block)
+{
+    return run_transfers(block);
+}
+
+KERNEL(transfer_jobs, struct launch, launch)
+{
+    run_jobs(launch);
+}
