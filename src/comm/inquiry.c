@@ -66,6 +66,8 @@ static void on_note(struct team *team, int from, const void *bytes, size_t size)
     memcpy(&note, bytes, sizeof note);
     if (note.type == NOTE_QUESTION) {
         team->journals->host_inquired_at = now_ns();
+        if (from < team->rank)
+            team->watch->lower_rank_asked_at = now_ns();
         send_snapshot(team, from, note.round, (int)MIN(note.history, JOURNAL_ENTRIES), MOST_TALLIES);
     } else if (note.type == NOTE_ANSWER) {
         keep_answer(team, from, note.round,

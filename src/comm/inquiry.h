@@ -18,6 +18,7 @@ struct team_watch {
     } *answers;         /* by rank; allocated with the first */
     uint64_t rounds;
     _Atomic unsigned departures;
+    _Atomic uint64_t lower_rank_asked_at;
 
     /* The watch thread's. */
     struct team_watch *next;

@@ -34,6 +34,12 @@ static bool warning_is_due(const struct team_watch *watch, uint64_t stalled_ns)
     return has_passed(watch->team->settings.warn_after, stalled_ns) && !warning_was_given(watch);
 }
 
+/* Hosts whose inquiries cross would all warn before they heard of each other's warnings, so the lowest rank does. */
+static bool must_give_way(const struct team_watch *watch)
+{
+    return watch->lower_rank_asked_at + WATCH_TICK / 2 > watch->stall.asked_at;
+}
+
 static void warn_once(struct team_watch *watch, const char *text)
 {
     if (atomic_exchange(&watch->team->journals->host_warned_at, now_ns()) > watch->stall.began)
@@ -59,7 +65,7 @@ static void judge(struct team_watch *watch, uint64_t round, bool everyone_asked)
     } else if (everyone_asked && (timed_out || warning_is_due(watch, stalled_ns)) && verdict_late(&survey, text)) {
         if (timed_out)
             team_fail(team, ncclTimeout, "%s", text);
-        else
+        else if (!must_give_way(watch))
             warn_once(watch, text);
     }
     survey_free(&survey);
@@ -98,7 +104,9 @@ static void inquire(struct team_watch *watch, uint64_t now, uint64_t stalled_ns)
     if (stall->round && (inquiry_answered(team, EVERYONE, stall->round) || now > stall->asked_at + INQUIRY_PATIENCE)) {
         judge(watch, stall->round, true);
         stall->round = 0;
-        stall->looked = stalled_ns;
+        /* One that gave way looks again, in case the other had no warning to give. */
+        if (!warning_is_due(watch, stalled_ns) || !must_give_way(watch))
+            stall->looked = stalled_ns;
     }
 }
 
