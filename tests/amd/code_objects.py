@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+KERNELS = Path(__file__).resolve().parents[2] / "src/kernels"
 ACCESS = re.compile(r"(global|flat|buffer)_(store|atomic)|s_barrier|s_endpgm|s_setpc")
 STACK = re.compile(r"scratch_|buffer_(load|store)")
 INSTRUCTION = re.compile(r"\t(\w+).*// (\w+):[^<\n]*(?:<\w+\+(\w+)>)?")
@@ -73,7 +74,8 @@ def main(build: Path, clang: str, architectures: list[str]) -> int:
     host_build = ctypes.CDLL(str(build / "tests/standin-hip/libamdhip64.so"))
     faults = []
     for architecture in architectures:
-        images = [*build.glob(f"src/kernels/*.{architecture}"), build / f"tests/ir-device/O2.{architecture}"]
+        images = [build / f"src/kernels/{source.stem}.{architecture}" for source in KERNELS.glob("*.c")]
+        images.append(build / f"tests/ir-device/O2.{architecture}")
         write_backs = hot = 0
         for image in images:
             assembly = output(objdump, "-d", image)
