@@ -28,6 +28,14 @@ struct group {
 static _Thread_local struct group this_group;
 static pthread_key_t cleanup_key;
 
+/* GCC takes the address for a constant, and so would ask the loader for it again at each use. */
+static inline struct group *current_group(void)
+{
+    struct group *group = &this_group;
+    __asm__("" : "+r"(group));
+    return group;
+}
+
 static void release_communicators(struct group *group)
 {
     for (struct ncclComm *comm; (comm = group->enlisted);) {
@@ -79,7 +87,7 @@ static ncclResult_t grow(struct batch *batch)
     batch->calls = calls ?: batch->calls;
     struct ncclComm **comms = reallocarray(batch->comms, capacity, sizeof(struct ncclComm *));
     batch->comms = comms ?: batch->comms;
-    pthread_setspecific(cleanup_key, &this_group);
+    pthread_setspecific(cleanup_key, current_group());
     if (!calls || !comms)
         return fail(ncclSystemError, "Out of host memory for a group of %zu calls", capacity);
     batch->capacity = capacity;
@@ -258,7 +266,7 @@ static ncclResult_t call_alone(struct ncclComm *comm, struct call *call, const c
 
 ncclResult_t group_call(struct ncclComm *comm, struct call *call, const char *function)
 {
-    struct group *group = &this_group;
+    struct group *group = current_group();
     if (group->depth)
         return note(group, enlist(group, comm, function) ?: check_call(comm, call, function) ?: add(group, comm, call));
     TRY(comm_hold(comm, HOLD_ISSUER, function));
@@ -269,17 +277,17 @@ ncclResult_t group_call(struct ncclComm *comm, struct call *call, const char *fu
 
 ncclResult_t group_enlist(struct ncclComm *comm, const char *function)
 {
-    return enlist(&this_group, comm, function);
+    return enlist(current_group(), comm, function);
 }
 
 ncclResult_t group_add(struct ncclComm *comm, const struct call *call)
 {
-    return add(&this_group, comm, call);
+    return add(current_group(), comm, call);
 }
 
 ncclResult_t group_add_step(const struct group_step *step, size_t bytes)
 {
-    struct group *group = &this_group;
+    struct group *group = current_group();
     struct group_step *copy = malloc(bytes);
     if (!copy)
         return fail(ncclSystemError, "Out of host memory for a group");
@@ -298,17 +306,17 @@ ncclResult_t group_leave(ncclResult_t result)
 
 bool group_is_open(void)
 {
-    return this_group.depth > 0;
+    return current_group()->depth > 0;
 }
 
 ncclResult_t group_note(ncclResult_t result)
 {
-    return note(&this_group, result);
+    return note(current_group(), result);
 }
 
 bool group_defer(struct job *job)
 {
-    struct group *group = &this_group;
+    struct group *group = current_group();
     if (!group->depth)
         return false;
     *(group->first_job ? &group->last_job->next : &group->first_job) = job;
@@ -319,7 +327,7 @@ bool group_defer(struct job *job)
 
 void group_keep_closed(struct ncclComm *comm)
 {
-    struct group *group = &this_group;
+    struct group *group = current_group();
     if (!group->depth)
         return;
     comm->holds += HOLD_USER;
@@ -329,13 +337,13 @@ void group_keep_closed(struct ncclComm *comm)
 
 ncclResult_t ncclGroupStart(void)
 {
-    this_group.depth++;
+    current_group()->depth++;
     return ncclSuccess;
 }
 
 ncclResult_t ncclGroupEnd(void)
 {
-    struct group *group = &this_group;
+    struct group *group = current_group();
     if (!group->depth)
         return fail(ncclInvalidUsage, "ncclGroupEnd: this thread has no open group");
     if (--group->depth)
@@ -368,7 +376,7 @@ static ncclResult_t simulate(const struct group *group, ncclSimInfo_t *info)
 
 ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t *info)
 {
-    struct group *group = &this_group;
+    struct group *group = current_group();
     if (!group->depth)
         return fail(ncclInvalidUsage, "ncclGroupSimulateEnd: this thread has no open group");
     if (--group->depth)

@@ -1,5 +1,5 @@
 #include "comm/diagnose.h"
-#include "host/rank.h"
+#include "host/wait.h"
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -22,6 +22,7 @@ ncclResult_t board_open(struct host_rank *rank, void *memory)
     long cache = sysconf(_SC_LEVEL3_CACHE_SIZE);
     rank->board = (struct board){
         .memory = memory,
+        .me = rank->team->rank,
         .nranks = nranks,
         .slot_bytes = slot_bytes(nranks),
         .uncached_from = MAX((cache > 0 ? (size_t)cache : 32 * MIB) / nranks, MIB),
@@ -48,17 +49,18 @@ static inline uint64_t step_of(const struct board *board, uint64_t chunk)
 /* Where `writer` puts what `reader` needs. Writing is cheapest on lines that a core has just read, so two ranks trade
  * places on every other lap of the ring; in a split reduction the lines come back to their writer anyway. More ranks
  * must not trade: one in a mismatched call could overwrite what a reader takes without hearing from it. */
-static inline char *posted_for(const struct board *board, int writer, int reader, uint64_t chunk)
+static inline char *posted_for(const struct board *board, const struct pass *pass, int writer, int reader,
+                               uint64_t chunk)
 {
-    if (!board->takes_slots)
-        return ring_notice(ring_of(board, writer), step_of(board, chunk))->data + reader * board->share;
+    if (!pass->takes_slots)
+        return ring_notice(ring_of(board, writer), step_of(board, chunk))->data + reader * pass->share;
     uint64_t turn = board->turns + chunk;
     int owner = writer, place = reader;
-    if (board->nranks == 2 && turn / RING_SLOTS % 2 && !board->split) {
+    if (board->nranks == 2 && turn / RING_SLOTS % 2 && !pass->split) {
         owner = 1 - writer;
         place = 1 - reader;
     }
-    return ring_slot(ring_of(board, owner), board->slot_bytes, turn) + place * board->share;
+    return ring_slot(ring_of(board, owner), board->slot_bytes, turn) + place * pass->share;
 }
 
 struct range {
@@ -66,10 +68,10 @@ struct range {
 };
 
 /* The part of a block that a chunk covers; in a split reduction, the part that `owner` reduces. */
-static inline struct range range_of(const struct board *board, uint64_t chunk, int owner)
+static inline struct range range_of(const struct pass *pass, uint64_t chunk, int owner)
 {
-    size_t offset = MIN(chunk * board->chunk + (board->split ? owner * board->share : 0), board->bytes);
-    return (struct range){offset, MIN(board->split ? board->share : board->chunk, board->bytes - offset)};
+    size_t offset = MIN(chunk * pass->chunk + (pass->split ? owner * pass->share : 0), pass->bytes);
+    return (struct range){offset, MIN(pass->split ? pass->share : pass->chunk, pass->bytes - offset)};
 }
 
 /* The part of my input that `reader` needs. */
@@ -80,7 +82,7 @@ static inline const char *input_for(const struct call *call, int reader, struct 
 
 static void wake_all(struct host_rank *rank)
 {
-    sleepers_wake(rank->sleepers, 0, rank->team->nranks, &rank->team->bell);
+    sleepers_wake(rank->sleepers, 0, rank->board.nranks, &rank->team->bell);
 }
 
 /* Splitting a reduction saves each rank from reading all the inputs, and costs a second meeting: far more of one when
@@ -92,32 +94,51 @@ static bool worth_splitting(const struct team *team, const struct call *call, si
     return bytes * (team->nranks - 1) > (team->crowded ? 64 * KIB : 8 * KIB);
 }
 
-void board_start(struct host_rank *rank, const struct call *call)
+static size_t blocks_posted(const struct board *board, const struct call *call)
 {
-    struct board *board = &rank->board;
-    const struct team *team = rank->team;
-    size_t bytes = call_bytes(call);
-    bool split = worth_splitting(team, call, bytes);
-    size_t shares = split || kind_sends_blocks(call->kind) ? team->nranks : 1;
-    size_t share = split ? round_up(divide_up(bytes, shares), CACHE_LINE) : bytes;
+    return kind_sends_blocks(call->kind) ? board->nranks : 1;
+}
 
-    board->chunks = 1;
+static bool fits_notice(const struct board *board, const struct call *call)
+{
+    return call_bytes(call) * blocks_posted(board, call) <= NOTICE_BYTES;
+}
+
+static struct pass pass_in_notice(const struct call *call)
+{
+    size_t bytes = call_bytes(call);
+    return (struct pass){call, bytes, .chunk = bytes, .share = kind_sends_blocks(call->kind) ? bytes : 0, .chunks = 1};
+}
+
+static struct pass pass_in_slots(const struct host_rank *rank, const struct call *call)
+{
+    const struct board *board = &rank->board;
+    size_t bytes = call_bytes(call);
+    bool split = worth_splitting(rank->team, call, bytes);
+    size_t shares = split ? (size_t)board->nranks : blocks_posted(board, call);
+    size_t share = split ? round_up(divide_up(bytes, shares), CACHE_LINE) : bytes, chunks = 1;
     if (share * shares > 16 * KIB) {
         /* Several chunks let one rank's copy overlap another's, unless they take turns anyway. */
-        size_t wanted = team->crowded ? share : MAX(round_up(share / CHUNKS_AHEAD, CACHE_LINE), 16 * KIB);
+        size_t wanted = rank->team->crowded ? share : MAX(round_up(share / CHUNKS_AHEAD, CACHE_LINE), 16 * KIB);
         size_t most = MIN(wanted, board->slot_bytes / shares / CACHE_LINE * CACHE_LINE);
-        board->chunks = divide_up(share, most);
+        chunks = divide_up(share, most);
         share = MIN(share, most);
     }
-    board->call = call;
-    board->bytes = bytes;
-    board->split = split;
-    board->chunk = split ? share * shares : share;
-    board->share = shares > 1 ? share : 0;
-    board->takes_slots = share * shares > NOTICE_BYTES;
-    board->uncached = bytes * (kind_receives_blocks(call->kind) ? team->nranks : 1) >= board->uncached_from;
-    board->posted = board->combined = board->collected = 0;
-    board->heard = board->fetched = 0;
+    return (struct pass){
+        call,
+        bytes,
+        .chunk = split ? share * shares : share,
+        .share = shares > 1 ? share : 0,
+        .split = split,
+        .takes_slots = true,
+        .uncached = bytes * (kind_receives_blocks(call->kind) ? board->nranks : 1) >= board->uncached_from,
+        .chunks = chunks,
+    };
+}
+
+void board_start(struct host_rank *rank, const struct call *call)
+{
+    rank->board.pass = fits_notice(&rank->board, call) ? pass_in_notice(call) : pass_in_slots(rank, call);
 }
 
 static bool all_finished(struct host_rank *rank, uint64_t steps)
@@ -139,13 +160,13 @@ static bool all_finished(struct host_rank *rank, uint64_t steps)
     return true;
 }
 
-static void stage(struct host_rank *rank, int reader, uint64_t chunk)
+static void stage(struct host_rank *rank, const struct pass *pass, int reader, uint64_t chunk)
 {
     const struct board *board = &rank->board;
-    const struct call *call = board->call;
+    const struct call *call = pass->call;
     const struct premultiplier *factor = &call->premultiplier;
-    struct range range = range_of(board, chunk, reader);
-    char *to = posted_for(board, rank->team->rank, reader, chunk);
+    struct range range = range_of(pass, chunk, reader);
+    char *to = posted_for(board, pass, board->me, reader, chunk);
     if (factor->present)
         rank->kernels->scale(call->type, input_for(call, reader, range), factor->address ?: &factor->bits, to,
                              range.bytes / element_bytes(call->type));
@@ -153,40 +174,40 @@ static void stage(struct host_rank *rank, int reader, uint64_t chunk)
         memcpy(to, input_for(call, reader, range), range.bytes);
 }
 
-static bool post(struct host_rank *rank)
+static bool post(struct host_rank *rank, struct pass *pass)
 {
     struct board *board = &rank->board;
-    const struct call *call = board->call;
-    uint64_t chunk = board->posted, step = step_of(board, chunk), turn = board->turns + chunk;
-    if (!all_finished(rank, ring_needs(&board->writer, step, board->takes_slots, turn)))
+    const struct call *call = pass->call;
+    uint64_t chunk = pass->posted, step = step_of(board, chunk), turn = board->turns + chunk;
+    if (!all_finished(rank, ring_needs(&board->writer, step, pass->takes_slots, turn)))
         return false;
-    if (board->takes_slots)
+    if (pass->takes_slots)
         board->writer.last_step_in[turn % RING_SLOTS] = step;
 
     /* A rank reads its own input where it lies, unless that must be scaled first. */
-    int me = rank->team->rank;
+    int me = board->me;
     bool for_myself = call->premultiplier.present;
     bool only_i_read = me == call->peer && (call->kind == CALL_REDUCE || call->kind == CALL_GATHER);
-    if (board->bytes && call_reads(call, me)) {
-        if (board->share) {
-            for (int reader = 0; reader < rank->team->nranks; reader++)
+    if (pass->bytes && call_reads(call, me)) {
+        if (pass->share) {
+            for (int reader = 0; reader < board->nranks; reader++)
                 if (reader != me || for_myself)
-                    stage(rank, reader, chunk);
+                    stage(rank, pass, reader, chunk);
         } else if (!only_i_read || for_myself) {
-            stage(rank, me, chunk);
+            stage(rank, pass, me, chunk);
         }
     }
     struct notice *notice = ring_notice(ring_of(board, me), step);
     notice->detail = call->stamp;
     /* Release: the data and the stamp come before the step. */
     atomic_store_explicit(&notice->step, step, memory_order_release);
-    board->posted++;
+    pass->posted++;
     wake_all(rank);
 
     /* The next call is likely to be like this one. */
     ring_claim(ring_notice(ring_of(board, me), step + 1), CACHE_LINE);
-    if (board->takes_slots && !board->share && board->bytes <= RING_CLAIM_BYTES && call_reads(call, me))
-        ring_claim(posted_for(board, me, me, chunk + 1), board->bytes);
+    if (pass->takes_slots && !pass->share && pass->bytes <= RING_CLAIM_BYTES && call_reads(call, me))
+        ring_claim(posted_for(board, pass, me, me, chunk + 1), pass->bytes);
     return true;
 }
 
@@ -195,155 +216,177 @@ struct rank_span {
 };
 
 /* The ranks whose input this one combines. */
-static inline struct rank_span writers_of(const struct host_rank *rank)
+static inline struct rank_span writers_of(const struct host_rank *rank, const struct pass *pass)
 {
-    const struct call *call = rank->board.call;
+    const struct call *call = pass->call;
     if (call->kind == CALL_BROADCAST || call->kind == CALL_SCATTER)
         return (struct rank_span){call->peer, call->peer + 1};
-    return (struct rank_span){0, rank->board.split || call_writes(call, rank->team->rank) ? rank->team->nranks : 0};
+    return (struct rank_span){0, pass->split || call_writes(call, rank->board.me) ? rank->board.nranks : 0};
 }
 
-static enum progress hear_writers(struct host_rank *rank, struct rank_span writers)
+static enum progress hear_writers(struct host_rank *rank, struct pass *pass, struct rank_span writers)
 {
     struct board *board = &rank->board;
-    for (int peer; (peer = writers.first + board->heard) < writers.end; board->heard++) {
-        if (peer == rank->team->rank)
+    for (int peer; (peer = writers.first + pass->heard) < writers.end; pass->heard++) {
+        if (peer == board->me)
             continue;
-        uint64_t step = step_of(board, board->combined);
+        uint64_t step = step_of(board, pass->combined);
         struct notice *notice = ring_notice(ring_of(board, peer), step);
         /* Acquire: pairs with the release in post(). */
         if (atomic_load_explicit(&notice->step, memory_order_acquire) != step) {
             rank->awaited = peer;
             return PROGRESS_STALLED;
         }
-        if (notice->detail != board->call->stamp) {
-            diagnose_mismatch(rank->team, peer, board->call->index);
+        if (notice->detail != pass->call->stamp) {
+            diagnose_mismatch(rank->team, peer, pass->call->index);
             return PROGRESS_FAILED;
         }
     }
-    board->heard = 0;
+    pass->heard = 0;
     return PROGRESS_DONE;
 }
 
-static inline void deliver(const struct host_rank *rank, char *to, const char *from, size_t bytes)
+static inline void deliver(const struct host_rank *rank, const struct pass *pass, char *to, const char *from,
+                           size_t bytes)
 {
     if (to == from)
         return;
-    if (rank->board.uncached)
+    if (pass->uncached)
         rank->kernels->copy_uncached(to, from, bytes);
     else
         memcpy(to, from, bytes);
 }
 
 /* A reduced share overwrites one of its own sources, whose cache lines its owner has just fetched. */
-static inline char *reduced_share(const struct board *board, int owner, int nranks, uint64_t chunk)
+static inline char *reduced_share(const struct board *board, const struct pass *pass, int owner, int nranks,
+                                  uint64_t chunk)
 {
-    return posted_for(board, owner + 1 < nranks ? owner + 1 : 0, owner, chunk);
+    return posted_for(board, pass, owner + 1 < nranks ? owner + 1 : 0, owner, chunk);
 }
 
-static void reduce_chunk(struct host_rank *rank, uint64_t chunk)
+static void reduce_chunk(struct host_rank *rank, const struct pass *pass, uint64_t chunk)
 {
     struct board *board = &rank->board;
-    const struct call *call = board->call;
-    int me = rank->team->rank, nranks = rank->team->nranks;
-    struct range range = range_of(board, chunk, me);
+    const struct call *call = pass->call;
+    int me = board->me, nranks = board->nranks;
+    struct range range = range_of(pass, chunk, me);
     for (int peer = 0; peer < nranks; peer++)
-        board->sources[peer] = posted_for(board, peer, me, chunk);
+        board->sources[peer] = posted_for(board, pass, peer, me, chunk);
     if (!call->premultiplier.present)
         board->sources[me] = input_for(call, me, range);
 
     char *mine = call_writes(call, me) ? (char *)call->recv + range.offset : NULL;
-    char *theirs = board->split ? reduced_share(board, me, nranks, chunk) : NULL;
+    char *theirs = pass->split ? reduced_share(board, pass, me, nranks, chunk) : NULL;
     rank->kernels->reduce((struct reduction){call->type, call->op, nranks}, board->sources, nranks, mine ?: theirs,
-                          mine ? theirs : NULL, range.bytes / element_bytes(call->type), mine && board->uncached);
+                          mine ? theirs : NULL, range.bytes / element_bytes(call->type), mine && pass->uncached);
 }
 
-static void copy_chunk(struct host_rank *rank, struct rank_span writers, uint64_t chunk)
+static void copy_chunk(struct host_rank *rank, const struct pass *pass, struct rank_span writers, uint64_t chunk)
 {
     const struct board *board = &rank->board;
-    const struct call *call = board->call;
-    int me = rank->team->rank;
-    struct range range = range_of(board, chunk, me);
+    const struct call *call = pass->call;
+    int me = board->me;
+    struct range range = range_of(pass, chunk, me);
     size_t stride = kind_receives_blocks(call->kind) ? call->stride : 0;
     for (int peer = writers.first; peer < writers.end; peer++)
-        deliver(rank, (char *)call->recv + peer * stride + range.offset,
-                peer == me ? input_for(call, me, range) : posted_for(board, peer, me, chunk), range.bytes);
+        deliver(rank, pass, (char *)call->recv + peer * stride + range.offset,
+                peer == me ? input_for(call, me, range) : posted_for(board, pass, peer, me, chunk), range.bytes);
 }
 
-static void finish_chunk(struct host_rank *rank)
+static void finish_chunk(struct host_rank *rank, struct pass *pass)
 {
     struct board *board = &rank->board;
-    /* Release: our use of this step's slots comes before their reuse. */
-    atomic_store_explicit(&ring_of(board, rank->team->rank)->finished, step_of(board, board->collected++),
-                          memory_order_release);
-    wake_all(rank);
+    if (ring_finish(ring_of(board, board->me), step_of(board, pass->collected++), pass->takes_slots))
+        wake_all(rank);
 }
 
-static enum progress combine(struct host_rank *rank)
+static enum progress combine(struct host_rank *rank, struct pass *pass)
 {
     struct board *board = &rank->board;
-    struct rank_span writers = writers_of(rank);
-    enum progress heard = hear_writers(rank, writers);
+    struct rank_span writers = writers_of(rank, pass);
+    enum progress heard = hear_writers(rank, pass, writers);
     if (heard != PROGRESS_DONE)
         return heard;
 
-    uint64_t chunk = board->combined++;
-    if (board->bytes && writers.end) {
-        if (kind_reduces(board->call->kind))
-            reduce_chunk(rank, chunk);
+    uint64_t chunk = pass->combined++;
+    if (pass->bytes && writers.end) {
+        if (kind_reduces(pass->call->kind))
+            reduce_chunk(rank, pass, chunk);
         else
-            copy_chunk(rank, writers, chunk);
+            copy_chunk(rank, pass, writers, chunk);
     }
-    if (board->split) {
+    if (pass->split) {
         /* Release: the reduced share comes before the step. */
-        atomic_store_explicit(&ring_of(board, rank->team->rank)->combined, step_of(board, chunk), memory_order_release);
+        atomic_store_explicit(&ring_of(board, board->me)->combined, step_of(board, chunk), memory_order_release);
         wake_all(rank);
     } else {
-        finish_chunk(rank);
+        finish_chunk(rank, pass);
     }
     return PROGRESS_MOVED;
 }
 
-static bool collect(struct host_rank *rank)
+static bool collect(struct host_rank *rank, struct pass *pass)
 {
     struct board *board = &rank->board;
-    int me = rank->team->rank, nranks = rank->team->nranks;
-    uint64_t chunk = board->collected;
+    int me = board->me, nranks = board->nranks;
+    uint64_t chunk = pass->collected;
     /* Each rank starts at its neighbour, so that they do not all read one cache at once. */
-    for (; call_writes(board->call, me) && board->fetched < nranks - 1; board->fetched++) {
-        int owner = me + 1 + board->fetched;
+    for (; call_writes(pass->call, me) && pass->fetched < nranks - 1; pass->fetched++) {
+        int owner = me + 1 + pass->fetched;
         owner -= owner >= nranks ? nranks : 0;
         /* Acquire: pairs with the release in combine(). */
         if (atomic_load_explicit(&ring_of(board, owner)->combined, memory_order_acquire) < step_of(board, chunk)) {
             rank->awaited = owner;
             return false;
         }
-        struct range range = range_of(board, chunk, owner);
-        deliver(rank, (char *)board->call->recv + range.offset, reduced_share(board, owner, nranks, chunk),
+        struct range range = range_of(pass, chunk, owner);
+        deliver(rank, pass, (char *)pass->call->recv + range.offset, reduced_share(board, pass, owner, nranks, chunk),
                 range.bytes);
     }
-    board->fetched = 0;
-    finish_chunk(rank);
+    pass->fetched = 0;
+    finish_chunk(rank, pass);
     return true;
 }
 
-enum progress board_advance(struct host_rank *rank)
+static enum progress advance(struct host_rank *rank, struct pass *pass)
 {
     struct board *board = &rank->board;
     uint64_t ahead = rank->team->crowded ? RING_SLOTS : CHUNKS_AHEAD;
-    bool moved = board->posted < MIN(board->chunks, board->collected + ahead) && post(rank);
+    bool moved = pass->posted < MIN(pass->chunks, pass->collected + ahead) && post(rank, pass);
     /* Only a posted chunk is combined: in place, its output overwrites its input. */
-    if (board->combined < board->posted) {
-        enum progress progress = combine(rank);
+    if (pass->combined < pass->posted) {
+        enum progress progress = combine(rank, pass);
         if (progress == PROGRESS_FAILED)
             return progress;
         moved |= progress == PROGRESS_MOVED;
     }
-    if (board->collected < board->combined)
-        moved |= collect(rank);
-    if (board->collected < board->chunks)
+    if (pass->collected < pass->combined)
+        moved |= collect(rank, pass);
+    if (pass->collected < pass->chunks)
         return moved ? PROGRESS_MOVED : PROGRESS_STALLED;
-    board->steps += board->chunks;
-    board->turns += board->takes_slots ? board->chunks : 0;
+    board->steps += pass->chunks;
+    board->turns += pass->takes_slots ? pass->chunks : 0;
     return PROGRESS_DONE;
+}
+
+__attribute__((flatten)) enum progress board_advance(struct host_rank *rank)
+{
+    return advance(rank, &rank->board.pass);
+}
+
+static bool run(struct host_rank *rank, struct pass pass)
+{
+    struct host_rank *ranks[] = {rank};
+    struct waiter waiter = {ranks, 1};
+    for (enum progress progress; (progress = advance(rank, &pass)) != PROGRESS_DONE;)
+        if (!wait_after_look(&waiter, progress == PROGRESS_MOVED))
+            return false;
+    wait_reset(&waiter);
+    return true;
+}
+
+/* Flattened, so that the compiler knows the shape of a call that fits a notice, and leaves out the rest. */
+__attribute__((flatten)) bool board_run(struct host_rank *rank, const struct call *call)
+{
+    return fits_notice(&rank->board, call) ? run(rank, pass_in_notice(call)) : run(rank, pass_in_slots(rank, call));
 }

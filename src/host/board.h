@@ -10,16 +10,8 @@
 #include "host/message.h"
 #include "link/ring.h"
 
-struct board {
-    char *memory;
-    int nranks;
-    size_t slot_bytes;
-    size_t uncached_from;  /* an output this large would not stay in the cache anyway */
-    uint64_t steps, turns; /* the chunks of all earlier calls, and those of them that took slots */
-    struct ring_writer writer;
-    const void **sources; /* room for one from each rank */
-
-    /* The call in progress. */
+/* How one call is cut up, and how far it has got. */
+struct pass {
     const struct call *call;
     size_t bytes; /* of a block, or of the whole buffer if it has no blocks */
     size_t chunk; /* how many of those bytes a chunk covers */
@@ -30,9 +22,23 @@ struct board {
     int fetched;
 };
 
+struct board {
+    char *memory;
+    int me, nranks;
+    size_t slot_bytes;
+    size_t uncached_from;  /* an output this large would not stay in the cache anyway */
+    uint64_t steps, turns; /* the chunks of all earlier calls, and those of them that took slots */
+    struct ring_writer writer;
+    const void **sources; /* room for one from each rank */
+    struct pass pass;     /* of the call that board_start was given */
+};
+
 size_t board_bytes(int nranks);
 ncclResult_t board_open(struct host_rank *rank, void *memory);
 void board_close(struct board *board);
 
 void board_start(struct host_rank *rank, const struct call *call);
 enum progress board_advance(struct host_rank *rank);
+
+/* Both in one, for a thread that has nothing else to advance. False if the team has failed. */
+bool board_run(struct host_rank *rank, const struct call *call);

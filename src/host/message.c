@@ -1,27 +1,19 @@
 #include "comm/diagnose.h"
 #include "host/rank.h"
 #include "host/wait.h"
+#include "link/pieces.h"
 
 static ncclResult_t find_link(struct host_rank *rank, int peer, enum lane lane, struct link **link)
 {
+    struct pipe *pipe = rank_pipe(rank, peer, lane);
+    if (!pipe)
+        return team_link(rank->team, peer, lane, link);
     struct team *team = rank->team;
-    const struct member *member = &team->members[peer];
-    if (!rank->shared || member->host != team->members[team->rank].host)
-        return team_link(team, peer, lane, link);
-    struct pipe *pipe = &rank->pipes[member->local_rank * LANES + lane];
     if (!pipe->link.methods)
-        pipe_open(pipe, rank->pipe_memory[lane], team->nlocal, team->local_rank, member->local_rank, rank->sleepers,
-                  &team->bell);
+        pipe_open(pipe, rank->pipe_memory[lane], team->nlocal, team->local_rank, team->members[peer].local_rank,
+                  rank->sleepers, &team->bell);
     *link = &pipe->link;
     return ncclSuccess;
-}
-
-static size_t payload_bytes(const struct message *message)
-{
-    size_t bytes = 0;
-    for (int i = 0; i < message->npieces; i++)
-        bytes += message->pieces[i].iov_len;
-    return bytes;
 }
 
 /* The header and the pieces, from where the message has got to and up to `end`. */
@@ -47,7 +39,7 @@ enum progress message_advance(struct host_rank *rank, struct message *message)
         team_fail(rank->team, result, "%s", error_text());
         return PROGRESS_FAILED;
     }
-    struct message_header expected = {message->call->stamp, payload_bytes(message)};
+    struct message_header expected = {message->call->stamp, pieces_bytes(message->pieces, message->npieces)};
     if (message->sending && !message->moved)
         message->header = expected;
     size_t total = sizeof expected + expected.bytes, moved = 0;

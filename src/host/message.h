@@ -19,9 +19,7 @@ struct message {
 
     /* Zero at first. */
     size_t moved;
-    struct message_header {
-        uint64_t stamp, bytes;
-    } header;
+    struct message_header header;
 };
 
 /* Moves what it can without waiting. On one link, only the oldest message of each direction may be advanced.

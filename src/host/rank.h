@@ -42,5 +42,18 @@ struct host_rank {
     struct turnstile turnstile;
 };
 
+/* NULL if the peer is not reached through shared memory. It has no methods until it is opened. */
+static inline struct pipe *rank_pipe(const struct host_rank *rank, int peer, enum lane lane)
+{
+    const struct member *members = rank->team->members;
+    bool shares_memory = rank->shared && members[peer].host == members[rank->team->rank].host;
+    return shares_memory ? &rank->pipes[members[peer].local_rank * LANES + lane] : NULL;
+}
+
+static inline bool call_is_on_board(const struct call *call)
+{
+    return call->host->board_kinds >> call->kind & 1;
+}
+
 /* Fails the teams of recorded calls that cannot run, since peers count on them, with this thread's last error. */
 ncclResult_t host_abandon(const struct call *calls, size_t ncalls, ncclResult_t code);

@@ -1,5 +1,6 @@
 /* Advances all of a group's calls in one loop. Running them one by one would deadlock on a cycle of sends, and when
  * one thread drives several ranks. */
+#include "host/eager.h"
 #include "host/task.h"
 #include "host/wait.h"
 #include <stdlib.h>
@@ -132,12 +133,19 @@ static ncclResult_t run_large_group(struct call *calls, size_t ncalls)
     return result;
 }
 
-ncclResult_t host_run(struct call *calls, size_t ncalls)
+__attribute__((noinline)) static ncclResult_t run_small_group(struct call *calls, size_t ncalls)
 {
     struct queue queues[QUEUES_ON_STACK];
     struct host_rank *ranks[QUEUES_ON_STACK];
-    ncclResult_t result =
-        ncalls <= QUEUES_ON_STACK ? run_group(calls, ncalls, queues, ranks) : run_large_group(calls, ncalls);
+    return run_group(calls, ncalls, queues, ranks);
+}
+
+ncclResult_t host_run(struct call *calls, size_t ncalls)
+{
+    size_t done = eager_run(calls, ncalls), left = ncalls - done;
+    ncclResult_t result = ncclSuccess;
+    if (left)
+        result = (left <= QUEUES_ON_STACK ? run_small_group : run_large_group)(calls + done, left);
     calls_complete(calls, ncalls);
     return result;
 }

@@ -2,11 +2,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-static bool on_board(const struct call *call)
-{
-    return call->host->board_kinds >> call->kind & 1;
-}
-
 static bool needs_peers(const struct call *call)
 {
     return !call_is_empty(call) && call->host->team->nranks > 1;
@@ -26,10 +21,11 @@ void task_start(struct task *task, const struct call *call)
                                          .npieces = 1};
     } else if (needs_peers(call)) {
         struct direct *direct = call->host->direct;
-        task->direct = call_bytes(call) >= DIRECT_FROM_BYTES && direct && on_board(call) && direct_start(direct, call);
+        task->direct =
+            call_bytes(call) >= DIRECT_FROM_BYTES && direct && call_is_on_board(call) && direct_start(direct, call);
         if (task->direct)
             return;
-        if (on_board(call))
+        if (call_is_on_board(call))
             board_start(call->host, call);
         else
             planned_start(call->host->planned, call);
@@ -53,9 +49,9 @@ enum progress task_advance(struct task *task)
         return message_advance(rank, &task->message);
 
     if (needs_peers(call)) {
-        enum progress progress = task->direct     ? direct_advance(rank->direct)
-                                 : on_board(call) ? board_advance(rank)
-                                                  : planned_advance(rank->planned);
+        enum progress progress = task->direct             ? direct_advance(rank->direct)
+                                 : call_is_on_board(call) ? board_advance(rank)
+                                                          : planned_advance(rank->planned);
         if (progress != PROGRESS_DONE)
             return progress;
     } else if (call->count) {

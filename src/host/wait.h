@@ -28,4 +28,15 @@ static inline void wait_reset(struct waiter *waiter)
         wait_end(waiter);
 }
 
+/* Either of those, for a thread that drives one rank. False, and the wait is over, if its team has failed. */
+static inline bool wait_after_look(struct waiter *waiter, bool moved)
+{
+    bool failed = atomic_load_explicit(&waiter->ranks[0]->team->failure, memory_order_relaxed) != ncclSuccess;
+    if (moved || failed)
+        wait_reset(waiter);
+    else
+        wait_idle(waiter);
+    return !failed;
+}
+
 void wait_note_stall(struct host_rank *rank, struct stall stall);

@@ -5,10 +5,16 @@
 #include "base/error.h"
 #include <poll.h>
 #include <stdbool.h>
+#include <stdint.h>
 #include <sys/uio.h>
 
 /* Each pair of ranks may have a link for each lane, so that sends and collectives never queue behind each other. */
 enum lane { LANE_COLLECTIVE, LANE_TRANSFER, LANES };
+
+/* What goes before each message's payload. */
+struct message_header {
+    uint64_t stamp, bytes;
+};
 
 struct link {
     const struct link_methods *methods;

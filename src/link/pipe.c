@@ -1,10 +1,10 @@
 #include "link/pipe.h"
-#include <string.h>
+#include "link/pieces.h"
 
 /* Slots shrink as ranks multiply, so that a rank that talks to all its peers touches a few MiB. */
 static size_t slot_bytes(int nlocal)
 {
-    return MAX(256 / MAX(nlocal, 2), 4) * KIB;
+    return MAX(256 / MAX(nlocal, 2) * KIB, PIPE_WHOLE_BYTES);
 }
 
 size_t pipes_bytes(int nlocal)
@@ -12,83 +12,117 @@ size_t pipes_bytes(int nlocal)
     return (size_t)nlocal * nlocal * ring_bytes(slot_bytes(nlocal));
 }
 
-/* Copies between shared memory and the pieces, from `skip` bytes into those, until either ends. */
-static inline size_t copy_pieces(char *shared, size_t bytes, const struct iovec *pieces, int npieces, size_t skip,
-                                 bool filling)
+/* A step's bytes start in its notice and go on in its slot. The notice's detail holds both lengths. */
+static inline uint64_t detail_of(size_t in_notice, size_t in_slot)
 {
-    size_t done = 0;
-    for (int i = 0; i < npieces && done < bytes; i++) {
-        size_t skipped = MIN(skip, pieces[i].iov_len), length = MIN(pieces[i].iov_len - skipped, bytes - done);
-        char *own = (char *)pieces[i].iov_base + skipped;
-        if (length)
-            memcpy(filling ? shared + done : own, filling ? own : shared + done, length);
-        skip -= skipped;
-        done += length;
-    }
-    return done;
+    return in_slot << 8 | in_notice;
 }
 
-/* A step's bytes start in its notice and go on in its slot. The notice's detail holds both lengths. */
+/* A short first piece is a header; with that out of the way, the data starts on a cache line. */
+static inline size_t bytes_in_notice(size_t first_piece, size_t total)
+{
+    return total <= NOTICE_BYTES ? total : first_piece <= NOTICE_BYTES ? first_piece : 0;
+}
+
+static inline char *slot_at(const struct pipe *pipe, const struct pipe_end *end)
+{
+    return ring_slot(end->ring, pipe->slot_bytes, end->turns);
+}
+
+/* The next step's notice, or NULL while the peer has yet to read what that step would overwrite. */
+static inline struct notice *notice_to_write(struct pipe *pipe, bool takes_slot)
+{
+    uint64_t step = pipe->out.steps + 1, needed = ring_needs(&pipe->writer, step, takes_slot, pipe->out.turns);
+    /* Acquire: the peer has finished reading what we overwrite. */
+    if (pipe->writer.finished < needed &&
+        (pipe->writer.finished = atomic_load_explicit(&pipe->out.ring->finished, memory_order_acquire)) < needed)
+        return NULL;
+    return ring_notice(pipe->out.ring, step);
+}
+
+static inline void publish(struct pipe *pipe, struct notice *notice, size_t in_notice, size_t in_slot)
+{
+    uint64_t step = ++pipe->out.steps;
+    notice->detail = detail_of(in_notice, in_slot);
+    /* Release: the bytes come before the step. */
+    atomic_store_explicit(&notice->step, step, memory_order_release);
+    sleepers_wake(pipe->sleepers, pipe->peer, 1, pipe->bell);
+    ring_claim(ring_notice(pipe->out.ring, step + 1), CACHE_LINE);
+    if (in_slot)
+        pipe->writer.last_step_in[pipe->out.turns++ % RING_SLOTS] = step;
+    if (in_slot <= RING_CLAIM_BYTES)
+        ring_claim(slot_at(pipe, &pipe->out), in_slot);
+}
+
+static inline void finish_step(struct pipe *pipe, bool took_slot)
+{
+    pipe->in.turns += took_slot;
+    if (ring_finish(pipe->in.ring, ++pipe->in.steps, took_slot))
+        sleepers_wake(pipe->sleepers, pipe->peer, 1, pipe->bell);
+}
+
 static ncclResult_t pipe_send(struct link *link, const struct iovec *pieces, int npieces, size_t *moved)
 {
     struct pipe *pipe = (struct pipe *)link;
-    struct ring *ring = pipe->out.ring;
-    size_t total = 0;
-    for (int i = 0; i < npieces; i++)
-        total += pieces[i].iov_len;
-    /* A short first piece is a header; with that out of the way, the data starts on a cache line. */
-    size_t in_notice = total <= NOTICE_BYTES ? total : pieces->iov_len <= NOTICE_BYTES ? pieces->iov_len : 0;
+    size_t total = pieces_bytes(pieces, npieces), in_notice = bytes_in_notice(pieces->iov_len, total);
     /* Several steps let the reader's copy overlap ours. */
     size_t rest = total - in_notice;
     size_t in_slot = MIN(MIN(rest, pipe->slot_bytes), MAX(rest / 2 / KIB, 32) * KIB);
 
-    *moved = 0;
-    uint64_t step = pipe->out.steps + 1, needed = ring_needs(&pipe->writer, step, in_slot, pipe->out.turns);
-    /* Acquire: the peer has finished reading what we overwrite. */
-    if (pipe->writer.finished < needed &&
-        (pipe->writer.finished = atomic_load_explicit(&ring->finished, memory_order_acquire)) < needed)
+    struct notice *notice = notice_to_write(pipe, in_slot);
+    *moved = notice ? in_notice + in_slot : 0;
+    if (!notice)
         return ncclSuccess;
-    if (in_slot) {
-        pipe->writer.last_step_in[pipe->out.turns % RING_SLOTS] = step;
-        copy_pieces(ring_slot(ring, pipe->slot_bytes, pipe->out.turns++), in_slot, pieces, npieces, in_notice, true);
-    }
-    struct notice *notice = ring_notice(ring, step);
-    copy_pieces(notice->data, in_notice, pieces, npieces, 0, true);
-    notice->detail = in_slot << 8 | in_notice;
-    /* Release: the bytes come before the step. */
-    atomic_store_explicit(&notice->step, pipe->out.steps = step, memory_order_release);
-    sleepers_wake(pipe->sleepers, pipe->peer, 1, pipe->bell);
-    ring_claim(ring_notice(ring, step + 1), CACHE_LINE);
-    if (in_slot <= RING_CLAIM_BYTES)
-        ring_claim(ring_slot(ring, pipe->slot_bytes, pipe->out.turns), in_slot);
-    *moved = in_notice + in_slot;
+    pieces_copy(slot_at(pipe, &pipe->out), in_slot, pieces, npieces, in_notice, true);
+    pieces_copy(notice->data, in_notice, pieces, npieces, 0, true);
+    publish(pipe, notice, in_notice, in_slot);
     return ncclSuccess;
 }
 
 static ncclResult_t pipe_recv(struct link *link, const struct iovec *pieces, int npieces, size_t *moved)
 {
     struct pipe *pipe = (struct pipe *)link;
-    struct ring *ring = pipe->in.ring;
-    struct notice *notice = ring_notice(ring, pipe->in.steps + 1);
+    struct notice *notice = pipe_arrival(pipe);
     *moved = 0;
-    /* Acquire: pairs with the sender's release. */
-    if (atomic_load_explicit(&notice->step, memory_order_acquire) != pipe->in.steps + 1)
+    if (!notice)
         return ncclSuccess;
     size_t in_notice = notice->detail & 0xff, total = in_notice + (notice->detail >> 8), at = pipe->taken;
     if (at < in_notice)
-        at += copy_pieces(notice->data + at, in_notice - at, pieces, npieces, 0, false);
+        at += pieces_copy(notice->data + at, in_notice - at, pieces, npieces, 0, false);
     if (at >= in_notice)
-        at += copy_pieces(ring_slot(ring, pipe->slot_bytes, pipe->in.turns) + (at - in_notice), total - at, pieces,
-                          npieces, at - pipe->taken, false);
+        at += pieces_copy(slot_at(pipe, &pipe->in) + (at - in_notice), total - at, pieces, npieces, at - pipe->taken,
+                          false);
     *moved = at - pipe->taken;
     pipe->taken = at < total ? at : 0;
-    if (at == total) {
-        pipe->in.turns += total > in_notice;
-        /* Release: our reads come before the sender's reuse of the memory. */
-        atomic_store_explicit(&ring->finished, ++pipe->in.steps, memory_order_release);
-        sleepers_wake(pipe->sleepers, pipe->peer, 1, pipe->bell);
-    }
+    if (at == total)
+        finish_step(pipe, total > in_notice);
     return ncclSuccess;
+}
+
+bool pipe_send_whole(struct pipe *pipe, struct message_header header, const void *payload)
+{
+    size_t total = sizeof header + header.bytes, in_notice = bytes_in_notice(sizeof header, total);
+    struct notice *notice = notice_to_write(pipe, total > in_notice);
+    if (!notice)
+        return false;
+    if (header.bytes)
+        memcpy(total > in_notice ? slot_at(pipe, &pipe->out) : notice->data + sizeof header, payload, header.bytes);
+    memcpy(notice->data, &header, sizeof header);
+    publish(pipe, notice, in_notice, total - in_notice);
+    return true;
+}
+
+bool pipe_recv_whole(struct pipe *pipe, struct message_header header, void *payload)
+{
+    size_t total = sizeof header + header.bytes, in_notice = bytes_in_notice(sizeof header, total);
+    const struct notice *notice = pipe_arrival(pipe);
+    if (pipe->taken || notice->detail != detail_of(in_notice, total - in_notice) ||
+        memcmp(notice->data, &header, sizeof header) != 0)
+        return false;
+    if (header.bytes)
+        memcpy(payload, total > in_notice ? slot_at(pipe, &pipe->in) : notice->data + sizeof header, header.bytes);
+    finish_step(pipe, total > in_notice);
+    return true;
 }
 
 static bool pipe_arm(struct link *link, bool sending, struct pollfd *event)

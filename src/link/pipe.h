@@ -5,6 +5,8 @@
 #include "link/ring.h"
 #include "link/sleepers.h"
 
+enum { PIPE_WHOLE_BYTES = 4096 };
+
 struct pipe_end {
     struct ring *ring;
     uint64_t steps, turns; /* the notices and the slots passed so far */
@@ -27,3 +29,16 @@ size_t pipes_bytes(int nlocal);
 /* Sets up this rank's end; the peer need not have. Ranks are local ranks. */
 void pipe_open(struct pipe *pipe, void *pipes, int nlocal, int rank, int peer, struct sleepers *sleepers,
                const struct bell *bell);
+
+/* The next step that the peer has written, or NULL. */
+static inline struct notice *pipe_arrival(const struct pipe *pipe)
+{
+    struct notice *notice = ring_notice(pipe->in.ring, pipe->in.steps + 1);
+    /* Acquire: pairs with the sender's release. */
+    return atomic_load_explicit(&notice->step, memory_order_acquire) == pipe->in.steps + 1 ? notice : NULL;
+}
+
+/* Short cuts for a message of up to PIPE_WHOLE_BYTES, which put the same bytes in the stream as the link's methods.
+ * They move all of it, or else nothing. A receive needs an arrival, and takes only a message with the same header. */
+bool pipe_send_whole(struct pipe *pipe, struct message_header header, const void *payload);
+bool pipe_recv_whole(struct pipe *pipe, struct message_header header, void *payload);

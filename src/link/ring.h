@@ -39,6 +39,17 @@ static inline char *ring_slot(struct ring *ring, size_t slot_bytes, uint64_t tur
     return ring->slots + turn % RING_SLOTS * slot_bytes;
 }
 
+/* A reader is done with a step. It says so for only some of those that took no slot, since a writer that has run ahead
+ * polls this line, and every store would have to take it back. Returns whether it did. */
+static inline bool ring_finish(struct ring *ring, uint64_t step, bool took_slot)
+{
+    if (!took_slot && step % (RING_NOTICES / 4))
+        return false;
+    /* Release: our use of the memory comes before its reuse. */
+    atomic_store_explicit(&ring->finished, step, memory_order_release);
+    return true;
+}
+
 struct ring_writer {
     uint64_t finished;                 /* by every reader, as last seen */
     uint64_t last_step_in[RING_SLOTS]; /* by slot */

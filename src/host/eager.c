@@ -1,0 +1,68 @@
+#include "host/eager.h"
+#include "host/wait.h"
+
+static inline bool may_skip_queue(const struct call *call)
+{
+    return !call->host->relayed &&
+           atomic_load_explicit(&call->host->team->failure, memory_order_relaxed) == ncclSuccess;
+}
+
+/* A rank's pipe to itself is never opened. */
+static inline struct pipe *open_pipe_for(const struct call *call)
+{
+    struct pipe *pipe = rank_pipe(call->host, call->peer, LANE_TRANSFER);
+    return pipe && pipe->link.methods && call_bytes(call) <= PIPE_WHOLE_BYTES && may_skip_queue(call) ? pipe : NULL;
+}
+
+static inline struct message_header header_of(const struct call *call)
+{
+    return (struct message_header){call->stamp, call_bytes(call)};
+}
+
+static bool try_send(const struct call *call)
+{
+    struct pipe *pipe = open_pipe_for(call);
+    return pipe && pipe_send_whole(pipe, header_of(call), call->send);
+}
+
+static bool try_receive(const struct call *call)
+{
+    struct pipe *pipe = open_pipe_for(call);
+    if (!pipe)
+        return false;
+    struct waiter waiter = {&call->host, 1};
+    while (!pipe_arrival(pipe)) {
+        call->host->awaited = call->peer;
+        if (!wait_after_look(&waiter, false))
+            return false;
+    }
+    wait_reset(&waiter);
+    return pipe_recv_whole(pipe, header_of(call), call->recv);
+}
+
+static bool try_collective(const struct call *call)
+{
+    return call_is_on_board(call) && !call_is_empty(call) && call_bytes(call) < DIRECT_FROM_BYTES && !call->bias &&
+           may_skip_queue(call) && board_run(call->host, call);
+}
+
+size_t eager_run(struct call *calls, size_t ncalls)
+{
+    struct call *next = calls, *end = calls + ncalls;
+    for (struct call *call = calls; call < end; call++) {
+        if (call->kind != CALL_SEND)
+            continue;
+        /* Later sends might overtake this one. */
+        if (!try_send(call))
+            return next - calls;
+        if (call != next) {
+            struct call waiting = *next;
+            *next = *call;
+            *call = waiting;
+        }
+        next++;
+    }
+    if (next + 1 == end)
+        next += next->kind == CALL_RECV ? try_receive(next) : try_collective(next);
+    return next - calls;
+}
