@@ -26,13 +26,19 @@ ncclResult_t board_open(struct host_rank *rank, void *memory)
         .nranks = nranks,
         .slot_bytes = slot_bytes(nranks),
         .uncached_from = MAX((cache > 0 ? (size_t)cache : 32 * MIB) / nranks, MIB),
+        .stagers = calloc(nranks, sizeof(struct stager)),
         .sources = calloc(nranks, sizeof(void *)),
     };
-    return rank->board.sources ? ncclSuccess : fail_errno("cannot allocate a list of %d ranks", nranks);
+    if (!rank->board.stagers || !rank->board.sources)
+        return fail_errno("cannot allocate a list of %d ranks", nranks);
+    for (int reader = 0; reader < nranks; reader++)
+        rank->board.stagers[reader].copy_uncached = rank->kernels->copy_uncached;
+    return ncclSuccess;
 }
 
 void board_close(struct board *board)
 {
+    free(board->stagers);
     free((void *)board->sources);
 }
 
@@ -170,8 +176,10 @@ static void stage(struct host_rank *rank, const struct pass *pass, int reader, u
     if (factor->present)
         rank->kernels->scale(call->type, input_for(call, reader, range), factor->address ?: &factor->bits, to,
                              range.bytes / element_bytes(call->type));
-    else
+    else if (board->nranks == 2 && !kind_has_root(call->kind)) /* both write, so trading places works */
         memcpy(to, input_for(call, reader, range), range.bytes);
+    else
+        stager_copy(&board->stagers[reader], to, input_for(call, reader, range), range.bytes);
 }
 
 static bool post(struct host_rank *rank, struct pass *pass)

@@ -9,6 +9,7 @@
 
 #include "host/message.h"
 #include "link/ring.h"
+#include "link/stager.h"
 
 /* How one call is cut up, and how far it has got. */
 struct pass {
@@ -29,8 +30,9 @@ struct board {
     size_t uncached_from;  /* an output this large would not stay in the cache anyway */
     uint64_t steps, turns; /* the chunks of all earlier calls, and those of them that took slots */
     struct ring_writer writer;
-    const void **sources; /* room for one from each rank */
-    struct pass pass;     /* of the call that board_start was given */
+    struct stager *stagers; /* by reader; my own is for what all read */
+    const void **sources;   /* room for one from each rank */
+    struct pass pass;       /* of the call that board_start was given */
 };
 
 size_t board_bytes(int nranks);

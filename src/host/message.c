@@ -11,7 +11,7 @@ static ncclResult_t find_link(struct host_rank *rank, int peer, enum lane lane, 
     struct team *team = rank->team;
     if (!pipe->link.methods)
         pipe_open(pipe, rank->pipe_memory[lane], team->nlocal, team->local_rank, team->members[peer].local_rank,
-                  rank->sleepers, &team->bell);
+                  rank->sleepers, &team->bell, rank->kernels->copy_uncached);
     *link = &pipe->link;
     return ncclSuccess;
 }

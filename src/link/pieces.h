@@ -14,9 +14,11 @@ static inline size_t pieces_bytes(const struct iovec *pieces, int npieces)
     return total;
 }
 
-/* Copies up to `size` bytes between flat memory and the pieces, whose first `skip` bytes are left out. */
-static inline size_t pieces_copy(char *flat, size_t size, const struct iovec *pieces, int npieces, size_t skip,
-                                 bool into_flat)
+typedef void piece_copier(void *context, char *flat, char *piece, size_t bytes);
+
+/* Pairs up to `size` bytes of flat memory with the pieces, whose first `skip` bytes are left out. */
+static inline size_t pieces_walk(char *flat, size_t size, const struct iovec *pieces, int npieces, size_t skip,
+                                 piece_copier *copy, void *context)
 {
     size_t done = 0;
     for (int i = 0; i < npieces && done < size; skip -= MIN(skip, pieces[i].iov_len), i++) {
@@ -24,8 +26,19 @@ static inline size_t pieces_copy(char *flat, size_t size, const struct iovec *pi
             continue;
         char *piece = (char *)pieces[i].iov_base + skip;
         size_t part = MIN(pieces[i].iov_len - skip, size - done);
-        memcpy(into_flat ? flat + done : piece, into_flat ? piece : flat + done, part);
+        copy(context, flat + done, piece, part);
         done += part;
     }
     return done;
+}
+
+static inline void copy_either_way(void *into_flat, char *flat, char *piece, size_t bytes)
+{
+    memcpy(*(bool *)into_flat ? flat : piece, *(bool *)into_flat ? piece : flat, bytes);
+}
+
+static inline size_t pieces_copy(char *flat, size_t size, const struct iovec *pieces, int npieces, size_t skip,
+                                 bool into_flat)
+{
+    return pieces_walk(flat, size, pieces, npieces, skip, copy_either_way, &into_flat);
 }

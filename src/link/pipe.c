@@ -61,6 +61,11 @@ static inline void finish_step(struct pipe *pipe, bool took_slot)
         sleepers_wake(pipe->sleepers, pipe->peer, 1, pipe->bell);
 }
 
+static void stage_piece(void *stager, char *slot, char *piece, size_t bytes)
+{
+    stager_copy(stager, slot, piece, bytes);
+}
+
 static ncclResult_t pipe_send(struct link *link, const struct iovec *pieces, int npieces, size_t *moved)
 {
     struct pipe *pipe = (struct pipe *)link;
@@ -73,7 +78,7 @@ static ncclResult_t pipe_send(struct link *link, const struct iovec *pieces, int
     *moved = notice ? in_notice + in_slot : 0;
     if (!notice)
         return ncclSuccess;
-    pieces_copy(slot_at(pipe, &pipe->out), in_slot, pieces, npieces, in_notice, true);
+    pieces_walk(slot_at(pipe, &pipe->out), in_slot, pieces, npieces, in_notice, stage_piece, &pipe->stager);
     pieces_copy(notice->data, in_notice, pieces, npieces, 0, true);
     publish(pipe, notice, in_notice, in_slot);
     return ncclSuccess;
@@ -106,7 +111,8 @@ bool pipe_send_whole(struct pipe *pipe, struct message_header header, const void
     if (!notice)
         return false;
     if (header.bytes)
-        memcpy(total > in_notice ? slot_at(pipe, &pipe->out) : notice->data + sizeof header, payload, header.bytes);
+        stager_copy(&pipe->stager, total > in_notice ? slot_at(pipe, &pipe->out) : notice->data + sizeof header,
+                    payload, header.bytes);
     memcpy(notice->data, &header, sizeof header);
     publish(pipe, notice, in_notice, total - in_notice);
     return true;
@@ -133,7 +139,7 @@ static bool pipe_arm(struct link *link, bool sending, struct pollfd *event)
 }
 
 void pipe_open(struct pipe *pipe, void *pipes, int nlocal, int rank, int peer, struct sleepers *sleepers,
-               const struct bell *bell)
+               const struct bell *bell, uncached_copier *copy_uncached)
 {
     /* No close: a pipe owns nothing. */
     static const struct link_methods methods = {.name = "SHM", .send = pipe_send, .recv = pipe_recv, .arm = pipe_arm};
@@ -144,6 +150,7 @@ void pipe_open(struct pipe *pipe, void *pipes, int nlocal, int rank, int peer, s
         .slot_bytes = slot_bytes(nlocal),
         .out.ring = (struct ring *)(rings + ((size_t)rank * nlocal + peer) * each),
         .in.ring = (struct ring *)(rings + ((size_t)peer * nlocal + rank) * each),
+        .stager = {copy_uncached},
         .sleepers = sleepers,
         .bell = bell,
         .peer = peer,

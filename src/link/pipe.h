@@ -4,6 +4,7 @@
 #include "link/link.h"
 #include "link/ring.h"
 #include "link/sleepers.h"
+#include "link/stager.h"
 
 enum { PIPE_WHOLE_BYTES = 4096 };
 
@@ -17,6 +18,7 @@ struct pipe {
     size_t slot_bytes;
     struct pipe_end out, in;
     struct ring_writer writer;
+    struct stager stager;
     size_t taken; /* of the step being read */
     struct sleepers *sleepers;
     const struct bell *bell;
@@ -28,7 +30,7 @@ size_t pipes_bytes(int nlocal);
 
 /* Sets up this rank's end; the peer need not have. Ranks are local ranks. */
 void pipe_open(struct pipe *pipe, void *pipes, int nlocal, int rank, int peer, struct sleepers *sleepers,
-               const struct bell *bell);
+               const struct bell *bell, uncached_copier *copy_uncached);
 
 /* The next step that the peer has written, or NULL. */
 static inline struct notice *pipe_arrival(const struct pipe *pipe)
