@@ -12,10 +12,22 @@ size_t pipes_bytes(int nlocal)
     return (size_t)nlocal * nlocal * ring_bytes(slot_bytes(nlocal));
 }
 
-/* A step's bytes start in its notice and go on in its slot. The notice's detail holds both lengths. */
-static inline uint64_t detail_of(size_t in_notice, size_t in_slot)
+/* A step's bytes start in its notice and go on in its slot. The notice's detail holds both lengths, and the slot. */
+enum { DETAIL_SLOT_SHIFT = 56 };
+
+static inline uint64_t lengths_of(size_t in_notice, size_t in_slot)
 {
     return in_slot << 8 | in_notice;
+}
+
+static inline uint64_t lengths_in(const struct notice *notice)
+{
+    return notice->detail & ((1ull << DETAIL_SLOT_SHIFT) - 1);
+}
+
+static inline unsigned slot_in(const struct notice *notice)
+{
+    return notice->detail >> DETAIL_SLOT_SHIFT;
 }
 
 /* A short first piece is a header; with that out of the way, the data starts on a cache line. */
@@ -24,46 +36,86 @@ static inline size_t bytes_in_notice(size_t first_piece, size_t total)
     return total <= NOTICE_BYTES ? total : first_piece <= NOTICE_BYTES ? first_piece : 0;
 }
 
-static inline char *slot_at(const struct pipe *pipe, const struct pipe_end *end)
+static inline char *slot_at(const struct pipe *pipe, unsigned slot)
 {
-    return ring_slot(end->ring, pipe->slot_bytes, end->turns);
+    return ring_slot(pipe->rings[slot / RING_SLOTS], pipe->slot_bytes, slot);
+}
+
+static inline uint8_t *next_slot(struct pipe *pipe)
+{
+    return &pipe->slot_for[pipe->out.turns % RING_SLOTS];
+}
+
+static bool peer_has_finished(struct pipe *pipe, uint64_t steps)
+{
+    struct ring_writer *writer = &pipe->writer;
+    if (writer->finished >= steps)
+        return true;
+    /* Acquire: the peer has finished reading the slots that it hands back. */
+    uint64_t finished = atomic_load_explicit(&pipe->out.ring->finished, memory_order_acquire);
+    for (int turn = 0; turn < RING_SLOTS; turn++)
+        if (writer->last_step_in[turn] > writer->finished && writer->last_step_in[turn] <= finished)
+            pipe->slot_for[turn] = pipe->out.ring->handed_back[turn];
+    writer->finished = finished;
+    return finished >= steps;
 }
 
 /* The next step's notice, or NULL while the peer has yet to read what that step would overwrite. */
 static inline struct notice *notice_to_write(struct pipe *pipe, bool takes_slot)
 {
-    uint64_t step = pipe->out.steps + 1, needed = ring_needs(&pipe->writer, step, takes_slot, pipe->out.turns);
-    /* Acquire: the peer has finished reading what we overwrite. */
-    if (pipe->writer.finished < needed &&
-        (pipe->writer.finished = atomic_load_explicit(&pipe->out.ring->finished, memory_order_acquire)) < needed)
-        return NULL;
-    return ring_notice(pipe->out.ring, step);
+    uint64_t step = pipe->out.steps + 1;
+    bool ready = peer_has_finished(pipe, ring_needs(&pipe->writer, step, takes_slot, pipe->out.turns));
+    return ready ? ring_notice(pipe->out.ring, step) : NULL;
 }
 
 static inline void publish(struct pipe *pipe, struct notice *notice, size_t in_notice, size_t in_slot)
 {
     uint64_t step = ++pipe->out.steps;
-    notice->detail = detail_of(in_notice, in_slot);
+    notice->detail = (uint64_t)*next_slot(pipe) << DETAIL_SLOT_SHIFT | lengths_of(in_notice, in_slot);
     /* Release: the bytes come before the step. */
     atomic_store_explicit(&notice->step, step, memory_order_release);
     sleepers_wake(pipe->sleepers, pipe->peer, 1, pipe->bell);
     ring_claim(ring_notice(pipe->out.ring, step + 1), CACHE_LINE);
-    if (in_slot)
-        pipe->writer.last_step_in[pipe->out.turns++ % RING_SLOTS] = step;
-    if (in_slot <= RING_CLAIM_BYTES)
-        ring_claim(slot_at(pipe, &pipe->out), in_slot);
+    if (!in_slot)
+        return;
+    pipe->writer.last_step_in[pipe->out.turns++ % RING_SLOTS] = step;
+    if (pipe->kept)
+        pipe->kept--;
+    else if (in_slot <= RING_CLAIM_BYTES)
+        ring_claim(slot_at(pipe, *next_slot(pipe)), in_slot);
 }
 
-static inline void finish_step(struct pipe *pipe, bool took_slot)
+/* Writing is cheapest on lines that a core has just read, so the reader keeps the slot if it has a free one to give. */
+static unsigned trade(struct pipe *pipe, unsigned slot)
 {
-    pipe->in.turns += took_slot;
+    unsigned turn = (pipe->out.turns + pipe->kept) % RING_SLOTS;
+    if (pipe->streaming || pipe->kept == RING_SLOTS || !peer_has_finished(pipe, pipe->writer.last_step_in[turn]))
+        return slot;
+    unsigned given = pipe->slot_for[turn];
+    pipe->slot_for[turn] = slot;
+    pipe->kept++;
+    return given;
+}
+
+static inline void finish_step(struct pipe *pipe, const struct notice *notice, bool took_slot)
+{
+    if (took_slot)
+        pipe->in.ring->handed_back[pipe->in.turns++ % RING_SLOTS] = trade(pipe, slot_in(notice));
     if (ring_finish(pipe->in.ring, ++pipe->in.steps, took_slot))
         sleepers_wake(pipe->sleepers, pipe->peer, 1, pipe->bell);
 }
 
-static void stage_piece(void *stager, char *slot, char *piece, size_t bytes)
+static void stage(struct pipe *pipe, char *slot, const char *from, size_t bytes)
 {
-    stager_copy(stager, slot, piece, bytes);
+    if (pipe->kept)
+        memcpy(slot, from, bytes);
+    else
+        stager_copy(&pipe->stager, slot, from, bytes);
+}
+
+static void stage_piece(void *pipe, char *slot, char *piece, size_t bytes)
+{
+    stage(pipe, slot, piece, bytes);
 }
 
 static ncclResult_t pipe_send(struct link *link, const struct iovec *pieces, int npieces, size_t *moved)
@@ -78,7 +130,7 @@ static ncclResult_t pipe_send(struct link *link, const struct iovec *pieces, int
     *moved = notice ? in_notice + in_slot : 0;
     if (!notice)
         return ncclSuccess;
-    pieces_walk(slot_at(pipe, &pipe->out), in_slot, pieces, npieces, in_notice, stage_piece, &pipe->stager);
+    pieces_walk(slot_at(pipe, *next_slot(pipe)), in_slot, pieces, npieces, in_notice, stage_piece, pipe);
     pieces_copy(notice->data, in_notice, pieces, npieces, 0, true);
     publish(pipe, notice, in_notice, in_slot);
     return ncclSuccess;
@@ -91,16 +143,20 @@ static ncclResult_t pipe_recv(struct link *link, const struct iovec *pieces, int
     *moved = 0;
     if (!notice)
         return ncclSuccess;
-    size_t in_notice = notice->detail & 0xff, total = in_notice + (notice->detail >> 8), at = pipe->taken;
+    size_t in_notice = notice->detail & 0xff, total = in_notice + (lengths_in(notice) >> 8), at = pipe->taken;
     if (at < in_notice)
         at += pieces_copy(notice->data + at, in_notice - at, pieces, npieces, 0, false);
     if (at >= in_notice)
-        at += pieces_copy(slot_at(pipe, &pipe->in) + (at - in_notice), total - at, pieces, npieces, at - pipe->taken,
-                          false);
+        at += pieces_copy(slot_at(pipe, slot_in(notice)) + (at - in_notice), total - at, pieces, npieces,
+                          at - pipe->taken, false);
     *moved = at - pipe->taken;
     pipe->taken = at < total ? at : 0;
+    /* A long message pushes its slots out of the cache, and then a kept one is dearer than any other. */
+    size_t wanted = pieces_bytes(pieces, npieces);
+    pipe->streaming |= wanted > 2 * pipe->slot_bytes + NOTICE_BYTES;
     if (at == total)
-        finish_step(pipe, total > in_notice);
+        finish_step(pipe, notice, total > in_notice);
+    pipe->streaming &= *moved < wanted;
     return ncclSuccess;
 }
 
@@ -111,8 +167,8 @@ bool pipe_send_whole(struct pipe *pipe, struct message_header header, const void
     if (!notice)
         return false;
     if (header.bytes)
-        stager_copy(&pipe->stager, total > in_notice ? slot_at(pipe, &pipe->out) : notice->data + sizeof header,
-                    payload, header.bytes);
+        stage(pipe, total > in_notice ? slot_at(pipe, *next_slot(pipe)) : notice->data + sizeof header, payload,
+              header.bytes);
     memcpy(notice->data, &header, sizeof header);
     publish(pipe, notice, in_notice, total - in_notice);
     return true;
@@ -122,12 +178,13 @@ bool pipe_recv_whole(struct pipe *pipe, struct message_header header, void *payl
 {
     size_t total = sizeof header + header.bytes, in_notice = bytes_in_notice(sizeof header, total);
     const struct notice *notice = pipe_arrival(pipe);
-    if (pipe->taken || notice->detail != detail_of(in_notice, total - in_notice) ||
+    if (pipe->taken || lengths_in(notice) != lengths_of(in_notice, total - in_notice) ||
         memcmp(notice->data, &header, sizeof header) != 0)
         return false;
     if (header.bytes)
-        memcpy(payload, total > in_notice ? slot_at(pipe, &pipe->in) : notice->data + sizeof header, header.bytes);
-    finish_step(pipe, total > in_notice);
+        memcpy(payload, total > in_notice ? slot_at(pipe, slot_in(notice)) : notice->data + sizeof header,
+               header.bytes);
+    finish_step(pipe, notice, total > in_notice);
     return true;
 }
 
@@ -155,4 +212,9 @@ void pipe_open(struct pipe *pipe, void *pipes, int nlocal, int rank, int peer, s
         .bell = bell,
         .peer = peer,
     };
+    int side = rank > peer;
+    pipe->rings[side] = pipe->out.ring;
+    pipe->rings[!side] = pipe->in.ring;
+    for (int turn = 0; turn < RING_SLOTS; turn++)
+        pipe->slot_for[turn] = side * RING_SLOTS + turn;
 }

@@ -18,6 +18,10 @@ struct pipe {
     size_t slot_bytes;
     struct pipe_end out, in;
     struct ring_writer writer;
+    struct ring *rings[2];        /* in an order that both ends share, since they trade slots */
+    uint8_t slot_for[RING_SLOTS]; /* by outgoing turn; slots are numbered through both rings */
+    unsigned kept;                /* so many of the next turns have a slot that this end has read */
+    bool streaming;               /* a long message is coming in */
     struct stager stager;
     size_t taken; /* of the step being read */
     struct sleepers *sleepers;

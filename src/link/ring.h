@@ -18,6 +18,7 @@ struct notice {
 
 struct ring {
     _Alignas(2 * CACHE_LINE) _Atomic uint64_t finished; /* the steps that a reader is done with */
+    uint8_t handed_back[RING_SLOTS];                    /* by turn: the slot that a pipe's writer may use next */
     _Alignas(2 * CACHE_LINE) _Atomic uint64_t combined; /* for the board of one host's collectives */
     _Alignas(2 * CACHE_LINE) struct notice notices[RING_NOTICES];
     char slots[];

@@ -50,6 +50,27 @@ BODY(sends_to_self_pair_up)
     CHECK(out[0] == 2 && out[1] == 1 && in[0] == 1 && in[1] == 2);
 }
 
+/* Short sends skip the queues until a ring is full or a long one comes. */
+BODY(short_sends_overtake_nothing)
+{
+    enum { MESSAGES = 200, LONG = 3000 };
+    static int out[MESSAGES][LONG], in[MESSAGES][LONG];
+    for (int i = 0; i < MESSAGES; i++)
+        out[i][0] = i + 1;
+    for (int long_every = 3; long_every < 2 * MESSAGES; long_every *= 5) {
+        OK(ncclGroupStart());
+        for (int i = 0; i < MESSAGES; i++) {
+            size_t count = (i + 1) % long_every ? 1 : LONG;
+            in[i][0] = 0;
+            OK(ncclRecv(in[i], count, ncclInt, !rank->rank, rank->comm, NULL));
+            OK(ncclSend(out[i], count, ncclInt, !rank->rank, rank->comm, NULL));
+        }
+        OK(ncclGroupEnd());
+        for (int i = 0; i < MESSAGES; i++)
+            CHECK(in[i][0] == i + 1);
+    }
+}
+
 /* As nccl-tests does it: made and registered in groups, and destroyed in turn. */
 BODY(one_thread_drives_all_ranks)
 {
@@ -158,6 +179,7 @@ BODY(simulation_runs_nothing)
 const struct test_case groups[] = {CASE(only_the_outermost_end_starts, .nranks = 2),
                                    CASE(a_bad_call_drops_its_group, .nranks = 2),
                                    CASE(sends_to_self_pair_up, .nranks = 2),
+                                   CASE(short_sends_overtake_nothing, .nranks = 2),
                                    CASE(one_thread_drives_all_ranks, .nranks = 1, .unjoined = true),
                                    CASE(a_communicator_is_not_ready_inside_its_group, .nranks = 1, .unjoined = true),
                                    CASE(destroy_follows_the_groups_calls, .nranks = 2),
