@@ -231,7 +231,7 @@ static int outcome(struct tls *tls, int result)
 
 int tls_handshake(struct tls *tls)
 {
-    return MIN(outcome(tls, openssl_has_ended ? -1 : openssl.SSL_do_handshake(tls->session)), 0);
+    return outcome(tls, openssl_has_ended ? -1 : openssl.SSL_do_handshake(tls->session)) < 0 ? -1 : 0;
 }
 
 ssize_t tls_read(struct tls *tls, void *bytes, size_t size)

@@ -1,8 +1,10 @@
 /* Every kind of network link keeps link.h's promises. With the argument "ucx" it tests that kind. */
 #include "link/tls.h"
 #include "net/teams.h"
+#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 enum { STREAM_BYTES = 6 * MIB, PIECES = 5 };
@@ -191,6 +193,24 @@ static void encryption_refuses_ucx(void **state)
 #define TEST(test, kind) {#test " over " #kind, test, .initial_state = &(kind)}
 #define TESTS(kind) TEST(bytes_arrive_in_order, kind), TEST(closing_loses_nothing, kind), TEST(pieces_may_change, kind)
 
+/* An empty packet reads as a closed socket just once, so a second attempt would have another outcome. */
+static void a_handshake_step_is_taken_once(void **state)
+{
+    int ends[2];
+    struct tls *tls;
+    assert_int_equal(tls_set_key(((const struct kind *)*state)->psk), ncclSuccess);
+    struct tls_key key = tls_current_key();
+    assert_int_equal(socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK, 0, ends), 0);
+    assert_int_equal(tls_open(ends[0], true, &key, &tls), ncclSuccess);
+    assert_int_equal(send(ends[1], "", 0, 0), 0);
+    int result = tls_handshake(tls), error = errno;
+    assert_int_equal(result, -1);
+    assert_int_equal(error, ECONNRESET);
+    tls_close(tls);
+    close(ends[0]);
+    close(ends[1]);
+}
+
 int main(int argc, char **argv)
 {
     alarm(150);
@@ -199,9 +219,12 @@ int main(int argc, char **argv)
             streams[side][i] = (char)hash_mix(side, i << 1);
     struct kind local = {"Unix"}, tcp = {"TCP", 2, NET_SOCKET}, ucx = {"UCX", 2, NET_UCX};
     struct kind tls = {"TLS", 2, NET_AUTO, "a key that is just long enough to use"};
-    const struct CMUnitTest sockets[] = {TESTS(local), TESTS(tcp), TESTS(tls),
+    const struct CMUnitTest sockets[] = {TESTS(local),
+                                         TESTS(tcp),
+                                         TESTS(tls),
                                          TEST(a_link_to_a_rank_that_left_fails, tcp),
-                                         TEST(encryption_refuses_ucx, tls)};
+                                         TEST(encryption_refuses_ucx, tls),
+                                         TEST(a_handshake_step_is_taken_once, tls)};
     const struct CMUnitTest others[] = {TESTS(ucx)};
     return argc > 1 && strcmp(argv[1], "ucx") == 0 ? cmocka_run_group_tests(others, NULL, NULL)
                                                    : cmocka_run_group_tests(sockets, NULL, NULL);
