@@ -1,4 +1,5 @@
 #include "host/eager.h"
+#include "host/task.h"
 #include "host/wait.h"
 
 static inline bool may_skip_queue(const struct call *call)
@@ -50,7 +51,7 @@ size_t eager_run(struct call *calls, size_t ncalls)
 {
     struct call *next = calls, *end = calls + ncalls;
     for (struct call *call = calls; call < end; call++) {
-        if (call->kind != CALL_SEND)
+        if (call->kind != CALL_SEND || call_is_to_self(call))
             continue;
         /* Later sends might overtake this one. */
         if (!try_send(call))
