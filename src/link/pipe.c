@@ -38,7 +38,7 @@ static inline size_t bytes_in_notice(size_t first_piece, size_t total)
 
 static inline char *slot_at(const struct pipe *pipe, unsigned slot)
 {
-    return ring_slot(pipe->rings[slot / RING_SLOTS], pipe->slot_bytes, slot);
+    return ring_slot(pipe->rings[slot / RING_SLOTS % 2], pipe->slot_bytes, slot);
 }
 
 static inline uint8_t *next_slot(struct pipe *pipe)
