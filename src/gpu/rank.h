@@ -136,7 +136,8 @@ static inline uint64_t rank_completed(const struct gpu_rank *rank)
 /* Sleeps for a small part of the time that has passed. */
 static inline void nap(uint64_t since)
 {
-    nanosleep(&(struct timespec){.tv_nsec = (long)MIN((now_ns() - since) / 8 + MICROSECOND, MILLISECOND)}, NULL);
+    uint64_t passed = now_ns() - since;
+    nanosleep(&(struct timespec){.tv_nsec = (long)MIN(passed / 8 + MICROSECOND, MILLISECOND)}, NULL);
 }
 
 /* Makes the rank's GPU current, and lets this thread allocate and wait although a graph is being captured. */
