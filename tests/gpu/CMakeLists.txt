@@ -5,6 +5,10 @@ target_link_libraries(gpu_test PRIVATE harness)
 tutti_standin_test(gpu_engine cuda COMMAND gpu_test cuda)
 tutti_standin_test(gpu_engine_two_gpus cuda LABELS long ENVIRONMENT STANDIN_DEVICES=2 COMMAND gpu_test cuda)
 
+add_executable(gpu_costs gpu_costs.c)
+target_link_libraries(gpu_costs PRIVATE harness)
+tutti_standin_test(gpu_costs cuda COMMAND gpu_costs)
+
 # gpu_matrix(NAME GPU "LOGGED" "ARGUMENTS" [LABELS ...] [ENVIRONMENT ...]) runs the matrix, and requires that the log
 # shows the path which the test is meant for.
 function(gpu_matrix name gpu logged arguments)

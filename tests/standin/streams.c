@@ -1,5 +1,6 @@
 /* Streams and events. One worker thread takes turns at the first piece of work of every stream. */
 #include "standin.h"
+#include "tally.h"
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
@@ -234,8 +235,12 @@ static void order_with_default(struct stream *stream)
     }
 }
 
+__attribute__((visibility("default"))) struct tally standin_tally;
+
 void stream_queue(struct stream *stream, const struct work *work, const void *arguments)
 {
+    standin_tally.kernels += work->kind == WORK_KERNEL;
+    standin_tally.host_calls += work->kind == WORK_CALL;
     order_with_default(stream);
     if (work->kind == WORK_RECORD) {
         marker_drop(work->order.event->marker);
@@ -274,6 +279,7 @@ static void marker_wait(struct marker *marker)
 int device_synchronize(void)
 {
     struct work *marks = NULL;
+    standin_tally.waits_for_gpu++;
     for (struct stream *stream = busy_streams; stream; stream = stream->next_busy) {
         if (stream->device == current_device) {
             struct work *noted = work_copy(&(struct work){.order.marker = mark(stream)}, NULL);

@@ -1,0 +1,198 @@
+/* What calls and communicators take from a GPU: launches, waits and memory. It counts on the stand-in for CUDA. */
+#include "harness/harness.h"
+#include "standin/tally.h"
+#include <dlfcn.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define OK(call) MUST(rank, call)
+
+/* The ranks are at rest on both sides of the reading. */
+static struct tally read_tally(struct rank *rank)
+{
+    const struct tally *live = dlsym(dlopen("libcuda.so.1", RTLD_NOW), "standin_tally");
+    REQUIRE(rank, live, "the driver is not the stand-in");
+    OK(rank_wait(rank));
+    job_barrier(rank, 1);
+    struct tally tally = {live->kernels, live->host_calls, live->waits_for_gpu};
+    job_barrier(rank, 1);
+    return tally;
+}
+
+static void fill_with_ones(const struct rank *rank, struct buffer *buffer)
+{
+    for (size_t i = 0; i < buffer->bytes / sizeof(float); i++)
+        ((float *)buffer->host)[i] = 1;
+    buffer_upload(rank, buffer, buffer->bytes);
+}
+
+static void sum(const struct rank *rank, ncclComm_t comm, const struct buffer *buffer, size_t bytes)
+{
+    OK(ncclAllReduce(buffer->device, buffer->device, bytes / sizeof(float), ncclFloat, ncclSum, comm, rank->stream));
+}
+
+static void *capture_sum(const struct rank *rank, const struct buffer *buffer, size_t bytes)
+{
+    void *graph;
+    OK(runtime_capture_begin(&rank->gpu, rank->stream, CAPTURE_THREAD_LOCAL));
+    sum(rank, rank->comm, buffer, bytes);
+    OK(runtime_capture_end(&rank->gpu, rank->stream, &graph));
+    return graph;
+}
+
+static void expect_all(const struct rank *rank, struct buffer *buffer, size_t bytes, float value)
+{
+    buffer_download(rank, buffer, bytes);
+    OK(rank_wait(rank));
+    for (size_t i = 0; i < bytes / sizeof(float); i++)
+        REQUIRE(rank, ((float *)buffer->host)[i] == value, "element %zu is not %g", i, value);
+}
+
+static void free_at_rest(struct rank *rank, struct buffer *buffer)
+{
+    job_barrier(rank, 1);
+    buffer_free(rank, buffer);
+}
+
+/* The graphs are kept to the end, since the driver releases one with a host call. */
+static void one_launch(struct rank *rank, int nlocal)
+{
+    (void)nlocal;
+    void *graphs[3] = {0};
+    const size_t sizes[] = {KIB, 32 * KIB, MIB};
+    long most_kernels = rank->job->layout == AS_THREADS ? rank->nranks : 1;
+    struct buffer data = buffer_alloc(rank, BUFFER_PLAIN, MIB);
+    job_barrier(rank, 1);
+    sum(rank, rank->comm, &data, MIB);
+    for (int replayed = 0; replayed < 2; replayed++) {
+        for (size_t i = 0; i < COUNT_OF(sizes); i++) {
+            graphs[i] = replayed ? capture_sum(rank, &data, sizes[i]) : NULL;
+            fill_with_ones(rank, &data);
+            struct tally before = read_tally(rank);
+            if (replayed)
+                OK(runtime_graph_launch(&rank->gpu, graphs[i], rank->stream));
+            else
+                sum(rank, rank->comm, &data, sizes[i]);
+            struct tally after = read_tally(rank);
+            long kernels = after.kernels - before.kernels;
+            long host_calls = after.host_calls - before.host_calls, waits = after.waits_for_gpu - before.waits_for_gpu;
+            REQUIRE(rank, kernels >= 1 && kernels <= most_kernels && !host_calls && !waits,
+                    "%s of %zu bytes took %ld kernels, %ld host calls and %ld waits for the GPU",
+                    replayed ? "a replay" : "a call", sizes[i], kernels, host_calls, waits);
+            expect_all(rank, &data, sizes[i], 2);
+        }
+    }
+    for (size_t i = 0; i < COUNT_OF(graphs); i++)
+        runtime_graph_destroy(&rank->gpu, graphs[i]);
+    free_at_rest(rank, &data);
+}
+
+static size_t memory_left(struct rank *rank)
+{
+    size_t bytes;
+    job_barrier(rank, 1);
+    OK(runtime_memory_left(&rank->gpu, &bytes));
+    job_barrier(rank, 1);
+    return bytes;
+}
+
+static void many_communicators(struct rank *rank, int nlocal)
+{
+    (void)nlocal;
+    ncclComm_t comms[32];
+    uint64_t reported = 0, bytes;
+    struct buffer data = buffer_alloc(rank, BUFFER_PLAIN, KIB);
+    size_t before = memory_left(rank);
+    for (size_t i = 0; i < COUNT_OF(comms); i++) {
+        OK(ncclCommSplit(rank->comm, 0, 0, &comms[i], NULL));
+        fill_with_ones(rank, &data);
+        sum(rank, comms[i], &data, KIB);
+        expect_all(rank, &data, KIB, 2);
+        OK(ncclCommMemStats(comms[i], ncclStatGpuMemTotal, &bytes));
+        reported += bytes;
+    }
+    size_t taken = before - memory_left(rank);
+    REQUIRE(rank, taken == reported && taken <= COUNT_OF(comms) * 32 * MIB, "they take %zu bytes, and report %lu",
+            taken, reported);
+    for (size_t i = 0; i < COUNT_OF(comms); i++)
+        OK(ncclCommDestroy(comms[i]));
+    /* Another thread may do the freeing. The job's deadline ends this wait. */
+    rank_doing(rank, "waiting for the memory to come back");
+    for (size_t left = 0; left < before; sleep_seconds(0.002))
+        OK(runtime_memory_left(&rank->gpu, &left));
+    free_at_rest(rank, &data);
+}
+
+/* Freeing waits for the whole GPU, while the other rank goes on to its next call. */
+static void free_between_calls(struct rank *rank, int nlocal)
+{
+    (void)nlocal;
+    enum { ROUNDS = 16 };
+    struct buffer data = buffer_alloc(rank, BUFFER_PLAIN, KIB);
+    job_barrier(rank, 1);
+    sum(rank, rank->comm, &data, KIB);
+    fill_with_ones(rank, &data);
+    struct tally before = read_tally(rank);
+    for (int round = 0; round < ROUNDS; round++) {
+        if (round % 2 == rank->rank) {
+            void *pinned;
+            OK(runtime_alloc(&rank->gpu, MEMORY_PINNED, KIB, &pinned));
+            sleep_seconds(0.005);
+            runtime_free(&rank->gpu, MEMORY_PINNED, pinned);
+        }
+        sum(rank, rank->comm, &data, KIB);
+    }
+    long waits = read_tally(rank).waits_for_gpu - before.waits_for_gpu;
+    REQUIRE(rank, waits == ROUNDS, "%d frees made %ld waits for the GPU", ROUNDS, waits);
+    expect_all(rank, &data, KIB, 1 << ROUNDS);
+    free_at_rest(rank, &data);
+}
+
+/* The library does not see a replay, so it cannot keep this free from waiting for a kernel that waits for rank 1. */
+static void free_before_a_replay(struct rank *rank, int nlocal)
+{
+    (void)nlocal;
+    struct buffer data = buffer_alloc(rank, BUFFER_PLAIN, KIB);
+    job_barrier(rank, 1);
+    void *graph = capture_sum(rank, &data, KIB);
+    job_barrier(rank, 1);
+    if (rank->rank == 0)
+        OK(runtime_graph_launch(&rank->gpu, graph, rank->stream));
+    job_barrier(rank, 1);
+    if (rank->rank == 1)
+        buffer_free(rank, &data);
+    ncclResult_t result = rank_wait(rank);
+    const char *text = ncclGetLastError(rank->comm);
+    if (rank->rank == 0) {
+        REQUIRE(rank, result == ncclTimeout && strstr(text, "rank 1 ("), "got %d: %s", result, text);
+        buffer_free(rank, &data);
+    }
+    job_barrier(rank, 1);
+    runtime_graph_destroy(&rank->gpu, graph);
+}
+
+#define CASE(body, ...) {#body, body, __VA_ARGS__}
+static const struct {
+    const char *name;
+    void (*body)(struct rank *rank, int nlocal);
+    enum layout layout;
+    const char *gpus, *timeout;
+} cases[] = {CASE(one_launch, AS_PROCESSES, "2"),         CASE(one_launch, AS_THREADS, "1"),
+             CASE(many_communicators, AS_PROCESSES, "1"), CASE(many_communicators, AS_THREADS, "2"),
+             CASE(free_between_calls, AS_THREADS, "1"),   CASE(free_before_a_replay, AS_THREADS, "1", "2")};
+
+int main(void)
+{
+    int failed = 0;
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        setenv("STANDIN_DEVICES", cases[i].gpus, 1);
+        setenv("TUTTI_TIMEOUT", cases[i].timeout ?: "0", 1);
+        int status = job_run(&(struct job){2, cases[i].layout, "cuda", .body = cases[i].body});
+        if (status == EXIT_SKIPPED)
+            return status;
+        printf("%s: %s as %s\n", status ? "FAILED" : "ok", cases[i].name, layout_name(cases[i].layout));
+        failed |= status;
+    }
+    return failed;
+}
