@@ -66,6 +66,21 @@ BODY(a_million_groups)
     expect_flat(rank, before);
 }
 
+/* Enough groups for a leak of one smallest block in each to show. */
+BODY(groups_that_do_not_block)
+{
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;
+    for (int i = 0; i < nlocal; i++)
+        CHECK(ncclCommInitRankConfig(&rank[i].comm, nlocal, job_id(rank->job), i, &config) == ncclInProgress);
+    for (int i = 0; i < nlocal; i++)
+        CHECK(settle(rank, rank[i].comm) == ncclSuccess);
+    run_groups(rank, nlocal, 1000);
+    struct usage before = measure();
+    run_groups(rank, nlocal, 10000);
+    expect_flat(rank, before);
+}
+
 static double processor_seconds(void)
 {
     return (double)clock() / CLOCKS_PER_SEC;
@@ -110,6 +125,8 @@ BODY(a_thousand_communicators)
 const struct test_case resources[] = {
     CASE(a_million_groups, .nranks = 2, .layout = AS_GROUP, .seconds = 120),
     CASE(a_million_groups, .nranks = 2, .layout = AS_GROUP, .host_streams = true, .seconds = 120),
+    CASE(groups_that_do_not_block, .nranks = 2, .layout = AS_GROUP, .unjoined = true),
+    CASE(groups_that_do_not_block, .nranks = 2, .layout = AS_GROUP, .unjoined = true, .host_streams = true),
     CASE(an_idle_communicator_sleeps, .nranks = 2),
     CASE(an_idle_communicator_sleeps, .nranks = 2, .hosts = "1", .host_streams = true),
     CASE(a_thousand_communicators, .nranks = 2, .seconds = 120),
