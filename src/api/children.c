@@ -3,7 +3,7 @@
 #include "api/init.h"
 #include <stdlib.h>
 
-enum { SALT_SPLIT = 1, SALT_STAND_IN, SALT_SHRINK, SALT_GROW };
+enum { SALT_SPLIT = 1, SALT_SHRINK, SALT_GROW };
 
 /* Ranks that have their child may abort the parent, so its failure ends the others' wait only after this long. */
 #define GRACE (700 * MILLISECOND)
@@ -21,10 +21,11 @@ struct child_job {
     ncclComm_t *handle;
     struct config config;
     struct seat seat;
-    bool needs_all; /* every rank of the parent takes part, so the parent's failure is the child's */
-    bool revoked;   /* the parent was, when this was asked for */
+    uint64_t call_salt; /* the seat's, until a split has learnt the colours */
+    bool needs_all;     /* every rank of the parent takes part, so the parent's failure is the child's */
+    bool revoked;       /* the parent was, when this was asked for */
     int color, key;
-    bool *excluded; /* by rank, in a shrink */
+    struct rank_bits excluded; /* not on the heap, since a rank with no memory must still find the salt */
 };
 
 /* Until the child's ranks have met, only the parent can say that the wait is in vain. */
@@ -33,8 +34,10 @@ static void await_child(const struct child_job *plan, struct seat seat, struct n
     const struct ncclComm *parent = plan->job.comm;
     uint64_t failed_for = 0, gone_for = 0;
     while (!jobs_wait_for(child, LOOK_EVERY)) {
-        int gone = seat.takes_all && !child->joined ? team_find_gone(parent->team, plan->excluded) : -1;
+        int gone = seat.takes_all && !child->joined ? team_find_gone(parent->team, &plan->excluded) : -1;
         char who[RANK_TEXT_BYTES];
+        team_heed_excuse(parent->team, seat.salt, child->team);
+        team_heed_excuse(parent->team, plan->call_salt, child->team);
         if (gone >= 0 && (gone_for += LOOK_EVERY) > GRACE)
             team_fail(child->team, ncclRemoteError,
                       "%s has died or left, but the new communicator needs it. Exclude it with ncclCommShrink",
@@ -62,7 +65,11 @@ static ncclResult_t make_child(const struct child_job *plan, struct seat seat, s
     team_derive_id(parent->team, seat.leader, seat.salt, &init.id);
     ncclResult_t result = job_start(&init.job, sizeof init);
     await_child(plan, seat, child);
-    if ((result = result ?: jobs_check(child)))
+    result = result ?: jobs_check(child);
+    /* A leader that was short of something may have turned this rank away before it opened the meeting. */
+    if (result == ncclRemoteError && !child->joined)
+        team_excuse_from_child(parent->team, seat.salt, child->team);
+    if (result)
         comm_close(child);
     else
         comm_publish(made, child);
@@ -87,9 +94,12 @@ static ncclResult_t exchange_wishes(const struct child_job *plan, struct wish *w
     struct wish mine = {plan->color, plan->key};
     if (!plan->revoked)
         return team_exchange(parent->team, &mine, wishes, sizeof mine);
-    struct seat seat = {parent->team->rank, parent->team->nranks, 0, hash_mix(SALT_STAND_IN, plan->seat.salt), true};
+    struct seat seat = {parent->team->rank, parent->team->nranks, 0, plan->seat.salt, true};
     TRY(make_child(plan, seat, &stand_in));
     ncclResult_t result = team_exchange(stand_in->team, &mine, wishes, sizeof mine);
+    /* Others may have finished the exchange, and would wait for this rank in their child. */
+    if (result)
+        team_excuse_from_child(parent->team, seat.salt, stand_in->team);
     ncclCommDestroy(stand_in);
     return result;
 }
@@ -114,12 +124,22 @@ static ncclResult_t run_split(struct job *job)
     struct team *parent = job->comm->team;
     struct wish *wishes = calloc(parent->nranks, sizeof *wishes);
     if (!wishes)
-        return team_fail(parent, ncclSystemError, "Out of host memory to split %d ranks", parent->nranks);
+        return job_fail_for_memory(job);
     ncclResult_t result = exchange_wishes(plan, wishes);
-    if (!result && plan->color != NCCL_SPLIT_NOCOLOR)
-        result = make_child(plan, seat_by_wish(parent, wishes, plan->seat.salt), plan->handle);
+    if (!result && plan->color != NCCL_SPLIT_NOCOLOR) {
+        plan->seat = seat_by_wish(parent, wishes, plan->seat.salt);
+        result = run_seated(job);
+    }
     free(wishes);
     return result;
+}
+
+/* The others may be waiting for a meeting that this rank could not open, or could not reach. */
+static void end_child(struct job *job, ncclResult_t result)
+{
+    struct child_job *plan = (struct child_job *)job;
+    if (result == ncclSystemError)
+        team_excuse_from_child(job->comm->team, plan->seat.salt, NULL);
 }
 
 static ncclResult_t plan_child(struct ncclComm *parent, ncclComm_t *handle, const ncclConfig_t *config,
@@ -130,12 +150,13 @@ static ncclResult_t plan_child(struct ncclComm *parent, ncclComm_t *handle, cons
     /* Earlier jobs need no waiting for, as this one queues behind them. */
     if (parent->obstacles & ~(unsigned)(OBSTACLE_JOBS | OBSTACLE_REVOKED))
         TRY(comm_pass_obstacles(parent, OBSTACLE_REVOKED, function));
-    *plan = (struct child_job){{parent, run_seated, .background = !parent->config.blocking}, handle};
+    *plan = (struct child_job){{parent, run_seated, end_child, !parent->config.blocking}, handle};
     return config_read(config, &parent->config, &plan->config);
 }
 
 static ncclResult_t submit(struct child_job *plan)
 {
+    plan->call_salt = plan->seat.salt;
     plan->revoked = plan->job.comm->obstacles & OBSTACLE_REVOKED;
     comm_publish(plan->handle, NULL);
     return job_submit(&plan->job, sizeof *plan);
@@ -159,22 +180,22 @@ ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *chil
     return group_note(split(comm, color, key, child, config));
 }
 
-static ncclResult_t seat_without(const struct team *parent, const int *excluded, int nexcluded, bool *gone,
+static ncclResult_t seat_without(const struct team *parent, const int *excluded, int nexcluded, struct rank_bits *gone,
                                  struct seat *seat)
 {
     for (int i = 0; i < nexcluded; i++) {
         if (excluded[i] < 0 || excluded[i] >= parent->nranks)
             return fail(ncclInvalidArgument, "ncclCommShrink: it excludes rank %d, but the ranks are 0 to %d",
                         excluded[i], parent->nranks - 1);
-        gone[excluded[i]] = true;
+        gone->bytes[excluded[i] / 8] |= 1 << excluded[i] % 8;
     }
-    if (gone[parent->rank])
+    if (rank_bits_have(gone, parent->rank))
         return fail(ncclInvalidArgument, "ncclCommShrink: rank %d excludes itself. Only the ranks that stay call it",
                     parent->rank);
     seat->salt = hash_mix(0, SALT_SHRINK);
     seat->takes_all = true;
     for (int rank = 0; rank < parent->nranks; rank++) {
-        if (gone[rank]) {
+        if (rank_bits_have(gone, rank)) {
             seat->salt = hash_mix(seat->salt, rank);
             continue;
         }
@@ -188,21 +209,20 @@ static ncclResult_t seat_without(const struct team *parent, const int *excluded,
 /* Excluded ranks do not call Shrink, so only the shrinks with the same members count alike on all of them. */
 static ncclResult_t count_shrink(struct ncclComm *parent, uint64_t *salt)
 {
-    uint64_t *shrinks = reallocarray(parent->shrinks, parent->nshrinks + 1, sizeof *shrinks), repeats = 0;
-    if (!shrinks)
-        return fail(ncclSystemError, "Out of host memory to shrink a communicator");
+    uint64_t members = *salt, repeats = parent->unstored_shrink == members ? parent->nunstored : 0;
+    uint64_t unstored = repeats;
     for (size_t i = 0; i < parent->nshrinks; i++)
-        repeats += shrinks[i] == *salt;
-    shrinks[parent->nshrinks++] = *salt;
+        repeats += parent->shrinks[i] == members;
+    *salt = hash_mix(members, repeats);
+    uint64_t *shrinks = reallocarray(parent->shrinks, parent->nshrinks + 1, sizeof *shrinks);
+    if (!shrinks) {
+        parent->unstored_shrink = members;
+        parent->nunstored = unstored + 1;
+        return fail(ncclSystemError, "Out of host memory to shrink a communicator");
+    }
+    shrinks[parent->nshrinks++] = members;
     parent->shrinks = shrinks;
-    *salt = hash_mix(*salt, repeats);
     return ncclSuccess;
-}
-
-static void end_shrink(struct job *job, ncclResult_t result)
-{
-    (void)result;
-    free(((struct child_job *)job)->excluded);
 }
 
 static ncclResult_t shrink(ncclComm_t comm, const int *excluded, int nexcluded, ncclComm_t *child,
@@ -215,17 +235,12 @@ static ncclResult_t shrink(ncclComm_t comm, const int *excluded, int nexcluded, 
         return fail(ncclInvalidArgument, "ncclCommShrink: %#x is not a flag", flags);
     if (!excluded || nexcluded < 1)
         return fail(ncclInvalidArgument, "ncclCommShrink: there is no rank to exclude");
-    bool *gone = calloc(comm->team->nranks, sizeof *gone);
-    if (!gone)
-        return fail(ncclSystemError, "Out of host memory to shrink %d ranks", comm->team->nranks);
-    ncclResult_t result =
-        seat_without(comm->team, excluded, nexcluded, gone, &plan.seat) ?: count_shrink(comm, &plan.seat.salt);
+    TRY(seat_without(comm->team, excluded, nexcluded, &plan.excluded, &plan.seat));
+    ncclResult_t result = count_shrink(comm, &plan.seat.salt);
     if (result != ncclSuccess) {
-        free(gone);
+        end_child(&plan.job, result);
         return result;
     }
-    plan.excluded = gone;
-    plan.job.end = end_shrink;
     if (flags & NCCL_SHRINK_ABORT)
         comm_revoke(comm);
     return submit(&plan);

@@ -54,6 +54,7 @@ struct ncclComm {
     uint64_t splits, grows;
     uint64_t *shrinks; /* a hash of the ranks that each one excluded */
     size_t nshrinks;
+    uint64_t unstored_shrink, nunstored; /* the last that found no memory, which the other ranks have counted */
 
     struct ncclComm *next_closed; /* in a group that closed it, and then among the spares */
 };

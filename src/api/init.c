@@ -27,8 +27,9 @@ static ncclResult_t compare_fp8(struct ncclComm *comm)
     return result;
 }
 
-static ncclResult_t build(struct ncclComm *comm, const struct init_job *init)
+static ncclResult_t build(struct ncclComm *comm, struct init_job *init)
 {
+    init->has_run = true;
     struct team *team = comm->team;
     team->device = comm->device.kind;
     ncclResult_t joined = team_join(team, &init->id);
@@ -70,11 +71,25 @@ ncclResult_t init_run(struct job *job)
     return ncclSuccess;
 }
 
+/* For a rank that failed before team_join, which would have told the others. */
+static ncclResult_t excuse(const ncclUniqueId *id, int rank, ncclResult_t result)
+{
+    if (result != ncclSystemError)
+        return result;
+    char text[ERROR_TEXT_BYTES];
+    snprintf(text, sizeof text, "%s", error_text());
+    team_excuse(id, rank, text);
+    return fail(result, "%s", text);
+}
+
 /* The application polls a non-blocking communicator for the failure, and then aborts it. */
 static void init_end(struct job *job, ncclResult_t result)
 {
+    struct init_job *init = (struct init_job *)job;
+    if (!init->has_run)
+        excuse(&init->id, job->comm->team->rank, result);
     if (result && !job->background) {
-        comm_publish(((struct init_job *)job)->handle, NULL);
+        comm_publish(init->handle, NULL);
         comm_close(job->comm);
     }
 }
@@ -92,7 +107,7 @@ ncclResult_t init_rank(ncclComm_t *handle, int nranks, const ncclUniqueId *id, i
     struct config config;
     struct ncclComm *comm;
     TRY(config_read(given, NULL, &config));
-    TRY(comm_create(&config, &comm));
+    TRY(excuse(id, rank, comm_create(&config, &comm)));
     comm->team->rank = rank;
     comm->team->nranks = nranks;
 

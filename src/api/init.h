@@ -7,6 +7,7 @@ struct init_job {
     struct job job;
     ncclUniqueId id;
     ncclComm_t *handle; /* optional: cleared if a blocking init fails */
+    bool has_run;
     /* Why this rank has no device. It still meets the others, to tell them. */
     ncclResult_t failure;
     char failure_text[ERROR_TEXT_BYTES];

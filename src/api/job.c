@@ -136,12 +136,20 @@ void jobs_drop(struct job *jobs, ncclResult_t reason)
     }
 }
 
+ncclResult_t job_fail_for_memory(const struct job *job)
+{
+    static const char text[] = "Out of host memory for a management call";
+    team_fail(job->comm->team, ncclSystemError, "%s", text);
+    return fail(ncclSystemError, "%s", text);
+}
+
 static ncclResult_t copy_job(const struct job *job, size_t bytes, struct job **copy)
 {
     if (!(*copy = malloc(bytes))) {
+        job_fail_for_memory(job);
         if (job->end)
             job->end((struct job *)job, ncclSystemError);
-        return fail(ncclSystemError, "Out of host memory for a management call");
+        return ncclSystemError;
     }
     memcpy(*copy, job, bytes);
     job->comm->holds += HOLD_USER;

@@ -20,6 +20,9 @@ struct job {
 /* Takes a copy of `bytes` bytes. It runs now, or at the end of the open group. The caller holds job->comm. */
 ncclResult_t job_submit(const struct job *job, size_t bytes);
 
+/* Fails the team, since peers may wait in the same call, and gives this cause even if the team had failed already. */
+ncclResult_t job_fail_for_memory(const struct job *job);
+
 /* For groups. Each takes a list of copies, and frees them. */
 ncclResult_t jobs_run(struct job *jobs);
 void jobs_drop(struct job *jobs, ncclResult_t reason);

@@ -15,6 +15,7 @@ enum { LINE_BYTES = 2 * ERROR_TEXT_BYTES };
 
 _Atomic unsigned log_topics;
 _Atomic int log_device;
+_Thread_local bool log_is_muted;
 static _Atomic enum level level;
 static _Atomic int destination = STDOUT_FILENO;
 static pthread_once_t started = PTHREAD_ONCE_INIT;
@@ -170,7 +171,7 @@ void log_warn(const char *format, ...)
     va_list arguments;
     log_start();
     va_start(arguments, format);
-    if (level >= LEVEL_WARN)
+    if (level >= LEVEL_WARN && !log_is_muted)
         write_record("WARN", format, arguments);
     va_end(arguments);
 }

@@ -33,6 +33,9 @@ __attribute__((cold, format(printf, 1, 2))) void log_write_info(const char *form
 /* The GPU that each line names: the newest communicator's. */
 extern _Atomic int log_device;
 
+/* Silences log_warn on a thread that does not share the process's descriptors. */
+extern _Thread_local bool log_is_muted;
+
 /* Reads the three settings, if nothing has yet, and prints the version if they ask for it. */
 void log_start(void);
 /* Reads them again. */

@@ -1,6 +1,7 @@
 /* What the files behind team.h share. All of it is under the service lock.
  *   meeting.c  collects check-ins, in whichever process the id names
  *   join.c     a rank's side of that, up to the table of members
+ *   excuse.c   what a rank says if it cannot get that far
  *   gossip.c   the graph between ranks: deaths, departures and notes
  *   exchange.c set-up collectives, over that graph
  *   network.c  the choice of transport
@@ -65,6 +66,9 @@ struct team_control {
     struct connection *upstream;
     char upstream_name[RANK_TEXT_BYTES];
     bool checked_in, redirected, warned;
+    bool abandoned;
+    bool calling_is_futile; /* the meeting has been sent the failure, or cannot be reached */
+    bool turned_away;       /* a caller has been told of a shortage here */
 
     /* gossip.c */
     struct peer *peers;
@@ -118,10 +122,17 @@ void control_report_late(struct team_control *control, enum vigil_outcome outcom
 ncclResult_t meeting_open(struct id *id, const struct settings *settings);
 /* Closes the id's meeting, if this process holds it and nobody has come. */
 void meeting_cancel(const struct id *id);
+/* False if this process does not hold it. */
+bool meeting_fail(const struct id *id, const char *text);
 
 /* join.c */
 enum verdict join_admit(struct team_control *control, struct connection *connection);
 void join_close(struct team_control *control);
+
+/* excuse.c */
+/* Takes the service lock itself. */
+void excuse_failed_join(struct team_control *control);
+const struct excuse *excuse_find(const struct team_control *control, uint64_t salt);
 
 /* gossip.c */
 void gossip_start(struct team_control *control);

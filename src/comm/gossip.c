@@ -109,6 +109,9 @@ static void hear(struct team_control *control, const struct frame *frame, int fr
     if (news->sequence <= origin->sequence || (own && from != news->origin))
         return;
     origin->sequence = news->sequence;
+    /* Ranks that share a limit all reach it at once, and one excuse is enough. */
+    if (news->kind == NEWS_EXCUSE && excuse_find(control, ((const struct excuse *)frame->body)->salt))
+        return;
     if (news->kind == NEWS_NOTE && news->to == EVERYONE && !own) {
         origin->via = from;
         origin->via_at = now_ns();
@@ -188,7 +191,7 @@ static void on_ended(struct connection *connection, enum ending ending, const ch
         control->judging.run = judge_absent;
         task_schedule(&control->judging, now_ns() + NEWS_TIME);
     }
-    if (ending != ENDED_LOCALLY)
+    if (ending != ENDED_LOCALLY && ending != ENDED_STARVED)
         mend(control);
     pthread_cond_broadcast(&control->changed);
 }
@@ -226,13 +229,13 @@ static void on_drained(struct connection *connection)
 
 static const struct connection_events events = {.frame = on_frame, .drained = on_drained, .ended = on_ended};
 
-int team_find_gone(const struct team *team, const bool *ignored)
+int team_find_gone(const struct team *team, const struct rank_bits *ignored)
 {
     int gone = -1;
     service_lock();
     for (int rank = 0; rank < team->nranks && gone < 0; rank++) {
         enum presence presence = team->control->peers[rank].presence;
-        if ((presence == PEER_DEAD || presence == PEER_LEFT) && !(ignored && ignored[rank]))
+        if ((presence == PEER_DEAD || presence == PEER_LEFT) && !rank_bits_have(ignored, rank))
             gone = rank;
     }
     service_unlock();

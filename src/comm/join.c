@@ -13,7 +13,6 @@
 
 /* The meeting knows who is late, so a rank leaves it this long to say so first. */
 #define MEETING_GRACE SECOND
-#define CALLERS_GRACE (200 * MILLISECOND)
 
 static const struct connection_events upstream_events;
 
@@ -93,11 +92,11 @@ static void take_table(struct team_control *control, uint64_t job, const struct 
     control->records = records;
 
     struct frame frame = table_frame(control);
+    if (!connections_make_room(&control->waiters, sizeof frame.job + frame.size))
+        control_fail(control, ncclSystemError, "out of host memory for a table of %d ranks", team->nranks);
     struct connection *waiter;
     LIST_FOREACH(waiter, &control->waiters, sibling)
     frame_send(waiter, &frame);
-    if (connections_dropped_frame(&control->waiters))
-        control_fail(control, ncclSystemError, "out of host memory for a table of %d ranks", team->nranks);
     join_close(control);
     /* Loading takes a descriptor, and one has just come free. */
     if (team->nhosts > 1 && digest_load() != ncclSuccess)
@@ -293,15 +292,6 @@ static void await_table(struct team_control *control)
     }
 }
 
-/* A rank that had no descriptor left to call its neighbours can tell them so only by answering their calls. */
-static void await_callers(struct team_control *control)
-{
-    if (!control->records || control->team->failure != ncclSystemError || !LIST_EMPTY(&control->graph))
-        return;
-    for (uint64_t deadline = now_ns() + CALLERS_GRACE; service_wait(&control->changed, deadline);)
-        ;
-}
-
 /* A rank that has failed calls the meeting all the same, so that the others do not wait for it. */
 static ncclResult_t meet(struct team_control *control)
 {
@@ -333,7 +323,6 @@ static ncclResult_t meet(struct team_control *control)
     TRY(call_meeting(control, false));
     send_check_in(control);
     await_table(control);
-    await_callers(control);
     return ncclSuccess;
 }
 
@@ -374,8 +363,11 @@ ncclResult_t team_join(struct team *team, const ncclUniqueId *id)
 {
     uint64_t start = now_ns();
     ncclResult_t result = join(team, id);
-    if (result != ncclSuccess)
-        return team_fail(team, result, "%s", error_text());
+    if (result != ncclSuccess) {
+        team_fail(team, result, "%s", error_text());
+        excuse_failed_join(team->control);
+        return team_check(team);
+    }
     log_info(LOG_BOOTSTRAP, "rank %d of %d joined job %016" PRIx64 " in %.1f ms: %d ranks on this host, %d hosts, %s",
              team->rank, team->nranks, team->job, (double)(now_ns() - start) / MILLISECOND, team->nlocal, team->nhosts,
              team->nhosts > 1 ? team->network : "no network");

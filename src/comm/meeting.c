@@ -182,12 +182,12 @@ static void conclude(struct meeting *meeting)
         fail_meeting(meeting, ncclInvalidUsage, "%s", meeting->difference);
     } else if (random_bytes(&table.job, sizeof table.job) != ncclSuccess) {
         fail_meeting(meeting, ncclRemoteError, "%s", error_text());
+    } else if (!connections_make_room(&meeting->held, sizeof table.job + table.size)) {
+        /* Ranks that got the table would take those that did not for dead. */
+        fail_meeting(meeting, ncclRemoteError, "%s is out of host memory", meeting->holder);
     } else {
         tell_held(meeting, table);
-        if (connections_dropped_frame(&meeting->held))
-            fail_meeting(meeting, ncclRemoteError, "%s is out of host memory", meeting->holder);
-        else
-            close_meeting(meeting);
+        close_meeting(meeting);
     }
 }
 
@@ -248,6 +248,9 @@ static void on_ended(struct connection *connection, enum ending ending, const ch
     char who[RANK_TEXT_BYTES];
     if (ending == ENDED_LOCALLY)
         fail_meeting(meeting, ncclRemoteError, "%s failed: %s", meeting->holder, why);
+    else if (connection->peer >= 0 && ending == ENDED_STARVED)
+        fail_meeting(meeting, ncclRemoteError, "%s failed: %s",
+                     record_describe(&meeting->records[connection->peer], who), why);
     else if (connection->peer >= 0)
         fail_meeting(meeting, ncclRemoteError, "%s %s during ncclCommInitRank: %s",
                      record_describe(&meeting->records[connection->peer], who),
@@ -328,6 +331,14 @@ ncclResult_t meeting_open(struct id *id, const struct settings *settings)
     if (result != ncclSuccess)
         close_meeting(meeting);
     return result;
+}
+
+bool meeting_fail(const struct id *id, const char *text)
+{
+    struct meeting *meeting = find_meeting(id);
+    if (meeting)
+        fail_meeting(meeting, ncclRemoteError, "%s", text);
+    return meeting;
 }
 
 void meeting_cancel(const struct id *id)

@@ -121,6 +121,7 @@ static void set_failure(struct team_control *control, ncclResult_t code, const c
         return;
     struct connection *connection;
     control_pass_failure(control, control->upstream);
+    control->calling_is_futile |= control->upstream && control->upstream->state == STATE_OPEN && !control->redirected;
     LIST_FOREACH(connection, &control->waiters, sibling)
     control_pass_failure(control, connection);
     LIST_FOREACH(connection, &control->graph, sibling)
@@ -176,6 +177,8 @@ void team_abandon(struct team *team, const char *own_text, const char *remote_te
 {
     service_lock();
     set_failure(team->control, ncclRemoteError, own_text, ncclRemoteError, remote_text);
+    team->control->abandoned = true;
+    pthread_cond_broadcast(&team->control->changed);
     service_unlock();
 }
 
@@ -203,6 +206,7 @@ void control_fail_for(struct team_control *control, const char *who, enum ending
         control_fail(control, ncclRemoteError, "%s has died or left: %s", who, why);
         break;
     case ENDED_UNREACHABLE:
+        control->calling_is_futile = true;
         control_fail(control, ncclSystemError,
                      "cannot reach %s: %s. Set NCCL_SOCKET_IFNAME on each host to an interface that the others can "
                      "reach; behind a firewall, set TUTTI_PORT_RANGE",
@@ -220,6 +224,9 @@ void control_fail_for(struct team_control *control, const char *who, enum ending
         break;
     case ENDED_LOCALLY:
         control_fail(control, ncclSystemError, "%s", why);
+        break;
+    case ENDED_STARVED:
+        control_fail(control, ncclRemoteError, "%s failed: %s", who, why);
         break;
     }
 }
@@ -298,7 +305,10 @@ static enum verdict admit(struct door *door, struct connection *connection)
 
 static void blocked(struct door *door)
 {
-    control_fail(CONTAINER_OF(door, struct team_control, door), ncclSystemError, "%s", error_text());
+    struct team_control *control = CONTAINER_OF(door, struct team_control, door);
+    control->turned_away = true;
+    control_fail(control, ncclSystemError, "%s", error_text());
+    pthread_cond_broadcast(&control->changed);
 }
 
 static void leave(struct door *door)

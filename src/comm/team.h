@@ -64,6 +64,15 @@ ncclResult_t team_join(struct team *team, const ncclUniqueId *id);
 /* Tells the others that this rank has left in good order, unless the team has failed. Never waits for a peer. */
 void team_destroy(struct team *team);
 
+/* For a rank that has run out of something before team_join: fails the id's meeting, even with no descriptor free.
+ * False if there was no meeting to tell. */
+bool team_excuse(const ncclUniqueId *id, int rank, const char *cause);
+/* A child's meeting may not be open, so the parent carries the news, even if it has failed. The cause is the child's
+ * failure or, with no child, this thread's last error. */
+void team_excuse_from_child(struct team *parent, uint64_t salt, const struct team *child);
+/* Fails the child if such news has come. */
+void team_heed_excuse(const struct team *parent, uint64_t salt, struct team *child);
+
 /* Fails the team on every rank, if nothing has yet. The others get the same code and text, except that they see
  * ncclRemoteError for a failure of this rank's own resources or arguments. Safe from any thread. Returns team_check().
  */
@@ -73,8 +82,18 @@ __attribute__((format(printf, 3, 4))) ncclResult_t team_fail(struct team *team, 
 void team_abandon(struct team *team, const char *own_text, const char *remote_text);
 /* The team's failure, if any, whose text becomes this thread's last error. */
 ncclResult_t team_check(struct team *team);
-/* A rank that this one knows to have died or left, or -1. `ignored` may be NULL. It works after a failure too. */
-int team_find_gone(const struct team *team, const bool *ignored);
+
+struct rank_bits {
+    uint8_t bytes[MAX_RANKS / 8];
+};
+
+static inline bool rank_bits_have(const struct rank_bits *bits, int rank)
+{
+    return bits->bytes[rank / 8] >> rank % 8 & 1;
+}
+
+/* A rank that this one knows to have died or left, or -1. It works after a failure too. */
+int team_find_gone(const struct team *team, const struct rank_bits *ignored);
 /* Valid once `failure` is set, and until team_destroy. */
 const char *team_failure_text(const struct team *team);
 /* NULL removes the observer, and waits for any call of it to return. */

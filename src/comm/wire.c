@@ -48,6 +48,8 @@ static bool news_is_sound(const struct frame *frame, int nranks)
         return false;
     if (news->kind == NEWS_NOTE)
         return frame->size && frame->size <= TEAM_NOTE_BYTES;
+    if (news->kind == NEWS_EXCUSE)
+        return frame->size == sizeof(struct excuse);
     return news->kind < NEWS_KINDS && frame->size == (news->kind == NEWS_LEFT ? 0 : sizeof(uint64_t));
 }
 

@@ -23,7 +23,7 @@ enum frame_type {
     FRAME_TABLE,        /* uint64_t, the job; a record for each rank */
     FRAME_FAILURE,      /* int32_t, the code; a text */
     FRAME_EXCHANGE,     /* struct exchange_head; blocks */
-    FRAME_NEWS,         /* struct news_head; a note, or a set-up step's number */
+    FRAME_NEWS,         /* struct news_head; a note, an excuse, or a set-up step's number */
     FRAME_TYPES
 };
 
@@ -49,7 +49,13 @@ struct exchange_head {
     uint64_t step, round;
 };
 
-enum news_kind { NEWS_NOTE, NEWS_LEFT, NEWS_ROLL_CALL, NEWS_PRESENT, NEWS_KINDS };
+enum news_kind { NEWS_NOTE, NEWS_LEFT, NEWS_ROLL_CALL, NEWS_PRESENT, NEWS_EXCUSE, NEWS_KINDS };
+
+/* Why a rank will not come to a child of the team. */
+struct excuse {
+    uint64_t salt;
+    char text[ERROR_TEXT_BYTES];
+};
 
 struct news_head {
     uint64_t sequence; /* for each origin, from 1; NEWS_LEFT has the last of all, and a reply 0 */

@@ -10,15 +10,11 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
-enum { FRAME_HEARTBEAT = 0, FRAME_ALIGNMENT = 8, RESERVE_BYTES = 4096, PULSES_PER_SILENCE = 8 };
+enum { FRAME_HEARTBEAT = 0, FRAME_OUT_OF_MEMORY = INT32_MAX, RESERVE_BYTES = 4096, PULSES_PER_SILENCE = 8 };
 
 /* How long a closed connection may take to finish calling, and to hand over its frames. */
 #define LINGER_CALLING SECOND
 #define LINGER_SENDING (30 * SECOND)
-
-struct frame_header {
-    uint32_t type, size;
-};
 
 static size_t buffer_size(const struct frame_buffer *buffer)
 {
@@ -128,6 +124,21 @@ bool connection_want(struct connection *connection, unsigned events)
     return false;
 }
 
+static bool make_room(struct connection *connection, size_t size)
+{
+    return !connection->out_of_memory &&
+           buffer_reserve(&connection->out, 2 * sizeof(struct frame_header) + round_up(size, FRAME_ALIGNMENT));
+}
+
+/* make_room leaves room for this last frame. Without it, the peer would take the end for a death. */
+static void run_out_of_memory(struct connection *connection)
+{
+    if (!connection->out_of_memory)
+        buffer_append(&connection->out, &(struct frame_header){FRAME_OUT_OF_MEMORY}, sizeof(struct frame_header));
+    connection->out_of_memory = true;
+    task_schedule(&connection->work, 0);
+}
+
 /* It raises no event, so any thread may call it. A broken stream is left for the reading side to report, after the
  * frames that came before the break. */
 static void flush(struct connection *connection)
@@ -138,7 +149,7 @@ static void flush(struct connection *connection)
         if (buffer_reserve(&twin->in, buffer_size(out)))
             buffer_append(&twin->in, out->bytes + out->start, buffer_size(out));
         else
-            twin->out_of_memory = true;
+            run_out_of_memory(twin);
         task_schedule(&twin->work, 0);
     }
     while (connection->source.fd >= 0 && buffer_size(out)) {
@@ -164,31 +175,28 @@ void connection_send(struct connection *connection, uint32_t type, const void *h
     struct frame_header header = {type, head_size + body_size};
     size_t padded = round_up(header.size, FRAME_ALIGNMENT);
     struct frame_buffer *out = &connection->out;
-    if (!connection->out_of_memory && buffer_reserve(out, sizeof header + padded)) {
+    if (make_room(connection, header.size)) {
         buffer_append(out, &header, sizeof header);
         buffer_append(out, head, head_size);
         buffer_append(out, body, body_size);
         buffer_append(out, (char[FRAME_ALIGNMENT]){0}, padded - header.size);
     } else {
-        connection->out_of_memory = true;
+        run_out_of_memory(connection);
     }
     /* The service thread gathers all that a round of events sends into one write. */
-    if (service_is_caller() || connection->out_of_memory)
+    if (service_is_caller())
         task_schedule(&connection->work, 0);
     else if (connection->state == STATE_OPEN)
         flush(connection);
 }
 
-bool connections_dropped_frame(struct connections *list)
+bool connections_make_room(struct connections *list, size_t size)
 {
-    bool dropped = false;
     struct connection *connection;
     LIST_FOREACH(connection, list, sibling)
-    {
-        dropped |= connection->out_of_memory;
-        connection->out_of_memory = false;
-    }
-    return dropped;
+    if (!make_room(connection, size))
+        return false;
+    return true;
 }
 
 bool connection_is_drained(const struct connection *connection)
@@ -207,8 +215,11 @@ static void deliver_frames(struct connection *connection)
             return;
         const char *bytes = in->bytes + in->start + sizeof header;
         connection->heard = true;
-        if (header.size > FRAME_MAX_BYTES ||
-            (header.type != FRAME_HEARTBEAT && !connection->events->frame(connection, header.type, bytes, header.size)))
+        if (header.type == FRAME_OUT_OF_MEMORY)
+            connection_end(connection, ENDED_STARVED, "out of host memory for a message");
+        else if (header.size > FRAME_MAX_BYTES ||
+                 (header.type != FRAME_HEARTBEAT &&
+                  !connection->events->frame(connection, header.type, bytes, header.size)))
             if (connection->events)
                 connection_end(connection, ENDED_GARBLED, "a message of type %u and %u bytes", header.type,
                                header.size);
@@ -224,7 +235,8 @@ static void receive(struct connection *connection)
     struct frame_buffer *in = &connection->in;
     do {
         if (!buffer_reserve(in, RESERVE_BYTES)) {
-            connection_end(connection, ENDED_LOCALLY, "out of host memory for a message");
+            buffer_empty(in);
+            run_out_of_memory(connection);
             return;
         }
         size_t room = in->capacity - in->end;
@@ -359,6 +371,16 @@ void connection_begin(struct connection *connection)
     }
 }
 
+static void end_for_want_of_memory(struct connection *connection)
+{
+    const struct connection_events *events = connection->events;
+    void *owner = connection->owner;
+    connection_close(connection);
+    connection->owner = owner;
+    if (events)
+        events->ended(connection, ENDED_LOCALLY, "out of host memory for a message");
+}
+
 static void on_work(struct task *task)
 {
     struct connection *connection = CONTAINER_OF(task, struct connection, work);
@@ -367,10 +389,10 @@ static void on_work(struct task *task)
         free(connection->in.bytes);
         free(connection->out.bytes);
         free(connection);
-    } else if (connection->out_of_memory) {
-        connection_end(connection, ENDED_LOCALLY, "out of host memory for a message");
     } else if (connection->closing) {
         linger(connection);
+    } else if (connection->out_of_memory) {
+        end_for_want_of_memory(connection);
     } else if (connection->state == STATE_OPEN && !connection->hello.raw) {
         flush(connection);
         if (connection->events->drained && connection_is_drained(connection))

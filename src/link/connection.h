@@ -7,6 +7,11 @@
 #include "link/service.h"
 
 #define FRAME_MAX_BYTES GIB
+enum { FRAME_ALIGNMENT = 8 };
+
+struct frame_header {
+    uint32_t type, size;
+};
 
 enum ending {
     ENDED_CLOSED,      /* it was open, and the other end has closed or died */
@@ -17,6 +22,7 @@ enum ending {
     ENDED_REJECTED,    /* another version, user, secret or key */
     ENDED_GARBLED,
     ENDED_LOCALLY, /* this process ran out of something */
+    ENDED_STARVED, /* the other one did */
 };
 
 /* Which kinds of absence a caller waits out. */
@@ -101,14 +107,15 @@ void connection_adopt(struct connection *connection, const struct connection_eve
 /* Queues a frame made of two parts. Types count from 1. */
 void connection_send(struct connection *connection, uint32_t type, const void *head, size_t head_size, const void *body,
                      size_t body_size);
-/* A frame that finds no memory ends its connection. An owner that is about to close them asks this instead. */
-bool connections_dropped_frame(struct connections *list);
+/* A frame that finds no memory ends its connection, and both ends learn why. If all of a list must get a frame or none,
+ * this comes first. */
+bool connections_make_room(struct connections *list, size_t size);
 bool connection_is_drained(const struct connection *connection);
 /* Never waits. What was sent is still delivered. */
 void connection_close(struct connection *connection);
 void connections_close(struct connections *list);
 
-/* Between connection.c, dial.c and door.c. */
+/* Between the files of this directory. */
 struct connection *connection_create(void);
 __attribute__((format(printf, 3, 4))) void connection_end(struct connection *connection, enum ending ending,
                                                           const char *format, ...);

@@ -136,7 +136,9 @@ static void say_hello(struct connection *connection)
         connection_end(connection, ENDED_LOCALLY, "%s", error_text());
     } else if (!connection->over_tcp && !connection_is_own_user(connection)) {
         connection_end(connection, ENDED_REJECTED, "it belongs to another user");
-    } else if (send(connection->source.fd, &connection->hello, sizeof connection->hello, MSG_NOSIGNAL) >= 0) {
+    } else if (send(connection->source.fd, &connection->hello, sizeof connection->hello, MSG_NOSIGNAL) >= 0 ||
+               errno == EPIPE || errno == ECONNRESET) {
+        /* A door that has hung up already may have left its reason. */
         connection->state = STATE_AWAITING_ANSWER;
         connection_start_pulse(connection);
         connection_want(connection, EPOLLIN);
@@ -189,6 +191,14 @@ static void take_answer(struct connection *connection)
     case VERDICT_OTHER_ENCRYPTION:
         connection_end(connection, ENDED_REJECTED, "%s. Call ncclSetEncryption alike in every process, first of all",
                        connection->hello.encrypted ? "it does not use encryption" : "it requires encryption");
+        return;
+    case VERDICT_NO_MEMORY:
+        connection_end(connection, ENDED_STARVED, "out of host memory for a connection");
+        return;
+    case VERDICT_NO_DESCRIPTORS:
+        errno = EMFILE;
+        error_set_errno("cannot accept a connection");
+        connection_end(connection, ENDED_STARVED, "%s", error_text());
         return;
     }
     attempt_failed(connection, EPROTO);

@@ -1,6 +1,7 @@
 #include "link/door.h"
 #include "base/log.h"
 #include "link/identity.h"
+#include "link/last_word.h"
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
@@ -10,7 +11,7 @@
 /* Callers that have proved nothing get this much room and time. A true one that is dropped calls again. */
 enum { MOST_STRANGERS = 64, ACCEPTS_AT_ONCE = 16 };
 #define STRANGER_TIME (10 * SECOND)
-/* When accept() fails for want of descriptors, a listener rests, and in the end tells every door. */
+/* When accept() fails for want of descriptors, a listener rests, and in the end tells its callers and every door. */
 #define LISTENER_REST (20 * MILLISECOND)
 #define LISTENER_PATIENCE (400 * MILLISECOND)
 
@@ -111,9 +112,11 @@ static void take_proof(struct connection *connection)
         refuse(connection, VERDICT_NO_DOOR);
     } else if (connection_proof_holds(connection, connection->greeting.proof)) {
         admit(door, connection);
+    } else if (connection_prove(connection, false, unused) != ncclSuccess) {
+        /* OpenSSL would not load, and only dlopen's text says why. */
+        refuse(connection, strstr(error_text(), strerror(EMFILE)) ? VERDICT_NO_DESCRIPTORS : VERDICT_OTHER_SECRET);
+        door->blocked(door);
     } else {
-        if (connection_prove(connection, false, unused) != ncclSuccess)
-            door->blocked(door);
         refuse(connection, VERDICT_OTHER_SECRET);
     }
 }
@@ -156,11 +159,24 @@ static void tell_doors_blocked(void)
     door->blocked(door);
 }
 
+static void turn_away(int fd, enum verdict verdict)
+{
+    send_answer(&(struct connection){.source.fd = fd}, verdict, -1);
+    close(fd);
+}
+
+static void turn_away_backlog(void *argument)
+{
+    const struct listener *listener = argument;
+    for (int i = 0, fd; i < SOMAXCONN && (fd = accept4(listener->source.fd, NULL, NULL, SOCK_CLOEXEC)) >= 0; i++)
+        turn_away(fd, VERDICT_NO_DESCRIPTORS);
+}
+
 static void greet(int fd, bool over_tcp)
 {
     struct connection *connection = connection_create();
     if (!connection) {
-        close(fd);
+        turn_away(fd, VERDICT_NO_MEMORY);
         tell_doors_blocked();
         return;
     }
@@ -185,12 +201,17 @@ static void rest_listener(struct listener *listener)
     if (!listener->blocked_since)
         listener->blocked_since = now;
     bool hopeless = now - listener->blocked_since >= LISTENER_PATIENCE;
-    if (hopeless)
-        error_set_errno("cannot accept a connection");
+    int error = errno;
     source_want(&listener->source, 0);
-    task_schedule(&listener->task, now + (hopeless ? LISTENER_PATIENCE : LISTENER_REST));
-    if (hopeless)
-        tell_doors_blocked();
+    task_schedule(&listener->task, now + LISTENER_REST);
+    if (!hopeless)
+        return;
+    if (error == EMFILE)
+        with_spare_descriptors(listener->source.fd, turn_away_backlog, listener);
+    listener->blocked_since = 0;
+    errno = error;
+    error_set_errno("cannot accept a connection");
+    tell_doors_blocked();
 }
 
 static void accept_callers(struct source *source)

@@ -36,6 +36,8 @@ enum verdict {
     VERDICT_OTHER_USER,
     VERDICT_OTHER_SECRET,
     VERDICT_OTHER_ENCRYPTION,
+    VERDICT_NO_MEMORY, /* these two may come before the hello has been read */
+    VERDICT_NO_DESCRIPTORS,
     VERDICT_LATER, /* never sent */
 };
 

@@ -9,12 +9,12 @@ struct scenario {
 };
 
 /* Each list ends with an empty entry. */
-extern const struct scenario host_scenarios[], limit_scenarios[], stranger_scenarios[];
+extern const struct scenario host_scenarios[], limit_scenarios[], shortage_scenarios[], stranger_scenarios[];
 
 /* Memory that all of a scenario's processes share. */
 extern struct board {
     ncclUniqueId id;
-    _Atomic int has_id, stage, arrived;
+    _Atomic int has_id, stage, misread, arrived;
     pid_t pids[HARNESS_MAX_RANKS];
     double figures[HARNESS_MAX_RANKS][4];
 } *board;
