@@ -2,6 +2,8 @@
 
 /* Large enough to hide the cost of a message, and small enough to be reduced while it is still in the cache. */
 #define LARGEST_BLOCK (256 * KIB)
+/* Where nothing is reduced or passed on, cutting only adds messages. */
+#define LARGEST_PLAIN_BLOCK (2 * MIB)
 
 /* Completes a stage's scope for one rank. False if the rank sits the stage out. */
 static bool place_rank(const struct plan *plan, const struct stage *stage, const struct role *role, struct scope *scope)
@@ -86,7 +88,8 @@ struct cut plan_cut(const struct plan *plan, size_t bytes, bool staged)
     if (bytes == 0)
         return (struct cut){.nsegments = 1};
     size_t scratch_blocks = plan->work_blocks + plan->inbox_blocks + (staged ? plan->nblocks : 0);
-    size_t most = MIN(LARGEST_BLOCK, SEGMENT_SCRATCH / MAX(1, scratch_blocks));
+    size_t largest = plan->nrounds == 1 && !kind_reduces(plan->kind) ? LARGEST_PLAIN_BLOCK : LARGEST_BLOCK;
+    size_t most = MIN(largest, SEGMENT_SCRATCH / MAX(1, scratch_blocks));
     size_t share = kind_is_sliced(plan->kind) ? divide_up(bytes, plan->nblocks) : bytes;
     size_t unit = MIN(most, share) >= KIB ? CACHE_LINE : WIDEST_ELEMENT;
     size_t block_bytes = round_up(divide_up(share, divide_up(share, most - most % unit)), unit);
