@@ -132,7 +132,7 @@ void join_close(struct team_control *control);
 /* excuse.c */
 /* Takes the service lock itself. */
 void excuse_failed_join(struct team_control *control);
-const struct excuse *excuse_find(const struct team_control *control, uint64_t salt);
+bool excuse_is_known(const struct team_control *control, const struct excuse *excuse);
 
 /* gossip.c */
 void gossip_start(struct team_control *control);

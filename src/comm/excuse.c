@@ -82,13 +82,18 @@ void excuse_failed_join(struct team_control *control)
     }
 }
 
-const struct excuse *excuse_find(const struct team_control *control, uint64_t salt)
+static const struct excuse *excuse_find(const struct team_control *control, uint64_t salt)
 {
     const struct kept *kept;
     TAILQ_FOREACH(kept, &control->history, entry)
     if (kept->news.kind == NEWS_EXCUSE && ((const struct excuse *)kept->body)->salt == salt)
         return (const struct excuse *)kept->body;
     return NULL;
+}
+
+bool excuse_is_known(const struct team_control *control, const struct excuse *excuse)
+{
+    return excuse_find(control, excuse->salt);
 }
 
 void team_excuse_from_child(struct team *parent, uint64_t salt, const struct team *child)

@@ -110,7 +110,7 @@ static void hear(struct team_control *control, const struct frame *frame, int fr
         return;
     origin->sequence = news->sequence;
     /* Ranks that share a limit all reach it at once, and one excuse is enough. */
-    if (news->kind == NEWS_EXCUSE && excuse_find(control, ((const struct excuse *)frame->body)->salt))
+    if (news->kind == NEWS_EXCUSE && excuse_is_known(control, frame->body))
         return;
     if (news->kind == NEWS_NOTE && news->to == EVERYONE && !own) {
         origin->via = from;
