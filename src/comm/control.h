@@ -67,6 +67,7 @@ struct team_control {
     char upstream_name[RANK_TEXT_BYTES];
     bool checked_in, redirected, warned;
     bool abandoned;
+    bool stranded;          /* the rank to wait behind is gone, and so is the meeting */
     bool calling_is_futile; /* the meeting has been sent the failure, or cannot be reached */
     bool turned_away;       /* a caller has been told of a shortage here */
 

@@ -13,6 +13,7 @@
 
 /* The meeting knows who is late, so a rank leaves it this long to say so first. */
 #define MEETING_GRACE SECOND
+#define CAUSE_GRACE (300 * MILLISECOND)
 
 static const struct connection_events upstream_events;
 
@@ -191,6 +192,9 @@ static void on_upstream_ended(struct connection *connection, enum ending ending,
                      "nobody is waiting for this unique id: %s. An id serves one communicator, and the process that "
                      "made it must live until all ranks have joined",
                      why);
+    } else if (control->checked_in && ending == ENDED_ABSENT) {
+        control->stranded = true;
+        pthread_cond_broadcast(&control->changed);
     } else {
         control_fail_for(control, control->upstream_name, ending, why);
         if (control->redirected && call_meeting(control, true) == ncclSuccess)
@@ -272,11 +276,24 @@ static ncclResult_t equip(struct team_control *control)
     return control->peers && control->links ? ncclSuccess : fail_errno("cannot allocate a team of %d", team->nranks);
 }
 
+/* The meeting is over, so ranks with the table are calling. If they have failed, they bring the true cause. */
+static void await_cause(struct team_control *control)
+{
+    uint64_t deadline = now_ns() + CAUSE_GRACE;
+    while (!control->team->failure && service_wait(&control->changed, deadline))
+        ;
+    control_fail_for(control, control->upstream_name, ENDED_ABSENT, "it was to pass on the table of ranks");
+}
+
 static void await_table(struct team_control *control)
 {
     struct vigil vigil = {now_ns() + (control->id.kind == ID_LISTENING || control->team->rank == 0) * MEETING_GRACE};
     uint64_t start = now_ns();
     while (!control->records && !control->team->failure) {
+        if (control->stranded) {
+            await_cause(control);
+            return;
+        }
         enum vigil_outcome outcome = control_wait(control, &vigil);
         if (outcome == VIGIL_WOKEN || control->records || (outcome == VIGIL_WARN && control->warned))
             continue;
