@@ -1,6 +1,7 @@
-/* Large jobs, and jobs that lose ranks early or late. */
+/* Large jobs, jobs that lose ranks early or late, and jobs short of descriptors. */
 #include "net/census.h"
 #include "net/lab.h"
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -171,8 +172,43 @@ static void death_among_the_last(void)
     lab_finish(16);
 }
 
+static int spare;
+
+/* With three descriptors or more, the short rank must report its own shortage. shortage.c goes down to none. */
+static void join_short_of_descriptors(int rank, int nranks)
+{
+    pretend_host(rank / 2);
+    ncclUniqueId id = lab_id(rank);
+    if (rank == 1) {
+        int lowest = open("/dev/null", O_RDONLY);
+        close(lowest);
+        limit_descriptors(lowest + spare);
+    }
+    ncclComm_t comm = NULL;
+    ncclResult_t result = ncclCommInitRank(&comm, nranks, id, rank);
+    if (result == ncclSuccess)
+        result = lab_sum(comm, 1000);
+    if (result != ncclSuccess)
+        REFUSED(result, rank == 1 ? ncclSystemError : ncclRemoteError, "Too many open files");
+    limit_descriptors(1024);
+    board->stage += result == ncclSuccess;
+    barrier(nranks);
+    MUST(NULL, ncclCommAbort(comm));
+}
+
+static void descriptors(void)
+{
+    for (spare = 3; board->stage < 3; spare++)
+        lab_run(3, join_short_of_descriptors);
+    REQUIRE(NULL, spare > 6, "the limit never bit");
+}
+
 const struct scenario limit_scenarios[] = {
-    {"limits_small_jobs", small_jobs},           {"limits_death_among_the_last", death_among_the_last},
-    {"slow_death_at_init", death_at_init},       {"scale_256_hosts", scale_256},
-    {"scale_death_among_256", death_among_many}, {0},
+    {"limits_small_jobs", small_jobs},
+    {"limits_death_among_the_last", death_among_the_last},
+    {"limits_descriptors", descriptors},
+    {"slow_death_at_init", death_at_init},
+    {"scale_256_hosts", scale_256},
+    {"scale_death_among_256", death_among_many},
+    {0},
 };
