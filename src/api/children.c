@@ -209,8 +209,8 @@ static ncclResult_t seat_without(const struct team *parent, const int *excluded,
 /* Excluded ranks do not call Shrink, so only the shrinks with the same members count alike on all of them. */
 static ncclResult_t count_shrink(struct ncclComm *parent, uint64_t *salt)
 {
-    uint64_t members = *salt, repeats = parent->unstored_shrink == members ? parent->nunstored : 0;
-    uint64_t unstored = repeats;
+    uint64_t members = *salt;
+    uint64_t unstored = parent->unstored_shrink == members ? parent->nunstored : 0, repeats = unstored;
     for (size_t i = 0; i < parent->nshrinks; i++)
         repeats += parent->shrinks[i] == members;
     *salt = hash_mix(members, repeats);

@@ -20,8 +20,7 @@ static void blame_self(int rank, const char *cause, char text[ERROR_TEXT_BYTES])
 bool team_excuse(const ncclUniqueId *bytes, int rank, const char *cause)
 {
     struct id id;
-    memcpy(&id, bytes, sizeof id);
-    if (id.magic != ID_MAGIC || id.version != PROTOCOL_VERSION)
+    if (id_parse(bytes, &id) != ncclSuccess)
         return false;
     struct {
         int32_t code;

@@ -102,6 +102,11 @@ void lab_await(const _Atomic int *counter, int value)
         sleep_seconds(nap);
 }
 
+void lab_barrier(int nranks)
+{
+    lab_await(&board->arrived, (board->arrived++ / nranks + 1) * nranks);
+}
+
 ncclUniqueId lab_id(int rank)
 {
     if (rank == 0 && !board->has_id) {

@@ -32,6 +32,7 @@ void lab_finish(int nranks);
 void lab_run(int nranks, void (*body)(int rank, int nranks));
 void lab_kill(int rank);
 void lab_await(const _Atomic int *counter, int value);
+void lab_barrier(int nranks);
 
 /* Rank 0 makes the id, and the others wait for it. */
 ncclUniqueId lab_id(int rank);

@@ -25,11 +25,6 @@ static void limit_descriptors(rlim_t most)
     REQUIRE(NULL, setrlimit(RLIMIT_NOFILE, &limit) == 0, "cannot set the limit: %m");
 }
 
-static void barrier(int nranks)
-{
-    lab_await(&board->arrived, (board->arrived++ / nranks + 1) * nranks);
-}
-
 static int nhosts;
 
 static void measure(int rank, int nranks)
@@ -38,16 +33,16 @@ static void measure(int rank, int nranks)
     int sockets = count_descriptors("socket:");
     pretend_host(rank % nhosts);
     lab_id(rank);
-    barrier(nranks);
+    lab_barrier(nranks);
     figures[STARTED] = seconds_now();
     ncclComm_t comm = lab_join(rank, nranks);
     figures[JOINED] = seconds_now();
     MUST(NULL, lab_sum(comm, 2));
     MUST(NULL, lab_sum(comm, MIB / sizeof(int)));
-    barrier(nranks);
+    lab_barrier(nranks);
     figures[SOCKETS] = count_descriptors("socket:") - sockets;
     figures[MEMORY] = proportional_memory();
-    barrier(nranks);
+    lab_barrier(nranks);
     MUST(NULL, ncclCommDestroy(comm));
 }
 
@@ -87,7 +82,7 @@ static void await_death(int rank, int nranks)
         pause();
     REFUSED(lab_sum(comm, 2), ncclRemoteError, "rank 77 (");
     board->figures[rank][0] = seconds_now();
-    barrier(2 * nranks - 1);
+    lab_barrier(2 * nranks - 1);
     MUST(NULL, ncclCommAbort(comm));
 }
 
@@ -192,7 +187,7 @@ static void join_short_of_descriptors(int rank, int nranks)
         REFUSED(result, rank == 1 ? ncclSystemError : ncclRemoteError, "Too many open files");
     limit_descriptors(1024);
     board->stage += result == ncclSuccess;
-    barrier(nranks);
+    lab_barrier(nranks);
     MUST(NULL, ncclCommAbort(comm));
 }
 

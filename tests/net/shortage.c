@@ -21,11 +21,6 @@ static struct trial {
     int victim, spare;
 } trial;
 
-static void barrier(int nranks)
-{
-    lab_await(&board->arrived, (board->arrived++ / nranks + 1) * nranks);
-}
-
 static void enter_network(int rank)
 {
     if (trial.network != ONE_HOST)
@@ -67,7 +62,7 @@ static void make_in_want(int rank, int nranks)
 {
     enter_network(rank);
     ncclComm_t parent = join_parent(rank, nranks), made = NULL;
-    barrier(nranks);
+    lab_barrier(nranks);
     if (trial.way == SPLIT_REVOKED)
         MUST(NULL, ncclCommRevoke(parent, NCCL_REVOKE_DEFAULT));
     if (trial.way == GROW && rank == 0)
@@ -76,7 +71,7 @@ static void make_in_want(int rank, int nranks)
         starve_of_descriptors(trial.spare);
     else if (rank == trial.victim)
         starve_of_memory(trial.spare, trial.shortage == ALL_MEMORY ? INT_MAX : 1);
-    barrier(nranks);
+    lab_barrier(nranks);
 
     ncclResult_t result = make(parent, rank, nranks, &made);
     if (made && result == ncclSuccess)
@@ -90,16 +85,16 @@ static void make_in_want(int rank, int nranks)
             "shortage %d, way %d, network %d, victim %d with %d to spare: rank %d got %d: %s", trial.shortage,
             trial.way, trial.network, trial.victim, trial.spare, rank, result, text);
     board->stage += result != ncclSuccess;
-    barrier(nranks);
+    lab_barrier(nranks);
     starve_no_more();
-    barrier(nranks);
+    lab_barrier(nranks);
     MUST(NULL, ncclCommAbort(made));
     if (trial.way == SHRINK && rank < nranks - 1) {
         MUST(NULL, make(parent, rank, nranks, &made));
         MUST(NULL, lab_sum(made, 1000));
         MUST(NULL, ncclCommDestroy(made));
     }
-    barrier(nranks);
+    lab_barrier(nranks);
     MUST(NULL, ncclCommAbort(parent));
 }
 
