@@ -6,6 +6,7 @@ A process can hold only one libnccl, so the three jobs start together and take t
 """
 
 import fcntl
+import importlib
 import json
 import os
 import statistics
@@ -18,7 +19,14 @@ from pathlib import Path
 from typing import Any
 
 WIDTH, LAYERS, BATCHES, STEPS = 512, 6, 3, 5
+FSDP2_FLOOR = "sharded"
 Step = Callable[[], Any]
+
+
+def idle_group(torch: Any) -> Any:
+    """A group whose collectives exchange nothing."""
+    importlib.import_module("torch.testing._internal.distributed.fake_pg")
+    return torch.distributed.new_group(backend="fake")
 
 
 def training(torch: Any, spread: str) -> Step:
@@ -28,8 +36,9 @@ def training(torch: Any, spread: str) -> Step:
     torch.manual_seed(0)
     layers = [torch.nn.TransformerEncoderLayer(WIDTH, 8, dropout=0.0, batch_first=True) for _ in range(LAYERS)]
     model = torch.nn.Sequential(*layers).cuda()
-    if spread == "FSDP2":
-        mesh = DeviceMesh.from_group(torch.distributed.group.WORLD, "cuda")
+    if spread in ("FSDP2", FSDP2_FLOOR):
+        group = torch.distributed.group.WORLD if spread == "FSDP2" else idle_group(torch)
+        mesh = DeviceMesh.from_group(group, "cuda")
         for part in [*layers, model]:
             fully_shard(part, mesh=mesh)
     elif spread == "DDP":
@@ -86,8 +95,8 @@ def run_rank(backend: str, name: str, rank: int, nranks: int, folder: Path) -> N
     group = torch.distributed
     group.init_process_group(backend, f"file://{folder}/{name}.store", rank=rank, world_size=nranks)
     pause = group.new_group(backend="gloo")
-    # "unsynced" trains with no communication at all, which is the floor.
-    steps = {spread: training(torch, spread) for spread in ("unsynced", "DDP", "FSDP2")}
+    # The floors: "unsynced" is the plain model, and "sharded" is FSDP2 with collectives that exchange nothing.
+    steps = {spread: training(torch, spread) for spread in ("unsynced", "DDP", FSDP2_FLOOR, "FSDP2")}
     steps |= {"decoding": decoding(torch), "product": overlap(torch, True, False)}
     steps |= {"sum": overlap(torch, False, True), "both": overlap(torch, True, True)}
     for step in 3 * list(steps.values()):
@@ -142,7 +151,7 @@ def compare(nranks: int, tutti: str, nccl: str) -> None:
     print(f"\n# PyTorch, {nranks} processes; milliseconds a step of {', '.join(jobs)}; the better peer over Tutti")
     for workload, (ours, value) in results["Tutti"].items():
         peers = [results[name][workload] for name in ("NCCL", "Gloo")]
-        if not all(abs(value - theirs) <= 1e-3 * abs(theirs) for _, theirs in peers):
+        if workload != FSDP2_FLOOR and not all(abs(value - theirs) <= 1e-3 * abs(theirs) for _, theirs in peers):
             sys.exit(f"{workload}: the results differ: {value}, {peers}")
         print(f"{workload:9} {ours:8.1f} {peers[0][0]:8.1f} {peers[1][0]:8.1f} ({min(peers)[0] / ours:.2f}x)")
 
