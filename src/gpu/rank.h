@@ -86,6 +86,9 @@ struct gpu_rank {
     uint64_t rounds;      /* eager ones, while taking turns */
     unsigned suspensions;
 
+    struct {
+        reference send, recv;
+    } requested[GPU_MAX_RANKS]; /* what this rank's last request to each leader named */
     struct gpu_kernel engines[ENGINES], upload;
     int threads;
     void *stream;       /* for set-up, and for fetching progress */

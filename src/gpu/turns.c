@@ -46,13 +46,17 @@ static int next_leader(struct gpu_rank *rank)
     return (int)(rank->rounds++ % rank->blank.nranks);
 }
 
-static void request(const struct gpu_rank *rank, struct script *script, const struct job *job, int leader)
+static void request(struct gpu_rank *rank, struct script *script, const struct job *job, int leader)
 {
     struct letter *letter = &rank_arena(rank, leader)->requests[job->rank];
     struct seat *seat = device_seat(rank, job->rank);
     write_word(script, &letter->stamp, job->stamp);
-    write_word(script, &letter->send, job->send_as);
-    write_word(script, &letter->recv, job->recv_as);
+    /* Each write takes a microsecond, and the buffers are often as before. Replays would change them unseen. */
+    typeof(*rank->requested) *last = &rank->requested[leader];
+    if (rank->order.records || last->send != job->send_as)
+        write_word(script, &letter->send, last->send = job->send_as);
+    if (rank->order.records || last->recv != job->recv_as)
+        write_word(script, &letter->recv, last->recv = job->recv_as);
     set_door(script, &seat->arrived, true);
     wait_at(script, &seat->released);
     set_door(script, &seat->released, false);
