@@ -63,6 +63,7 @@ static int describe(struct gpu_properties *properties, int ordinal)
     return 0;
 }
 
+/* Only through the linker can several threads compile at once. */
 static int link_and_load(void **module, const char *ptx, unsigned count, int *options, void **values)
 {
     enum { INPUT_PTX = 1 };
@@ -79,14 +80,13 @@ static int link_and_load(void **module, const char *ptx, unsigned count, int *op
 }
 
 /* C has no way to give a kernel launch bounds. With fewer than 80 registers a thread, the loops of combine.h spill. */
-static int load_module(void **module, const void *image, bool linked)
+static int load_module(void **module, const void *image)
 {
     enum { MAX_REGISTERS = 0, ERROR_LOG = 5, ERROR_LOG_BYTES = 6 };
     char log[1024] = "";
     int options[] = {MAX_REGISTERS, ERROR_LOG, ERROR_LOG_BYTES};
     void *values[] = {(void *)80, log, (void *)(sizeof log - 1)};
-    int status = linked ? link_and_load(module, image, COUNT_OF(options), options, values)
-                        : INVOKE(cuda.load_module, module, image, COUNT_OF(options), options, values);
+    int status = link_and_load(module, image, COUNT_OF(options), options, values);
     if (status)
         log_notice("the driver cannot compile kernels for this GPU, which must be sm_80 or newer. %s", log);
     return status;

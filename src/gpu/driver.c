@@ -152,26 +152,26 @@ static struct module *record_module(const struct gpu_device *gpu, const void *im
     return module;
 }
 
-static ncclResult_t find_module(const struct gpu_device *gpu, const void *image, bool linked, void **handle)
+static ncclResult_t find_module(const struct gpu_device *gpu, const void *image, void **handle)
 {
     struct module *module = record_module(gpu, image);
     if (!module)
         return fail_errno("cannot record a GPU module");
     pthread_mutex_lock(&module->loading);
     *handle = module->handle;
-    ncclResult_t result = *handle ? ncclSuccess : CALL(gpu, load_module, handle, image, linked);
+    ncclResult_t result = *handle ? ncclSuccess : CALL(gpu, load_module, handle, image);
     if (result == ncclSuccess)
         module->handle = *handle;
     pthread_mutex_unlock(&module->loading);
     return result;
 }
 
-static ncclResult_t find_kernel(const struct gpu_device *gpu, const void *image, bool linked, const char *name,
-                                struct gpu_kernel *kernel)
+ncclResult_t runtime_kernel_from(const struct gpu_device *gpu, const void *image, const char *name,
+                                 struct gpu_kernel *kernel)
 {
     enum { MAX_THREADS_PER_BLOCK = 0 };
     void *module = NULL;
-    TRY(find_module(gpu, image, linked, &module));
+    TRY(find_module(gpu, image, &module));
     if (STATUS_OF(gpu, find_function, &kernel->function, module, name))
         return fail(ncclUnhandledCudaError, "cannot load the kernel %s on GPU %d", name, gpu->ordinal);
     return CALL(gpu, function_attribute, &kernel->max_threads, MAX_THREADS_PER_BLOCK, kernel->function);
@@ -194,26 +194,12 @@ static ncclResult_t find_image(const struct gpu_device *gpu, const struct kernel
                 architecture, architecture);
 }
 
-ncclResult_t runtime_kernel_from(const struct gpu_device *gpu, const void *image, const char *name,
-                                 struct gpu_kernel *kernel)
-{
-    return find_kernel(gpu, image, false, name, kernel);
-}
-
 ncclResult_t runtime_kernel_in(const struct gpu_device *gpu, const struct kernel_image *images, const char *module,
                                const char *name, struct gpu_kernel *kernel)
 {
     const void *image = NULL;
     TRY(find_image(gpu, images, module, &image));
     return runtime_kernel_from(gpu, image, name, kernel);
-}
-
-ncclResult_t runtime_linked_kernel(const struct gpu_device *gpu, const char *module, const char *name,
-                                   struct gpu_kernel *kernel)
-{
-    const void *image = NULL;
-    TRY(find_image(gpu, kernel_images, module, &image));
-    return find_kernel(gpu, image, true, name, kernel);
 }
 
 ncclResult_t runtime_kernel(const struct gpu_device *gpu, const char *module, const char *name,

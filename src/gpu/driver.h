@@ -46,7 +46,7 @@ struct driver_entries {
     ENTRY(context_id, void *context, uint64_t *id);
     ENTRY(enable_peer, void *context, unsigned flags);
 
-    ENTRY(load_module, void **module, const void *image, bool linked);
+    ENTRY(load_module, void **module, const void *image);
     ENTRY(find_function, void **function, void *module, const char *name);
     ENTRY(function_attribute, int *value, int attribute, void *function);
     ENTRY(occupancy, int *blocks, void *function, int threads, size_t shared_bytes);

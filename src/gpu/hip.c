@@ -33,7 +33,6 @@ static struct {
     ENTRY(uuid, uint8_t *uuid, int ordinal);
     ENTRY(set_device, int ordinal);
     ENTRY(enable_peer, int ordinal, unsigned flags);
-    ENTRY(load_module, void **module, const void *image);
     ENTRY(alloc_special, void **memory, size_t bytes, unsigned flags);
     ENTRY(alloc_pinned, void **memory, size_t bytes, unsigned flags);
     ENTRY(pointer_attributes, struct pointer_attributes *attributes, const void *pointer);
@@ -57,7 +56,6 @@ static struct {
     .uuid = {"hipDeviceGetUuid"},
     .set_device = {"hipSetDevice"},
     .enable_peer = {"hipDeviceEnablePeerAccess"},
-    .load_module = {"hipModuleLoadData"},
     .alloc_special = {"hipExtMallocWithFlags"},
     .alloc_pinned = {"hipHostMalloc"},
     .pointer_attributes = {"hipPointerGetAttributes"},
@@ -255,13 +253,6 @@ static int event_wait(void *stream, void *event, unsigned external)
                     : INVOKE(hip.event_wait, stream, event, 0);
 }
 
-/* A code object was compiled and linked by the build. */
-static int load_module(void **module, const void *image, bool linked)
-{
-    (void)linked;
-    return INVOKE(hip.load_module, module, image);
-}
-
 struct driver hip_driver = {
     .vendor = "HIP",
     .libraries = {"libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5", "libamdhip64.so"},
@@ -281,7 +272,7 @@ struct driver hip_driver = {
             .set_context = {"hipSetDevice", set_context},
             .context_ordinal = {"hipGetDevice"},
             .enable_peer = {"hipDeviceEnablePeerAccess", enable_peer},
-            .load_module = {"hipModuleLoadData", load_module},
+            .load_module = {"hipModuleLoadData"},
             .find_function = {"hipModuleGetFunction"},
             .function_attribute = {"hipFuncGetAttribute"},
             .occupancy = {"hipModuleOccupancyMaxActiveBlocksPerMultiprocessor"},

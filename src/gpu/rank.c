@@ -86,11 +86,10 @@ static void sweep(int newly_open)
 
 static ncclResult_t load_engine(const struct gpu_device *gpu, enum engine engine, struct gpu_kernel *kernel)
 {
-    if (engine == ENGINE_FOLDS)
-        return runtime_linked_kernel(gpu, "folds", "fold_jobs", kernel);
-    if (engine == ENGINE_TRANSFERS)
-        return runtime_linked_kernel(gpu, "transfers", "transfer_jobs", kernel);
-    return runtime_kernel(gpu, "sums", "sum_jobs", kernel);
+    static const char *const names[ENGINES][2] = {[ENGINE_SUMS] = {"sums", "sum_jobs"},
+                                                  [ENGINE_FOLDS] = {"folds", "fold_jobs"},
+                                                  [ENGINE_TRANSFERS] = {"transfers", "transfer_jobs"}};
+    return runtime_kernel(gpu, names[engine][0], names[engine][1], kernel);
 }
 
 struct loader {
@@ -123,15 +122,16 @@ static ncclResult_t load_in_order(struct gpu_rank *rank)
     return ncclSuccess;
 }
 
-/* With a cold cache the driver compiles each module, so the linked ones get a thread each. */
+/* With a cold cache the driver compiles each module, so the large ones get a thread each. */
 static ncclResult_t load_kernels(struct gpu_rank *rank)
 {
-    struct loader loaders[] = {{.gpu = &rank->gpu, .engine = ENGINE_FOLDS},
-                               {.gpu = &rank->gpu, .engine = ENGINE_TRANSFERS}};
-    size_t started = 0;
-    for (; started < COUNT_OF(loaders); started++)
+    struct loader loaders[ENGINES];
+    enum engine started = 0;
+    for (; started < ENGINES; started++) {
+        loaders[started] = (struct loader){.gpu = &rank->gpu, .engine = started};
         if (thread_start(&loaders[started].thread, "tutti-load", load_ahead, &loaders[started]) != ncclSuccess)
             break;
+    }
     ncclResult_t result = load_in_order(rank);
     while (started)
         pthread_join(loaders[--started].thread, NULL);

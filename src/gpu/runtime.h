@@ -46,10 +46,6 @@ struct gpu_kernel {
  * the whole GPU, so it comes before any wait is queued. Modules stay loaded. */
 ncclResult_t runtime_kernel(const struct gpu_device *gpu, const char *module, const char *name,
                             struct gpu_kernel *kernel);
-/* The same through NVIDIA's linker. Only that lets threads compile at once, but its functions save registers on a stack
- * at each call. */
-ncclResult_t runtime_linked_kernel(const struct gpu_device *gpu, const char *module, const char *name,
-                                   struct gpu_kernel *kernel);
 /* The same from another table that tutti_embed_kernels made. */
 ncclResult_t runtime_kernel_in(const struct gpu_device *gpu, const struct kernel_image *images, const char *module,
                                const char *name, struct gpu_kernel *kernel);

@@ -24,6 +24,7 @@ struct block {
     const void *sources[MOST_MOVES];
     void *destinations[MOST_MOVES];
     size_t lengths[MOST_MOVES];
+    uint64_t factor; /* of a premultiplied input */
     uint64_t epoch;
     unsigned number; /* among its job's blocks */
 };
@@ -95,38 +96,57 @@ DEVICE uint64_t factor_of(const struct job *job)
     return address ? load_element(address, 0, element_bytes(job->type)) : job->premultiplier.bits;
 }
 
-/* Makes the planned moves. Short ones go side by side, so that their latencies overlap. A lone one may have more
- * destinations. */
-OUTLINED void move_all(struct block *block, int count, int ndestinations, bool scaled)
+DEVICE size_t longest_move(const struct block *block, int count)
 {
     size_t longest = 0;
     NO_UNROLL
     for (int i = 0; i < count; i++)
         longest = block->lengths[i] > longest ? block->lengths[i] : longest;
+    return longest;
+}
+
+/* What to do with the block's planned moves. Only a lone one may have several sources or destinations. */
+struct work {
+    int count, nsources, ndestinations;
+    bool folds; /* rather than copies */
+    uint8_t op;
+    bool scaled; /* by the block's factor */
+};
+
+DEVICE struct work copies(int count)
+{
+    return (struct work){count, 1, 1, false, 0, false};
+}
+
+/* Short moves go side by side, so that their latencies overlap. */
+DEVICE void perform(struct block *block, struct work work)
+{
+    block_sync();
     unsigned crew = block_threads(), crews = 1, number = 0;
-    if (count > 1 && longest * count <= 64 * block_threads()) {
-        crew = (block_threads() / wave_lanes() / count ?: 1) * wave_lanes();
+    if (work.count > 1 && longest_move(block, work.count) * work.count <= 64 * block_threads()) {
+        crew = (block_threads() / wave_lanes() / work.count ?: 1) * wave_lanes();
         crews = block_threads() / crew;
         number = thread_index() / crew;
     }
     struct threads threads = {thread_index() - number * crew, crew};
     NO_UNROLL
-    for (int i = number < crews ? (int)number : count; i < count; i += crews) {
-        enum element type = block->job.type;
+    for (int i = number < crews ? (int)number : work.count; i < work.count; i += crews) {
+        struct operands operands = {&block->sources[i],
+                                    &block->destinations[i],
+                                    work.nsources,
+                                    work.ndestinations,
+                                    0,
+                                    work.scaled ? &block->factor : NULL};
+        const struct job *job = &block->job;
         size_t length = block->lengths[i];
-        if (length && scaled)
-            combine_scale(type, factor_of(&block->job), block->sources[i], block->destinations[i],
-                          length >> __builtin_ctz(element_bytes(type)), threads);
-        else if (length)
-            combine_copy((struct operands){&block->sources[i], &block->destinations[i], 1, ndestinations, 0}, length,
-                         threads);
+        if (!length)
+            continue;
+        if (work.folds)
+            combine((struct reduction){job->type, work.op, job->nranks, 0}, operands,
+                    length >> __builtin_ctz(element_bytes(job->type)), threads);
+        else if ((operands.ndestinations -= operands.destinations[work.ndestinations - 1] == operands.sources[0]))
+            combine_copy(operands, length, threads);
     }
-}
-
-DEVICE void make_moves(struct block *block, int count, bool scaled)
-{
-    block_sync();
-    move_all(block, count, 1, scaled);
     block_sync();
 }
 

@@ -1,6 +1,6 @@
 /* Collectives among ranks that map each other's memory. A block handles the same slice on every rank.
  *
- * There is one algorithm, do_share: each rank reads its share straight from the inputs that it needs and writes it to
+ * There is one algorithm, plan_share: each rank reads its share straight from the inputs that it needs and writes it to
  * the outputs that need it, so every element is reduced once, in rank order. A buffer that peers cannot reach stands in
  * its owner's staging, a piece at a time; that is each rank's own choice. Small calls are pushed instead, which takes
  * one meeting rather than two. */
@@ -38,7 +38,7 @@ DEVICE bool await_letter(const struct block *block, int peer, uint64_t epoch, st
 
 /* A barrier with every peer, which learns their buffers and checks that they are in the same call. `publishes` is for a
  * block that has touched memory which peers use next. */
-OUTLINED bool meet(struct block *block, bool publishes)
+DEVICE bool meet(struct block *block, bool publishes)
 {
     const struct job *job = &block->job;
     uint64_t epoch = block->epoch + 1;
@@ -110,15 +110,6 @@ DEVICE char *output_of(const struct block *block, int rank, int sender)
     return address_of(block, block->recvs[rank], rank) + output_offset(block, sender);
 }
 
-/* Folds the block's first sources into its first destinations. */
-OUTLINED void reduce(const struct block *block, enum reduce_op op, int nsources, int ndestinations, size_t bytes)
-{
-    const struct job *job = &block->job;
-    struct operands operands = {block->sources, block->destinations, nsources, ndestinations, 0};
-    size_t count = bytes >> __builtin_ctz(element_bytes(job->type));
-    combine((struct reduction){job->type, op, job->nranks, 0}, operands, count, all_threads());
-}
-
 DEVICE int rank_after(const struct job *job, int rank, int steps)
 {
     return rank + steps - (rank + steps < job->nranks ? 0 : job->nranks);
@@ -130,8 +121,8 @@ DEVICE bool kind_is_divided(enum call_kind kind)
     return !kind_sends_blocks(kind) && !kind_receives_blocks(kind);
 }
 
-/* Does the work that falls to `worker`, which is one of `workers` for the kinds that are divided. */
-DEVICE void do_share(struct block *block, int worker, int workers)
+/* The work that falls to `worker`, which is one of `workers` for the kinds that are divided. */
+DEVICE struct work plan_share(struct block *block, int worker, int workers)
 {
     const struct job *job = &block->job;
     enum call_kind kind = job->kind;
@@ -141,8 +132,7 @@ DEVICE void do_share(struct block *block, int worker, int workers)
             int peer = rank_after(job, worker, i);
             plan_move(block, i, input_of(block, worker, peer), output_of(block, peer, worker), block->span.length);
         }
-        make_moves(block, nranks, false);
-        return;
+        return copies(nranks);
     }
 
     bool to_all = kind == CALL_ALL_REDUCE || kind == CALL_ALL_GATHER || kind == CALL_BROADCAST;
@@ -162,47 +152,74 @@ DEVICE void do_share(struct block *block, int worker, int workers)
     /* The source's own output comes last, where it can be dropped if the call is in place. */
     FOR_EACH(i, ndestinations)
         block->destinations[i] = output_of(block, to_all ? rank_after(job, from, 1 + i) : to, worker) + at;
-    block_sync();
-    if (kind_reduces(kind))
-        reduce(block, job->op, nsources, ndestinations, length);
-    else if ((ndestinations -= block->destinations[ndestinations - 1] == block->sources[0]))
-        move_all(block, 1, ndestinations, false);
-    block_sync();
+    return (struct work){1, nsources, ndestinations, .folds = kind_reduces(kind), .op = job->op};
 }
 
-DEVICE void stage_in(struct block *block)
+/* A sender reuses an inbox two meetings later. The meeting between shows that the receiver has done with it. */
+DEVICE char *inbox(const struct block *block, uint64_t epoch, int receiver, int sender)
+{
+    return arena_of(block, receiver)->inboxes[block->number][epoch % 2][sender];
+}
+
+/* Brings the input to where peers can read it: their inboxes, or the rank's staging. */
+DEVICE struct work plan_input(struct block *block)
 {
     const struct job *job = &block->job;
-    int count = kind_sends_blocks(job->kind) ? job->nranks : 1;
+    bool pushes = job->task == TASK_PUSH;
+    if (pushes ? !job->send : job->send_as != STAGED || (job->task != TASK_MEET && job->task != TASK_STAGE_IN))
+        return copies(0);
+    bool to_root = job->kind == CALL_REDUCE || job->kind == CALL_GATHER;
+    int count = (pushes ? !to_root : kind_sends_blocks(job->kind)) ? job->nranks : 1;
+    FOR_EACH(i, count) {
+        int peer = to_root ? job->root : i;
+        plan_move(block, i, job->send + input_offset(block, peer),
+                  pushes ? inbox(block, block->epoch + 1, peer, job->rank) : staged_input(block, job->rank, peer),
+                  block->span.length);
+    }
+    if (!job->premultiplier.present)
+        return copies(count);
+    if (is_last_thread())
+        block->factor = factor_of(job);
+    return (struct work){count, 1, 1, .folds = true, .op = OP_SUM, .scaled = true};
+}
+
+/* Where the result waits for its bias, which may be the output itself. */
+DEVICE char *unbiased_result(const struct block *block)
+{
+    int rank = block->job.rank;
+    return block->job.task == TASK_PUSH ? inbox(block, block->epoch, rank, rank) : staged_output(block, rank, 0);
+}
+
+/* Makes the result from what peers have pushed. */
+DEVICE struct work plan_unpacking(struct block *block)
+{
+    const struct job *job = &block->job;
+    if (!job->recv)
+        return copies(0);
+    bool from_root = job->kind == CALL_BROADCAST || job->kind == CALL_SCATTER;
+    int count = from_root ? 1 : job->nranks;
     FOR_EACH(i, count)
-        plan_move(block, i, job->send + input_offset(block, i), staged_input(block, job->rank, i), block->span.length);
-    make_moves(block, count, job->premultiplier.present);
+        plan_move(block, i, inbox(block, block->epoch, job->rank, from_root ? job->root : i),
+                  job->bias ? unbiased_result(block) : job->recv + output_offset(block, i), block->span.length);
+    return kind_reduces(job->kind) ? (struct work){1, count, 1, .folds = true, .op = job->op} : copies(count);
 }
 
-/* The bias may be the output itself. */
-DEVICE void add_bias(struct block *block, const char *result)
-{
-    if (thread_index() == 0) {
-        plan_move(block, 0, result, block->job.recv + block->span.at, 0);
-        block->sources[1] = block->job.bias + block->span.at;
-    }
-    block_sync();
-    reduce(block, OP_SUM, 2, 1, block->span.length);
-    block_sync();
-}
-
-DEVICE void stage_out(struct block *block)
+/* Brings the result to the output, unless it was written there. */
+DEVICE struct work plan_output(struct block *block)
 {
     const struct job *job = &block->job;
-    if (job->bias) {
-        add_bias(block, staged_output(block, job->rank, 0));
-        return;
-    }
+    if (job->task == TASK_PUSH ? !job->bias
+                               : job->recv_as != STAGED || (job->task != TASK_MEET && job->task != TASK_STAGE_OUT))
+        return copies(0);
     int count = kind_receives_blocks(job->kind) ? job->nranks : 1;
     FOR_EACH(i, count)
-        plan_move(block, i, staged_output(block, job->rank, i), job->recv + output_offset(block, i),
-                  block->span.length);
-    make_moves(block, count, false);
+        plan_move(block, i, job->bias ? unbiased_result(block) : staged_output(block, job->rank, i),
+                  job->recv + output_offset(block, i), block->span.length);
+    if (!job->bias)
+        return copies(count);
+    if (is_last_thread())
+        block->sources[1] = job->bias + block->span.at;
+    return (struct work){1, 2, 1, .folds = true, .op = OP_SUM};
 }
 
 DEVICE bool anyone_stages(const struct block *block)
@@ -238,88 +255,63 @@ DEVICE bool read_requests(struct block *block)
     return !block_any(!well);
 }
 
-/* TASK_MEET is all of a round. Ranks that take turns run its parts as separate launches, and the leader does every
- * rank's share. */
+/* TASK_MEET and TASK_PUSH are all of a round. Ranks that take turns run its parts as separate launches, and the leader
+ * does every rank's share. */
+DEVICE int count_shares(const struct block *block)
+{
+    const struct job *job = &block->job;
+    if (job->task == TASK_LEAD && block->span.length)
+        return kind_is_divided(job->kind) ? 1 : job->nranks;
+    return job->task == TASK_MEET || job->task == TASK_PUSH;
+}
+
+enum { INPUT_STEP = -1 };
+
+DEVICE struct work plan_step(struct block *block, int step)
+{
+    const struct job *job = &block->job;
+    if (step == INPUT_STEP)
+        return plan_input(block);
+    if (step == count_shares(block))
+        return plan_output(block);
+    if (job->task == TASK_PUSH)
+        return plan_unpacking(block);
+    return plan_share(block, job->task == TASK_LEAD ? step : job->rank, job->task == TASK_LEAD ? 1 : job->nranks);
+}
+
+DEVICE bool meet_after(struct block *block, int step)
+{
+    const struct job *job = &block->job;
+    if (job->task == TASK_LEAD)
+        return step != INPUT_STEP || read_requests(block);
+    if (job->task == TASK_MEET ? step > 0 : job->task != TASK_PUSH || step != INPUT_STEP)
+        return true;
+    /* What earlier kernels wrote needs no publishing. */
+    return meet(block,
+                step != INPUT_STEP || job->task == TASK_PUSH || job->send_as == STAGED || job->recv_as == STAGED);
+}
+
+/* A round's steps are the input, the shares and the output. They are a loop so that the kernel holds one copy of
+ * `perform` and of `meet`, and calls neither. */
 DEVICE bool run_round(struct block *block)
 {
-    const struct job *job = &block->job;
-    if (job->send_as == STAGED && (job->task == TASK_MEET || job->task == TASK_STAGE_IN))
-        stage_in(block);
-    /* What earlier kernels wrote needs no publishing. */
-    if (job->task == TASK_MEET && !meet(block, job->send_as == STAGED || job->recv_as == STAGED))
-        return false;
-    if (job->task == TASK_LEAD && !read_requests(block))
-        return false;
-    if (bytes_after_span(block) && !anyone_stages(block))
-        take_span(block, 0, SIZE_MAX);
-
-    int shares = job->task == TASK_MEET;
-    if (job->task == TASK_LEAD && block->span.length)
-        shares = kind_is_divided(job->kind) ? 1 : job->nranks;
     NO_UNROLL
-    for (int i = 0; i < shares; i++)
-        do_share(block, job->task == TASK_LEAD ? i : job->rank, job->task == TASK_LEAD ? 1 : job->nranks);
-
-    if (job->task == TASK_MEET && !meet(block, true))
-        return false;
-    if (job->recv_as == STAGED && (job->task == TASK_MEET || job->task == TASK_STAGE_OUT))
-        stage_out(block);
-    return true;
-}
-
-DEVICE bool run_rounds(struct block *block)
-{
-    for (; run_round(block); take_span(block, block->span.length, block->job.piece))
-        if (!bytes_after_span(block))
-            return true;
-    return false;
-}
-
-/* A sender reuses an inbox two meetings later. The meeting between shows that the receiver has done with it. */
-DEVICE char *inbox(const struct block *block, uint64_t epoch, int receiver, int sender)
-{
-    return arena_of(block, receiver)->inboxes[block->number][epoch % 2][sender];
-}
-
-DEVICE bool run_push(struct block *block)
-{
-    const struct job *job = &block->job;
-    uint64_t epoch = block->epoch + 1;
-    bool to_root = job->kind == CALL_REDUCE || job->kind == CALL_GATHER;
-    if (job->send) {
-        int count = to_root ? 1 : job->nranks;
-        FOR_EACH(i, count) {
-            int peer = to_root ? job->root : i;
-            plan_move(block, i, job->send + input_offset(block, peer), inbox(block, epoch, peer, job->rank),
-                      block->span.length);
-        }
-        make_moves(block, count, job->premultiplier.present);
-    }
-    if (!meet(block, true))
-        return false;
-    if (!job->recv)
-        return true;
-
-    bool from_root = job->kind == CALL_BROADCAST || job->kind == CALL_SCATTER;
-    int count = from_root ? 1 : job->nranks;
-    char *own_inbox = inbox(block, epoch, job->rank, job->rank);
-    FOR_EACH(i, count)
-        plan_move(block, i, inbox(block, epoch, job->rank, from_root ? job->root : i),
-                  job->bias ? own_inbox : job->recv + output_offset(block, i), block->span.length);
-    if (!kind_reduces(job->kind)) {
-        make_moves(block, count, false);
-        return true;
-    }
-    block_sync();
-    reduce(block, job->op, count, 1, block->span.length);
-    if (job->bias) {
-        block_sync();
-        add_bias(block, own_inbox);
+    for (int step = INPUT_STEP; step <= count_shares(block); step++) {
+        struct work work = plan_step(block, step);
+        if (work.count)
+            perform(block, work);
+        if (!meet_after(block, step))
+            return false;
+        if (step == INPUT_STEP && bytes_after_span(block) && !anyone_stages(block))
+            take_span(block, 0, SIZE_MAX);
     }
     return true;
 }
 
 DEVICE enum outcome run_collective(struct block *block)
 {
-    return (block->job.task == TASK_PUSH ? run_push(block) : run_rounds(block)) ? OUTCOME_DONE : OUTCOME_FAILED;
+    for (; run_round(block); take_span(block, block->span.length, block->job.piece))
+        if (!bytes_after_span(block))
+            return OUTCOME_DONE;
+    return OUTCOME_FAILED;
 }

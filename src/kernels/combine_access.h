@@ -15,13 +15,16 @@ struct operands {
     const void *const *sources;
     void *const *destinations;
     int nsources, ndestinations;
-    size_t offset; /* bytes added to every pointer */
+    size_t offset;          /* bytes added to every pointer */
+    const uint64_t *factor; /* unless NULL, the element in its low bytes multiplies the lone source of a sum */
 };
 
 /* Offsets from the operands' pointers: whole vectors lie in [begin, end), and single elements on both sides. */
 struct vector_span {
     size_t begin, end;
+    unsigned lead; /* how many vectors into its cache line the first one is */
 };
+enum { LINE_VECTORS = 8 };
 
 DEVICE struct vector_span vector_span_of(struct operands operands, size_t bytes)
 {
@@ -33,9 +36,9 @@ DEVICE struct vector_span vector_span_of(struct operands operands, size_t bytes)
     /* A margin keeps the loads of shifted sources inside their buffers. */
     size_t margin = differences % 16 ? 8 : 0, head = -(anchor + operands.offset + margin) % 16 + margin;
     if (bytes < head + margin)
-        return (struct vector_span){operands.offset, operands.offset};
+        return (struct vector_span){operands.offset, operands.offset, 0};
     size_t begin = operands.offset + head;
-    return (struct vector_span){begin, begin + (bytes - head - margin) / 16 * 16};
+    return (struct vector_span){begin, begin + (bytes - head - margin) / 16 * 16, (anchor + begin) / 16 % LINE_VECTORS};
 }
 
 DEVICE size_t edge_offset(struct operands operands, struct vector_span span, size_t edge_bytes)
@@ -73,6 +76,13 @@ DEVICE void store_element(void *base, size_t at, unsigned bytes, uint64_t value)
         *(GLOBAL uint8_t *)address = value;
 }
 
+DEVICE void store_elements(struct operands operands, size_t at, unsigned bytes, uint64_t value)
+{
+    NO_UNROLL
+    for (int d = 0; d < operands.ndestinations; d++)
+        store_element(operands.destinations[d], at, bytes, value);
+}
+
 DEVICE uint64_t pack_of(vector16 vector, int half)
 {
     return (uint64_t)(lanes){vector[2 * half], vector[2 * half + 1]};
@@ -106,13 +116,19 @@ struct batch {
     unsigned row_bytes, last;
 };
 
-/* `first` is the offset of this thread's first vector. */
 // NOLINTBEGIN(bugprone-macro-parentheses)
-#define FOR_EACH_BATCH(batch, size, first, end, row)                                      \
-    NO_UNROLL for (struct batch batch = {first, row, 0};                                  \
-                   batch.at < (end) && (batch.last = batch_last(batch, size, end), true); \
-                   batch.at += (size_t)(size) * (row))
+#define FOR_EACH_BATCH(batch, size, span, threads)                                                    \
+    NO_UNROLL for (struct batch batch = {first_vector(span, threads), 16 * (threads).count, 0};       \
+                   batch.at < (span).end && (batch.last = batch_last(batch, size, (span).end), true); \
+                   batch.at += (size_t)(size) * batch.row_bytes)
 // NOLINTEND(bugprone-macro-parentheses)
+
+/* The threads are rotated by the lead, so that no wave but the first starts in the middle of a cache line. */
+DEVICE size_t first_vector(struct vector_span span, struct threads threads)
+{
+    unsigned lead = threads.count < LINE_VECTORS ? 0 : span.lead;
+    return span.begin + 16 * (size_t)(threads.index - lead + (threads.index < lead ? threads.count : 0));
+}
 
 DEVICE unsigned batch_last(struct batch batch, int size, size_t end)
 {

@@ -1,6 +1,5 @@
-/* Reductions in registers, on packs of 8 bytes: fold_start, fold_next for each further source in order, and
- * fold_finish. The common sums are inlined. All else shares one copy of its code, which keeps a module quick to load.
- */
+/* Reductions in registers, on packs of 8 bytes. The common sums are inlined. All else is fold_start, fold_next for each
+ * further source in order, and fold_finish, which share one copy of their code, so that a module is quick to load. */
 #pragma once
 
 #include "kernels/common_sum.h"
@@ -47,6 +46,19 @@ DEVICE lanes bfloat16_narrow(lanes first, lanes second)
         expression;                     \
     })
 
+/* The element in the low bytes of `bits`. */
+DEVICE float common_element(enum element type, uint32_t bits)
+{
+    return type == ELEMENT_FLOAT32   ? bits_to_float(bits)
+           : type == ELEMENT_FLOAT16 ? half_to_float(bits)
+                                     : bfloat_to_float(bits);
+}
+
+DEVICE struct fold common_scale(struct fold fold, float factor)
+{
+    return (struct fold){{(lanes)((lanes_f32)fold.part[0] * factor), (lanes)((lanes_f32)fold.part[1] * factor)}};
+}
+
 /* A struct fold as a vector, which a call passes in registers. No such call leaves the module. */
 #pragma clang diagnostic ignored "-Wpsabi"
 typedef uint32_t fold_bits __attribute__((vector_size(sizeof(struct fold))));
@@ -63,18 +75,15 @@ DEVICE struct fold fold_from_bits(fold_bits bits)
     return (struct fold){{{bits[0], bits[1]}, {bits[2], bits[3]}, {bits[4], bits[5]}, {bits[6], bits[7]}}};
 }
 
-OUTLINED fold_bits any_fold_start(enum element type, uint64_t pack)
+OUTLINED fold_bits any_fold_widen(enum element type, uint64_t pack)
 {
     return fold_to_bits(fold_widen(shape_of(type), type, (lanes)pack));
 }
 
-OUTLINED fold_bits any_fold_next(enum element type, enum reduce_op op, fold_bits fold, uint64_t pack)
+OUTLINED fold_bits any_fold_apply(enum element type, enum reduce_op op, fold_bits fold, fold_bits next)
 {
-    struct fold next = {{(lanes)pack}};
-    if (shape_of(type) > SHAPE_FLOAT32)
-        next = fold_from_bits(any_fold_start(type, pack));
-    return fold_to_bits(
-        fold_apply(shape_of(type), (struct reduction){.type = type, .op = op}, fold_from_bits(fold), next));
+    return fold_to_bits(fold_apply(shape_of(type), (struct reduction){.type = type, .op = op}, fold_from_bits(fold),
+                                   fold_from_bits(next)));
 }
 
 OUTLINED fold_bits any_fold_divide(enum element type, int divisor, fold_bits fold)
@@ -88,43 +97,29 @@ OUTLINED uint64_t any_fold_narrow(enum element type, fold_bits fold)
     return (uint64_t)fold_narrow(shape_of(type), type, fold_from_bits(fold));
 }
 
-/* Division is apart because it makes calls, for which a linked function must save registers. */
-DEVICE uint64_t any_fold_finish(enum element type, enum reduce_op op, int divisor, fold_bits fold)
+DEVICE fold_bits fold_start(struct reduction how, uint64_t pack)
 {
-    return any_fold_narrow(type, op == OP_AVG ? any_fold_divide(type, divisor, fold) : fold);
+    if (shape_of(how.type) > SHAPE_FLOAT32)
+        return any_fold_widen(how.type, pack);
+    return fold_to_bits((struct fold){{(lanes)pack}});
 }
 
-DEVICE struct fold fold_start(struct reduction how, uint64_t pack)
+DEVICE fold_bits fold_next(struct reduction how, fold_bits fold, uint64_t pack)
 {
-    if (!AS_COMMON_SUM(how))
-        return fold_from_bits(any_fold_start(how.type, pack));
-    return FOR_COMMON_SHAPE(how.type, fold_widen(shape, how.type, (lanes)pack));
+    return any_fold_apply(how.type, how.op, fold, fold_start(how, pack));
 }
 
-DEVICE struct fold fold_next(struct reduction how, struct fold fold, uint64_t pack)
+OUTLINED fold_bits any_fold_scale(enum element type, uint64_t factor, fold_bits fold)
 {
-    if (!AS_COMMON_SUM(how))
-        return fold_from_bits(any_fold_next(how.type, how.op, fold_to_bits(fold), pack));
-    /* Both parts are added, though a float32 has nothing in its second. */
-    return fold_apply(SHAPE_FLOAT16, (struct reduction){.op = OP_SUM}, fold, fold_start(how, pack));
+    return fold_next((struct reduction){.type = type, .op = OP_PROD}, fold, element_repeated(type, factor));
 }
 
-DEVICE uint64_t fold_finish(struct reduction how, struct fold fold)
+/* Scaling and division are apart because they make calls, for which a linked function must save registers. */
+DEVICE uint64_t fold_finish(struct reduction how, const uint64_t *factor, fold_bits fold)
 {
-    if (!AS_COMMON_SUM(how))
-        return any_fold_finish(how.type, how.op, how.divisor, fold_to_bits(fold));
-    if (how.op == OP_AVG)
-        fold = fold_divide(SHAPE_FLOAT16, (struct reduction){.divisor = how.divisor}, fold);
-    return (uint64_t)FOR_COMMON_SHAPE(how.type, fold_narrow(shape, how.type, fold));
-}
-
-/* Multiplies each element by the one in the low bytes of `factor`. */
-OUTLINED uint64_t scale_pack(enum element type, uint64_t factor, uint64_t pack)
-{
-    struct reduction sum = {.type = type, .op = OP_SUM}, product = {.type = type, .op = OP_PROD};
-    uint64_t factors = element_repeated(type, factor);
-    struct fold fold = fold_start(sum, pack);
-    if (AS_COMMON_SUM(sum))
-        return fold_finish(sum, fold_apply(SHAPE_FLOAT16, product, fold, fold_start(sum, factors)));
-    return fold_finish(product, fold_next(product, fold, factors));
+    if (factor)
+        fold = any_fold_scale(how.type, *factor, fold);
+    else if (how.op == OP_AVG)
+        fold = any_fold_divide(how.type, how.divisor, fold);
+    return any_fold_narrow(how.type, fold);
 }

@@ -7,7 +7,7 @@ enum {
     GPU_MAX_RANKS = 32,
     GPU_MAX_BLOCKS = 256,
     GPU_MAX_TRANSFERS = 16384, /* of one rank in one group */
-    GRAIN = 128,               /* work is cut at multiples of this many bytes */
+    GRAIN = 512,               /* work is cut at multiples of this many bytes: what a wave moves at once */
     PUSH_BLOCKS = 8,
     PUSH_BYTES = 4096, /* for each block */
 };

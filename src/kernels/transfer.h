@@ -139,7 +139,7 @@ DEVICE enum outcome run_transfers(struct block *block)
         }
         if (block_any(found & FOUND_WORK)) {
             end_waiting(block, &polls);
-            make_moves(block, job->nchannels, false);
+            perform(block, copies(job->nchannels));
             FOR_EACH_APART(channel, job->nchannels)
                 if (block->progress[channel].ready)
                     announce_copy(block, channel);

@@ -9,8 +9,6 @@ from pathlib import Path
 
 KERNELS = Path(__file__).resolve().parents[2] / "src/kernels"
 ACCESS = re.compile(r"(global|flat|buffer)_(store|atomic)|s_barrier|s_endpgm|s_setpc")
-STACK = re.compile(r"scratch_|buffer_(load|store)")
-INSTRUCTION = re.compile(r"\t(\w+).*// (\w+):[^<\n]*(?:<\w+\+(\w+)>)?")
 
 
 def output(*command: str | Path) -> str:
@@ -18,7 +16,7 @@ def output(*command: str | Path) -> str:
 
 
 def metadata_faults(notes: str, architecture: str, host_build: ctypes.CDLL) -> Iterator[str]:
-    """A launch passes one struct, whose size is the host compiler's."""
+    """A launch passes one struct, whose size is the host compiler's. The loops that move data are in the kernels."""
     if f"amdgcn-amd-amdhsa--{architecture}" not in notes:
         yield "is for another architecture"
     kernels = re.split(r"^  - (?=\.)", notes, flags=re.MULTILINE)[1:]
@@ -55,19 +53,6 @@ def release_faults(assembly: str) -> Iterator[str]:
             pending = None
 
 
-def spill_faults(assembly: str) -> Iterator[str]:
-    """The functions that move data may save registers on entry, but use no stack in their loops."""
-    for start, name, body in re.findall(
-        r"^(\w+) <(\w+_vectors)>:\n(.*?)(?:\n\n|\Z)", assembly, re.MULTILINE | re.DOTALL
-    ):
-        lines = [(int(at, 16) - int(start, 16), text, to) for text, at, to in INSTRUCTION.findall(body)]
-        loops = [range(int(to, 16), at) for at, _, to in lines if to and int(to, 16) < at]
-        if not loops:
-            yield f"{name} has no loop to check"
-        if any(STACK.match(text) and at in loop for at, text, _ in lines for loop in loops):
-            yield f"{name} spills in a loop"
-
-
 def main(build: Path, clang: str, architectures: list[str]) -> int:
     assert list(release_faults("buffer_wbl2 sc0 sc1\nglobal_store_dword v0, v1, s[0:1]\ns_waitcnt vmcnt(0)"))
     readelf, objdump = (output(clang, f"-print-prog-name=llvm-{tool}").strip() for tool in ("readelf", "objdump"))
@@ -76,20 +61,15 @@ def main(build: Path, clang: str, architectures: list[str]) -> int:
     for architecture in architectures:
         images = [build / f"src/kernels/{source.stem}.{architecture}" for source in KERNELS.glob("*.c")]
         images.append(build / f"tests/ir-device/O2.{architecture}")
-        write_backs = hot = 0
+        write_backs = 0
         for image in images:
             assembly = output(objdump, "-d", image)
             write_backs += assembly.count("buffer_wbl2")
-            hot += assembly.count("_vectors>:")
             notes = output(readelf, "--notes", image)
-            for fault in (
-                *metadata_faults(notes, architecture, host_build),
-                *release_faults(assembly),
-                *spill_faults(assembly),
-            ):
+            for fault in (*metadata_faults(notes, architecture, host_build), *release_faults(assembly)):
                 faults.append(f"{image.name}: {fault}")
-        print(f"{architecture}: {len(images)} code objects, {write_backs} write-backs, {hot} functions that move data")
-        if not hot or (architecture.startswith("gfx9") and not write_backs):
+        print(f"{architecture}: {len(images)} code objects, {write_backs} write-backs")
+        if architecture.startswith("gfx9") and not write_backs:
             faults.append(f"{architecture}: there was nothing to check")
     print("\n".join(faults))
     return bool(faults)

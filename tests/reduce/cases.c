@@ -58,7 +58,7 @@ static void set_source(const struct job *job, int source, size_t index, uint64_t
 static void place_operands(const struct subject *subject, struct job *job)
 {
     size_t bytes_each = element_bytes(job->how.type), bytes = job->count * bytes_each;
-    unsigned style = job->kind == JOB_PACKS ? 0 : random_below(4), common = style ? random_below(64) : 0;
+    unsigned style = random_below(4), common = style ? random_below(64) : 0;
     for (int i = 0; i < job->nsources + job->ndestinations; i++) {
         size_t skew = (style >= 2 ? random_below(64) : common) / bytes_each * bytes_each;
         char *start = subject->arena + i * SLOT_BYTES + 2 * GUARD_BYTES + skew;
@@ -131,7 +131,7 @@ static bool random_case_fails(const struct subject *subject, enum job_kind kind,
     struct job job = {kind, how, .nsources = 1, .ndestinations = 1, .count = count, .uncached = random_below(2)};
     job.offset = 8 * random_below(3);
     job.factor = random_element(how.type);
-    if (kind == JOB_REDUCE || kind == JOB_PACKS)
+    if (kind == JOB_REDUCE)
         job.nsources = random_below(3) ? 1 + random_below(JOB_SOURCES) : 2;
     if (kind == JOB_REDUCE || (kind == JOB_COPY && subject->on_gpu))
         job.ndestinations = 1 + random_below(subject->on_gpu ? JOB_DESTINATIONS : 2);
@@ -153,8 +153,7 @@ static int sized_cases_failing(const struct subject *subject, enum job_kind kind
     int failures = 0;
     for (int i = 0; i < repeats; i++) {
         size_t bytes = i == 0 ? 0 : i % 8 == 1 ? 2048 + random_below(8192) : random_below(i % 2 ? 24 : 300);
-        failures +=
-            random_case_fails(subject, kind, how, (kind == JOB_PACKS ? bytes & -8 : bytes) / element_bytes(how.type));
+        failures += random_case_fails(subject, kind, how, bytes / element_bytes(how.type));
     }
     return failures;
 }
@@ -173,8 +172,6 @@ int run_cases(const struct subject *subject)
                 how.divisor = divisors[i];
                 how.headroom = subject->on_gpu ? 0 : random_below(3);
                 failures += sized_cases_failing(subject, JOB_REDUCE, how, 16);
-                if (subject->on_gpu)
-                    failures += sized_cases_failing(subject, JOB_PACKS, how, 2);
             }
         }
         failures += sized_cases_failing(subject, JOB_SCALE, (struct reduction){type}, 32);

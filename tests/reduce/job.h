@@ -7,7 +7,7 @@
 enum { JOB_SOURCES = 9, JOB_DESTINATIONS = 4 };
 
 struct job {
-    enum job_kind { JOB_REDUCE, JOB_COPY, JOB_SCALE, JOB_PACKS } kind;
+    enum job_kind { JOB_REDUCE, JOB_COPY, JOB_SCALE } kind;
     struct reduction how;
     struct job_pointers {
         const void *sources[JOB_SOURCES];
