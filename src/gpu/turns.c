@@ -50,7 +50,7 @@ static void request(struct gpu_rank *rank, struct script *script, const struct j
 {
     struct letter *letter = &rank_arena(rank, leader)->requests[job->rank];
     struct seat *seat = device_seat(rank, job->rank);
-    write_word(script, &letter->stamp, job->stamp);
+    write_word(script, &letter->stamp, job->stamp + request_seal(job->send_as, job->recv_as));
     /* Each write takes a microsecond, and the buffers are often as before. Replays would change them unseen. */
     typeof(*rank->requested) *last = &rank->requested[leader];
     if (rank->order.records || last->send != job->send_as)
@@ -112,6 +112,7 @@ ncclResult_t turns_collective(struct gpu_rank *rank, void *stream)
         job.bias = job.bias ? job.bias + at : NULL;
         job.send_as = advanced(job.send_as, at);
         job.recv_as = advanced(job.recv_as, at);
+        job.stamp += at; /* after a failure, a rank may be rounds ahead of its leader */
         at += job.bytes;
         TRY(enqueue_round(rank, job, at == whole.bytes ? whole.completes : 0, stream));
     } while (at < whole.bytes);

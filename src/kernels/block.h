@@ -49,11 +49,6 @@ DEVICE size_t smaller(size_t a, size_t b)
     return a < b ? a : b;
 }
 
-DEVICE struct threads all_threads(void)
-{
-    return (struct threads){thread_index(), block_threads()};
-}
-
 DEVICE int64_t distance_to(const struct job *job, int rank, size_t stride)
 {
     return __builtin_expect(stride != 0, 1) ? (int64_t)(rank * stride) : ((struct arena *)job->arenas)->distances[rank];

@@ -250,8 +250,11 @@ DEVICE bool read_requests(struct block *block)
     const struct job *job = &block->job;
     const struct letter *requests = arena_of(block, job->rank)->requests;
     bool well = !is_last_thread() || !has_failed(block);
-    FOR_EACH(peer, job->nranks)
-        well &= note_letter(block, peer, peer == job->rank ? own_letter(job) : requests[peer]);
+    FOR_EACH(peer, job->nranks) {
+        struct letter request = requests[peer];
+        request.stamp -= request_seal(request.send, request.recv);
+        well &= note_letter(block, peer, peer == job->rank ? own_letter(job) : request);
+    }
     return !block_any(!well);
 }
 

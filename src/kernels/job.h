@@ -7,7 +7,7 @@ enum {
     GPU_MAX_RANKS = 32,
     GPU_MAX_BLOCKS = 256,
     GPU_MAX_TRANSFERS = 16384, /* of one rank in one group */
-    GRAIN = 512,               /* work is cut at multiples of this many bytes: what a wave moves at once */
+    GRAIN = 512,               /* work is cut at multiples of this many bytes: what 32 lanes move at once */
     PUSH_BLOCKS = 8,
     PUSH_BYTES = 4096, /* for each block */
 };
@@ -29,6 +29,13 @@ struct letter {
     reference send, recv;
 };
 enum { LETTER_BITS = 56 };
+
+/* A failure opens the doors, and a leader may then find a request half written. So a request's stamp is offset by this
+ * much, and fits only the buffers that it was written with. */
+static inline uint64_t request_seal(reference send, reference recv)
+{
+    return send * UINT64_C(0x9e3779b97f4a7c15) + recv * UINT64_C(0xc2b2ae3d27d4eb4d);
+}
 
 enum task {
     TASK_PUSH,      /* a small collective */

@@ -7,15 +7,34 @@
 
 enum { WORDS = 20000, MOST_TRANSFERS = 16384 };
 
-static struct buffer words_of(struct rank *rank, size_t count, uint32_t first)
+static struct buffer words_in(struct rank *rank, enum buffer_kind kind, size_t count, uint32_t first)
 {
-    struct buffer buffer = buffer_alloc(rank, BUFFER_PLAIN, count * sizeof(uint32_t));
+    struct buffer buffer = buffer_alloc(rank, kind, count * sizeof(uint32_t));
     for (size_t i = 0; i < count; i++)
         ((uint32_t *)buffer.host)[i] = first + i;
     buffer_upload(rank, &buffer, buffer.bytes);
     MUST(rank, rank_wait(rank));
     job_barrier(rank, 1);
     return buffer;
+}
+
+static struct buffer words_of(struct rank *rank, size_t count, uint32_t first)
+{
+    return words_in(rank, BUFFER_PLAIN, count, first);
+}
+
+static struct buffer window_of(struct rank *rank, size_t count, uint32_t first, ncclWindow_t *window)
+{
+    struct buffer buffer = words_in(rank, BUFFER_MEM_ALLOC, count, first);
+    MUST(rank, ncclCommWindowRegister(rank->comm, buffer.device, buffer.bytes, window, NCCL_WIN_COLL_SYMMETRIC));
+    return buffer;
+}
+
+/* Holds the stream back until the gate's word is 1. */
+static void hold(const struct rank *rank, void *stream, const struct buffer *gate)
+{
+    *(_Atomic uint32_t *)gate->device = 0;
+    MUST(rank, runtime_stream_values(&rank->gpu, stream, &(struct stream_value){VALUE_WAIT_EQUAL, 1, gate->device}, 1));
 }
 
 /* Requires that word i is (first + i) * factor, and frees the buffer. */
@@ -54,8 +73,7 @@ static void sum_twice(struct rank *rank, bool replay_first, bool replay_second)
     void *held, *first = replay_first ? capture_sum(rank, &input, &middle) : NULL, *second = NULL;
     MUST(rank, runtime_stream_create(&rank->gpu, &held));
     job_barrier(rank, 1);
-    *(_Atomic uint32_t *)gate.device = 0;
-    MUST(rank, runtime_stream_values(&rank->gpu, held, &(struct stream_value){VALUE_WAIT_EQUAL, 1, gate.device}, 1));
+    hold(rank, held, &gate);
     if (first)
         MUST(rank, runtime_graph_launch(&rank->gpu, first, held));
     else
@@ -99,6 +117,57 @@ static void replays_among_calls(struct rank *rank)
     }
     expect_words(rank, &words, 1, factor);
     runtime_graph_destroy(&rank->gpu, graph);
+}
+
+/* A call repeats the buffers of the last call, but a replay has named others since. */
+static void replay_between_windows(struct rank *rank)
+{
+    ncclWindow_t windows[2];
+    struct buffer called = window_of(rank, WORDS, 1, &windows[0]), replayed = window_of(rank, WORDS, 2, &windows[1]);
+    void *graph = capture_sum(rank, &replayed, &replayed);
+    job_barrier(rank, 1);
+    sum(rank, &called, &called, rank->stream);
+    MUST(rank, runtime_graph_launch(&rank->gpu, graph, rank->stream));
+    sum(rank, &called, &called, rank->stream);
+    MUST(rank, rank_wait(rank));
+    job_barrier(rank, 1);
+    runtime_graph_destroy(&rank->gpu, graph);
+    for (int i = 0; i < 2; i++)
+        MUST(rank, ncclCommWindowDeregister(rank->comm, windows[i]));
+    expect_words(rank, &called, 1, rank->nranks * rank->nranks);
+    expect_words(rank, &replayed, 2, rank->nranks);
+}
+
+/* The abort lets rank 1 run on to the call's short last round, while rank 0 has yet to lead the long first one. */
+static void abort_ahead_of_the_leader(struct rank *rank)
+{
+    enum { SUMMED = 10 << 20, ALL = 16 << 20 };
+    ncclWindow_t window;
+    struct buffer gate = buffer_alloc(rank, BUFFER_PINNED, sizeof(uint32_t)), words = window_of(rank, ALL, 0, &window);
+    struct buffer part = {.device = words.device, .bytes = SUMMED * sizeof(uint32_t)};
+    sum(rank, &part, &part, rank->stream);
+    MUST(rank, rank_wait(rank));
+    job_barrier(rank, 1);
+    if (rank->rank == 0)
+        hold(rank, rank->stream, &gate);
+    sum(rank, &part, &part, rank->stream);
+    for (int turn = 1; turn >= 0; turn--) {
+        job_barrier(rank, 1);
+        if (rank->rank != turn)
+            continue;
+        *(_Atomic uint32_t *)gate.device = 1;
+        MUST(rank, ncclCommAbort(rank->comm));
+        rank->comm = NULL;
+        MUST(rank, runtime_stream_synchronize(&rank->gpu, rank->stream));
+    }
+    job_barrier(rank, 1);
+    buffer_download(rank, &words, words.bytes);
+    MUST(rank, runtime_stream_synchronize(&rank->gpu, rank->stream));
+    for (uint32_t i = SUMMED; i < ALL; i++)
+        REQUIRE(rank, ((uint32_t *)words.host)[i] == i, "word %u, past the call's buffer, has changed", i);
+    job_barrier(rank, 1);
+    buffer_free(rank, &words);
+    buffer_free(rank, &gate);
 }
 
 static void replay_after_abort(struct rank *rank)
@@ -254,6 +323,8 @@ static const struct test_case {
     int nranks;
 } cases[] = {CASE(streams, 2),
              CASE(replays_among_calls, 3),
+             CASE(replay_between_windows, 2),
+             CASE(abort_ahead_of_the_leader, 2),
              CASE(replay_after_abort, 2),
              CASE(peers_progress_apart, 3),
              CASE(long_groups, 3),

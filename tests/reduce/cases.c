@@ -58,9 +58,9 @@ static void set_source(const struct job *job, int source, size_t index, uint64_t
 static void place_operands(const struct subject *subject, struct job *job)
 {
     size_t bytes_each = element_bytes(job->how.type), bytes = job->count * bytes_each;
-    unsigned style = random_below(4), common = style ? random_below(64) : 0;
+    unsigned style = random_below(4), common = style ? random_below(128) : 0;
     for (int i = 0; i < job->nsources + job->ndestinations; i++) {
-        size_t skew = (style >= 2 ? random_below(64) : common) / bytes_each * bytes_each;
+        size_t skew = (style >= 2 ? random_below(128) : common) / bytes_each * bytes_each;
         char *start = subject->arena + i * SLOT_BYTES + 2 * GUARD_BYTES + skew;
         memset(start - GUARD_BYTES, POISON, bytes + 2 * GUARD_BYTES);
         if (i < job->nsources)
