@@ -24,7 +24,7 @@ static const char usage[] = "usage: gpu_versus [OPTION]... LIBRARY[:windows]...\
                             "  -s LIST    KiB in a rank's larger buffer (1,64,1024,16384,262144)\n"
                             "  -v LIST    float32 float16 bfloat16 odd shifted (float32)\n";
 
-enum { MOST_RANKS = 32, MOST_ENTRANTS = 8, MOST_SIZES = 32, BATCHES = 5, MOST_CALLS = 500 };
+enum { MOST_RANKS = 32, MOST_ENTRANTS = 8, MOST_SIZES = 32, MOST_BATCHES = 15, FEWEST_BATCHES = 5, MOST_CALLS = 500 };
 static const uint64_t BATCH_TIME = 4 * MILLISECOND;
 
 enum operation { ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, BROADCAST, ALL_TO_ALL, SEND_RECV, OPERATIONS };
@@ -192,21 +192,23 @@ static void measure(struct rank *rank, enum operation operation, enum variant va
     bool blocked = operation == ALL_GATHER || operation == REDUCE_SCATTER || operation == ALL_TO_ALL;
     point.count = (blocked ? bytes / contest.nranks / 16 * 16 : bytes) / element_bytes(point.type) - (variant == ODD);
     point.shift = variant == SHIFTED ? element_bytes(point.type) : 0;
-    uint64_t calls[MOST_ENTRANTS] = {0}, times[MOST_ENTRANTS][BATCHES];
+    uint64_t calls[MOST_ENTRANTS] = {0}, times[MOST_ENTRANTS][MOST_BATCHES];
+    int batches = MOST_BATCHES;
     for (int e = 0; e < contest.nentrants; e++) {
         check(rank, &rank->entrants[e], point);
         uint64_t guess = time_batch(rank, &rank->entrants[e], point, 2);
         calls[e] = MAX(guess < BATCH_TIME ? 8 : 3, MIN(MOST_CALLS, BATCH_TIME / guess));
+        batches = guess < BATCH_TIME ? batches : FEWEST_BATCHES;
     }
-    for (int batch = 0; batch < BATCHES; batch++)
+    for (int batch = 0; batch < batches; batch++)
         for (int e = 0; e < contest.nentrants; e++)
             times[e][batch] = time_batch(rank, &rank->entrants[e], point, calls[e]);
     if (rank->rank != 0)
         return;
     printf("%-13s %-8s %7zu KiB", operations[operation], variants[variant], bytes / KIB);
     for (int e = 0; e < contest.nentrants; e++) {
-        qsort(times[e], BATCHES, sizeof(uint64_t), compare_times);
-        uint64_t median = times[e][BATCHES / 2], first = times[0][BATCHES / 2];
+        qsort(times[e], batches, sizeof(uint64_t), compare_times);
+        uint64_t median = times[e][batches / 2], first = times[0][batches / 2];
         printf(" %9.1f", (double)median / MICROSECOND);
         if (e)
             printf(" (%5.2fx)", (double)median / (double)first);
