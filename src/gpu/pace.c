@@ -9,7 +9,7 @@
 #include <stdlib.h>
 
 static const uint64_t MOST_PATIENCE = SECOND, PATIENCE_REGAINED = 100 * MICROSECOND, BUSY_TIME = 200 * MICROSECOND;
-static const uint64_t STAGGER = MICROSECOND;
+static const uint64_t STAGGER = 3 * MICROSECOND / 2;
 
 // NOLINTBEGIN(bugprone-macro-parentheses)
 #define FOR_EACH_NEIGHBOUR(peer, rank) \
