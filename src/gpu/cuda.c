@@ -24,6 +24,9 @@ static struct {
     ENTRY(link_destroy, void *link);
     ENTRY(pointer_attributes, unsigned count, int *attributes, void **values, const void *pointer);
     ENTRY(batch, void *stream, unsigned count, struct memory_operation *operations, unsigned flags);
+    ENTRY(add_record_node, void **node, void *graph, void **after, size_t count, void *event);
+    ENTRY(add_edges, void *graph, void **from, void **to, size_t count);
+    ENTRY(remove_edges, void *graph, void **from, void **to, size_t count);
 } cuda = {
     .error_string = {"cuGetErrorString"},
     .attribute = {"cuDeviceGetAttribute"},
@@ -34,6 +37,9 @@ static struct {
     .link_destroy = {"cuLinkDestroy"},
     .pointer_attributes = {"cuPointerGetAttributes"},
     .batch = {"cuStreamBatchMemOp_v2"},
+    .add_record_node = {"cuGraphAddEventRecordNode"},
+    .add_edges = {"cuGraphAddDependencies"},
+    .remove_edges = {"cuGraphRemoveDependencies"},
 };
 
 static void prepare(void *library)
@@ -130,6 +136,21 @@ static int stream_values(void *stream, const struct stream_value *values, size_t
     return 0;
 }
 
+static int event_trail(void *event, void *stream, struct trail *trail)
+{
+    int capturing = 0;
+    void *graph = NULL, **last = NULL, *before = trail->after;
+    size_t count = 0;
+    TRY_STATUS(INVOKE(cuda_driver.entries.capture_info, stream, &capturing, NULL, &graph, &last, &count));
+    TRY_STATUS(capturing && count == 1 ? 0 : STATUS_NOT_SUPPORTED);
+    trail->after = *last;
+    if (!trail->record)
+        return INVOKE(cuda.add_record_node, &trail->record, graph, &trail->after, 1, event);
+    /* A graph that allocates memory refuses this, and the spare edge then only costs time. */
+    INVOKE(cuda.remove_edges, graph, &before, &trail->record, 1);
+    return INVOKE(cuda.add_edges, graph, &trail->after, &trail->record, 1);
+}
+
 struct driver cuda_driver = {
     .vendor = "CUDA",
     .libraries = {"libcuda.so.1"},
@@ -200,6 +221,7 @@ struct driver cuda_driver = {
             .event_synchronize = {"cuEventSynchronize"},
             .event_elapsed = {"cuEventElapsedTime"},
             .capture_info = {"cuStreamGetCaptureInfo_v2"},
+            .event_trail = {"cuGraphAddEventRecordNode", event_trail},
             .swap_capture_mode = {"cuThreadExchangeStreamCaptureMode"},
             .capture_begin = {"cuStreamBeginCapture_v2"},
             .capture_end = {"cuStreamEndCapture"},

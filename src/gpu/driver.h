@@ -103,6 +103,7 @@ struct driver_entries {
     ENTRY(event_elapsed, float *milliseconds, void *start, void *end);
 
     ENTRY(capture_info, void *stream, int *status, uint64_t *id, void **graph, void ***last_nodes, size_t *count);
+    ENTRY(event_trail, void *event, void *stream, struct trail *trail);
     ENTRY(swap_capture_mode, enum capture_mode *mode);
     ENTRY(capture_begin, void *stream, enum capture_mode mode);
     ENTRY(capture_end, void *stream, void **graph);

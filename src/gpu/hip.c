@@ -247,6 +247,12 @@ static int event_record(void *event, void *stream, unsigned external)
                     : INVOKE(hip.event_record, event, stream);
 }
 
+static int event_trail(void *event, void *stream, struct trail *trail)
+{
+    (void)trail;
+    return event_record(event, stream, true);
+}
+
 static int event_wait(void *stream, void *event, unsigned external)
 {
     return external ? capture_event_node(stream, hip.add_wait_node.call, event)
@@ -322,6 +328,7 @@ struct driver hip_driver = {
             .event_synchronize = {"hipEventSynchronize"},
             .event_elapsed = {"hipEventElapsedTime"},
             .capture_info = {"hipStreamGetCaptureInfo_v2"},
+            .event_trail = {"hipGraphAddEventRecordNode", event_trail},
             .swap_capture_mode = {"hipThreadExchangeStreamCaptureMode"},
             .capture_begin = {"hipStreamBeginCapture"},
             .capture_end = {"hipStreamEndCapture"},

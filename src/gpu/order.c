@@ -1,6 +1,6 @@
 /* A rank's launches run one at a time, in the order of its calls. On one stream that costs nothing. A new stream waits
  * for the count of completed calls, since the old one may no longer exist. Once a graph can replay calls unseen, every
- * launch waits for an event and records it. */
+ * launch waits for an event and records it. A graph does so once, around all its launches. */
 #include "gpu/rank.h"
 
 ncclResult_t order_open(struct gpu_rank *rank)
@@ -57,6 +57,16 @@ ncclResult_t order_begin(struct gpu_rank *rank, void *stream)
     return order->records ? runtime_event_wait(&rank->gpu, order->event, stream, capture.graph != NULL) : ncclSuccess;
 }
 
+static struct trail *trail_in(struct order *order, uint64_t capture_id)
+{
+    for (size_t i = 0; i < MIN(order->ncaptures, COUNT_OF(order->captures)); i++)
+        if (order->captures[i].id == capture_id)
+            return &order->captures[i].trail;
+    typeof(*order->captures) *oldest = &order->captures[order->ncaptures++ % COUNT_OF(order->captures)];
+    *oldest = (typeof(*oldest)){capture_id};
+    return &oldest->trail;
+}
+
 ncclResult_t order_end(struct gpu_rank *rank, void *stream)
 {
     struct order *order = &rank->order;
@@ -66,7 +76,10 @@ ncclResult_t order_end(struct gpu_rank *rank, void *stream)
         order->unrecorded = rank->launched;
         return ncclSuccess;
     }
-    TRY(runtime_event_record(&rank->gpu, order->event, stream, capture.graph != NULL));
+    /* A relayed share may have launched nothing to trail. */
+    TRY(capture.graph && !rank->relay
+            ? runtime_event_trail(&rank->gpu, order->event, stream, trail_in(order, capture.id))
+            : runtime_event_record(&rank->gpu, order->event, stream, capture.graph != NULL));
     if (!capture.graph)
         return ncclSuccess;
     order->capture_id = capture.id;

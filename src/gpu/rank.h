@@ -48,6 +48,11 @@ struct order {
     void *event;
     void *captured_event; /* within the capture with this id */
     uint64_t capture_id;
+    struct {
+        uint64_t id;
+        struct trail trail;
+    } captures[8]; /* the latest, since several may be open */
+    unsigned ncaptures;
     void *side_stream;  /* made when needed: stands in for one that another thread's rank uses too */
     void *join_event;   /* between the streams of one group */
     _Atomic int graphs; /* that hold launches of this rank */

@@ -318,6 +318,11 @@ ncclResult_t runtime_capture_info(const struct gpu_device *gpu, void *stream, st
     return ncclSuccess;
 }
 
+ncclResult_t runtime_event_trail(const struct gpu_device *gpu, void *event, void *stream, struct trail *trail)
+{
+    return CALL(gpu, event_trail, event, stream, trail);
+}
+
 enum capture_mode runtime_swap_capture_mode(const struct gpu_device *gpu, enum capture_mode mode)
 {
     STATUS_OF(gpu, swap_capture_mode, &mode);

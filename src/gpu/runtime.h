@@ -164,9 +164,17 @@ struct capture {
     uint64_t id; /* never reused in this process */
 };
 
+/* A graph's record of an event. It starts as zeros. */
+struct trail {
+    void *record, *after;
+};
+
 enum capture_mode { CAPTURE_GLOBAL, CAPTURE_THREAD_LOCAL, CAPTURE_RELAXED };
 
 ncclResult_t runtime_capture_info(const struct gpu_device *gpu, void *stream, struct capture *capture);
+/* Has each replay record the real event after the launch that the stream has just captured. Calling it again moves the
+ * record, and later work does not wait for it, where the vendor allows. */
+ncclResult_t runtime_event_trail(const struct gpu_device *gpu, void *event, void *stream, struct trail *trail);
 /* Sets this thread's mode and returns the old one. While anyone captures, only a relaxed thread may allocate, free,
  * query and synchronise. Needs no current GPU. */
 enum capture_mode runtime_swap_capture_mode(const struct gpu_device *gpu, enum capture_mode mode);

@@ -142,8 +142,11 @@ def graphed_step() -> None:
 
 
 def allocator_is_as_asked() -> None:
-    expandable = "expandable_segments:True" in os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
-    assert any(segment["is_expandable"] for segment in torch.cuda.memory_snapshot()) == expandable
+    asked = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
+    if "cudaMallocAsync" in asked:
+        assert torch.cuda.get_allocator_backend() == "cudaMallocAsync"
+    else:
+        assert any(segment["is_expandable"] for segment in torch.cuda.memory_snapshot()) == ("expandable" in asked)
 
 
 if __name__ == "__main__":

@@ -102,6 +102,43 @@ static void streams(struct rank *rank)
     sum_twice(rank, true, true);
 }
 
+/* A replay is held back between its two sums, and a call on another stream must wait for both. With `interleaved`,
+ * another graph is captured between them. */
+static void sum_after_a_held_graph(struct rank *rank, bool interleaved)
+{
+    struct buffer gate = buffer_alloc(rank, BUFFER_PINNED, sizeof(uint32_t));
+    struct buffer first = words_of(rank, WORDS, 1), second = words_of(rank, WORDS, 0), third = words_of(rank, WORDS, 0);
+    void *held, *graph, *other = NULL;
+    MUST(rank, runtime_stream_create(&rank->gpu, &held));
+    MUST(rank, runtime_capture_begin(&rank->gpu, held, CAPTURE_RELAXED));
+    sum(rank, &first, &first, held);
+    if (interleaved)
+        other = capture_sum(rank, &third, &third);
+    hold(rank, held, &gate);
+    sum(rank, &first, &second, held);
+    MUST(rank, runtime_capture_end(&rank->gpu, held, &graph));
+    job_barrier(rank, 1);
+    MUST(rank, runtime_graph_launch(&rank->gpu, graph, held));
+    sum(rank, &second, &third, rank->stream);
+    sleep_seconds(0.05);
+    *(_Atomic uint32_t *)gate.device = 1;
+    uint32_t n = rank->nranks;
+    expect_words(rank, &third, 1, n * n * n);
+    expect_words(rank, &second, 1, n * n);
+    expect_words(rank, &first, 1, n);
+    buffer_free(rank, &gate);
+    runtime_graph_destroy(&rank->gpu, graph);
+    runtime_graph_destroy(&rank->gpu, other);
+    runtime_stream_destroy(&rank->gpu, held);
+    job_barrier(rank, 1);
+}
+
+static void graph_of_two_calls(struct rank *rank)
+{
+    sum_after_a_held_graph(rank, false);
+    sum_after_a_held_graph(rank, true);
+}
+
 /* An odd number of each between the other's, so that no count kept on the host stays in step by luck. */
 static void replays_among_calls(struct rank *rank)
 {
@@ -316,12 +353,14 @@ static void default_stream(struct rank *rank)
     rank->stream = own;
 }
 
-#define CASE(body, nranks) {#body, body, nranks}
+#define CASE(body, ...) {#body, body, __VA_ARGS__}
 static const struct test_case {
     const char *name;
     void (*body)(struct rank *rank);
     int nranks;
+    bool captures_a_wait; /* which HIP cannot */
 } cases[] = {CASE(streams, 2),
+             CASE(graph_of_two_calls, 2, true),
              CASE(replays_among_calls, 3),
              CASE(replay_between_windows, 2),
              CASE(abort_ahead_of_the_leader, 2),
@@ -345,6 +384,8 @@ int main(int argc, char **argv)
     int failed = 0, ran = 0;
     setenv("TUTTI_GPU_STAGING", "64M", 1);
     for (const struct test_case *each = cases; argc > 1 && each < cases + COUNT_OF(cases); each++) {
+        if (each->captures_a_wait && strcmp(argv[1], "hip") == 0)
+            continue;
         for (enum layout layout = AS_PROCESSES; layout <= AS_THREADS && (argc < 3 || strcmp(argv[2], each->name) == 0);
              layout++) {
             int status = job_run(&(struct job){each->nranks, layout, argv[1], .seconds = argc > 2 ? 5 : 30,

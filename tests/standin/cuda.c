@@ -236,8 +236,17 @@ API(cuEventQuery, THE_DRIVER, capture_check_unsafe_call() ?: event_finish(event,
 API(cuEventSynchronize, THE_DRIVER, capture_check_unsafe_call() ?: event_finish(event, true), void *event)
 API(cuEventElapsedTime, THE_DRIVER, event_elapsed(time, start, end), float *time, void *start, void *end)
 
-API(cuStreamGetCaptureInfo_v2, THE_DRIVER, capture_info(stream, state, id, graph), void *stream, int *state,
-    uint64_t *id, struct graph **graph)
+API(cuStreamGetCaptureInfo_v2, THE_DRIVER,
+    capture_info(stream, state, id, graph)
+        ?: last ? capture_last_node(stream, last, count)
+                : OK,
+    void *stream, int *state, uint64_t *id, struct graph **graph, struct work ***last, size_t *count)
+API(cuGraphAddEventRecordNode, THE_DRIVER, graph_add_record(node, graph, after, count, event), struct work **node,
+    struct graph *graph, struct work **after, size_t count, struct event *event)
+API(cuGraphAddDependencies, THE_DRIVER, graph_add_edge(graph, from, to, count), struct graph *graph, struct work **from,
+    struct work **to, size_t count)
+/* As for a graph that allocates memory. */
+API(cuGraphRemoveDependencies, THE_DRIVER, INVALID_VALUE, void)
 API(cuThreadExchangeStreamCaptureMode, THE_DRIVER, capture_swap_mode(mode), int *mode)
 API(cuStreamBeginCapture_v2, A_DEVICE, capture_begin(stream, mode), void *stream, int mode)
 API(cuStreamEndCapture, A_DEVICE, capture_end(stream, graph), void *stream, struct graph **graph)

@@ -20,7 +20,7 @@ struct graph {
     bool broken;
     struct stream *captured[MAX_LANES], *replays[MAX_LANES];
     struct event *order, *done;
-    struct work *first, **end;
+    struct work *first, **end, *last[MAX_LANES];
     struct user_object *objects;
 };
 
@@ -79,19 +79,25 @@ int capture_begin(void *stream, int mode)
     return join(graph, found);
 }
 
-static void keep(struct stream *stream, const struct work *work, const void *arguments)
+static struct work *append(struct graph *graph, struct work *work, int lane)
 {
-    struct work *copy = work_copy(work, arguments);
-    copy->lane = stream->lane;
-    *stream->capture->end = copy;
-    stream->capture->end = &copy->next;
+    work->lane = lane;
+    work->next = NULL;
+    *graph->end = work;
+    graph->end = &work->next;
+    return work;
+}
+
+static struct work *keep(struct stream *stream, const struct work *work, const void *arguments)
+{
+    return append(stream->capture, work_copy(work, arguments), stream->lane);
 }
 
 int capture_add(struct stream *stream, const struct work *work, const void *arguments)
 {
     if (stream->capture->broken)
         return CAPTURE_INVALIDATED;
-    keep(stream, work, arguments);
+    stream->capture->last[stream->lane] = keep(stream, work, arguments);
     stream->history.seen[stream->lane]++;
     return OK;
 }
@@ -156,6 +162,33 @@ int capture_info(void *stream, int *status, uint64_t *id, struct graph **graph)
     if (found->capture && graph)
         *graph = found->capture;
     return ANSWER(status, found->capture ? 1 + found->capture->broken : 0);
+}
+
+int capture_last_node(void *stream, struct work ***last, size_t *count)
+{
+    struct stream *found;
+    PASS(stream_find(stream, &found));
+    REQUIRE(found->capture, NOT_SUPPORTED);
+    *last = &found->capture->last[found->lane];
+    return ANSWER(count, **last != NULL);
+}
+
+int graph_add_record(struct work **node, struct graph *graph, struct work **after, size_t count, struct event *event)
+{
+    REQUIRE(count == 1 && event_is_live(event), INVALID_VALUE);
+    struct work *record = work_copy(&(struct work){.kind = WORK_RECORD, .order.event = event}, NULL);
+    return ANSWER(node, append(graph, record, (*after)->lane));
+}
+
+int graph_add_edge(struct graph *graph, struct work **from, struct work **to, size_t count)
+{
+    struct work **link = &graph->first;
+    while (*link && *link != *to)
+        link = &(*link)->next;
+    REQUIRE(count == 1 && *link && (*link)->next, INVALID_VALUE);
+    *link = (*link)->next;
+    append(graph, *to, (*from)->lane);
+    return OK;
 }
 
 int object_create(struct user_object **object, void *argument, void (*release)(void *), unsigned references,

@@ -261,6 +261,10 @@ int capture_swap_mode(int *mode);
 int capture_begin(void *stream, int mode);
 int capture_end(void *stream, struct graph **graph);
 int capture_info(void *stream, int *status, uint64_t *id, struct graph **graph);
+/* A node is a piece of a graph's work. One that is given an edge goes to the end of the other node's lane. */
+int capture_last_node(void *stream, struct work ***last, size_t *count);
+int graph_add_record(struct work **node, struct graph *graph, struct work **after, size_t count, struct event *event);
+int graph_add_edge(struct graph *graph, struct work **from, struct work **to, size_t count);
 int object_create(struct user_object **object, void *argument, void (*release)(void *), unsigned references,
                   unsigned flags);
 int graph_retain(struct graph *graph, struct user_object *object, unsigned references, unsigned flags);
