@@ -19,6 +19,15 @@
 
 enum { CACHE_LINE = 64 };
 
+static inline void prefetch_to_write(const char *address)
+{
+#ifdef __x86_64__
+    __asm__("prefetchw %0" : : "m"(*address)); /* compilers emit it only when told of the processor */
+#else
+    __builtin_prefetch(address, 1);
+#endif
+}
+
 static inline size_t divide_up(size_t value, size_t unit)
 {
     return value / unit + (value % unit != 0);

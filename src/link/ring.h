@@ -65,13 +65,8 @@ static inline uint64_t ring_needs(const struct ring_writer *writer, uint64_t ste
 /* Takes lines out of the readers' caches now, so that the store that later fills them need not wait for that. */
 static inline void ring_claim(const void *memory, size_t bytes)
 {
-    for (const char *line = memory; line < (const char *)memory + bytes; line += CACHE_LINE) {
-#ifdef __x86_64__
-        __asm__("prefetchw %0" : : "m"(*line)); /* compilers emit it only when told of the processor */
-#else
-        __builtin_prefetch(line, 1);
-#endif
-    }
+    for (const char *line = memory; line < (const char *)memory + bytes; line += CACHE_LINE)
+        prefetch_to_write(line);
 }
 
 /* Beyond this, memcpy writes whole lines without fetching them, and claiming them would be the slower way. */

@@ -2,6 +2,7 @@
  * address, and order_uncached(), which orders those stores before all later ones. */
 #pragma once
 
+#include "base/util.h"
 #include "reduce/arithmetic.h"
 #include "reduce/levels.h"
 #include <string.h>
@@ -9,6 +10,9 @@
 
 /* Below this, aligning the output costs more than the stores that straddle cache lines. */
 enum { ALIGN_FROM_BYTES = 32 * LANES_BYTES };
+
+/* A processor's own prefetcher stops at each page, and does not take lines for writing. Short runs are in the cache. */
+enum { PREFETCH_AHEAD = 16 * CACHE_LINE, PREFETCH_OVER_BYTES = 16384 };
 
 INLINED lanes load_vector(const void *base, size_t offset)
 {
@@ -64,10 +68,23 @@ INLINED void reduce_few(enum shape shape, struct reduction how, const void *cons
     }
 }
 
+INLINED void prefetch_operands(const void *const *sources, int nsources, const char *out, const char *also, size_t at)
+{
+    for (int s = 0; s < nsources; s++)
+        __builtin_prefetch((const char *)sources[s] + at);
+    if (out)
+        prefetch_to_write(out + at);
+    if (also)
+        prefetch_to_write(also + at);
+}
+
 INLINED void reduce_vectors(enum shape shape, struct reduction how, const void *const *sources, int nsources, char *out,
                             char *also, size_t at, size_t end, bool uncached)
 {
+    size_t prefetch_end = end - at > PREFETCH_OVER_BYTES ? end - PREFETCH_AHEAD : 0;
     for (; at < end; at += LANES_BYTES) {
+        if (at < prefetch_end && at % CACHE_LINE < LANES_BYTES)
+            prefetch_operands(sources, nsources, uncached ? NULL : out, also, at + PREFETCH_AHEAD);
         struct fold fold = fold_widen(shape, how.type, load_vector(sources[0], at));
         for (int s = 1; s < nsources; s++)
             fold = fold_apply(shape, how, fold, fold_widen(shape, how.type, load_vector(sources[s], at)));
