@@ -18,8 +18,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-WIDTH, LAYERS, BATCHES, STEPS = 512, 6, 3, 5
-FSDP2_FLOOR = "sharded"
+WIDTH, LAYERS, BATCHES, STEPS = 512, 6, 5, 4
+# The floors are the same steps with collectives that exchange nothing.
+TRAININGS = ("DDP floor", "DDP", "FSDP2 floor", "FSDP2")
 Step = Callable[[], Any]
 
 
@@ -30,19 +31,22 @@ def idle_group(torch: Any) -> Any:
 
 
 def training(torch: Any, spread: str) -> Step:
+    from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.fsdp import fully_shard
 
     torch.manual_seed(0)
     layers = [torch.nn.TransformerEncoderLayer(WIDTH, 8, dropout=0.0, batch_first=True) for _ in range(LAYERS)]
     model = torch.nn.Sequential(*layers).cuda()
-    if spread in ("FSDP2", FSDP2_FLOOR):
+    if spread.startswith("FSDP2"):
         group = torch.distributed.group.WORLD if spread == "FSDP2" else idle_group(torch)
         mesh = DeviceMesh.from_group(group, "cuda")
         for part in [*layers, model]:
             fully_shard(part, mesh=mesh)
-    elif spread == "DDP":
+    else:
         model = torch.nn.parallel.DistributedDataParallel(model)
+    if spread == "DDP floor":
+        model.register_comm_hook(None, noop_hook)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     torch.manual_seed(1 + torch.distributed.get_rank())
     batch, target = torch.randn(2, 8, 128, WIDTH, device="cuda")
@@ -95,8 +99,7 @@ def run_rank(backend: str, name: str, rank: int, nranks: int, folder: Path) -> N
     group = torch.distributed
     group.init_process_group(backend, f"file://{folder}/{name}.store", rank=rank, world_size=nranks)
     pause = group.new_group(backend="gloo")
-    # The floors: "unsynced" is the plain model, and "sharded" is FSDP2 with collectives that exchange nothing.
-    steps = {spread: training(torch, spread) for spread in ("unsynced", "DDP", FSDP2_FLOOR, "FSDP2")}
+    steps = {spread: training(torch, spread) for spread in TRAININGS}
     steps |= {"decoding": decoding(torch), "product": overlap(torch, True, False)}
     steps |= {"sum": overlap(torch, False, True), "both": overlap(torch, True, True)}
     for step in 3 * list(steps.values()):
@@ -151,9 +154,9 @@ def compare(nranks: int, tutti: str, nccl: str) -> None:
     print(f"\n# PyTorch, {nranks} processes; milliseconds a step of {', '.join(jobs)}; the better peer over Tutti")
     for workload, (ours, value) in results["Tutti"].items():
         peers = [results[name][workload] for name in ("NCCL", "Gloo")]
-        if workload != FSDP2_FLOOR and not all(abs(value - theirs) <= 1e-3 * abs(theirs) for _, theirs in peers):
+        if not workload.endswith("floor") and not all(abs(value - theirs) <= 1e-3 * abs(theirs) for _, theirs in peers):
             sys.exit(f"{workload}: the results differ: {value}, {peers}")
-        print(f"{workload:9} {ours:8.1f} {peers[0][0]:8.1f} {peers[1][0]:8.1f} ({min(peers)[0] / ours:.2f}x)")
+        print(f"{workload:11} {ours:8.1f} {peers[0][0]:8.1f} {peers[1][0]:8.1f} ({min(peers)[0] / ours:.2f}x)")
 
 
 if __name__ == "__main__":
