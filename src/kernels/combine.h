@@ -98,8 +98,8 @@ DEVICE void fold_vectors(struct reduction how, struct operands operands, struct 
             batch_shift(1, &vector, &next_spill, next_shift);
             if (s + 1 < nsources)
                 next_shift = batch_load(batch, 1, sources[s + 1], &next, &next_spill);
-            low = fold_next(how, low, pack_of(vector, 0));
-            high = fold_next(how, high, pack_of(vector, 1));
+            low = fold_next_in_loop(how, low, pack_of(vector, 0));
+            high = fold_next_in_loop(how, high, pack_of(vector, 1));
         }
         vector = vector_of(fold_finish(how, operands.factor, low), fold_finish(how, operands.factor, high));
         batch_store(batch, 1, operands.destinations, operands.ndestinations, &vector);

@@ -1,5 +1,6 @@
 /* Reductions in registers, on packs of 8 bytes. The common sums are inlined. All else is fold_start, fold_next for each
- * further source in order, and fold_finish, which share one copy of their code, so that a module is quick to load. */
+ * further source in order, and fold_finish, which share one copy of most of their code, so that a module is quick to
+ * load. */
 #pragma once
 
 #include "kernels/common_sum.h"
@@ -109,6 +110,20 @@ DEVICE fold_bits fold_next(struct reduction how, fold_bits fold, uint64_t pack)
     return any_fold_apply(how.type, how.op, fold, fold_start(how, pack));
 }
 
+/* Elements of 4 or 8 bytes, whose arithmetic costs less than a call. */
+DEVICE bool is_plain(enum shape shape)
+{
+    return shape >= SHAPE_INT32 && shape <= SHAPE_FLOAT32;
+}
+
+DEVICE fold_bits fold_next_in_loop(struct reduction how, fold_bits fold, uint64_t pack)
+{
+    enum shape shape = shape_of(how.type);
+    if (is_plain(shape))
+        return fold_to_bits(fold_apply(shape, how, fold_from_bits(fold), (struct fold){{(lanes)pack}}));
+    return fold_next(how, fold, pack);
+}
+
 OUTLINED fold_bits any_fold_scale(enum element type, uint64_t factor, fold_bits fold)
 {
     return fold_next((struct reduction){.type = type, .op = OP_PROD}, fold, element_repeated(type, factor));
@@ -121,5 +136,7 @@ DEVICE uint64_t fold_finish(struct reduction how, const uint64_t *factor, fold_b
         fold = any_fold_scale(how.type, *factor, fold);
     else if (how.op == OP_AVG)
         fold = any_fold_divide(how.type, how.divisor, fold);
-    return any_fold_narrow(how.type, fold);
+    enum shape shape = shape_of(how.type);
+    return is_plain(shape) ? (uint64_t)fold_narrow(shape, how.type, fold_from_bits(fold))
+                           : any_fold_narrow(how.type, fold);
 }
