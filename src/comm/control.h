@@ -57,6 +57,7 @@ struct team_control {
     struct task calling;
     bool in_callback, observer_told;
     int ticking;
+    pthread_t ticker;
     struct team_observer observer;
     void (*on_note)(struct team *team, int from, const void *note, size_t size);
 

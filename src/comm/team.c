@@ -67,9 +67,13 @@ void team_tick(struct team *team)
 {
     struct team_control *control = team->control;
     service_lock();
+    /* A thread must not wait for itself, as it would if a signal handler called exit() during its tick. */
+    while (control->ticking && !pthread_equal(control->ticker, pthread_self()) && is_served(control))
+        service_wait(&control->changed, NEVER);
     struct team_observer observer = control->observer;
     if (observer.tick) {
         control->ticking++;
+        control->ticker = pthread_self();
         service_unlock();
         observer.tick(observer.context);
         service_lock();

@@ -18,9 +18,9 @@ struct member {
     char hostname[64];
 };
 
-/* Lets the engine that runs a team's calls act when no application thread does. Both run on background threads. */
+/* Lets the engine that runs a team's calls act when no application thread does. */
 struct team_observer {
-    void (*failed)(void *context); /* once, after `failure` is set; it must not block */
+    void (*failed)(void *context); /* once, on a background thread, after `failure` is set; it must not block */
     void (*tick)(void *context);   /* before the watch reads the journal, so that a GPU rank can bring it up to date */
     void *context;
 };
@@ -98,6 +98,7 @@ int team_find_gone(const struct team *team, const struct rank_bits *ignored);
 const char *team_failure_text(const struct team *team);
 /* NULL removes the observer, and waits for any call of it to return. */
 void team_observe(struct team *team, const struct team_observer *observer);
+/* Runs the observer's tick on this thread, after any that is under way on another. */
 void team_tick(struct team *team);
 
 /* Set-up collectives: all ranks call them in the same order, one at a time. They block, and end if the team fails. */

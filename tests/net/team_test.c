@@ -193,6 +193,38 @@ static void a_failure_reaches_every_rank(void **state)
     }
 }
 
+struct ticks {
+    _Atomic int under_way, overlaps, done;
+};
+
+static void tick_slowly(void *context)
+{
+    struct ticks *ticks = context;
+    ticks->overlaps += ticks->under_way++ > 0;
+    usleep(20000);
+    ticks->under_way--;
+    ticks->done++;
+}
+
+static ncclResult_t tick_first_rank(struct teams *teams, struct team *team)
+{
+    (void)team;
+    team_tick(teams->at[0]);
+    return ncclSuccess;
+}
+
+static void ticks_run_one_at_a_time(void **state)
+{
+    (void)state;
+    struct ticks ticks = {0};
+    teams_start(&all, 4, 0);
+    team_observe(all.at[0], &(struct team_observer){.tick = tick_slowly, .context = &ticks});
+    teams_run(&all, tick_first_rank);
+    teams_destroy(&all);
+    assert_int_equal(ticks.done, 4);
+    assert_int_equal(ticks.overlaps, 0);
+}
+
 static ncclResult_t join_with_leader_late(struct teams *teams, struct team *team)
 {
     usleep(team->rank == 0 ? 30000 : 0);
@@ -340,6 +372,7 @@ int main(void)
         cmocka_unit_test(ranks_that_leave_cut_nobody_off),
         cmocka_unit_test(every_reply_comes_once),
         cmocka_unit_test(a_failure_reaches_every_rank),
+        cmocka_unit_test(ticks_run_one_at_a_time),
         cmocka_unit_test(a_derived_id_works_after_a_failure),
         cmocka_unit_test(ranks_that_do_not_fit_are_named),
         cmocka_unit_test(ids_that_cannot_serve_are_refused),
