@@ -63,6 +63,20 @@ void team_observe(struct team *team, const struct team_observer *observer)
     service_unlock();
 }
 
+static void run_tick(struct team_control *control)
+{
+    struct team_observer observer = control->observer;
+    if (!observer.tick)
+        return;
+    control->ticking++;
+    control->ticker = pthread_self();
+    service_unlock();
+    observer.tick(observer.context);
+    service_lock();
+    control->ticking--;
+    pthread_cond_broadcast(&control->changed);
+}
+
 void team_tick(struct team *team)
 {
     struct team_control *control = team->control;
@@ -70,16 +84,15 @@ void team_tick(struct team *team)
     /* A thread must not wait for itself, as it would if a signal handler called exit() during its tick. */
     while (control->ticking && !pthread_equal(control->ticker, pthread_self()) && is_served(control))
         service_wait(&control->changed, NEVER);
-    struct team_observer observer = control->observer;
-    if (observer.tick) {
-        control->ticking++;
-        control->ticker = pthread_self();
-        service_unlock();
-        observer.tick(observer.context);
-        service_lock();
-        control->ticking--;
-        pthread_cond_broadcast(&control->changed);
-    }
+    run_tick(control);
+    service_unlock();
+}
+
+void team_tick_unless_ticking(struct team *team)
+{
+    service_lock();
+    if (!team->control->ticking)
+        run_tick(team->control);
     service_unlock();
 }
 

@@ -100,6 +100,8 @@ const char *team_failure_text(const struct team *team);
 void team_observe(struct team *team, const struct team_observer *observer);
 /* Runs the observer's tick on this thread, after any that is under way on another. */
 void team_tick(struct team *team);
+/* For the watch, which serves every team and must not be held up by a thread that ticks without pause. */
+void team_tick_unless_ticking(struct team *team);
 
 /* Set-up collectives: all ranks call them in the same order, one at a time. They block, and end if the team fails. */
 ncclResult_t team_exchange(struct team *team, const void *mine, void *all, size_t bytes_each);

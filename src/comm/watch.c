@@ -115,7 +115,7 @@ static void tick(struct team_watch *watch)
     struct team *team = watch->team;
     struct journal *journal = team->journal;
     journal->heartbeat = now_ns();
-    team_tick(team);
+    team_tick_unless_ticking(team);
     if (journal->trace)
         trace_flush(journal->trace);
     uint64_t now = now_ns(), elapsed = MIN(now - watch->ticked_at, LONGEST_TICK);

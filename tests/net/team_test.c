@@ -194,7 +194,7 @@ static void a_failure_reaches_every_rank(void **state)
 }
 
 struct ticks {
-    _Atomic int under_way, overlaps, done;
+    _Atomic int under_way, overlaps, done, released;
 };
 
 static void tick_slowly(void *context)
@@ -223,6 +223,40 @@ static void ticks_run_one_at_a_time(void **state)
     teams_destroy(&all);
     assert_int_equal(ticks.done, 4);
     assert_int_equal(ticks.overlaps, 0);
+}
+
+static void tick_until_released(void *context)
+{
+    struct ticks *ticks = context;
+    ticks->overlaps += ticks->under_way++ > 0;
+    while (!ticks->released && !ticks->overlaps)
+        usleep(1000);
+    ticks->under_way--;
+    ticks->done++;
+}
+
+static void *tick_once(void *team)
+{
+    team_tick(team);
+    return NULL;
+}
+
+static void the_watch_passes_over_a_tick_under_way(void **state)
+{
+    (void)state;
+    struct ticks ticks = {0};
+    pthread_t other;
+    teams_start(&all, 1, 0);
+    team_observe(all.at[0], &(struct team_observer){.tick = tick_until_released, .context = &ticks});
+    assert_int_equal(pthread_create(&other, NULL, tick_once, all.at[0]), 0);
+    assert_soon(ticks.under_way);
+    team_tick_unless_ticking(all.at[0]);
+    ticks.released = true;
+    pthread_join(other, NULL);
+    assert_int_equal(ticks.done, 1);
+    team_tick_unless_ticking(all.at[0]);
+    assert_int_equal(ticks.done, 2);
+    teams_destroy(&all);
 }
 
 static ncclResult_t join_with_leader_late(struct teams *teams, struct team *team)
@@ -373,6 +407,7 @@ int main(void)
         cmocka_unit_test(every_reply_comes_once),
         cmocka_unit_test(a_failure_reaches_every_rank),
         cmocka_unit_test(ticks_run_one_at_a_time),
+        cmocka_unit_test(the_watch_passes_over_a_tick_under_way),
         cmocka_unit_test(a_derived_id_works_after_a_failure),
         cmocka_unit_test(ranks_that_do_not_fit_are_named),
         cmocka_unit_test(ids_that_cannot_serve_are_refused),
