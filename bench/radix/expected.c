@@ -18,8 +18,9 @@ struct expectation expect_all_gather(int nranks, int rank, size_t block_bytes)
 
     struct volume volume = plan_volume(plan, &(struct role){rank}, block_bytes);
     struct tally tally = plan_tally(plan);
+    size_t header_bytes = sizeof(struct message_header) + SOCKET_HEADER_PADDING;
     struct expectation expectation = {
-        {plan->nrounds, (long)volume.messages, volume.bytes + volume.messages * sizeof(struct message_header)},
+        {plan->nrounds, (long)volume.messages, volume.bytes + volume.messages * header_bytes},
         (double)plan_predict_ns(plan, &tally, &selector.fabric, block_bytes) / MICROSECOND};
     plan_describe(plan, expectation.schedule);
     selector_close(&selector);

@@ -16,13 +16,14 @@ static ncclResult_t find_link(struct host_rank *rank, int peer, enum lane lane, 
     return ncclSuccess;
 }
 
-/* The header and the pieces, from where the message has got to and up to `end`. */
-static int remaining_pieces(struct message *message, size_t end, struct iovec remaining[MESSAGE_PIECES + 1])
+/* The header, its padding and the pieces, from where the message has got to and up to `end`. */
+static int remaining_pieces(struct message *message, size_t end, struct iovec remaining[MESSAGE_PIECES + 2])
 {
     int count = 0;
     size_t start = 0;
-    for (int i = -1; i < message->npieces; i++) {
-        struct iovec piece = i < 0 ? (struct iovec){&message->header, sizeof message->header} : message->pieces[i];
+    struct iovec head[] = {{&message->header, sizeof message->header}, {message->zeros, message->padding}};
+    for (int i = -2; i < message->npieces; i++) {
+        struct iovec piece = i < 0 ? head[i + 2] : message->pieces[i];
         size_t from = MAX(start, message->moved), to = MIN(start + piece.iov_len, end);
         if (from < to)
             remaining[count++] = (struct iovec){(char *)piece.iov_base + (from - start), to - from};
@@ -42,8 +43,9 @@ enum progress message_advance(struct host_rank *rank, struct message *message)
     struct message_header expected = {message->call->stamp, pieces_bytes(message->pieces, message->npieces)};
     if (message->sending && !message->moved)
         message->header = expected;
-    size_t total = sizeof expected + expected.bytes, moved = 0;
-    struct iovec pieces[MESSAGE_PIECES + 1];
+    message->padding = link ? link->methods->header_padding : 0;
+    size_t total = sizeof expected + message->padding + expected.bytes, moved = 0;
+    struct iovec pieces[MESSAGE_PIECES + 2];
     int npieces = remaining_pieces(message, total - message->held_back, pieces);
     if (!link || !npieces) {
         rank->awaited = message->peer;

@@ -18,9 +18,15 @@ struct message {
     size_t held_back; /* this many bytes at the end must not move yet */
 
     /* Zero at first. */
-    size_t moved;
+    size_t moved, padding;
     struct message_header header;
+    char zeros[SOCKET_HEADER_PADDING];
 };
+
+static inline size_t message_payload_moved(const struct message *message)
+{
+    return message->moved - MIN(message->moved, sizeof message->header + message->padding);
+}
 
 /* Moves what it can without waiting. On one link, only the oldest message of each direction may be advanced.
  * After a stall, the rank wakes when the message can move again. */

@@ -320,7 +320,7 @@ static enum progress take_turn(struct planned *planned, enum direction direction
         moved |= progress != PROGRESS_STALLED;
         if (progress == PROGRESS_DONE)
             track->unfinished[direction] &= ~(1U << i);
-        else if (flow->message.moved == sizeof flow->message.header + flow->posted_bytes)
+        else if (message_payload_moved(&flow->message) == flow->posted_bytes)
             post_blocks(planned, track, flow);
     }
     if (track->unfinished[direction])

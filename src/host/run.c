@@ -52,8 +52,8 @@ static size_t bytes_yet_to_leave(const struct queue *sends, const struct queue *
     if (sends->call == sends->end || !calls_swap_in_place(sends->call, receives->call) ||
         sends->slice > receives->slice)
         return 0;
-    size_t sent = sends->slice < receives->slice ? 0 : sends->task.message.moved;
-    size_t gone = sent - MIN(sent, sizeof(struct message_header)), bytes = receives->task.piece.iov_len;
+    size_t gone = sends->slice < receives->slice ? 0 : message_payload_moved(&sends->task.message);
+    size_t bytes = receives->task.piece.iov_len;
     return bytes - MIN(gone, bytes);
 }
 

@@ -16,6 +16,11 @@ struct message_header {
     uint64_t stamp, bytes;
 };
 
+/* On a socket, zeros fill the header's cache line. The kernel copies header and payload to the start of a page, and
+ * some processors (AMD's Zen 3) copy ten times slower to an address 1 to 31 bytes past the source's place in its page.
+ */
+enum { SOCKET_HEADER_PADDING = 64 - sizeof(struct message_header) };
+
 struct link {
     const struct link_methods *methods;
 };
@@ -31,4 +36,5 @@ struct link_methods {
     bool (*arm)(struct link *link, bool sending, struct pollfd *event);
     /* Bytes that send has taken still reach the peer. */
     void (*close)(struct link *link);
+    size_t header_padding;
 };

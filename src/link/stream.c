@@ -131,9 +131,9 @@ static void stop_pacing_if_local(int fd)
 ncclResult_t stream_link_open(struct connection *connection, struct link **link)
 {
     static const struct link_methods methods[] = {
-        {"Unix", stream_send, stream_recv, stream_arm, stream_close},
-        {"TCP", stream_send, stream_recv, stream_arm, stream_close},
-        {"TLS", stream_send, stream_recv, stream_arm, stream_close},
+        {"Unix", stream_send, stream_recv, stream_arm, stream_close, SOCKET_HEADER_PADDING},
+        {"TCP", stream_send, stream_recv, stream_arm, stream_close, SOCKET_HEADER_PADDING},
+        {"TLS", stream_send, stream_recv, stream_arm, stream_close, SOCKET_HEADER_PADDING},
     };
     struct stream *stream = calloc(1, sizeof *stream);
     if (!stream)
