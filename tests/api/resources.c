@@ -2,7 +2,6 @@
 #include "api/cases.h"
 #include <dirent.h>
 #include <malloc.h>
-#include <time.h>
 
 struct usage {
     long heap, mappings, descriptors, threads;
@@ -79,11 +78,6 @@ BODY(groups_that_do_not_block)
     struct usage before = measure();
     run_groups(rank, nlocal, 10000);
     expect_flat(rank, before);
-}
-
-static double processor_seconds(void)
-{
-    return (double)clock() / CLOCKS_PER_SEC;
 }
 
 /* A thread that spins would take most of the second, or its share of it on a busy machine. */

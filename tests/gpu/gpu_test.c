@@ -353,6 +353,21 @@ static void default_stream(struct rank *rank)
     rank->stream = own;
 }
 
+/* The last barrier keeps one thread's clean-up out of another's idle second. */
+static void an_idle_communicator_sleeps(struct rank *rank)
+{
+    struct buffer words = words_of(rank, WORDS, 1);
+    sum(rank, &words, &words, rank->stream);
+    expect_words(rank, &words, 1, rank->nranks);
+    double before = processor_seconds();
+    sleep_seconds(1);
+    double used = processor_seconds() - before;
+    job_barrier(rank, 1);
+    printf("rank %d of %d: %.1f ms of processor time in an idle second\n", rank->rank, rank->nranks, used * 1e3);
+    fflush(stdout);
+    REQUIRE(rank, used < 0.05, "an idle second took %g s of processor time", used);
+}
+
 #define CASE(body, ...) {#body, body, __VA_ARGS__}
 static const struct test_case {
     const char *name;
@@ -371,7 +386,9 @@ static const struct test_case {
              CASE(two_communicators, 3),
              CASE(destroy_beside_a_wait, 2),
              CASE(one_rank_early, 3),
-             CASE(default_stream, 3)};
+             CASE(default_stream, 3),
+             CASE(an_idle_communicator_sleeps, 2),
+             CASE(an_idle_communicator_sleeps, 4)};
 
 static void run_case(struct rank *ranks, int nranks)
 {

@@ -57,6 +57,8 @@ bool devices_exist(const char *devices);
 void *shared_alloc(size_t bytes);
 void sleep_seconds(double seconds);
 double seconds_now(void);
+/* Of all the process's threads. */
+double processor_seconds(void);
 
 /* Waits until rank 0 has made the id. */
 ncclUniqueId job_id(const struct job *job);

@@ -36,6 +36,11 @@ void sleep_seconds(double seconds)
     usleep((useconds_t)(seconds * 1e6));
 }
 
+double processor_seconds(void)
+{
+    return (double)clock() / CLOCKS_PER_SEC;
+}
+
 double seconds_now(void)
 {
     return (double)now_ns() / SECOND;
