@@ -19,6 +19,7 @@ struct letter {
     uint64_t id[SIDES]; /* of the allocation; 0 if the buffer is not offered */
     size_t offset[SIDES];
     uint16_t loan[SIDES];
+    const char *address; /* of the input, if the kernel may fetch from it */
 };
 
 /* Every rank has the same table, since all see the same letters. A rank's own entries have only the id. */
@@ -42,6 +43,7 @@ struct direct {
     struct call meeting;
     enum phase phase;
     bool split; /* each rank reduces a share, and then fetches the others */
+    bool by_kernel;
     bool offered[SIDES];
     size_t at;
     struct letter mine, letters[];
@@ -109,6 +111,20 @@ static ncclResult_t describe_buffer(struct direct *direct, enum side side)
     return team_offer_fd(team, LOAN_KEY(found.id), found.descriptor);
 }
 
+/* Where each rank stages as much as it fetches. With more ranks, one staged block of an all-gather serves many. */
+static bool suits_kernel(const struct direct *direct, const struct call *call)
+{
+    return direct->rank->lends && direct->rank->team->nranks == 2 && call_bytes(call) >= REMOTE_FROM_BYTES &&
+           (call->kind == CALL_ALL_TO_ALL || call->kind == CALL_ALL_GATHER) && !direct->shared->kernel_refused;
+}
+
+static bool bypasses_cache(const struct direct *direct)
+{
+    const struct call *call = direct->call;
+    size_t blocks = kind_receives_blocks(call->kind) ? direct->rank->team->nranks : 1;
+    return call_bytes(call) * blocks >= direct->rank->board.uncached_from;
+}
+
 static ncclResult_t write_letter(struct direct *direct)
 {
     const struct call *call = direct->call;
@@ -117,6 +133,9 @@ static ncclResult_t write_letter(struct direct *direct)
         return fail_errno("cannot allocate a table of peers' buffers");
     if (call->premultiplier.present || (call->kind == CALL_ALL_TO_ALL && call->send == call->recv))
         return ncclSuccess;
+    /* The board's stores that bypass the cache beat the kernel's, which do not. */
+    if (suits_kernel(direct, call) && !bypasses_cache(direct))
+        direct->mine.address = call->send;
     return describe_buffer(direct, SEND) ?: describe_buffer(direct, RECV);
 }
 
@@ -169,7 +188,7 @@ static bool letters_agreed(const struct direct *direct, const struct call *call)
 bool direct_start(struct direct *direct, const struct call *call)
 {
     struct team *team = direct->rank->team;
-    if (!worth_trying(team, call) || !letters_agreed(direct, call))
+    if (!worth_trying(team, call) || !(letters_agreed(direct, call) || suits_kernel(direct, call)))
         return false;
     direct->call = call;
     ncclResult_t result = write_letter(direct);
@@ -212,21 +231,30 @@ static void withdraw_offers(struct direct *direct)
     }
 }
 
+static void turn_to_board(struct direct *direct)
+{
+    withdraw_offers(direct);
+    direct->phase = PHASE_BOARD;
+    board_start(direct->rank, direct->call);
+}
+
 static ncclResult_t read_letters(struct direct *direct)
 {
     const struct call *call = direct->call;
     int nranks = direct->rank->team->nranks;
     const struct letter *letters = direct->letters;
     direct->split = call->kind == CALL_ALL_REDUCE;
+    bool registered = true, addressed = true;
     for (int peer = 0; peer < nranks; peer++) {
-        if ((call_reads(call, peer) && !letters[peer].id[SEND]) || (direct->split && !letters[peer].id[RECV])) {
-            withdraw_offers(direct);
-            direct->phase = PHASE_BOARD;
-            board_start(direct->rank, call);
-            return ncclSuccess;
-        }
+        registered &= (!call_reads(call, peer) || letters[peer].id[SEND]) && (!direct->split || letters[peer].id[RECV]);
+        addressed &= letters[peer].address != NULL;
     }
-    for (int peer = 0; peer < nranks; peer++)
+    if (!registered && !addressed) {
+        turn_to_board(direct);
+        return ncclSuccess;
+    }
+    direct->by_kernel = !registered;
+    for (int peer = 0; registered && peer < nranks; peer++)
         TRY(borrow(direct, peer, SEND) ?: borrow(direct, peer, RECV));
     direct->phase = PHASE_READ;
     direct->at = 0;
@@ -255,17 +283,18 @@ static size_t step_bytes(const struct direct *direct, int owner, size_t *offset)
     return MIN(MIN(share - direct->at, STEP_BYTES), bytes - *offset);
 }
 
-static bool bypasses_cache(const struct direct *direct)
+static void fetch(const struct direct *direct, char *to, int peer, enum side side, size_t offset, size_t bytes)
 {
-    const struct call *call = direct->call;
-    size_t blocks = kind_receives_blocks(call->kind) ? direct->rank->team->nranks : 1;
-    return call_bytes(call) * blocks >= direct->rank->board.uncached_from;
-}
-
-static void copy(const struct direct *direct, char *to, const char *from, size_t bytes)
-{
+    const struct host_rank *rank = direct->rank;
+    if (direct->by_kernel && peer != rank->team->rank) {
+        if (!direct->shared->kernel_refused &&
+            !remote_read(&rank->remotes[peer], to, direct->letters[peer].address + offset, bytes))
+            direct->shared->kernel_refused = true;
+        return;
+    }
+    const char *from = buffer_of(direct, peer, side) + offset;
     if (to != from && bypasses_cache(direct))
-        direct->rank->kernels->copy_uncached(to, from, bytes);
+        rank->kernels->copy_uncached(to, from, bytes);
     else if (to != from)
         memcpy(to, from, bytes);
 }
@@ -289,8 +318,7 @@ static void read_inputs(const struct direct *direct)
     for (int i = 0; i < nranks; i++) {
         int peer = (me + i) % nranks;
         if (call_reads(call, peer))
-            copy(direct, to + (kind_receives_blocks(call->kind) ? peer * call->stride : 0),
-                 buffer_of(direct, peer, SEND) + from, bytes);
+            fetch(direct, to + (kind_receives_blocks(call->kind) ? peer * call->stride : 0), peer, SEND, from, bytes);
     }
 }
 
@@ -300,7 +328,7 @@ static void read_shares(const struct direct *direct)
     for (int i = 1; i < nranks; i++) {
         int owner = (me + i) % nranks;
         size_t offset, bytes = step_bytes(direct, owner, &offset);
-        copy(direct, (char *)direct->call->recv + offset, buffer_of(direct, owner, RECV) + offset, bytes);
+        fetch(direct, (char *)direct->call->recv + offset, owner, RECV, offset, bytes);
     }
 }
 
@@ -334,6 +362,8 @@ enum progress direct_advance(struct direct *direct)
     } else if (phase == PHASE_READ_MEET && direct->split) {
         direct->phase = PHASE_SHARES;
         direct->at = 0;
+    } else if (direct->by_kernel && direct->shared->kernel_refused) {
+        turn_to_board(direct);
     } else {
         withdraw_offers(direct);
         direct->phase = PHASE_END;

@@ -3,15 +3,21 @@
 #include "host/wait.h"
 #include "link/pieces.h"
 
-static ncclResult_t find_link(struct host_rank *rank, int peer, enum lane lane, struct link **link)
+static ncclResult_t find_link(struct host_rank *rank, const struct message *message, struct link **link)
 {
+    int peer = message->peer;
+    enum lane lane = message->lane;
     struct pipe *pipe = rank_pipe(rank, peer, lane);
     if (!pipe)
         return team_link(rank->team, peer, lane, link);
     struct team *team = rank->team;
-    if (!pipe->link.methods)
+    if (!pipe->link.methods) {
         pipe_open(pipe, rank->pipe_memory[lane], team->nlocal, team->local_rank, team->members[peer].local_rank,
                   rank->sleepers, &team->bell, rank->kernels->copy_uncached);
+        pipe->remote = &rank->remotes[pipe->peer];
+    }
+    if (message->sending)
+        pipe->lends = message->lends;
     *link = &pipe->link;
     return ncclSuccess;
 }
@@ -35,7 +41,7 @@ static int remaining_pieces(struct message *message, size_t end, struct iovec re
 enum progress message_advance(struct host_rank *rank, struct message *message)
 {
     struct link *link;
-    ncclResult_t result = find_link(rank, message->peer, message->lane, &link);
+    ncclResult_t result = find_link(rank, message, &link);
     if (result != ncclSuccess) {
         team_fail(rank->team, result, "%s", error_text());
         return PROGRESS_FAILED;
@@ -70,4 +76,11 @@ enum progress message_advance(struct host_rank *rank, struct message *message)
         return PROGRESS_FAILED;
     }
     return message->moved == total ? PROGRESS_DONE : PROGRESS_MOVED;
+}
+
+void message_abandon(struct host_rank *rank, const struct message *message)
+{
+    struct pipe *pipe = rank_pipe(rank, message->peer, message->lane);
+    if (pipe && message->sending)
+        pipe_withdraw(pipe);
 }

@@ -13,6 +13,7 @@ struct message {
     int peer;
     enum lane lane;
     bool sending;
+    bool lends;                 /* a peer on this host may fetch the pieces itself; see message_abandon */
     const struct iovec *pieces; /* at most MESSAGE_PIECES; only their total, and what can move now, is looked at */
     int npieces;
     size_t held_back; /* this many bytes at the end must not move yet */
@@ -31,3 +32,5 @@ static inline size_t message_payload_moved(const struct message *message)
 /* Moves what it can without waiting. On one link, only the oldest message of each direction may be advanced.
  * After a stall, the rank wakes when the message can move again. */
 enum progress message_advance(struct host_rank *rank, struct message *message);
+/* For a message that has failed, before its buffer can change. */
+void message_abandon(struct host_rank *rank, const struct message *message);

@@ -6,16 +6,21 @@
 static ncclResult_t share_memory(struct host_rank *rank)
 {
     struct team *team = rank->team;
-    size_t sleepers = round_up(sleepers_bytes(team->nlocal) + CACHE_LINE, 4 * KIB);
+    size_t sleepers = round_up(sleepers_bytes(team->nlocal), CACHE_LINE);
+    size_t head = round_up(sleepers + team->nlocal * sizeof(struct remote) + CACHE_LINE, 4 * KIB);
     size_t board = team->nhosts == 1 ? round_up(board_bytes(team->nlocal), 4 * KIB) : 0;
     size_t pipes = pipes_bytes(team->nlocal);
-    rank->shared_bytes = sleepers + board + LANES * pipes;
+    rank->shared_bytes = head + board + LANES * pipes;
     TRY(team_map_shared(team, "tutti-data", rank->shared_bytes, &rank->shared));
 
     char *memory = rank->shared;
     rank->sleepers = rank->shared;
+    rank->remotes = (struct remote *)(memory + sleepers);
+    rank->remotes[team->local_rank] = remote_of_self(&team->bell.name);
+    /* Ranks that take turns on the processors would have to wait for each other to run. */
+    rank->lends = team->settings.kernel_copy && !team->crowded && !rank->relayed;
     for (int lane = 0; lane < LANES; lane++)
-        rank->pipe_memory[lane] = memory + sleepers + board + lane * pipes;
+        rank->pipe_memory[lane] = memory + head + board + lane * pipes;
     rank->pipes = calloc((size_t)team->nlocal * LANES, sizeof *rank->pipes);
     if (!rank->pipes)
         return fail_errno("cannot allocate the links to %d local ranks", team->nlocal);
@@ -25,8 +30,8 @@ static ncclResult_t share_memory(struct host_rank *rank)
     for (enum call_kind kind = 0; kind <= CALL_BARRIER; kind++)
         rank->board_kinds |= (unsigned)!planned_is_forced(rank->planned, kind) << kind;
     if (!rank->relayed)
-        TRY(direct_open(rank, (void *)(memory + sleepers - CACHE_LINE), &rank->direct));
-    return board_open(rank, memory + sleepers);
+        TRY(direct_open(rank, (void *)(memory + head - CACHE_LINE), &rank->direct));
+    return board_open(rank, memory + head);
 }
 
 static ncclResult_t set_up(struct host_rank *rank)

@@ -21,6 +21,7 @@ struct host_rank {
     struct team *team;
     const struct reduce_kernels *kernels;
     bool relayed;
+    bool lends;           /* peers may have the kernel copy from this rank's buffers */
     unsigned board_kinds; /* a bit for each kind of collective that runs on the board; the rest follow their plans */
     struct board board;
     struct direct *direct; /* NULL unless there is a board, and no rank is relayed */
@@ -30,6 +31,7 @@ struct host_rank {
     void *shared;
     size_t shared_bytes;
     struct sleepers *sleepers;
+    struct remote *remotes; /* by local rank; each writes its own before it sends anything */
     char *pipe_memory[LANES];
     struct pipe *pipes; /* by local rank, then lane; opened at first use */
 

@@ -57,6 +57,14 @@ static size_t bytes_yet_to_leave(const struct queue *sends, const struct queue *
     return bytes - MIN(gone, bytes);
 }
 
+/* In one direction, two cores stage and fetch side by side, which is faster than one copy by the kernel. */
+static bool is_long_exchange(const struct queue *sends, const struct queue *receives)
+{
+    const struct call *send = sends->call, *recv = receives->call;
+    return send->host->lends && recv < receives->end && recv->kind == CALL_RECV && recv->host == send->host &&
+           recv->peer == send->peer && call_bytes(recv) >= REMOTE_FROM_BYTES && !calls_swap_in_place(send, recv);
+}
+
 static ncclResult_t run_queues(struct queue *queues, size_t nqueues, struct waiter *waiter)
 {
     ncclResult_t result = ncclSuccess;
@@ -67,11 +75,13 @@ static ncclResult_t run_queues(struct queue *queues, size_t nqueues, struct wait
                 continue;
             if (queue->call->kind == CALL_RECV && queue > queues)
                 queue->task.message.held_back = bytes_yet_to_leave(queue - 1, queue);
+            if (queue->call->kind == CALL_SEND && queue + 1 < queues + nqueues)
+                queue->task.message.lends = is_long_exchange(queue, queue + 1);
             enum progress progress = advance_queue(queue);
             moved |= progress != PROGRESS_STALLED;
             /* Other communicators' calls go on: their peers count on them. */
             if (progress == PROGRESS_FAILED) {
-                direct_abandon(queue->call->host->direct);
+                task_abandon(&queue->task);
                 result = result ?: team_check(queue->call->host->team);
                 queue->call = queue->end;
             }

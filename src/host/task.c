@@ -63,6 +63,14 @@ enum progress task_advance(struct task *task)
     return PROGRESS_DONE;
 }
 
+void task_abandon(struct task *task)
+{
+    if (kind_is_transfer(task->call->kind))
+        message_abandon(task->call->host, &task->message);
+    else
+        direct_abandon(task->call->host->direct);
+}
+
 static int64_t queue_key(const struct call *call)
 {
     return kind_is_transfer(call->kind) ? 2 * (int64_t)call->peer + (call->kind == CALL_RECV) : -1;

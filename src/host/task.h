@@ -13,6 +13,8 @@ struct task {
 /* The call stays in place until the task is done, and is not between a rank and itself. */
 void task_start(struct task *task, const struct call *call);
 enum progress task_advance(struct task *task);
+/* After a failure: peers must not trust what they read from the call's buffers from now on. */
+void task_abandon(struct task *task);
 
 /* Orders a group's calls into queues that advance independently: for each rank its collectives, and then for each
  * peer its sends and its receives. */

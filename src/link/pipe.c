@@ -12,7 +12,8 @@ size_t pipes_bytes(int nlocal)
     return (size_t)nlocal * nlocal * ring_bytes(slot_bytes(nlocal));
 }
 
-/* A step's bytes start in its notice and go on in its slot. The notice's detail holds both lengths, and the slot. */
+/* A step's bytes start in its notice and go on in its slot. The notice's detail holds both lengths, and the slot.
+ * A step with neither is an offer. */
 enum { DETAIL_SLOT_SHIFT = 56 };
 
 static inline uint64_t lengths_of(size_t in_notice, size_t in_slot)
@@ -118,12 +119,45 @@ static void stage_piece(void *pipe, char *slot, char *piece, size_t bytes)
     stage(pipe, slot, piece, bytes);
 }
 
+static void make_offer(struct pipe *pipe, struct iovec piece)
+{
+    struct notice *notice = notice_to_write(pipe, false);
+    if (!notice)
+        return;
+    notice->offer = (struct offer){0, piece.iov_base, piece.iov_len};
+    pipe->offer = &notice->offer;
+    pipe->offer_moved = 0;
+    publish(pipe, notice, 0, 0);
+}
+
+/* The bytes that the peer has taken since the last look. */
+static size_t follow_offer(struct pipe *pipe)
+{
+    uint64_t state = offer_state(pipe->offer);
+    size_t moved = (state & ~OFFER_CLOSED) - pipe->offer_moved;
+    pipe->offer_moved += moved;
+    if (offer_is_over(pipe->offer, state)) {
+        pipe->refused = state & OFFER_REFUSED;
+        pipe->slots_to_fill = pipe->offer_moved < pipe->offer->bytes ? RING_SLOTS : 0;
+        pipe->offer = NULL;
+    }
+    return moved;
+}
+
 static ncclResult_t pipe_send(struct link *link, const struct iovec *pieces, int npieces, size_t *moved)
 {
     struct pipe *pipe = (struct pipe *)link;
+    *moved = pipe->offer ? follow_offer(pipe) : 0;
+    if (pipe->offer || *moved)
+        return ncclSuccess;
     size_t total = pieces_bytes(pieces, npieces), in_notice = bytes_in_notice(pieces->iov_len, total);
+    bool lends = pipe->lends && total >= REMOTE_FROM_BYTES && !pipe->refused && !pipe->slots_to_fill;
+    if (lends && !in_notice) {
+        make_offer(pipe, *pieces);
+        return ncclSuccess;
+    }
     /* Several steps let the reader's copy overlap ours. */
-    size_t rest = total - in_notice;
+    size_t rest = lends ? 0 : total - in_notice;
     size_t in_slot = MIN(MIN(rest, pipe->slot_bytes), MAX(rest / 2 / KIB, 32) * KIB);
 
     struct notice *notice = notice_to_write(pipe, in_slot);
@@ -133,14 +167,30 @@ static ncclResult_t pipe_send(struct link *link, const struct iovec *pieces, int
     pieces_walk(slot_at(pipe, *next_slot(pipe)), in_slot, pieces, npieces, in_notice, stage_piece, pipe);
     pieces_copy(notice->data, in_notice, pieces, npieces, 0, true);
     publish(pipe, notice, in_notice, in_slot);
+    pipe->slots_to_fill -= pipe->slots_to_fill && in_slot;
     return ncclSuccess;
+}
+
+/* Takes from the offers that come next. If they give nothing, returns the ordinary step that follows, if any. */
+static struct notice *take_offers(struct pipe *pipe, struct iovec piece, size_t *moved)
+{
+    struct notice *notice;
+    *moved = 0;
+    while ((notice = pipe_arrival(pipe)) && !lengths_in(notice)) {
+        *moved = offer_take(&notice->offer, pipe->remote, piece.iov_base, piece.iov_len);
+        if (!offer_is_over(&notice->offer, offer_state(&notice->offer)))
+            return NULL;
+        finish_step(pipe, notice, false);
+        if (*moved)
+            return NULL;
+    }
+    return notice;
 }
 
 static ncclResult_t pipe_recv(struct link *link, const struct iovec *pieces, int npieces, size_t *moved)
 {
     struct pipe *pipe = (struct pipe *)link;
-    struct notice *notice = pipe_arrival(pipe);
-    *moved = 0;
+    struct notice *notice = take_offers(pipe, *pieces, moved);
     if (!notice)
         return ncclSuccess;
     size_t in_notice = notice->detail & 0xff, total = in_notice + (lengths_in(notice) >> 8), at = pipe->taken;
@@ -188,9 +238,14 @@ bool pipe_recv_whole(struct pipe *pipe, struct message_header header, void *payl
     return true;
 }
 
+/* A sender does not sleep on an offer. It stages instead, so that a send that fits the ring needs no receiver. */
 static bool pipe_arm(struct link *link, bool sending, struct pollfd *event)
 {
-    (void)link, (void)sending;
+    struct pipe *pipe = (struct pipe *)link;
+    if (sending && pipe->offer) {
+        offer_withdraw(pipe->offer);
+        return false;
+    }
     *event = (struct pollfd){.fd = -1};
     return true;
 }

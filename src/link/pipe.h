@@ -27,6 +27,15 @@ struct pipe {
     struct sleepers *sleepers;
     const struct bell *bell;
     int peer;
+
+    /* The owner sets these two. */
+    bool lends;                  /* the message being sent may be offered, not staged; no piece is then empty */
+    const struct remote *remote; /* the peer */
+
+    struct offer *offer;    /* this end's, until it is over */
+    size_t offer_moved;     /* of its bytes, those reported as sent */
+    unsigned slots_to_fill; /* before the next offer */
+    bool refused;
 };
 
 /* The zeroed shared memory that one pipe between every two of a host's ranks needs. */
@@ -35,6 +44,13 @@ size_t pipes_bytes(int nlocal);
 /* Sets up this rank's end; the peer need not have. Ranks are local ranks. */
 void pipe_open(struct pipe *pipe, void *pipes, int nlocal, int rank, int peer, struct sleepers *sleepers,
                const struct bell *bell, uncached_copier *copy_uncached);
+
+/* For a sender that gives up: the peer makes no more use of its buffer. */
+static inline void pipe_withdraw(struct pipe *pipe)
+{
+    if (pipe->offer)
+        offer_withdraw(pipe->offer);
+}
 
 /* The next step that the peer has written, or NULL. */
 static inline struct notice *pipe_arrival(const struct pipe *pipe)

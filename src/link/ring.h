@@ -5,7 +5,7 @@
  * a writer of short messages runs far ahead and the reader's prefetcher follows. */
 #pragma once
 
-#include "base/util.h"
+#include "link/offer.h"
 #include <stdatomic.h>
 
 enum { RING_NOTICES = 64, RING_SLOTS = 8, NOTICE_BYTES = CACHE_LINE - 16 };
@@ -13,7 +13,10 @@ enum { RING_NOTICES = 64, RING_SLOTS = 8, NOTICE_BYTES = CACHE_LINE - 16 };
 struct notice {
     _Atomic uint64_t step; /* from 1 */
     uint64_t detail;
-    char data[NOTICE_BYTES];
+    union {
+        char data[NOTICE_BYTES];
+        struct offer offer; /* in a pipe */
+    };
 };
 
 struct ring {

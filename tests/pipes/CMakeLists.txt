@@ -1,1 +1,5 @@
 tutti_unit_test(pipe_test)
+
+add_executable(kernel_copy kernel_copy.c)
+target_link_libraries(kernel_copy PRIVATE harness)
+tutti_test(kernel_copy LABELS threaded COMMAND kernel_copy)

@@ -21,6 +21,7 @@ struct flow {
 
 struct end {
     struct pipe pipe;
+    struct remote peer;
     struct flow out, in;
     struct message_header arrived;
     char payload[LONGEST];
@@ -48,7 +49,9 @@ static bool move_some(struct end *end, bool sending, bool whole)
     size_t of_header = MIN(flow->moved, sizeof *header), of_payload = flow->moved - of_header, moved;
     struct iovec pieces[] = {{(char *)header + of_header, sizeof *header - of_header},
                              {payload + of_payload, flow->header.bytes - of_payload}};
-    assert_int_equal((sending ? link->methods->send : link->methods->recv)(link, pieces, 2, &moved), ncclSuccess);
+    int first = !pieces->iov_len;
+    assert_int_equal((sending ? link->methods->send : link->methods->recv)(link, pieces + first, 2 - first, &moved),
+                     ncclSuccess);
     return (flow->moved += moved) == sizeof *header + flow->header.bytes;
 }
 
@@ -74,6 +77,7 @@ static uncached_copier *best_copier(void)
 static void *open_ends(struct end ends[2], uint64_t seed)
 {
     static struct sleepers nobody;
+    static const uint64_t seal = 0x5ea1;
     void *memory = aligned_alloc(2 * CACHE_LINE, pipes_bytes(2));
     assert_non_null(memory);
     memset(memory, 0, pipes_bytes(2));
@@ -83,6 +87,8 @@ static void *open_ends(struct end ends[2], uint64_t seed)
         draw_message(&ends[rank].out);
         draw_message(&ends[rank].in);
         pipe_open(&ends[rank].pipe, memory, 2, rank, !rank, &nobody, NULL, best_copier());
+        ends[rank].peer = remote_of_self(&seal);
+        ends[rank].pipe.remote = &ends[rank].peer;
     }
     return memory;
 }
@@ -103,6 +109,55 @@ static void messages_arrive_whole_in_any_order_of_steps(void **state)
         assert_true(ends[0].in.messages > 100 && ends[1].in.messages > 100);
         free(memory);
     }
+}
+
+/* Offers are made, withdrawn and, in the end, refused at any point of a message. */
+static void offers_and_staged_steps_mix(void **state)
+{
+    (void)state;
+    static struct end ends[2];
+    int fetches = 0, withdrawals = 0, refusals = 0;
+    for (uint64_t seed = 0; seed < 10; seed++) {
+        void *memory = open_ends(ends, seed);
+        uint64_t order = ~seed;
+        for (int step = 0; step < 20000; step++) {
+            uint64_t action = random_bits(&order);
+            struct end *end = &ends[action & 1];
+            const struct offer *theirs = ends[!(action & 1)].pipe.offer;
+            end->pipe.lends = !random_one_in(&order, 4);
+            end->peer.seal += step > 15000;
+            if (random_one_in(&order, 20))
+                withdrawals += !end->pipe.link.methods->arm(&end->pipe.link, true, &(struct pollfd){0});
+            act(end, action & 2, false);
+            fetches += theirs && offer_state(theirs) == theirs->bytes;
+        }
+        assert_true(ends[0].in.messages > 100 && ends[1].in.messages > 100);
+        refusals += ends[0].pipe.refused + ends[1].pipe.refused;
+        free(memory);
+    }
+    assert_true(fetches > 20 && withdrawals > 20 && refusals > 5);
+}
+
+static void an_offer_gives_what_is_asked_until_it_is_withdrawn(void **state)
+{
+    (void)state;
+    static struct end ends[2];
+    void *memory = open_ends(ends, 0);
+    struct link *sender = &ends[0].pipe.link, *receiver = &ends[1].pipe.link;
+    char taken[200] = {0}, wanted[200] = {0};
+    size_t moved;
+    ends[0].pipe.lends = true;
+    sender->methods->send(sender, &(struct iovec){pattern, LONGEST}, 1, &moved);
+    assert_int_equal(moved, 0);
+    receiver->methods->recv(receiver, &(struct iovec){taken, 100}, 1, &moved);
+    assert_int_equal(moved, 100);
+    pipe_withdraw(&ends[0].pipe);
+    receiver->methods->recv(receiver, &(struct iovec){taken + 100, 100}, 1, &moved);
+    assert_int_equal(moved, 0);
+    assert_memory_equal(taken, memcpy(wanted, pattern, 100), sizeof taken);
+    sender->methods->send(sender, &(struct iovec){pattern, LONGEST}, 1, &moved);
+    assert_int_equal(moved, 100);
+    free(memory);
 }
 
 static void a_reply_goes_in_the_slot_that_was_read(void **state)
@@ -158,6 +213,8 @@ int main(void)
     for (size_t i = 0; i < sizeof pattern; i++)
         pattern[i] = (char)random_bits(&seed);
     const struct CMUnitTest tests[] = {cmocka_unit_test(messages_arrive_whole_in_any_order_of_steps),
+                                       cmocka_unit_test(offers_and_staged_steps_mix),
+                                       cmocka_unit_test(an_offer_gives_what_is_asked_until_it_is_withdrawn),
                                        cmocka_unit_test(a_reply_goes_in_the_slot_that_was_read),
                                        cmocka_unit_test(the_stager_changes_its_way_after_two_trials),
                                        cmocka_unit_test(the_stager_copies_exactly_in_every_state)};
