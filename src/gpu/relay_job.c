@@ -11,6 +11,7 @@ enum { PARCELS = 2 };
 struct parcel {
     struct call slice;  /* on the user's buffers */
     struct call staged; /* the same on pinned memory */
+    size_t position;    /* of the slice's call in its queue */
     size_t needs_steps; /* its last copy is done when this many steps are */
 };
 
@@ -162,6 +163,7 @@ static bool load(struct relay_job *job, struct queue *queue)
     int nranks = queue->call->host->team->nranks;
     const struct call *slice = &parcel->slice, *staged = &parcel->staged;
     parcel->slice = slice_of(queue->call, queue->slice);
+    parcel->position = queue->call - queue->first;
     parcel->staged = staged_call(slice, queue->staging + index * parcel_bytes(kind_is_transfer(slice->kind), nranks));
     size_t bytes = call_bytes(slice);
     struct relay_order order = {{
@@ -194,18 +196,24 @@ static enum progress run(const struct relay_job *job, struct queue *queue)
 }
 
 /* When a rank swaps one buffer with a peer, what arrives must not overwrite what has yet to leave. */
-static bool overwrites_unsent(const struct relay_job *job, const struct queue *receives, const struct call *slice)
+static bool overwrites_unsent(const struct relay_job *job, const struct queue *receives, const struct parcel *parcel)
 {
+    const struct call *recv = receives->first + parcel->position;
+    if (recv->kind != CALL_RECV || receives == job->queues)
+        return false;
     const struct queue *sends = receives - 1;
-    return slice->kind == CALL_RECV && receives > job->queues && sends->call < sends->end &&
-           calls_swap_in_place(sends->call, receives->first) && slice_of(sends->call, sends->slice).send <= slice->recv;
+    size_t position = parcel->position, loading = sends->call - sends->first, nsends = sends->end - sends->first;
+    if (loading < position && position < nsends && calls_swap_in_place(sends->first + position, recv))
+        return true;
+    return loading <= position && loading < nsends && calls_swap_in_place(sends->call, recv) &&
+           slice_of(sends->call, sends->slice).send <= parcel->slice.recv;
 }
 
 static bool unload(struct relay_job *job, struct queue *queue)
 {
     struct parcel *parcel = &queue->parcels[queue->unloaded % PARCELS];
     const struct call *slice = &parcel->slice;
-    if (queue->unloaded == queue->ran || overwrites_unsent(job, queue, slice))
+    if (queue->unloaded == queue->ran || overwrites_unsent(job, queue, parcel))
         return false;
     size_t bytes = call_bytes(slice), rows = kind_receives_blocks(slice->kind) ? slice->host->team->nranks : 1;
     struct relay_order order = {{{slice->recv, parcel->staged.recv, slice->stride, bytes, bytes, rows}}};

@@ -14,13 +14,13 @@ enum side { SEND, RECV, SIDES };
 
 #define LOAN_KEY(id) ((uint64_t)'D' << 48 | (id))
 
-/* Short enough to share a cache line with the board's flag. */
 struct letter {
     uint64_t id[SIDES]; /* of the allocation; 0 if the buffer is not offered */
     size_t offset[SIDES];
     uint16_t loan[SIDES];
     const char *address; /* of the input, if the kernel may fetch from it */
 };
+_Static_assert(sizeof(struct letter) <= NOTICE_BYTES, "a letter shares a cache line with the board's flag");
 
 /* Every rank has the same table, since all see the same letters. A rank's own entries have only the id. */
 struct loan {

@@ -10,6 +10,7 @@ enum { QUEUES_ON_STACK = 16 };
 
 struct queue {
     struct call *call, *end;
+    size_t position; /* of `call` among the group's calls of its kind to its peer */
     size_t slice, slices;
     struct call sliced;
     struct task task;
@@ -37,23 +38,35 @@ static enum progress advance_queue(struct queue *queue)
     enum progress progress = task_advance(&queue->task);
     if (progress != PROGRESS_DONE)
         return progress;
-    if (++queue->slice < queue->slices)
+    if (++queue->slice < queue->slices) {
         start_slice(queue);
-    else if (++queue->call < queue->end)
-        start_call(queue);
-    else
+        return PROGRESS_MOVED;
+    }
+    queue->position++;
+    if (++queue->call == queue->end)
         return PROGRESS_DONE;
+    start_call(queue);
     return PROGRESS_MOVED;
+}
+
+/* The call at that position, if it has yet to start. */
+static const struct call *later_call(const struct queue *queue, size_t position)
+{
+    bool queued = position > queue->position && position - queue->position < (size_t)(queue->end - queue->call);
+    return queued ? queue->call + (position - queue->position) : NULL;
 }
 
 /* When a rank swaps one buffer with a peer, what arrives must not overwrite what has yet to leave. */
 static size_t bytes_yet_to_leave(const struct queue *sends, const struct queue *receives)
 {
-    if (sends->call == sends->end || !calls_swap_in_place(sends->call, receives->call) ||
-        sends->slice > receives->slice)
+    size_t bytes = receives->task.piece.iov_len;
+    const struct call *later = later_call(sends, receives->position);
+    if (later && calls_swap_in_place(later, receives->call))
+        return bytes;
+    if (sends->call == sends->end || sends->position > receives->position ||
+        !calls_swap_in_place(sends->call, receives->call) || sends->slice > receives->slice)
         return 0;
     size_t gone = sends->slice < receives->slice ? 0 : message_payload_moved(&sends->task.message);
-    size_t bytes = receives->task.piece.iov_len;
     return bytes - MIN(gone, bytes);
 }
 
@@ -61,8 +74,12 @@ static size_t bytes_yet_to_leave(const struct queue *sends, const struct queue *
 static bool is_long_exchange(const struct queue *sends, const struct queue *receives)
 {
     const struct call *send = sends->call, *recv = receives->call;
-    return send->host->lends && recv < receives->end && recv->kind == CALL_RECV && recv->host == send->host &&
-           recv->peer == send->peer && call_bytes(recv) >= REMOTE_FROM_BYTES && !calls_swap_in_place(send, recv);
+    if (!send->host->lends || recv == receives->end || recv->kind != CALL_RECV || recv->host != send->host ||
+        recv->peer != send->peer || call_bytes(recv) < REMOTE_FROM_BYTES)
+        return false;
+    /* Two ranks that swap in place would each wait for the other to fetch first. */
+    const struct call *later = later_call(receives, sends->position);
+    return !calls_swap_in_place(send, recv) && !(later && calls_swap_in_place(send, later));
 }
 
 static ncclResult_t run_queues(struct queue *queues, size_t nqueues, struct waiter *waiter)
@@ -106,12 +123,22 @@ static struct call *copy_to_self(struct call *sends, struct call *end)
     return receives + pairs;
 }
 
-static ncclResult_t run_group(struct call *calls, size_t ncalls, struct queue *queues, struct host_rank **ranks)
+static size_t sends_like(const struct call *send, const struct call *sent, size_t nsent)
+{
+    size_t count = 0;
+    for (size_t i = 0; i < nsent; i++)
+        count += sent[i].host == send->host && sent[i].peer == send->peer;
+    return count;
+}
+
+/* The group's first `nsent` calls are sends that have skipped the queues. */
+static ncclResult_t run_group(struct call *calls, size_t nsent, size_t ncalls, struct queue *queues,
+                              struct host_rank **ranks)
 {
     struct waiter waiter = {.ranks = ranks};
     size_t nqueues = 0;
-    queues_sort(calls, ncalls);
-    for (struct call *call = calls, *end = calls + ncalls; call < end;) {
+    queues_sort(calls + nsent, ncalls - nsent);
+    for (struct call *call = calls + nsent, *end = calls + ncalls; call < end;) {
         if (call_is_to_self(call)) {
             call = copy_to_self(call, end);
             continue;
@@ -120,6 +147,7 @@ static ncclResult_t run_group(struct call *calls, size_t ncalls, struct queue *q
             ranks[waiter.nranks++] = call->host;
         struct queue *queue = &queues[nqueues++];
         queue->call = call;
+        queue->position = call->kind == CALL_SEND ? sends_like(call, calls, nsent) : 0;
         queue->end = call = queue_end(call, end);
         start_call(queue);
     }
@@ -133,21 +161,22 @@ ncclResult_t host_abandon(const struct call *calls, size_t ncalls, ncclResult_t 
     return code;
 }
 
-static ncclResult_t run_large_group(struct call *calls, size_t ncalls)
+static ncclResult_t run_large_group(struct call *calls, size_t nsent, size_t ncalls)
 {
-    struct queue *queues = malloc(ncalls * (sizeof *queues + sizeof(struct host_rank *)));
+    size_t left = ncalls - nsent;
+    struct queue *queues = malloc(left * (sizeof *queues + sizeof(struct host_rank *)));
     if (!queues)
-        return host_abandon(calls, ncalls, fail_errno("cannot allocate a group of %zu calls", ncalls));
-    ncclResult_t result = run_group(calls, ncalls, queues, (struct host_rank **)(queues + ncalls));
+        return host_abandon(calls + nsent, left, fail_errno("cannot allocate a group of %zu calls", ncalls));
+    ncclResult_t result = run_group(calls, nsent, ncalls, queues, (struct host_rank **)(queues + left));
     free(queues);
     return result;
 }
 
-__attribute__((noinline)) static ncclResult_t run_small_group(struct call *calls, size_t ncalls)
+__attribute__((noinline)) static ncclResult_t run_small_group(struct call *calls, size_t nsent, size_t ncalls)
 {
     struct queue queues[QUEUES_ON_STACK];
     struct host_rank *ranks[QUEUES_ON_STACK];
-    return run_group(calls, ncalls, queues, ranks);
+    return run_group(calls, nsent, ncalls, queues, ranks);
 }
 
 ncclResult_t host_run(struct call *calls, size_t ncalls)
@@ -155,7 +184,7 @@ ncclResult_t host_run(struct call *calls, size_t ncalls)
     size_t done = eager_run(calls, ncalls), left = ncalls - done;
     ncclResult_t result = ncclSuccess;
     if (left)
-        result = (left <= QUEUES_ON_STACK ? run_small_group : run_large_group)(calls + done, left);
+        result = (left <= QUEUES_ON_STACK ? run_small_group : run_large_group)(calls, done, ncalls);
     calls_complete(calls, ncalls);
     return result;
 }

@@ -18,7 +18,7 @@ struct test_case {
 
 /* Each ends with an empty case. */
 extern const struct test_case arguments[], calls[], children[], configs[], groups[], lifetime[], logging[], resources[];
-extern const struct test_case cuda[], gfx942[];
+extern const struct test_case swaps[], gpu_swaps[], cuda[], gfx942[];
 
 #define OK(call) MUST(rank, call)
 #define CHECK(condition) REQUIRE(rank, condition, "%s", #condition)

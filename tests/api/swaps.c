@@ -1,0 +1,73 @@
+/* Groups that send a buffer to a peer and receive into the same one, on the host and on GPUs. */
+#include "api/cases.h"
+
+enum { LONG = 1500000, SHORT = 5000 };
+
+static struct buffer numbered(const struct rank *rank, size_t count)
+{
+    struct buffer buffer = buffer_alloc(rank, BUFFER_PLAIN, count * sizeof(int));
+    for (size_t i = 0; i < count; i++)
+        ((int *)buffer.host)[i] = 2 * (int)i + rank->rank;
+    buffer_upload(rank, &buffer, buffer.bytes);
+    return buffer;
+}
+
+static void exchange(const struct rank *rank, const struct buffer *out, const struct buffer *in)
+{
+    OK(ncclSend(out->device, out->bytes, ncclChar, !rank->rank, rank->comm, rank->stream));
+    OK(ncclRecv(in->device, in->bytes, ncclChar, !rank->rank, rank->comm, rank->stream));
+}
+
+/* Rank 1's messages are all there before rank 0 starts, and rank 0's long send keeps its later one waiting. */
+BODY(a_swap_waits_behind_other_sends)
+{
+    struct buffer out = numbered(rank, rank->rank ? 1 : LONG), in = numbered(rank, rank->rank ? LONG : 1);
+    struct buffer word = numbered(rank, 1), other = numbered(rank, 1), swapped = numbered(rank, SHORT);
+    for (int round = 0; round < 4; round++) {
+        job_barrier(rank, 1);
+        sleep_seconds(rank->rank ? 0 : 0.02);
+        OK(ncclGroupStart());
+        /* On the host these skip the queues. */
+        for (int i = 0; i < round; i++)
+            exchange(rank, &word, &other);
+        exchange(rank, &out, &in);
+        exchange(rank, &swapped, &swapped);
+        OK(ncclGroupEnd());
+        buffer_download(rank, &swapped, swapped.bytes);
+        OK(rank_wait(rank));
+        for (int i = 0; i < SHORT; i++)
+            CHECK(((int *)swapped.host)[i] == 2 * i + (rank->rank + round + 1) % 2);
+    }
+    job_barrier(rank, 1);
+    struct buffer *all[] = {&out, &in, &word, &other, &swapped};
+    for (size_t i = 0; i < COUNT_OF(all); i++)
+        buffer_free(rank, all[i]);
+}
+
+/* As a benchmark may. Each word may end as either rank's, but the group must end. */
+BODY(one_buffer_is_swapped_many_times)
+{
+    struct buffer swapped = numbered(rank, LONG);
+    job_barrier(rank, 1);
+    OK(ncclGroupStart());
+    for (int i = 0; i < 4; i++)
+        exchange(rank, &swapped, &swapped);
+    OK(ncclGroupEnd());
+    buffer_download(rank, &swapped, swapped.bytes);
+    OK(rank_wait(rank));
+    for (int i = 0; i < LONG; i++)
+        CHECK(((int *)swapped.host)[i] / 2 == i);
+    job_barrier(rank, 1);
+    buffer_free(rank, &swapped);
+}
+
+const struct test_case swaps[] = {
+    CASE(a_swap_waits_behind_other_sends, .nranks = 2), CASE(one_buffer_is_swapped_many_times, .nranks = 2), {0}};
+
+const struct test_case gpu_swaps[] = {
+    CASE(a_swap_waits_behind_other_sends, .nranks = 2, .devices = "cuda,host"),
+    CASE(one_buffer_is_swapped_many_times, .nranks = 2, .devices = "cuda,host"),
+    CASE(one_buffer_is_swapped_many_times, .nranks = 2, .devices = "cuda", .hosts = "1"),
+    CASE(one_buffer_is_swapped_many_times, .nranks = 2, .devices = "cuda"),
+    CASE(one_buffer_is_swapped_many_times, .nranks = 2, .devices = "cuda", .layout = AS_THREADS),
+    {0}};
