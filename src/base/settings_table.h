@@ -13,7 +13,7 @@ SETTING(TEXT, port_range, "TUTTI_PORT_RANGE", "", OWN, NULL, "Listen only on the
 SETTING(SECRET, key, "TUTTI_KEY", "", OWN, NULL, "The secret that admits a rank to a job that meets at `NCCL_COMM_ID`.")
 SETTING(TEXT, trace_file, "TUTTI_TRACE_FILE", "", OWN, NULL, "Write a trace that Perfetto opens. `%h` is the host and `%p` the process id.")
 SETTING(CHOICE, simd, "TUTTI_SIMD", "auto", OWN, "auto|portable|avx2|avx512|neon", "The vector instructions of host reductions.")
-SETTING(FLAG, kernel_copy, "TUTTI_KERNEL_COPY", "1", AGREED, NULL, "Let host ranks fetch long exchanges from each other with `process_vm_readv`. Set 0 in a sandbox that kills a process for that call.")
+SETTING(CHOICE, kernel_copy, "TUTTI_KERNEL_COPY", "auto", AGREED, "auto|never|always", "When host ranks fetch long exchanges with `process_vm_readv`. `auto` times both ways. Set `never` in a sandbox that kills a process for that call.")
 SETTING(CHOICE, gpu_path, "TUTTI_GPU_PATH", "auto", AGREED, "auto|spin|turns|relay", "How GPU ranks on one machine meet: kernels that spin on flags, stream waits, or host memory.")
 SETTING(BYTES, gpu_staging, "TUTTI_GPU_STAGING", "256M", AGREED, NULL, "The most GPU memory that a rank's staging grows to.")
 SETTING(TEXT, debug, "NCCL_DEBUG", "", OWN, NULL, "How much to log: `VERSION`, `WARN`, `INFO`, `ABORT` or `TRACE`. The last two are the same as `INFO`.")

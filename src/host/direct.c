@@ -37,6 +37,7 @@ struct direct {
     struct direct_shared *shared;
     struct loan (*loans)[LOANS]; /* by rank */
     unsigned next_loan;
+    struct contest contests[2]; /* of all-to-all and all-gather; only rank 0 holds them */
 
     /* The call in progress. */
     const struct call *call;
@@ -44,6 +45,7 @@ struct direct {
     enum phase phase;
     bool split; /* each rank reduces a share, and then fetches the others */
     bool by_kernel;
+    uint64_t timed_from_ns; /* for a contest, or 0 */
     bool offered[SIDES];
     size_t at;
     struct letter mine, letters[];
@@ -118,6 +120,11 @@ static bool suits_kernel(const struct direct *direct, const struct call *call)
            (call->kind == CALL_ALL_TO_ALL || call->kind == CALL_ALL_GATHER) && !direct->shared->kernel_refused;
 }
 
+static struct contest *contest_of(struct direct *direct)
+{
+    return &direct->contests[direct->call->kind == CALL_ALL_GATHER];
+}
+
 static bool bypasses_cache(const struct direct *direct)
 {
     const struct call *call = direct->call;
@@ -133,8 +140,8 @@ static ncclResult_t write_letter(struct direct *direct)
         return fail_errno("cannot allocate a table of peers' buffers");
     if (call->premultiplier.present || (call->kind == CALL_ALL_TO_ALL && call->send == call->recv))
         return ncclSuccess;
-    /* The board's stores that bypass the cache beat the kernel's, which do not. */
-    if (suits_kernel(direct, call) && !bypasses_cache(direct))
+    if (suits_kernel(direct, call) &&
+        (direct->rank->team->rank || rank_favours_kernel(direct->rank, contest_of(direct), call_bytes(call))))
         direct->mine.address = call->send;
     return describe_buffer(direct, SEND) ?: describe_buffer(direct, RECV);
 }
@@ -249,6 +256,9 @@ static ncclResult_t read_letters(struct direct *direct)
         registered &= (!call_reads(call, peer) || letters[peer].id[SEND]) && (!direct->split || letters[peer].id[RECV]);
         addressed &= letters[peer].address != NULL;
     }
+    /* Rank 1 gives its address whenever it can, and rank 0 chooses. */
+    bool timed = !registered && direct->rank->team->rank == 0 && letters[1].address;
+    direct->timed_from_ns = timed ? now_ns() : 0;
     if (!registered && !addressed) {
         turn_to_board(direct);
         return ncclSuccess;
@@ -332,6 +342,13 @@ static void read_shares(const struct direct *direct)
     }
 }
 
+static enum progress finish(struct direct *direct)
+{
+    if (direct->timed_from_ns)
+        contest_record(contest_of(direct), call_bytes(direct->call), now_ns() - direct->timed_from_ns);
+    return PROGRESS_DONE;
+}
+
 enum progress direct_advance(struct direct *direct)
 {
     struct team *team = direct->rank->team;
@@ -348,11 +365,13 @@ enum progress direct_advance(struct direct *direct)
     /* If a rank has taken its buffer back, what was read may be wrong, and the team's failure is on its way. The
      * meeting's release and acquire put all ranks' reads before this load. */
     if (phase == PHASE_END)
-        return direct->shared->abandoned ? PROGRESS_STALLED : PROGRESS_DONE;
+        return direct->shared->abandoned ? PROGRESS_STALLED : finish(direct);
 
     enum progress progress = board_advance(direct->rank);
-    if (progress != PROGRESS_DONE || phase == PHASE_BOARD)
+    if (progress != PROGRESS_DONE)
         return progress;
+    if (phase == PHASE_BOARD)
+        return finish(direct);
     if (phase == PHASE_LETTERS) {
         ncclResult_t result = read_letters(direct);
         if (result != ncclSuccess) {

@@ -7,7 +7,9 @@ static ncclResult_t share_memory(struct host_rank *rank)
 {
     struct team *team = rank->team;
     size_t sleepers = round_up(sleepers_bytes(team->nlocal), CACHE_LINE);
-    size_t head = round_up(sleepers + team->nlocal * sizeof(struct remote) + CACHE_LINE, 4 * KIB);
+    size_t remotes = round_up(team->nlocal * sizeof(struct remote), CACHE_LINE);
+    size_t contests = (size_t)team->nlocal * (team->nlocal - 1) / 2 * sizeof(struct contest);
+    size_t head = round_up(sleepers + remotes + contests + CACHE_LINE, 4 * KIB);
     size_t board = team->nhosts == 1 ? round_up(board_bytes(team->nlocal), 4 * KIB) : 0;
     size_t pipes = pipes_bytes(team->nlocal);
     rank->shared_bytes = head + board + LANES * pipes;
@@ -17,8 +19,9 @@ static ncclResult_t share_memory(struct host_rank *rank)
     rank->sleepers = rank->shared;
     rank->remotes = (struct remote *)(memory + sleepers);
     rank->remotes[team->local_rank] = remote_of_self(&team->bell.name);
+    rank->contests = (struct contest *)(memory + sleepers + remotes);
     /* Ranks that take turns on the processors would have to wait for each other to run. */
-    rank->lends = team->settings.kernel_copy && !team->crowded && !rank->relayed;
+    rank->lends = team->settings.kernel_copy != KERNEL_COPY_NEVER && !team->crowded && !rank->relayed;
     for (int lane = 0; lane < LANES; lane++)
         rank->pipe_memory[lane] = memory + head + board + lane * pipes;
     rank->pipes = calloc((size_t)team->nlocal * LANES, sizeof *rank->pipes);

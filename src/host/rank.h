@@ -2,6 +2,7 @@
 #pragma once
 
 #include "host/board.h"
+#include "host/contest.h"
 #include "host/direct.h"
 #include "host/planned.h"
 #include "link/pipe.h"
@@ -31,7 +32,8 @@ struct host_rank {
     void *shared;
     size_t shared_bytes;
     struct sleepers *sleepers;
-    struct remote *remotes; /* by local rank; each writes its own before it sends anything */
+    struct remote *remotes;   /* by local rank; each writes its own before it sends anything */
+    struct contest *contests; /* for the sends of each pair of local ranks */
     char *pipe_memory[LANES];
     struct pipe *pipes; /* by local rank, then lane; opened at first use */
 
@@ -50,6 +52,18 @@ static inline struct pipe *rank_pipe(const struct host_rank *rank, int peer, enu
     const struct member *members = rank->team->members;
     bool shares_memory = rank->shared && members[peer].host == members[rank->team->rank].host;
     return shares_memory ? &rank->pipes[members[peer].local_rank * LANES + lane] : NULL;
+}
+
+/* For a peer that has a pipe. */
+static inline struct contest *rank_contest(const struct host_rank *rank, int peer)
+{
+    size_t me = rank->team->local_rank, other = rank->team->members[peer].local_rank, higher = MAX(me, other);
+    return &rank->contests[higher * (higher - 1) / 2 + MIN(me, other)];
+}
+
+static inline bool rank_favours_kernel(const struct host_rank *rank, const struct contest *contest, size_t bytes)
+{
+    return rank->team->settings.kernel_copy == KERNEL_COPY_ALWAYS || contest_favours_kernel(contest, bytes);
 }
 
 static inline bool call_is_on_board(const struct call *call)

@@ -1,3 +1,4 @@
+tutti_unit_test(contest_test)
 tutti_unit_test(pipe_test)
 
 add_executable(kernel_copy kernel_copy.c)

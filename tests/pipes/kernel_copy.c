@@ -120,8 +120,7 @@ static void a_refused_exchange_is_staged(struct rank *rank)
 static void a_refusal_may_come_midway(struct rank *rank)
 {
     refuse(rank, SEND_RECV, LONG_WORDS, 2);
-    /* Longer blocks might be past the cache, and so be staged anyway. */
-    refuse(rank, ALL_TO_ALL, SHORT_WORDS, 2);
+    refuse(rank, ALL_TO_ALL, LONG_WORDS, 2);
 }
 
 /* Rank 0 ends its exchange and overwrites its buffer while rank 1 is held inside the copy. */
@@ -144,6 +143,20 @@ static void a_copy_from_a_reused_buffer_does_not_count(struct rank *rank)
     } while (!holds_on_both(rank, rank->rank == 0 || copies.asked));
 }
 
+/* Whichever way wins here, a period holds trials of both. */
+static void both_ways_are_tried(struct rank *rank)
+{
+    for (enum exchange kind = 0; kind <= ALL_GATHER; kind++) {
+        int exchanges[2] = {0}; /* by whether the kernel copied */
+        do {
+            copies.asked = 0;
+            exchange(rank, kind, SHORT_WORDS);
+            exchanges[copies.asked > 0]++;
+            CHECK(exchanges[false] > 0);
+        } while (!holds_on_both(rank, exchanges[false] >= 5 && exchanges[true] >= 5));
+    }
+}
+
 static void the_setting_keeps_the_kernel_out(struct rank *rank)
 {
     for (int i = 0; i < 3 * EXCHANGES; i++)
@@ -158,9 +171,9 @@ static const struct test_case {
     const char *name;
     void (*body)(struct rank *rank);
     const char *setting;
-} cases[] = {CASE(each_exchange_is_fetched, "1"), CASE(a_refused_exchange_is_staged, "1"),
-             CASE(a_refusal_may_come_midway, "1"), CASE(a_copy_from_a_reused_buffer_does_not_count, "1"),
-             CASE(the_setting_keeps_the_kernel_out, "0")},
+} cases[] = {CASE(each_exchange_is_fetched, "always"),  CASE(a_refused_exchange_is_staged, "always"),
+             CASE(a_refusal_may_come_midway, "always"), CASE(a_copy_from_a_reused_buffer_does_not_count, "always"),
+             CASE(both_ways_are_tried, "auto"),         CASE(the_setting_keeps_the_kernel_out, "never")},
   *current;
 
 static void run_case(struct rank *rank, int nranks)
