@@ -49,6 +49,8 @@ struct call {
     /* Set by journal_record. */
     uint64_t index; /* among all of this rank's calls, from 1 */
     uint64_t stamp; /* equal on two ranks if the calls match */
+
+    const struct call *swaps_with; /* a send and a receive of one buffer; see host/swaps.h */
 };
 
 static inline size_t call_bytes(const struct call *call)

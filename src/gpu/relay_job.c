@@ -1,4 +1,5 @@
 #include "gpu/relay_job.h"
+#include "host/swaps.h"
 #include "host/wait.h"
 #include <sched.h>
 #include <stdlib.h>
@@ -11,7 +12,6 @@ enum { PARCELS = 2 };
 struct parcel {
     struct call slice;  /* on the user's buffers */
     struct call staged; /* the same on pinned memory */
-    size_t position;    /* of the slice's call in its queue */
     size_t needs_steps; /* its last copy is done when this many steps are */
 };
 
@@ -91,6 +91,11 @@ ncclResult_t relay_job_create(const struct call *calls, size_t ncalls, char *(*s
     job->queues = (struct queue *)(job->calls + ncalls);
     job->ranks = (struct host_rank **)(job->queues + ncalls);
     memcpy(job->calls, calls, ncalls * sizeof *calls);
+    ncclResult_t result = swaps_pair(job->calls, ncalls);
+    if (result != ncclSuccess) {
+        free(job);
+        return result;
+    }
     for (struct call *first = job->calls, *end; first < job->calls + ncalls; first = end) {
         end = queue_end(first, job->calls + ncalls);
         if (!job->nranks || job->ranks[job->nranks - 1] != first->host)
@@ -163,7 +168,6 @@ static bool load(struct relay_job *job, struct queue *queue)
     int nranks = queue->call->host->team->nranks;
     const struct call *slice = &parcel->slice, *staged = &parcel->staged;
     parcel->slice = slice_of(queue->call, queue->slice);
-    parcel->position = queue->call - queue->first;
     parcel->staged = staged_call(slice, queue->staging + index * parcel_bytes(kind_is_transfer(slice->kind), nranks));
     size_t bytes = call_bytes(slice);
     struct relay_order order = {{
@@ -195,25 +199,20 @@ static enum progress run(const struct relay_job *job, struct queue *queue)
     return progress;
 }
 
-/* When a rank swaps one buffer with a peer, what arrives must not overwrite what has yet to leave. */
-static bool overwrites_unsent(const struct relay_job *job, const struct queue *receives, const struct parcel *parcel)
+static bool overwrites_unsent(const struct queue *receives, const struct call *slice)
 {
-    const struct call *recv = receives->first + parcel->position;
-    if (recv->kind != CALL_RECV || receives == job->queues)
+    const struct call *send = slice->swaps_with;
+    if (slice->kind != CALL_RECV || !send)
         return false;
     const struct queue *sends = receives - 1;
-    size_t position = parcel->position, loading = sends->call - sends->first, nsends = sends->end - sends->first;
-    if (loading < position && position < nsends && calls_swap_in_place(sends->first + position, recv))
-        return true;
-    return loading <= position && loading < nsends && calls_swap_in_place(sends->call, recv) &&
-           slice_of(sends->call, sends->slice).send <= parcel->slice.recv;
+    return sends->call < send || (sends->call == send && slice_of(send, sends->slice).send <= slice->recv);
 }
 
 static bool unload(struct relay_job *job, struct queue *queue)
 {
     struct parcel *parcel = &queue->parcels[queue->unloaded % PARCELS];
     const struct call *slice = &parcel->slice;
-    if (queue->unloaded == queue->ran || overwrites_unsent(job, queue, parcel))
+    if (queue->unloaded == queue->ran || overwrites_unsent(queue, slice))
         return false;
     size_t bytes = call_bytes(slice), rows = kind_receives_blocks(slice->kind) ? slice->host->team->nranks : 1;
     struct relay_order order = {{{slice->recv, parcel->staged.recv, slice->stride, bytes, bytes, rows}}};

@@ -132,13 +132,18 @@ static bool bypasses_cache(const struct direct *direct)
     return call_bytes(call) * blocks >= direct->rank->board.uncached_from;
 }
 
+static bool must_be_staged(const struct call *call)
+{
+    return call->premultiplier.present || (call->kind == CALL_ALL_TO_ALL && call->send == call->recv);
+}
+
 static ncclResult_t write_letter(struct direct *direct)
 {
     const struct call *call = direct->call;
     direct->mine = (struct letter){0};
     if (!direct->loans && !(direct->loans = calloc(direct->rank->team->nranks, sizeof *direct->loans)))
         return fail_errno("cannot allocate a table of peers' buffers");
-    if (call->premultiplier.present || (call->kind == CALL_ALL_TO_ALL && call->send == call->recv))
+    if (must_be_staged(call))
         return ncclSuccess;
     if (suits_kernel(direct, call) &&
         (direct->rank->team->rank || rank_favours_kernel(direct->rank, contest_of(direct), call_bytes(call))))
@@ -257,7 +262,7 @@ static ncclResult_t read_letters(struct direct *direct)
         addressed &= letters[peer].address != NULL;
     }
     /* Rank 1 gives its address whenever it can, and rank 0 chooses. */
-    bool timed = !registered && direct->rank->team->rank == 0 && letters[1].address;
+    bool timed = !registered && direct->rank->team->rank == 0 && letters[1].address && !must_be_staged(call);
     direct->timed_from_ns = timed ? now_ns() : 0;
     if (!registered && !addressed) {
         turn_to_board(direct);

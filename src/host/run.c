@@ -1,6 +1,7 @@
 /* Advances all of a group's calls in one loop. Running them one by one would deadlock on a cycle of sends, and when
  * one thread drives several ranks. */
 #include "host/eager.h"
+#include "host/swaps.h"
 #include "host/task.h"
 #include "host/wait.h"
 #include <stdlib.h>
@@ -10,7 +11,6 @@ enum { QUEUES_ON_STACK = 16 };
 
 struct queue {
     struct call *call, *end;
-    size_t position; /* of `call` among the group's calls of its kind to its peer */
     size_t slice, slices;
     struct call sliced;
     struct task task;
@@ -48,31 +48,19 @@ static enum progress advance_queue(struct queue *queue)
     if (queue->timed_bytes)
         contest_record(rank_contest(queue->call->host, queue->call->peer), queue->timed_bytes,
                        now_ns() - queue->timed_from_ns);
-    queue->position++;
     if (++queue->call == queue->end)
         return PROGRESS_DONE;
     start_call(queue);
     return PROGRESS_MOVED;
 }
 
-/* The call at that position, if it has yet to start. */
-static const struct call *later_call(const struct queue *queue, size_t position)
-{
-    bool queued = position > queue->position && position - queue->position < (size_t)(queue->end - queue->call);
-    return queued ? queue->call + (position - queue->position) : NULL;
-}
-
-/* When a rank swaps one buffer with a peer, what arrives must not overwrite what has yet to leave. */
 static size_t bytes_yet_to_leave(const struct queue *sends, const struct queue *receives)
 {
-    size_t bytes = receives->task.piece.iov_len;
-    const struct call *later = later_call(sends, receives->position);
-    if (later && calls_swap_in_place(later, receives->call))
-        return bytes;
-    if (sends->call == sends->end || sends->position > receives->position ||
-        !calls_swap_in_place(sends->call, receives->call) || sends->slice > receives->slice)
+    const struct call *send = receives->call->swaps_with;
+    if (!send || send < sends->call || (send == sends->call && sends->slice > receives->slice))
         return 0;
-    size_t gone = sends->slice < receives->slice ? 0 : message_payload_moved(&sends->task.message);
+    bool leaving = send == sends->call && sends->slice == receives->slice;
+    size_t bytes = receives->task.piece.iov_len, gone = leaving ? message_payload_moved(&sends->task.message) : 0;
     return bytes - MIN(gone, bytes);
 }
 
@@ -85,8 +73,7 @@ static bool is_long_exchange(const struct queue *sends, const struct queue *rece
         !rank_pipe(send->host, send->peer, LANE_TRANSFER))
         return false;
     /* Two ranks that swap in place would each wait for the other to fetch first. */
-    const struct call *later = later_call(receives, sends->position);
-    return !calls_swap_in_place(send, recv) && !(later && calls_swap_in_place(send, later));
+    return !send->swaps_with;
 }
 
 /* Returns whether the peer should fetch the send. */
@@ -142,14 +129,6 @@ static struct call *copy_to_self(struct call *sends, struct call *end)
     return receives + pairs;
 }
 
-static size_t sends_like(const struct call *send, const struct call *sent, size_t nsent)
-{
-    size_t count = 0;
-    for (size_t i = 0; i < nsent; i++)
-        count += sent[i].host == send->host && sent[i].peer == send->peer;
-    return count;
-}
-
 /* The group's first `nsent` calls are sends that have skipped the queues. */
 static ncclResult_t run_group(struct call *calls, size_t nsent, size_t ncalls, struct queue *queues,
                               struct host_rank **ranks)
@@ -157,6 +136,9 @@ static ncclResult_t run_group(struct call *calls, size_t nsent, size_t ncalls, s
     struct waiter waiter = {.ranks = ranks};
     size_t nqueues = 0;
     queues_sort(calls + nsent, ncalls - nsent);
+    ncclResult_t result = swaps_pair(calls, ncalls);
+    if (result != ncclSuccess)
+        return host_abandon(calls + nsent, ncalls - nsent, result);
     for (struct call *call = calls + nsent, *end = calls + ncalls; call < end;) {
         if (call_is_to_self(call)) {
             call = copy_to_self(call, end);
@@ -166,7 +148,6 @@ static ncclResult_t run_group(struct call *calls, size_t nsent, size_t ncalls, s
             ranks[waiter.nranks++] = call->host;
         struct queue *queue = &queues[nqueues++];
         queue->call = call;
-        queue->position = call->kind == CALL_SEND ? sends_like(call, calls, nsent) : 0;
         queue->end = call = queue_end(call, end);
         start_call(queue);
     }

@@ -27,13 +27,6 @@ static inline bool call_is_to_self(const struct call *call)
     return kind_is_transfer(call->kind) && call->peer == call->host->team->rank;
 }
 
-/* Whether a send and a receive exchange one buffer with one peer. A group's nth receive from the peer waits for its nth
- * send, or for an earlier one that is under way. It never waits for a later one, which the peer might not take. */
-static inline bool calls_swap_in_place(const struct call *send, const struct call *recv)
-{
-    return send->kind == CALL_SEND && send->host == recv->host && send->peer == recv->peer && send->send == recv->recv;
-}
-
 /* Marks the calls as ended in the journals of their ranks, unless those have failed. */
 void calls_complete(const struct call *calls, size_t ncalls);
 

@@ -1,5 +1,6 @@
 /* Groups that send a buffer to a peer and receive into the same one, on the host and on GPUs. */
 #include "api/cases.h"
+#include "harness/random.h"
 
 enum { LONG = 1500000, SHORT = 5000 };
 
@@ -44,6 +45,42 @@ BODY(a_swap_waits_behind_other_sends)
         buffer_free(rank, all[i]);
 }
 
+/* Both ranks draw the same row of transfers, each with its own buffer. */
+BODY(swaps_mix_with_messages_that_go_one_way)
+{
+    enum { TRANSFERS = 5, SWAP = 2 };
+    static const size_t counts[] = {1, SHORT, LONG / 4};
+    uint64_t seed = 3;
+    for (int round = 0; round < 40; round++) {
+        struct buffer buffers[TRANSFERS];
+        int senders[TRANSFERS];
+        for (int i = 0; i < TRANSFERS; i++) {
+            buffers[i] = numbered(rank, counts[random_below(&seed, COUNT_OF(counts))]);
+            senders[i] = (int)random_below(&seed, SWAP + 1);
+        }
+        job_barrier(rank, 1);
+        sleep_seconds(rank->rank == round % 2 ? 0.003 : 0);
+        OK(ncclGroupStart());
+        for (int i = 0; i < TRANSFERS; i++) {
+            if (senders[i] != rank->rank)
+                OK(ncclRecv(buffers[i].device, buffers[i].bytes, ncclChar, !rank->rank, rank->comm, rank->stream));
+            if (senders[i] != !rank->rank)
+                OK(ncclSend(buffers[i].device, buffers[i].bytes, ncclChar, !rank->rank, rank->comm, rank->stream));
+        }
+        OK(ncclGroupEnd());
+        for (int i = 0; i < TRANSFERS; i++)
+            buffer_download(rank, &buffers[i], buffers[i].bytes);
+        OK(rank_wait(rank));
+        job_barrier(rank, 1);
+        for (int i = 0; i < TRANSFERS; i++) {
+            int from = senders[i] == SWAP ? !rank->rank : senders[i];
+            for (size_t at = 0; at < buffers[i].bytes / sizeof(int); at++)
+                CHECK(((int *)buffers[i].host)[at] == 2 * (int)at + from);
+            buffer_free(rank, &buffers[i]);
+        }
+    }
+}
+
 /* As a benchmark may. Each word may end as either rank's, but the group must end. */
 BODY(one_buffer_is_swapped_many_times)
 {
@@ -61,10 +98,15 @@ BODY(one_buffer_is_swapped_many_times)
     buffer_free(rank, &swapped);
 }
 
-const struct test_case swaps[] = {
-    CASE(a_swap_waits_behind_other_sends, .nranks = 2), CASE(one_buffer_is_swapped_many_times, .nranks = 2), {0}};
+const struct test_case swaps[] = {CASE(a_swap_waits_behind_other_sends, .nranks = 2),
+                                  CASE(swaps_mix_with_messages_that_go_one_way, .nranks = 2),
+                                  CASE(one_buffer_is_swapped_many_times, .nranks = 2),
+                                  {0}};
 
+/* Between the GPU ranks of one host a swap must end, but its data is undefined. */
 const struct test_case gpu_swaps[] = {
+    CASE(swaps_mix_with_messages_that_go_one_way, .nranks = 2, .devices = "cuda,host"),
+    CASE(swaps_mix_with_messages_that_go_one_way, .nranks = 2, .devices = "cuda", .hosts = "1"),
     CASE(a_swap_waits_behind_other_sends, .nranks = 2, .devices = "cuda,host"),
     CASE(one_buffer_is_swapped_many_times, .nranks = 2, .devices = "cuda,host"),
     CASE(one_buffer_is_swapped_many_times, .nranks = 2, .devices = "cuda", .hosts = "1"),

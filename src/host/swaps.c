@@ -1,0 +1,59 @@
+#include "host/swaps.h"
+#include <stdlib.h>
+
+static uintptr_t buffer_of(const struct call *call)
+{
+    return (uintptr_t)(call->kind == CALL_SEND ? call->send : call->recv);
+}
+
+/* Spares most short groups the sort. */
+static bool may_have_swaps(const struct call *calls, size_t ncalls)
+{
+    uint64_t hashes[2] = {0};
+    for (const struct call *call = calls; call < calls + ncalls; call++)
+        if (kind_is_transfer(call->kind))
+            hashes[call->kind == CALL_SEND] |= 1ull << (buffer_of(call) * 0x9e3779b97f4a7c15 >> 58);
+    return hashes[0] & hashes[1];
+}
+
+static int order(uintptr_t a, uintptr_t b)
+{
+    return (a > b) - (a < b);
+}
+
+static int compare_buffers(const struct call *a, const struct call *b)
+{
+    return order((uintptr_t)a->host, (uintptr_t)b->host) ?: order(a->peer, b->peer) ?: order(buffer_of(a), buffer_of(b));
+}
+
+static int compare_transfers(const void *left, const void *right)
+{
+    const struct call *a = *(struct call *const *)left, *b = *(struct call *const *)right;
+    return compare_buffers(a, b) ?: order((uintptr_t)a, (uintptr_t)b);
+}
+
+ncclResult_t swaps_pair(struct call *calls, size_t ncalls)
+{
+    if (!may_have_swaps(calls, ncalls))
+        return ncclSuccess;
+    struct call **sorted = (struct call **)malloc(ncalls * sizeof(struct call *));
+    if (!sorted)
+        return fail_errno("cannot allocate a group of %zu calls", ncalls);
+    size_t count = 0;
+    for (struct call *call = calls; call < calls + ncalls; call++)
+        if (kind_is_transfer(call->kind))
+            sorted[count++] = call;
+    qsort((void *)sorted, count, sizeof(struct call *), compare_transfers);
+
+    for (size_t i = 0, send = 0; i < count; i++) {
+        if (compare_buffers(sorted[send], sorted[i]))
+            send = i;
+        if (sorted[i]->kind != CALL_RECV || sorted[send]->kind != CALL_SEND)
+            continue;
+        sorted[i]->swaps_with = sorted[send];
+        sorted[send]->swaps_with = sorted[i];
+        send += sorted[send + 1]->kind == CALL_SEND;
+    }
+    free((void *)sorted);
+    return ncclSuccess;
+}
