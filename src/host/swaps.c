@@ -52,7 +52,6 @@ ncclResult_t swaps_pair(struct call *calls, size_t ncalls)
             continue;
         sorted[i]->swaps_with = sorted[send];
         sorted[send]->swaps_with = sorted[i];
-        send += sorted[send + 1]->kind == CALL_SEND;
     }
     free((void *)sorted);
     return ncclSuccess;

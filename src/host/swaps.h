@@ -1,6 +1,6 @@
 /* A group may send a buffer to a peer and receive into the same one. What arrives must then not overwrite what has yet
- * to leave. The nth receive into the buffer waits for the nth send of it, or for the last if there are fewer. It does
- * not wait for later sends, which the peer might take only after its own receive. */
+ * to leave, so receives into the buffer wait for its first send. They do not wait for later sends of it, which the peer
+ * might take only after its own receive. */
 #pragma once
 
 #include "base/call.h"
