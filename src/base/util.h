@@ -38,6 +38,12 @@ static inline size_t round_up(size_t value, size_t unit)
     return divide_up(value, unit) * unit;
 }
 
+/* For qsort and bsearch. */
+static inline int compare_integers(int64_t a, int64_t b)
+{
+    return (a > b) - (a < b);
+}
+
 /* Folds a value into a hash. It guards against accidents, not attackers. */
 static inline uint64_t hash_mix(uint64_t hash, uint64_t value)
 {

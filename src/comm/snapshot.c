@@ -1,4 +1,5 @@
 #include "comm/snapshot.h"
+#include "base/util.h"
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -24,8 +25,7 @@ const struct journal_entry *snapshot_entry(const struct snapshot *snapshot, uint
 
 static int compare_peers(const void *peer, const void *tally)
 {
-    int64_t wanted = *(const int *)peer, found = ((const struct snapshot_tally *)tally)->peer;
-    return (wanted > found) - (wanted < found);
+    return compare_integers(*(const int *)peer, ((const struct snapshot_tally *)tally)->peer);
 }
 
 static struct snapshot_tally *find_tally(const struct snapshot *snapshot, int peer)

@@ -125,13 +125,6 @@ static struct contest *contest_of(struct direct *direct)
     return &direct->contests[direct->call->kind == CALL_ALL_GATHER];
 }
 
-static bool bypasses_cache(const struct direct *direct)
-{
-    const struct call *call = direct->call;
-    size_t blocks = kind_receives_blocks(call->kind) ? direct->rank->team->nranks : 1;
-    return call_bytes(call) * blocks >= direct->rank->board.uncached_from;
-}
-
 static bool must_be_staged(const struct call *call)
 {
     return call->premultiplier.present || (call->kind == CALL_ALL_TO_ALL && call->send == call->recv);
@@ -296,6 +289,13 @@ static size_t step_bytes(const struct direct *direct, int owner, size_t *offset)
     size_t bytes = call_bytes(direct->call), share = share_bytes(direct);
     *offset = MIN((direct->split ? owner * share : 0) + direct->at, bytes);
     return MIN(MIN(share - direct->at, STEP_BYTES), bytes - *offset);
+}
+
+static bool bypasses_cache(const struct direct *direct)
+{
+    const struct call *call = direct->call;
+    size_t blocks = kind_receives_blocks(call->kind) ? direct->rank->team->nranks : 1;
+    return call_bytes(call) * blocks >= direct->rank->board.uncached_from;
 }
 
 static void fetch(const struct direct *direct, char *to, int peer, enum side side, size_t offset, size_t bytes)

@@ -1,7 +1,7 @@
 /* Collectives that read peers' buffers in place, for ranks of one host whose buffers are registered.
  *
  * Only a buffer's owner knows that it is registered, so the ranks first trade letters on the board. If all the buffers
- * are, each rank fetches what it needs; if not, the call runs on the board after all. Two ranks that swap long blocks
+ * are, each rank fetches what it needs; if not, the call runs on the board after all. Two ranks that trade long blocks
  * need not register them, since the kernel can fetch those. No rank writes to a peer's buffer, which may have been put
  * to another use after an abort. */
 #pragma once

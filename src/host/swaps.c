@@ -1,9 +1,10 @@
 #include "host/swaps.h"
+#include "base/util.h"
 #include <stdlib.h>
 
-static uintptr_t buffer_of(const struct call *call)
+static intptr_t buffer_of(const struct call *call)
 {
-    return (uintptr_t)(call->kind == CALL_SEND ? call->send : call->recv);
+    return (intptr_t)(call->kind == CALL_SEND ? call->send : call->recv);
 }
 
 /* Spares most short groups the sort. */
@@ -12,24 +13,21 @@ static bool may_have_swaps(const struct call *calls, size_t ncalls)
     uint64_t hashes[2] = {0};
     for (const struct call *call = calls; call < calls + ncalls; call++)
         if (kind_is_transfer(call->kind))
-            hashes[call->kind == CALL_SEND] |= 1ull << (buffer_of(call) * 0x9e3779b97f4a7c15 >> 58);
+            hashes[call->kind == CALL_SEND] |= 1ull << (hash_mix(0, buffer_of(call)) >> 58);
     return hashes[0] & hashes[1];
-}
-
-static int order(uintptr_t a, uintptr_t b)
-{
-    return (a > b) - (a < b);
 }
 
 static int compare_buffers(const struct call *a, const struct call *b)
 {
-    return order((uintptr_t)a->host, (uintptr_t)b->host) ?: order(a->peer, b->peer) ?: order(buffer_of(a), buffer_of(b));
+    if (a->host != b->host)
+        return compare_integers((intptr_t)a->host, (intptr_t)b->host);
+    return compare_integers(a->peer, b->peer) ?: compare_integers(buffer_of(a), buffer_of(b));
 }
 
 static int compare_transfers(const void *left, const void *right)
 {
     const struct call *a = *(struct call *const *)left, *b = *(struct call *const *)right;
-    return compare_buffers(a, b) ?: order((uintptr_t)a, (uintptr_t)b);
+    return compare_buffers(a, b) ?: compare_integers((intptr_t)a, (intptr_t)b);
 }
 
 ncclResult_t swaps_pair(struct call *calls, size_t ncalls)

@@ -80,10 +80,8 @@ static int compare_calls(const void *left, const void *right)
 {
     const struct call *a = left, *b = right;
     if (a->host != b->host)
-        return (uintptr_t)a->host < (uintptr_t)b->host ? -1 : 1;
-    if (queue_key(a) != queue_key(b))
-        return queue_key(a) < queue_key(b) ? -1 : 1;
-    return (a->index > b->index) - (a->index < b->index);
+        return compare_integers((intptr_t)a->host, (intptr_t)b->host);
+    return compare_integers(queue_key(a), queue_key(b)) ?: compare_integers((int64_t)a->index, (int64_t)b->index);
 }
 
 void queues_sort(struct call *calls, size_t ncalls)

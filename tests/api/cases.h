@@ -20,8 +20,6 @@ struct test_case {
 extern const struct test_case arguments[], calls[], children[], configs[], groups[], lifetime[], logging[], resources[];
 extern const struct test_case swaps[], gpu_swaps[], cuda[], gfx942[];
 
-#define OK(call) MUST(rank, call)
-#define CHECK(condition) REQUIRE(rank, condition, "%s", #condition)
 /* The call gives that code, and the last error contains that text. */
 #define REFUSED(call, code, text) expect_refusal(rank, __FILE__, __LINE__, #call, call, code, text)
 void expect_refusal(const struct rank *rank, const char *file, int line, const char *call, ncclResult_t result,

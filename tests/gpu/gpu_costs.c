@@ -6,8 +6,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define OK(call) MUST(rank, call)
-
 /* The ranks are at rest on both sides of the reading. */
 static struct tally read_tally(struct rank *rank)
 {

@@ -82,6 +82,9 @@ void rank_expect_success(const struct rank *rank, const char *file, int line, co
 
 #define REQUIRE(rank, condition, ...) ((condition) ? (void)0 : rank_fail(rank, __FILE__, __LINE__, __VA_ARGS__))
 #define MUST(rank, call) rank_expect_success(rank, __FILE__, __LINE__, #call, call)
+/* The same, where `rank` is in scope. */
+#define CHECK(condition) REQUIRE(rank, condition, "%s", #condition)
+#define OK(call) MUST(rank, call)
 
 /* Memory to give to the library, at `device`, and a copy for the test, at `host`. On the host they are the same. */
 struct buffer {

@@ -9,7 +9,6 @@
 #include <string.h>
 #include <unistd.h>
 
-#define CHECK(condition) REQUIRE(rank, condition, "%s", #condition)
 #define REFUSED(code, words, call) \
     REQUIRE(rank, (call) == (code) && strstr(ncclGetLastError(NULL), words), "%s: %s", #call, ncclGetLastError(NULL))
 
