@@ -117,7 +117,7 @@ static int pointer_info(struct pointer_info *info, const void *pointer)
 
 static int stream_values(void *stream, const struct stream_value *values, size_t count)
 {
-    enum { WAIT_32 = 1, WRITE_32 = 2, WAIT_64 = 4, WRITE_64 = 5, EQUAL = 1, LARGEST_BATCH = 255 };
+    enum { WAIT_32 = 1, WRITE_32 = 2, WAIT_64 = 4, WRITE_64 = 5, LARGEST_BATCH = 255 };
     struct memory_operation batch[LARGEST_BATCH];
     for (size_t done = 0; done < count; done += LARGEST_BATCH) {
         unsigned size = MIN(count - done, LARGEST_BATCH);
@@ -128,7 +128,7 @@ static int stream_values(void *stream, const struct stream_value *values, size_t
                 .operation = value->wide ? (writes ? WRITE_64 : WAIT_64) : (writes ? WRITE_32 : WAIT_32),
                 .address = value->device_address,
                 .value = value->wide ? value->value : (uint32_t)value->value,
-                .flags = value->action == VALUE_WAIT_EQUAL ? EQUAL : 0,
+                .flags = writes ? 0 : value->action,
             };
         }
         TRY_STATUS(INVOKE(cuda.batch, stream, size, batch, 0));

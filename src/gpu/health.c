@@ -10,8 +10,7 @@ static void stop_everyone(void *context)
     /* Sequentially consistent: the stop is there to be found before any stream gets through. */
     __atomic_store_n(&rank->board->stopped, 1, __ATOMIC_SEQ_CST);
     for (struct seat *seat = rank->board->seats; seat < rank->board->seats + rank->blank.nranks; seat++) {
-        __atomic_store_n(&seat->arrived.broken, 1, __ATOMIC_SEQ_CST);
-        __atomic_store_n(&seat->released.broken, 1, __ATOMIC_SEQ_CST);
+        __atomic_store_n(&seat->turn.broken, 1, __ATOMIC_SEQ_CST);
         __atomic_store_n(&seat->bell.broken, 1, __ATOMIC_SEQ_CST);
     }
 }
@@ -89,7 +88,7 @@ static void follow_gpu(void *context)
 
     const struct seat *seat = &rank->board->seats[rank->blank.rank];
     uint64_t waiting = __atomic_load_n(&seat->waiting, __ATOMIC_RELAXED);
-    if (__atomic_load_n(&seat->arrived.open, __ATOMIC_RELAXED))
+    if (__atomic_load_n(&seat->turn.open, __ATOMIC_RELAXED) == OPEN_TO_LEADER)
         waiting = with_peer(__atomic_load_n(&rank->board->last_round, __ATOMIC_RELAXED), SOME_PEER);
     int peer = peer_in(waiting) == SOME_PEER ? WAITING_FOR_SOMEONE : peer_in(waiting);
     journal_wait(journal, waiting && waiting == rank->last_waiting ? peer : WAITING_FOR_NOBODY);

@@ -207,14 +207,12 @@ static int virtual_import(physical_handle *handle, void *descriptor, int type)
 
 static int stream_value(void *stream, const struct stream_value *value)
 {
-    enum { AT_LEAST, EQUAL };
     void *address = value->device_address;
     if (value->action == VALUE_WRITE)
         return value->wide ? INVOKE(hip.write_64, stream, address, value->value, 0)
                            : INVOKE(hip.write_32, stream, address, value->value, 0);
-    unsigned test = value->action == VALUE_WAIT_EQUAL ? EQUAL : AT_LEAST;
-    return value->wide ? INVOKE(hip.wait_64, stream, address, value->value, test, UINT64_MAX)
-                       : INVOKE(hip.wait_32, stream, address, value->value, test, UINT32_MAX);
+    return value->wide ? INVOKE(hip.wait_64, stream, address, value->value, value->action, UINT64_MAX)
+                       : INVOKE(hip.wait_32, stream, address, value->value, value->action, UINT32_MAX);
 }
 
 /* HIP would run these at once on a capturing stream, and leave them out of the graph. */

@@ -127,7 +127,8 @@ void runtime_virtual_unmap(const struct gpu_device *gpu, void *address, size_t b
 /* Streams and events. */
 
 struct stream_value {
-    enum { VALUE_WAIT_EQUAL, VALUE_WAIT_AT_LEAST, VALUE_WRITE } action; /* AT_LEAST is cyclic on NVIDIA only */
+    /* The waits have the numbers that both vendors give them. AT_LEAST is cyclic on NVIDIA only. */
+    enum { VALUE_WAIT_AT_LEAST, VALUE_WAIT_EQUAL, VALUE_WAIT_ANY_BIT, VALUE_WRITE } action;
     uint64_t value;
     void *device_address;
     bool wide; /* the word has 64 bits, not 32 */

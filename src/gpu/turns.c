@@ -13,14 +13,15 @@ static void write_word(struct script *script, uint64_t *word, uint64_t value)
     script->values[script->count++] = (struct stream_value){VALUE_WRITE, value, word, .wide = true};
 }
 
-static void set_door(struct script *script, union door *door, bool open)
+static void set_door(struct script *script, union door *door, uint32_t open)
 {
     script->values[script->count++] = (struct stream_value){VALUE_WRITE, open, &door->open};
 }
 
-static void wait_at(struct script *script, union door *door)
+static void wait_at(struct script *script, union door *door, uint32_t open)
 {
-    script->values[script->count++] = (struct stream_value){VALUE_WAIT_AT_LEAST, 1, &door->whole, .wide = true};
+    union door passable = {.open = open, .broken = 1};
+    script->values[script->count++] = (struct stream_value){VALUE_WAIT_ANY_BIT, passable.whole, door, .wide = true};
 }
 
 static ncclResult_t play(const struct gpu_rank *rank, const struct script *script, void *stream)
@@ -57,9 +58,8 @@ static void request(struct gpu_rank *rank, struct script *script, const struct j
         write_word(script, &letter->send, last->send = job->send_as);
     if (rank->order.records || last->recv != job->recv_as)
         write_word(script, &letter->recv, last->recv = job->recv_as);
-    set_door(script, &seat->arrived, true);
-    wait_at(script, &seat->released);
-    set_door(script, &seat->released, false);
+    set_door(script, &seat->turn, OPEN_TO_LEADER);
+    wait_at(script, &seat->turn, OPEN_TO_OWNER);
 }
 
 /* Every rank stages its input and sends the leader a request; the leader's kernel does the work of all. */
@@ -78,10 +78,10 @@ static ncclResult_t enqueue_round(struct gpu_rank *rank, struct job job, uint64_
     bool stages_out = job.recv_as == STAGED;
     if (leads) {
         /* Nobody waits for this, but it shows the host that the rank is waiting. */
-        set_door(&script, &device_seat(rank, leader)->arrived, true);
+        set_door(&script, &device_seat(rank, leader)->turn, OPEN_TO_LEADER);
         for (int peer = 0; peer < job.nranks; peer++)
             if (peer != leader)
-                wait_at(&script, &device_seat(rank, peer)->arrived);
+                wait_at(&script, &device_seat(rank, peer)->turn, OPEN_TO_LEADER);
     } else {
         request(rank, &script, &job, leader);
         if (completes && !stages_out)
@@ -134,8 +134,8 @@ ncclResult_t turns_transfers(struct gpu_rank *rank, void *stream)
 
     /* The bell is silenced before the kernel looks, so that no ring is lost. */
     struct script answer = {0};
-    wait_at(&answer, &device_seat(rank, launch.job.rank)->bell);
-    set_door(&answer, &device_seat(rank, launch.job.rank)->bell, false);
+    wait_at(&answer, &device_seat(rank, launch.job.rank)->bell, OPEN_TO_OWNER);
+    set_door(&answer, &device_seat(rank, launch.job.rank)->bell, SHUT);
     uint64_t completes = launch.job.completes;
     for (size_t step = 0, last = events ? events + 1 : 0; step <= last; step++) {
         if (step)

@@ -26,18 +26,23 @@ OUTLINED void give_up(const struct block *block)
     block_sync();
 }
 
-DEVICE void release_followers(const struct job *job)
+/* The next leader must not take this round's arrivals for its own. These stores travel while the data moves. */
+DEVICE void admit_followers(const struct job *job)
 {
     NO_UNROLL
     for (int rank = 0; rank < job->nranks; rank++)
-        store_relaxed(&job->board->seats[rank].arrived.open, 0, system);
+        store_relaxed(&job->board->seats[rank].turn.open, SHUT, system);
     store_relaxed(&job->board->last_round, clock_ns(), system);
+}
+
+DEVICE void release_followers(const struct job *job)
+{
     /* The results, and the shutting of this round's doors, come before anyone goes on. */
     fence(system);
     NO_UNROLL
     for (int rank = 0; rank < job->nranks; rank++)
         if (rank != job->rank)
-            store_relaxed(&job->board->seats[rank].released.open, 1, system);
+            store_relaxed(&job->board->seats[rank].turn.open, OPEN_TO_OWNER, system);
 }
 
 /* The last of a job's blocks to leave tells those who wait for it. */
@@ -60,7 +65,7 @@ OUTLINED void depart(const struct block *block, bool paused)
     if (job->takes_turns && job->task == TASK_TRANSFERS)
         store_relaxed(&own_seat(block)->waiting, tally < PAUSED ? 0 : with_peer(clock_ns(), SOME_PEER), system);
     if (job->yields && tally < PAUSED)
-        store_relaxed(&own_seat(block)->bell.open, 1, system);
+        store_relaxed(&own_seat(block)->bell.open, OPEN_TO_OWNER, system);
     if (job->completes)
         store_relaxed(&arena_of(block, job->rank)->completed, job->completes, device);
     /* A kernel that touches host memory takes 3 microseconds longer, which only a turn on the GPU dwarfs. */
@@ -93,6 +98,8 @@ DEVICE void run_jobs(const struct launch *launch)
         block->end = smaller(at + job->slice, job->bytes);
         block->span = (struct span){at, smaller(block->end - at, job->piece)};
         block->epoch = desk->epoch;
+        if (job->task == TASK_LEAD && block->number == 0)
+            admit_followers(job);
     }
     block_sync();
     enum outcome outcome = run_task(block);

@@ -153,13 +153,15 @@ struct arena {
     struct desk desks[GPU_MAX_BLOCKS];
 };
 
-/* A stream waits until a door is not 0. Ranks open and shut its low half; a failure opens the high half for good. */
+/* A stream waits until a door is open to it. Ranks write the low half; a failure opens the high half to all, for good.
+ */
 union door {
     uint64_t whole;
     struct {
         uint32_t open, broken;
     };
 };
+enum { SHUT = 0, OPEN_TO_OWNER = 1, OPEN_TO_LEADER = 2 };
 
 /* A rank's state, where hosts can see it. A peer is in the low byte, plus 1. */
 struct seat {
@@ -167,7 +169,8 @@ struct seat {
     uint64_t fetched;                /* the same, when the host last asked */
     uint64_t waiting;                /* for that peer; the rest changes as the rank moves */
     uint64_t mismatch;               /* with that peer; the rest is the call's index */
-    union door arrived, released, bell;
+    union door turn; /* a rank opens it to the leader on arriving, and the leader to the rank when done */
+    union door bell;
 };
 enum { SOME_PEER = 254 };
 

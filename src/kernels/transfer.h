@@ -110,7 +110,7 @@ DEVICE void ring_peers(struct block *block)
         int peer = transfer_at(block, channel)->peer;
         /* The offer or receipt comes before the bell that wakes its reader. */
         if (block->progress[channel].owes_ring && peer != block->job.rank)
-            store_release(&block->job.board->seats[peer].bell.open, 1, system);
+            store_release(&block->job.board->seats[peer].bell.open, OPEN_TO_OWNER, system);
         block->progress[channel].owes_ring = false;
     }
 }

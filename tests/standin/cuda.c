@@ -122,13 +122,14 @@ union batch_entry {
 static int batch(void *stream, unsigned count, const union batch_entry *entries)
 {
     enum { WAIT_32 = 1, WRITE_32 = 2, WAIT_64 = 4, WRITE_64 = 5 };
+    static const enum comparison by_flags[] = {AT_LEAST_CYCLIC, EQUAL, ANY_BIT};
     REQUIRE(count > 0 && count < 256, INVALID_VALUE);
     for (const union batch_entry *entry = entries; entry < entries + count; entry++) {
         bool waits = entry->operation == WAIT_32 || entry->operation == WAIT_64, wide = entry->operation >= WAIT_64;
-        REQUIRE((waits || entry->operation == WRITE_32 || entry->operation == WRITE_64) && entry->flags <= 1,
-                INVALID_VALUE);
+        bool writes = entry->operation == WRITE_32 || entry->operation == WRITE_64;
+        REQUIRE(waits ? entry->flags < sizeof by_flags / sizeof *by_flags : writes && !entry->flags, INVALID_VALUE);
         PASS(stream_word(stream, waits ? WORK_WAIT : WORK_WRITE, entry->address, wide ? 8 : 4,
-                         wide ? entry->value : (uint32_t)entry->value, entry->flags ? EQUAL : AT_LEAST_CYCLIC));
+                         wide ? entry->value : (uint32_t)entry->value, by_flags[entry->flags]));
     }
     return OK;
 }

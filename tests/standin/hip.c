@@ -169,9 +169,11 @@ static int word(void *stream, enum work_kind kind, void *address, size_t bytes, 
     int capturing;
     PASS(capture_info(stream, &capturing, NULL, NULL));
     REQUIRE(!capturing, CAPTURE_UNSUPPORTED);
-    REQUIRE(flags == hipStreamWaitValueGte || (flags == hipStreamWaitValueEq && kind == WORK_WAIT), INVALID_VALUE);
+    static const enum comparison by_flags[] = {
+        [hipStreamWaitValueGte] = AT_LEAST, [hipStreamWaitValueEq] = EQUAL, [hipStreamWaitValueAnd] = ANY_BIT};
+    REQUIRE(kind == WORK_WAIT ? flags < sizeof by_flags / sizeof *by_flags : !flags, INVALID_VALUE);
     REQUIRE(mask == (bytes == 8 ? UINT64_MAX : UINT32_MAX), NOT_SUPPORTED);
-    return stream_word(stream, kind, address, bytes, value, flags == hipStreamWaitValueEq ? EQUAL : AT_LEAST);
+    return stream_word(stream, kind, address, bytes, value, by_flags[flags]);
 }
 
 /* A capturing stream shows one last node, which is itself. A node that is added after it joins that stream's lane. */

@@ -96,8 +96,9 @@ static void a_stream_waits_for_a_word_of_the_host(void)
         {VALUE_WAIT_AT_LEAST, 1ULL << 32, seen, .wide = true},
         {VALUE_WRITE, 5ULL << 40, seen + 1, .wide = true},
         {VALUE_WAIT_EQUAL, UINT32_MAX, seen + 2},
+        {VALUE_WAIT_ANY_BIT, 6ULL << 40 | 1, seen + 1, .wide = true},
     };
-    for (size_t i = 3; i < COUNT_OF(values); i++)
+    for (size_t i = 4; i < COUNT_OF(values); i++)
         values[i] = (struct stream_value){VALUE_WRITE, i, seen + 2};
     words[0] = 9;
     OK(runtime_stream_values(gpu, stream, values, COUNT_OF(values)));

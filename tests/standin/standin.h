@@ -157,7 +157,7 @@ int function_launch(struct function *function, const unsigned grid[3], const uns
 /* streams.c */
 
 enum work_kind { WORK_KERNEL, WORK_COPY, WORK_FILL, WORK_WRITE, WORK_WAIT, WORK_CALL, WORK_RECORD, WORK_AWAIT };
-enum comparison { EQUAL, AT_LEAST, AT_LEAST_CYCLIC };
+enum comparison { EQUAL, AT_LEAST, AT_LEAST_CYCLIC, ANY_BIT };
 
 struct work {
     struct work *next;

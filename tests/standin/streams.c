@@ -38,6 +38,8 @@ static bool word_has_arrived(const struct work *work)
     uint64_t seen = wide ? __atomic_load_n((uint64_t *)work->word.address, __ATOMIC_ACQUIRE)
                          : __atomic_load_n((uint32_t *)work->word.address, __ATOMIC_ACQUIRE);
     uint64_t ahead = seen - work->word.value;
+    if (work->word.comparison == ANY_BIT)
+        return seen & work->word.value;
     if (work->word.comparison == AT_LEAST_CYCLIC)
         return wide ? (int64_t)ahead >= 0 : (int32_t)ahead >= 0;
     return work->word.comparison == EQUAL ? ahead == 0 : seen >= work->word.value;
