@@ -5,7 +5,10 @@
 #include <string.h>
 
 /* Less than this is not worth another block. */
-static const size_t BLOCK_BYTES = 8 * KIB;
+static const size_t BLOCK_BYTES = 8 * KIB, PUSH_BLOCK_BYTES = 2 * KIB;
+/* With slices this long on every processor, the data comes from memory and not the cache. A sum of two sources then has
+ * too few loads in flight for the fastest memory. Sums of more sources lose by prefetching. */
+static const size_t PREFETCH_BYTES = 256 * KIB;
 
 void uploader_start(struct uploader *uploader, struct gpu_rank *rank, void *stream)
 {
@@ -72,24 +75,24 @@ static size_t slice_for(size_t bytes, size_t least, int blocks)
     return round_up(MAX(least, divide_up(bytes, blocks)), GRAIN);
 }
 
-void job_spread(const struct gpu_rank *rank, struct job *job)
+static size_t least_slice(const struct gpu_rank *rank, enum call_kind kind)
 {
-    size_t least = BLOCK_BYTES;
-    bool blocked = kind_sends_blocks(job->kind) || kind_receives_blocks(job->kind);
-    if (job->kind == CALL_ALL_TO_ALL || (blocked && rank->reach == REACH_NONE))
-        least /= job->nranks;
-    else if (!blocked && rank->reach != REACH_NONE)
-        least *= job->nranks;
-    job->slice = job->task == TASK_PUSH ? PUSH_BYTES : slice_for(job->bytes, least, rank->max_blocks);
-    job->blocks = job->bytes ? divide_up(job->bytes, job->slice) : 1;
+    bool blocked = kind_sends_blocks(kind) || kind_receives_blocks(kind);
+    if (kind == CALL_ALL_TO_ALL || (blocked && rank->reach == REACH_NONE))
+        return BLOCK_BYTES / rank->blank.nranks;
+    return !blocked && rank->reach != REACH_NONE ? BLOCK_BYTES * rank->blank.nranks : BLOCK_BYTES;
 }
 
-static bool pushes(const struct gpu_rank *rank, size_t bytes)
+/* Cuts a collective's bytes among blocks. Pushing sends everything twice to everyone, which costs more over a link. */
+static void spread(const struct gpu_rank *rank, struct job *job)
 {
-    if (rank->path != GPU_PATH_SPIN)
-        return false;
-    /* On one GPU a meeting costs less than the extra copy. */
-    return bytes <= (rank->reach == REACH_ALL ? 0 : (size_t)MIN(PUSH_BLOCKS, rank->max_blocks) * PUSH_BYTES);
+    int push_blocks = MIN(INBOXES / job->nranks, rank->max_blocks);
+    job->pushes = rank->path == GPU_PATH_SPIN && job->nranks > 1 &&
+                  job->bytes <= push_blocks * (job->distant ? PUSH_BLOCK_BYTES : PUSH_BYTES);
+    job->slice = job->pushes ? slice_for(job->bytes, PUSH_BLOCK_BYTES, push_blocks)
+                             : slice_for(job->bytes, least_slice(rank, job->kind), rank->max_blocks);
+    job->blocks = job->bytes ? divide_up(job->bytes, job->slice) : 1;
+    job->prefetches = !job->distant && job->slice >= PREFETCH_BYTES;
 }
 
 ncclResult_t job_for_collective(struct gpu_rank *rank, struct job *job)
@@ -113,13 +116,14 @@ ncclResult_t job_for_collective(struct gpu_rank *rank, struct job *job)
     job->recv = job->bytes && call_writes(call, job->rank) ? call->recv : NULL;
     job->bias = call->bias;
     job->premultiplier = call->premultiplier;
-    job->task = pushes(rank, job->bytes) ? TASK_PUSH : TASK_MEET;
-    job_spread(rank, job);
-    job->piece = job->slice;
-    if (job->task == TASK_PUSH)
-        return ncclSuccess;
-
+    job->task = TASK_MEET;
+    spread(rank, job);
     job->piece = staging.bytes / job->blocks / staged_pieces(call->kind, job->nranks) / GRAIN * GRAIN;
+    if (job->pushes) {
+        job->send_as = job->send ? STAGED : 0;
+        job->recv_as = job->recv ? STAGED : 0;
+        return ncclSuccess;
+    }
     size_t all_blocks = job->bytes + (job->nranks - 1) * job->stride;
     bool overwritten = call->kind == CALL_ALL_TO_ALL && job->send == job->recv;
     job->send_as = call->premultiplier.present || overwritten
@@ -202,6 +206,8 @@ enum engine engine_for(const struct job *job)
 {
     if (job->task == TASK_TRANSFERS)
         return ENGINE_TRANSFERS;
+    if (job->pushes)
+        return ENGINE_PUSHES;
     return kind_reduces(job->kind) && !is_common_sum(job->type, job->op) ? ENGINE_FOLDS : ENGINE_SUMS;
 }
 

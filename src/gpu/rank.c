@@ -86,7 +86,8 @@ static void sweep(int newly_open)
 
 static ncclResult_t load_engine(const struct gpu_device *gpu, enum engine engine, struct gpu_kernel *kernel)
 {
-    static const char *const names[ENGINES][2] = {[ENGINE_SUMS] = {"sums", "sum_jobs"},
+    static const char *const names[ENGINES][2] = {[ENGINE_PUSHES] = {"pushes", "push_jobs"},
+                                                  [ENGINE_SUMS] = {"sums", "sum_jobs"},
                                                   [ENGINE_FOLDS] = {"folds", "fold_jobs"},
                                                   [ENGINE_TRANSFERS] = {"transfers", "transfer_jobs"}};
     return runtime_kernel(gpu, names[engine][0], names[engine][1], kernel);

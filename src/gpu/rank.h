@@ -220,8 +220,6 @@ ncclResult_t uploader_add(struct uploader *uploader, void *to, const void *from,
 ncclResult_t uploader_flush(struct uploader *uploader);
 
 size_t transfer_slice(const struct gpu_rank *rank, size_t bytes);
-/* Cuts a job's bytes among blocks. */
-void job_spread(const struct gpu_rank *rank, struct job *job);
 /* These take the next collective, or all the transfers, from the rank's share. Transfers go in `launch` if it is not
  * NULL and they fit. `events` is how often the job can have to wait for a peer. */
 ncclResult_t job_for_collective(struct gpu_rank *rank, struct job *job);

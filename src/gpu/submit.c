@@ -157,7 +157,7 @@ static ncclResult_t spin(struct gpu_rank *batch, bool transfers)
     struct uploader uploader;
     uploader_start(&uploader, batch, batch->share.stream);
     int blocks = 0, njobs = 0;
-    enum engine engine = ENGINE_SUMS;
+    enum engine engine = ENGINE_PUSHES;
     FOR_BATCH(rank, batch)
         njobs += has_work(rank, transfers);
     launch.njobs = 0;

@@ -27,6 +27,7 @@ struct block {
     uint64_t factor; /* of a premultiplied input */
     uint64_t epoch;
     unsigned number; /* among its job's blocks */
+    bool halted;     /* a thread has found that the others wait in vain */
 };
 
 /* Shares out 0 to count - 1 among the block's threads. */
@@ -54,9 +55,14 @@ DEVICE int64_t distance_to(const struct job *job, int rank, size_t stride)
     return __builtin_expect(stride != 0, 1) ? (int64_t)(rank * stride) : ((struct arena *)job->arenas)->distances[rank];
 }
 
+DEVICE struct arena *arena_in(const struct job *job, int rank)
+{
+    return (struct arena *)(job->arenas + distance_to(job, rank, job->arena_stride));
+}
+
 DEVICE struct arena *arena_of(const struct block *block, int rank)
 {
-    return (struct arena *)(block->job.arenas + distance_to(&block->job, rank, block->job.arena_stride));
+    return arena_in(&block->job, rank);
 }
 
 DEVICE struct desk *desk_of(const struct block *block, int rank)
@@ -131,7 +137,8 @@ DEVICE void perform(struct block *block, struct work work)
                                     work.nsources,
                                     work.ndestinations,
                                     0,
-                                    work.scaled ? &block->factor : NULL};
+                                    work.scaled ? &block->factor : NULL,
+                                    work.nsources == 2 && block->job.prefetches};
         const struct job *job = &block->job;
         size_t length = block->lengths[i];
         if (!length)

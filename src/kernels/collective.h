@@ -2,66 +2,10 @@
  *
  * There is one algorithm, plan_share: each rank reads its share straight from the inputs that it needs and writes it to
  * the outputs that need it, so every element is reduced once, in rank order. A buffer that peers cannot reach stands in
- * its owner's staging, a piece at a time; that is each rank's own choice. Small calls are pushed instead, which takes
- * one meeting rather than two. */
+ * its owner's staging, a piece at a time; that is each rank's own choice. */
 #pragma once
 
-#include "kernels/block.h"
-
-DEVICE bool note_letter(struct block *block, int peer, struct letter letter)
-{
-    block->sends[peer] = letter.send;
-    block->recvs[peer] = letter.recv;
-    bool agrees = letter_text(letter.stamp ^ block->job.stamp) == 0;
-    if (!agrees)
-        report_mismatch(block, peer, block->job.index);
-    return agrees;
-}
-
-DEVICE struct letter own_letter(const struct job *job)
-{
-    return (struct letter){job->stamp, job->send_as, job->recv_as};
-}
-
-DEVICE bool await_letter(const struct block *block, int peer, uint64_t epoch, struct letter *letter)
-{
-    const struct letter *box = &desk_of(block, block->job.rank)->meetings[epoch % 2][peer];
-    uint64_t polls = 0;
-    bool failed, arrived;
-    do {
-        failed = has_failed(block);
-        arrived = collect(box, epoch, letter);
-    } while (!arrived && !failed && keep_waiting(block, &polls, peer, epoch));
-    end_waiting(block, &polls);
-    return arrived && !failed;
-}
-
-/* A barrier with every peer, which learns their buffers and checks that they are in the same call. `publishes` is for a
- * block that has touched memory which peers use next. */
-DEVICE bool meet(struct block *block, bool publishes)
-{
-    const struct job *job = &block->job;
-    uint64_t epoch = block->epoch + 1;
-    if (thread_index() == 0)
-        desk_of(block, job->rank)->epoch = epoch;
-    block_sync();
-    FOR_EACH(peer, job->nranks) {
-        if (peer == job->rank)
-            continue;
-        if (publishes)
-            publish(block);
-        post(&desk_of(block, peer)->meetings[epoch % 2][job->rank], epoch, own_letter(job));
-    }
-    bool well = true;
-    FOR_EACH(peer, job->nranks) {
-        struct letter letter = own_letter(job);
-        well = well && (peer == job->rank || await_letter(block, peer, epoch, &letter));
-        well = well && note_letter(block, peer, letter);
-    }
-    if (thread_index() == 0)
-        block->epoch = epoch;
-    return !block_any(!well);
-}
+#include "kernels/meeting.h"
 
 DEVICE char *staged_piece(const struct block *block, int rank, int piece)
 {
@@ -155,27 +99,15 @@ DEVICE struct work plan_share(struct block *block, int worker, int workers)
     return (struct work){1, nsources, ndestinations, .folds = kind_reduces(kind), .op = job->op};
 }
 
-/* A sender reuses an inbox two meetings later. The meeting between shows that the receiver has done with it. */
-DEVICE char *inbox(const struct block *block, uint64_t epoch, int receiver, int sender)
-{
-    return arena_of(block, receiver)->inboxes[block->number][epoch % 2][sender];
-}
-
-/* Brings the input to where peers can read it: their inboxes, or the rank's staging. */
+/* Brings the input to the rank's staging, where peers can read it. */
 DEVICE struct work plan_input(struct block *block)
 {
     const struct job *job = &block->job;
-    bool pushes = job->task == TASK_PUSH;
-    if (pushes ? !job->send : job->send_as != STAGED || (job->task != TASK_MEET && job->task != TASK_STAGE_IN))
+    if (job->send_as != STAGED || (job->task != TASK_MEET && job->task != TASK_STAGE_IN))
         return copies(0);
-    bool to_root = job->kind == CALL_REDUCE || job->kind == CALL_GATHER;
-    int count = (pushes ? !to_root : kind_sends_blocks(job->kind)) ? job->nranks : 1;
-    FOR_EACH(i, count) {
-        int peer = to_root ? job->root : i;
-        plan_move(block, i, job->send + input_offset(block, peer),
-                  pushes ? inbox(block, block->epoch + 1, peer, job->rank) : staged_input(block, job->rank, peer),
-                  block->span.length);
-    }
+    int count = kind_sends_blocks(job->kind) ? job->nranks : 1;
+    FOR_EACH(i, count)
+        plan_move(block, i, job->send + input_offset(block, i), staged_input(block, job->rank, i), block->span.length);
     if (!job->premultiplier.present)
         return copies(count);
     if (is_last_thread())
@@ -183,38 +115,16 @@ DEVICE struct work plan_input(struct block *block)
     return (struct work){count, 1, 1, .folds = true, .op = OP_SUM, .scaled = true};
 }
 
-/* Where the result waits for its bias, which may be the output itself. */
-DEVICE char *unbiased_result(const struct block *block)
-{
-    int rank = block->job.rank;
-    return block->job.task == TASK_PUSH ? inbox(block, block->epoch, rank, rank) : staged_output(block, rank, 0);
-}
-
-/* Makes the result from what peers have pushed. */
-DEVICE struct work plan_unpacking(struct block *block)
-{
-    const struct job *job = &block->job;
-    if (!job->recv)
-        return copies(0);
-    bool from_root = job->kind == CALL_BROADCAST || job->kind == CALL_SCATTER;
-    int count = from_root ? 1 : job->nranks;
-    FOR_EACH(i, count)
-        plan_move(block, i, inbox(block, block->epoch, job->rank, from_root ? job->root : i),
-                  job->bias ? unbiased_result(block) : job->recv + output_offset(block, i), block->span.length);
-    return kind_reduces(job->kind) ? (struct work){1, count, 1, .folds = true, .op = job->op} : copies(count);
-}
-
-/* Brings the result to the output, unless it was written there. */
+/* Brings the result to the output, unless it was written there, and adds any bias. */
 DEVICE struct work plan_output(struct block *block)
 {
     const struct job *job = &block->job;
-    if (job->task == TASK_PUSH ? !job->bias
-                               : job->recv_as != STAGED || (job->task != TASK_MEET && job->task != TASK_STAGE_OUT))
+    if (job->recv_as != STAGED || (job->task != TASK_MEET && job->task != TASK_STAGE_OUT))
         return copies(0);
     int count = kind_receives_blocks(job->kind) ? job->nranks : 1;
     FOR_EACH(i, count)
-        plan_move(block, i, job->bias ? unbiased_result(block) : staged_output(block, job->rank, i),
-                  job->recv + output_offset(block, i), block->span.length);
+        plan_move(block, i, staged_output(block, job->rank, i), job->recv + output_offset(block, i),
+                  block->span.length);
     if (!job->bias)
         return copies(count);
     if (is_last_thread())
@@ -258,14 +168,14 @@ DEVICE bool read_requests(struct block *block)
     return !block_any(!well);
 }
 
-/* TASK_MEET and TASK_PUSH are all of a round. Ranks that take turns run its parts as separate launches, and the leader
+/* TASK_MEET is all of a round. Ranks that take turns run its parts as separate launches, and the leader
  * does every rank's share. */
 DEVICE int count_shares(const struct block *block)
 {
     const struct job *job = &block->job;
     if (job->task == TASK_LEAD && block->span.length)
         return kind_is_divided(job->kind) ? 1 : job->nranks;
-    return job->task == TASK_MEET || job->task == TASK_PUSH;
+    return job->task == TASK_MEET;
 }
 
 enum { INPUT_STEP = -1 };
@@ -277,8 +187,6 @@ DEVICE struct work plan_step(struct block *block, int step)
         return plan_input(block);
     if (step == count_shares(block))
         return plan_output(block);
-    if (job->task == TASK_PUSH)
-        return plan_unpacking(block);
     return plan_share(block, job->task == TASK_LEAD ? step : job->rank, job->task == TASK_LEAD ? 1 : job->nranks);
 }
 
@@ -287,11 +195,10 @@ DEVICE bool meet_after(struct block *block, int step)
     const struct job *job = &block->job;
     if (job->task == TASK_LEAD)
         return step != INPUT_STEP || read_requests(block);
-    if (job->task == TASK_MEET ? step > 0 : job->task != TASK_PUSH || step != INPUT_STEP)
+    if (job->task != TASK_MEET || step > 0)
         return true;
     /* What earlier kernels wrote needs no publishing. */
-    return meet(block,
-                step != INPUT_STEP || job->task == TASK_PUSH || job->send_as == STAGED || job->recv_as == STAGED);
+    return meet(block, step != INPUT_STEP || job->send_as == STAGED || job->recv_as == STAGED);
 }
 
 /* A round's steps are the input, the shares and the output. They are a loop so that the kernel holds one copy of

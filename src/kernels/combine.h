@@ -12,8 +12,7 @@ DEVICE void sums_add(enum shape shape, struct fold *sums, const vector16 *vector
 {
     UNROLL
     for (int i = 0; i < SUM_PACKS; i++)
-        sums[i] = fold_apply(shape, (struct reduction){.op = OP_SUM}, sums[i],
-                             fold_widen(shape, 0, (lanes)pack_of(vectors[i / 2], i % 2)));
+        sums[i] = common_add(shape, sums[i], pack_of(vectors[i / 2], i % 2));
 }
 
 DEVICE void sums_narrow(enum shape shape, const struct fold *sums, vector16 *vectors)
@@ -29,11 +28,13 @@ DEVICE void sum_vectors(struct reduction how, struct operands operands, struct v
 {
     enum element type = how.type;
     FOR_EACH_BATCH(batch, SUM_BATCH, span, threads) {
+        if (operands.prefetches)
+            batch_prefetch_next(batch, SUM_BATCH, operands.sources, span);
         vector16 even[SUM_BATCH], odd[SUM_BATCH];
         struct fold sums[SUM_PACKS];
         UNROLL
         for (int i = 0; i < SUM_PACKS; i++)
-            sums[i].part[0] = sums[i].part[1] = (lanes)(lanes_f32){-0.0F, -0.0F};
+            sums[i] = common_nothing();
         int s = 0;
         NO_UNROLL
         do {

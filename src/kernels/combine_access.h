@@ -17,6 +17,7 @@ struct operands {
     int nsources, ndestinations;
     size_t offset;          /* bytes added to every pointer */
     const uint64_t *factor; /* unless NULL, the element in its low bytes multiplies the lone source of a sum */
+    bool prefetches;        /* a common sum of two sources asks for their next batch early */
 };
 
 /* Offsets from the operands' pointers: whole vectors lie in [begin, end), and single elements on both sides. */
@@ -164,6 +165,16 @@ DEVICE unsigned batch_load(struct batch batch, int size, const char *source, vec
         }
     }
     return shift % 8;
+}
+
+/* Neighbouring threads take turns at the batch's rows, since memory comes in sectors of two vectors. */
+DEVICE void batch_prefetch_next(struct batch batch, int size, const void *const *pair, struct vector_span span)
+{
+    size_t next = batch.at + (size_t)(size + thread_index() % size) * batch.row_bytes;
+    if (next >= span.end)
+        return;
+    prefetch((const char *)pair[0] + next);
+    prefetch((const char *)pair[1] + next);
 }
 
 DEVICE uint32_t funnel(uint32_t low, uint32_t high, unsigned bits)

@@ -55,6 +55,18 @@ DEVICE float common_element(enum element type, uint32_t bits)
                                      : bfloat_to_float(bits);
 }
 
+/* Adding -0 changes nothing. */
+DEVICE struct fold common_nothing(void)
+{
+    lanes zeros = (lanes)(lanes_f32){-0.0F, -0.0F};
+    return (struct fold){{zeros, zeros}};
+}
+
+DEVICE struct fold common_add(enum shape shape, struct fold sum, uint64_t pack)
+{
+    return fold_apply(shape, (struct reduction){.op = OP_SUM}, sum, fold_widen(shape, 0, (lanes)pack));
+}
+
 DEVICE struct fold common_scale(struct fold fold, float factor)
 {
     return (struct fold){{(lanes)((lanes_f32)fold.part[0] * factor), (lanes)((lanes_f32)fold.part[1] * factor)}};

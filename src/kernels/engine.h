@@ -73,35 +73,41 @@ OUTLINED void depart(const struct block *block, bool paused)
         store_relaxed(&own_seat(block)->completed, job->completes, system);
 }
 
+/* Reads the job where it lies, so that the epoch is fetched while the job is copied. */
+DEVICE void open_block(struct block *block, const struct job *job, unsigned number)
+{
+    COPY_WORDS(&block->job, job, sizeof *job);
+    if (!is_last_thread() || number >= job->blocks)
+        return;
+    struct desk *desk = &arena_in(job, job->rank)->desks[number];
+    uint64_t epoch = desk->epoch;
+    store_relaxed(&desk->borrowing, 1, system);
+    size_t at = smaller(number * job->slice, job->bytes);
+    block->end = smaller(at + job->slice, job->bytes);
+    block->span = (struct span){at, smaller(block->end - at, job->piece)};
+    block->number = number;
+    block->halted = false;
+    block->epoch = epoch;
+}
+
 DEVICE void run_jobs(const struct launch *launch)
 {
     SHARED(struct block, block);
     const struct job *job = &block->job;
-    unsigned njobs = launch->njobs;
+    unsigned njobs = launch->njobs, number = block_index();
     if (njobs > 1) {
-        COPY_WORDS(&block->job, launch->jobs[block_index() % njobs], sizeof *job);
+        number /= njobs;
+        open_block(block, launch->jobs[block_index() % njobs], number);
     } else {
-        COPY_WORDS(&block->job, &launch->job, sizeof *job);
+        open_block(block, &launch->job, number);
         if (launch->job.nchannels)
             COPY_WORDS(block->transfers, launch->transfers, sizeof block->transfers);
     }
-    if (thread_index() == 0)
-        block->number = block_index() / njobs;
     block_sync();
-    if (block->number >= job->blocks)
+    if (number >= job->blocks)
         return;
-
-    if (thread_index() == 0) {
-        struct desk *desk = desk_of(block, job->rank);
-        store_relaxed(&desk->borrowing, 1, system);
-        size_t at = smaller(block->number * job->slice, job->bytes);
-        block->end = smaller(at + job->slice, job->bytes);
-        block->span = (struct span){at, smaller(block->end - at, job->piece)};
-        block->epoch = desk->epoch;
-        if (job->task == TASK_LEAD && block->number == 0)
-            admit_followers(job);
-    }
-    block_sync();
+    if (thread_index() == 0 && job->task == TASK_LEAD && number == 0)
+        admit_followers(job);
     enum outcome outcome = run_task(block);
     block_sync();
     if (thread_index() == 0)

@@ -22,6 +22,7 @@
  *   fence(SCOPE)                                  acquire and release
  *
  *   load16_volatile(p), store16_volatile(p, value)   never stale; each aligned 8-byte half arrives whole
+ *   prefetch(p)                                      asks for the line in the GPU's shared cache; may do nothing
  *   half_to_float(bits), float_to_half(value), float_to_bfloat(value)   round to nearest even; a NaN stays some NaN
  *   floats_to_half2(low, high), floats_to_bfloat2(low, high)
  */
@@ -89,6 +90,11 @@ DEVICE unsigned lane_index(void)
 }
 
 #ifndef __NVPTX__
+DEVICE void prefetch(const void *address)
+{
+    (void)address;
+}
+
 DEVICE float half_to_float(uint16_t bits)
 {
     return __builtin_bit_cast(_Float16, bits);

@@ -119,6 +119,11 @@ DEVICE void store16_volatile(void *address, vector16 value)
                      : "memory");
 }
 
+DEVICE void prefetch(const void *address)
+{
+    __asm__ volatile("prefetch.global.L2 [%0];" ::"l"((GLOBAL const void *)address));
+}
+
 DEVICE float half_to_float(uint16_t bits)
 {
     float value;

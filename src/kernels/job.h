@@ -8,8 +8,9 @@ enum {
     GPU_MAX_BLOCKS = 256,
     GPU_MAX_TRANSFERS = 16384, /* of one rank in one group */
     GRAIN = 512,               /* work is cut at multiples of this many bytes: what 32 lanes move at once */
-    PUSH_BLOCKS = 8,
-    PUSH_BYTES = 4096, /* for each block */
+    PUSH_BYTES = 4096,         /* the most for one block of a small collective */
+    INBOX_BYTES = 2 * PUSH_BYTES,
+    INBOXES = 128, /* each such block takes one for every rank */
 };
 
 /* How a rank names a buffer to its peers: as STAGED, as a place in a window, or by an address that they can use. */
@@ -38,7 +39,6 @@ static inline uint64_t request_seal(reference send, reference recv)
 }
 
 enum task {
-    TASK_PUSH,      /* a small collective */
     TASK_MEET,      /* any collective */
     TASK_TRANSFERS, /* a group's sends and receives */
     /* The parts of one round of a collective, for ranks that take turns. */
@@ -49,8 +49,9 @@ enum task {
 
 /* The kernels that run jobs. They are separate modules so that the driver can compile them side by side. */
 enum engine {
-    ENGINE_SUMS,  /* collectives that only copy, and the common sums */
-    ENGINE_FOLDS, /* any collective */
+    ENGINE_PUSHES, /* small collectives */
+    ENGINE_SUMS,   /* collectives that only copy, and the common sums */
+    ENGINE_FOLDS,  /* any collective */
     ENGINE_TRANSFERS,
     ENGINES
 };
@@ -79,6 +80,8 @@ struct job {
     bool listed;       /* they are in the arena, not in the launch */
     bool resumes;      /* an earlier launch has begun them */
     bool yields;       /* return rather than wait, and ring the rank's own bell if all is done */
+    bool pushes; /* it suits ENGINE_PUSHES. The others can run it too, since a launch may hold calls that differ. */
+    bool prefetches;
     bool takes_turns;
     bool distant; /* some rank is in another context */
     bool lends;   /* peers touch buffers that the application may free once this kernel has ended */
@@ -139,17 +142,17 @@ struct desk {
 
 /* The start of a rank's device memory, which all its peers map. */
 struct arena {
-    char inboxes[PUSH_BLOCKS][2][GPU_MAX_RANKS][PUSH_BYTES];
     struct transfer transfers[GPU_MAX_TRANSFERS];
     struct window_view windows[GPU_MAX_WINDOWS];
     int64_t distances[GPU_MAX_RANKS]; /* where the strides are 0, from `arenas` to each rank's */
     struct job job;
     /* The rest starts as zeros. */
     uint64_t trial[GPU_MAX_RANKS];
-    struct letter requests[GPU_MAX_RANKS]; /* to the rank that leads a round */
-    uint32_t failed;                       /* some rank's kernel has given up */
-    uint64_t completed;                    /* the index of the last eager call to end */
-    uint32_t departures;                   /* of this launch's blocks */
+    struct letter requests[GPU_MAX_RANKS];               /* to the rank that leads a round */
+    uint32_t failed;                                     /* some rank's kernel has given up */
+    uint64_t completed;                                  /* the index of the last eager call to end */
+    uint32_t departures;                                 /* of this launch's blocks */
+    _Alignas(128) char inboxes[2][INBOXES][INBOX_BYTES]; /* by the parity of the block's epoch */
     struct desk desks[GPU_MAX_BLOCKS];
 };
 

@@ -19,7 +19,7 @@ KERNEL(relay_copy, struct relay_copy_arguments, args)
         for (uint64_t row = block_index() % gangs; row < copy->rows; row += gangs) {
             const void *from = copy->from + row * copy->from_pitch;
             void *to = copy->to + row * copy->to_pitch;
-            combine_copy((struct operands){&from, &to, 1, 1, 0, NULL}, copy->bytes, threads);
+            combine_copy((struct operands){&from, &to, 1, 1, 0, NULL, false}, copy->bytes, threads);
         }
     }
 }

@@ -18,7 +18,8 @@ KERNEL(run_job, struct job, job)
     struct threads threads = {block_index() * block_threads() + thread_index(), grid_blocks() * block_threads()};
     struct operands operands = {pointers->sources, pointers->destinations,
                                 job->nsources,     job->ndestinations,
-                                job->offset,       job->kind == JOB_SCALE ? &job->factor : NULL};
+                                job->offset,       job->kind == JOB_SCALE ? &job->factor : NULL,
+                                job->nsources == 2};
     if (job->kind == JOB_COPY)
         combine_copy(operands, job->count * element_bytes(job->how.type), threads);
     else

@@ -30,7 +30,8 @@ KERNEL(lsa_all_reduce, struct lsa_all_reduce, args)
     size_t share = (args->count / team.nRanks + 128) / 128 * 128, first = share * team.rank;
     if (first < args->count) {
         struct operands operands = {
-            peers->sources, peers->destinations, team.nRanks, team.nRanks, first * element_bytes(args->how.type), NULL};
+            peers->sources, peers->destinations, team.nRanks, team.nRanks, first * element_bytes(args->how.type), NULL,
+            false};
         struct threads grid = {block_index() * block_threads() + thread_index(), grid_blocks() * block_threads()};
         combine(args->how, operands, share < args->count - first ? share : args->count - first, grid);
     }
