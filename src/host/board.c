@@ -2,7 +2,6 @@
 #include "host/wait.h"
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 enum { CHUNKS_AHEAD = 4 };
 
@@ -19,13 +18,11 @@ size_t board_bytes(int nranks)
 ncclResult_t board_open(struct host_rank *rank, void *memory)
 {
     int nranks = rank->team->nranks;
-    long cache = sysconf(_SC_LEVEL3_CACHE_SIZE);
     rank->board = (struct board){
         .memory = memory,
         .me = rank->team->rank,
         .nranks = nranks,
         .slot_bytes = slot_bytes(nranks),
-        .uncached_from = MAX((cache > 0 ? (size_t)cache : 32 * MIB) / nranks, MIB),
         .stagers = calloc(nranks, sizeof(struct stager)),
         .sources = calloc(nranks, sizeof(void *)),
     };
@@ -137,7 +134,7 @@ static struct pass pass_in_slots(const struct host_rank *rank, const struct call
         .share = shares > 1 ? share : 0,
         .split = split,
         .takes_slots = true,
-        .uncached = bytes * (kind_receives_blocks(call->kind) ? board->nranks : 1) >= board->uncached_from,
+        .uncached = bytes * (kind_receives_blocks(call->kind) ? board->nranks : 1) >= rank->uncached_from,
         .chunks = chunks,
     };
 }

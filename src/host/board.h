@@ -27,7 +27,6 @@ struct board {
     char *memory;
     int me, nranks;
     size_t slot_bytes;
-    size_t uncached_from;  /* an output this large would not stay in the cache anyway */
     uint64_t steps, turns; /* the chunks of all earlier calls, and those of them that took slots */
     struct ring_writer writer;
     struct stager *stagers; /* by reader; my own is for what all read */

@@ -295,7 +295,7 @@ static bool bypasses_cache(const struct direct *direct)
 {
     const struct call *call = direct->call;
     size_t blocks = kind_receives_blocks(call->kind) ? direct->rank->team->nranks : 1;
-    return call_bytes(call) * blocks >= direct->rank->board.uncached_from;
+    return call_bytes(call) * blocks >= direct->rank->uncached_from;
 }
 
 static void fetch(const struct direct *direct, char *to, int peer, enum side side, size_t offset, size_t bytes)

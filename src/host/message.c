@@ -18,6 +18,8 @@ static ncclResult_t find_link(struct host_rank *rank, const struct message *mess
     }
     if (message->sending)
         pipe->lends = message->lends;
+    else
+        pipe->delivers_uncached = pieces_bytes(message->pieces, message->npieces) >= rank->uncached_from;
     *link = &pipe->link;
     return ncclSuccess;
 }

@@ -1,7 +1,9 @@
 #include "host/rank.h"
 #include "base/log.h"
+#include "host/cache.h"
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 static ncclResult_t share_memory(struct host_rank *rank)
 {
@@ -15,6 +17,8 @@ static ncclResult_t share_memory(struct host_rank *rank)
     rank->shared_bytes = head + board + LANES * pipes;
     TRY(team_map_shared(team, "tutti-data", rank->shared_bytes, &rank->shared));
 
+    /* The input takes the other half. */
+    rank->uncached_from = MAX(cache_share(LAST_CACHE_DIRECTORY, sysconf(_SC_NPROCESSORS_ONLN), team->nlocal) / 2, MIB);
     char *memory = rank->shared;
     rank->sleepers = rank->shared;
     rank->remotes = (struct remote *)(memory + sleepers);

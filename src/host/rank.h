@@ -31,6 +31,7 @@ struct host_rank {
     /* NULL if no data may pass through shared memory. */
     void *shared;
     size_t shared_bytes;
+    size_t uncached_from; /* an output this large would not stay in the cache anyway */
     struct sleepers *sleepers;
     struct remote *remotes;   /* by local rank; each writes its own before it sends anything */
     struct contest *contests; /* for the sends of each pair of local ranks */

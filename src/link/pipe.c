@@ -119,6 +119,15 @@ static void stage_piece(void *pipe, char *slot, char *piece, size_t bytes)
     stage(pipe, slot, piece, bytes);
 }
 
+static void deliver_piece(void *context, char *slot, char *piece, size_t bytes)
+{
+    const struct pipe *pipe = context;
+    if (pipe->delivers_uncached)
+        pipe->stager.copy_uncached(piece, slot, bytes);
+    else
+        memcpy(piece, slot, bytes);
+}
+
 static void make_offer(struct pipe *pipe, struct iovec piece)
 {
     struct notice *notice = notice_to_write(pipe, false);
@@ -197,8 +206,8 @@ static ncclResult_t pipe_recv(struct link *link, const struct iovec *pieces, int
     if (at < in_notice)
         at += pieces_copy(notice->data + at, in_notice - at, pieces, npieces, 0, false);
     if (at >= in_notice)
-        at += pieces_copy(slot_at(pipe, slot_in(notice)) + (at - in_notice), total - at, pieces, npieces,
-                          at - pipe->taken, false);
+        at += pieces_walk(slot_at(pipe, slot_in(notice)) + (at - in_notice), total - at, pieces, npieces,
+                          at - pipe->taken, deliver_piece, pipe);
     *moved = at - pipe->taken;
     pipe->taken = at < total ? at : 0;
     /* A long message pushes its slots out of the cache, and then a kept one is dearer than any other. */

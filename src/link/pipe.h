@@ -28,8 +28,9 @@ struct pipe {
     const struct bell *bell;
     int peer;
 
-    /* The owner sets these two. */
+    /* The owner sets these three. */
     bool lends;                  /* the message being sent may be offered, not staged; no piece is then empty */
+    bool delivers_uncached;      /* the message being received would not stay in the cache */
     const struct remote *remote; /* the peer */
 
     struct offer *offer;    /* this end's, until it is over */

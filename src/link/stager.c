@@ -5,8 +5,9 @@ enum { TRIAL_BYTES = 8192, BYTES_BETWEEN_TRIALS = 512 * TRIAL_BYTES };
 
 void stager_judge(struct stager *stager, uint64_t cached_ns, uint64_t uncached_ns)
 {
-    /* A wide margin, since the reader then pays for a trip to memory, and so do all who share the bus. */
-    bool uncached = cached_ns > 4 * uncached_ns;
+    /* A margin, since the reader then pays for a trip to memory, and so do all who share the bus. On an EPYC the ratio
+     * is at most about 1 within a chiplet, and from 2.5 up between chiplets. */
+    bool uncached = cached_ns > 2 * uncached_ns;
     /* One trial may have been interrupted, so a change takes two in a row. */
     if (stager->doubted)
         stager->uncached = uncached;

@@ -1,7 +1,7 @@
 #include "plan/plan.h"
 
 /* Large enough to hide the cost of a message, and small enough to be reduced while it is still in the cache. */
-#define LARGEST_BLOCK (256 * KIB)
+#define LARGEST_BLOCK (512 * KIB)
 /* Where nothing is reduced or passed on, cutting only adds messages. */
 #define LARGEST_PLAIN_BLOCK (2 * MIB)
 

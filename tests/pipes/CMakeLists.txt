@@ -1,3 +1,4 @@
+tutti_unit_test(cache_test)
 tutti_unit_test(contest_test)
 tutti_unit_test(pipe_test)
 

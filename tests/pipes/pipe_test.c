@@ -125,6 +125,7 @@ static void offers_and_staged_steps_mix(void **state)
             struct end *end = &ends[action & 1];
             const struct offer *theirs = ends[!(action & 1)].pipe.offer;
             end->pipe.lends = !random_one_in(&order, 4);
+            end->pipe.delivers_uncached = action & 4;
             end->peer.seal += step > 15000;
             if (random_one_in(&order, 20))
                 withdrawals += !end->pipe.link.methods->arm(&end->pipe.link, true, &(struct pollfd){0});
@@ -183,8 +184,8 @@ static void the_stager_changes_its_way_after_two_trials(void **state)
     static const struct {
         uint64_t cached_ns;
         bool uncached;
-    } trials[] = {{4000, false}, {300, false}, {4000, false}, {4000, true}, {300, true},
-                  {4000, true},  {500, true},  {500, false},  {500, false}};
+    } trials[] = {{4000, false}, {300, false}, {4000, false}, {4000, true}, {300, true}, {4000, true},
+                  {500, true},   {500, false}, {500, false},  {800, false}, {800, true}};
     struct stager stager = {0};
     for (size_t i = 0; i < COUNT_OF(trials); i++) {
         stager_judge(&stager, trials[i].cached_ns, 250);

@@ -311,7 +311,7 @@ static void messages_of_many_pieces_are_right(void **state)
 
 static void segmented_call(enum call_kind kind)
 {
-    size_t block = nranks == 2 && !kind_reduces(kind) ? 2 * MIB : 256 * KIB;
+    size_t block = nranks == 2 && !kind_reduces(kind) ? 2 * MIB : 512 * KIB;
     size_t each_segment = block * (kind == CALL_ALL_REDUCE ? nranks : 1);
     try(random_trial(kind, each_segment + 1 + random_below(3 * each_segment)));
 }
