@@ -10,6 +10,13 @@ INLINED struct fold float16_widen(lanes packed)
                           (lanes)_mm256_cvtph_ps(_mm256_extracti128_si256((__m256i)packed, 1))}};
 }
 
+#define FLOAT16_IN_HALVES
+INLINED struct fold float16_load(const void *from)
+{
+    const __m128i_u *halves = from;
+    return (struct fold){{(lanes)_mm256_cvtph_ps(halves[0]), (lanes)_mm256_cvtph_ps(halves[1])}};
+}
+
 INLINED lanes float16_narrow(lanes first, lanes second)
 {
     return (lanes)_mm256_set_m128i(_mm256_cvtps_ph((__m256)second, _MM_FROUND_TO_NEAREST_INT),

@@ -10,6 +10,13 @@ INLINED struct fold float16_widen(lanes packed)
                           (lanes)_mm512_cvtph_ps(_mm512_extracti64x4_epi64((__m512i)packed, 1))}};
 }
 
+#define FLOAT16_IN_HALVES
+INLINED struct fold float16_load(const void *from)
+{
+    const __m256i_u *halves = from;
+    return (struct fold){{(lanes)_mm512_cvtph_ps(halves[0]), (lanes)_mm512_cvtph_ps(halves[1])}};
+}
+
 INLINED lanes float16_narrow(lanes first, lanes second)
 {
     __m512i low = _mm512_castsi256_si512(_mm512_cvtps_ph((__m512)first, _MM_FROUND_TO_NEAREST_INT));

@@ -21,6 +21,16 @@ INLINED lanes load_vector(const void *base, size_t offset)
     return value;
 }
 
+/* A level that converts float16 a half of a vector at a time defines this, and float16_load(). */
+INLINED struct fold load_fold(enum shape shape, enum element type, const void *base, size_t offset)
+{
+#ifdef FLOAT16_IN_HALVES
+    if (shape == SHAPE_FLOAT16)
+        return float16_load((const char *)base + offset);
+#endif
+    return fold_widen(shape, type, load_vector(base, offset));
+}
+
 /* Up to 8 bytes, in registers and touching no byte beyond them: the next cache line may be a peer's. */
 INLINED lanes load_few(const void *base, size_t offset, size_t bytes)
 {
@@ -85,9 +95,9 @@ INLINED void reduce_vectors(enum shape shape, struct reduction how, const void *
     for (; at < end; at += LANES_BYTES) {
         if (at < prefetch_end && at % CACHE_LINE < LANES_BYTES)
             prefetch_operands(sources, nsources, uncached ? NULL : out, also, at + PREFETCH_AHEAD);
-        struct fold fold = fold_widen(shape, how.type, load_vector(sources[0], at));
+        struct fold fold = load_fold(shape, how.type, sources[0], at);
         for (int s = 1; s < nsources; s++)
-            fold = fold_apply(shape, how, fold, fold_widen(shape, how.type, load_vector(sources[s], at)));
+            fold = fold_apply(shape, how, fold, load_fold(shape, how.type, sources[s], at));
         lanes result = fold_result(shape, how, fold);
         if (uncached)
             store_uncached(out + at, result);
@@ -98,17 +108,20 @@ INLINED void reduce_vectors(enum shape shape, struct reduction how, const void *
     }
 }
 
-/* Sums get loops of their own. The rest choose their operator at each vector, which a branch predictor makes cheap. */
+/* Sums get loops of their own, and sums of two in the cache ones with no choices left. The rest choose their operator
+ * at each vector, which a branch predictor makes cheap. */
 INLINED void reduce_many(enum shape shape, struct reduction how, const void *const *sources, int nsources, void *out,
                          void *also, size_t at, size_t end, bool uncached)
 {
     struct reduction sum = {how.type, OP_SUM};
     if (how.op != OP_SUM || shape == SHAPE_FLOAT8)
         reduce_vectors(shape, how, sources, nsources, out, also, at, end, uncached);
-    else if (nsources == 2)
-        reduce_vectors(shape, sum, (const void *[]){sources[0], sources[1]}, 2, out, also, at, end, uncached);
-    else
+    else if (nsources != 2 || uncached)
         reduce_vectors(shape, sum, sources, nsources, out, also, at, end, uncached);
+    else if (also)
+        reduce_vectors(shape, sum, (const void *[]){sources[0], sources[1]}, 2, out, also, at, end, false);
+    else
+        reduce_vectors(shape, sum, (const void *[]){sources[0], sources[1]}, 2, out, NULL, at, end, false);
 }
 
 INLINED size_t bytes_to_alignment(const void *address)
