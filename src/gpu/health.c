@@ -88,7 +88,7 @@ static void follow_gpu(void *context)
 
     const struct seat *seat = &rank->board->seats[rank->blank.rank];
     uint64_t waiting = __atomic_load_n(&seat->waiting, __ATOMIC_RELAXED);
-    if (__atomic_load_n(&seat->turn.open, __ATOMIC_RELAXED) == OPEN_TO_LEADER)
+    if (__atomic_load_n(&seat->turn.open, __ATOMIC_RELAXED) & (OPEN_TO_LEADER | BEING_SERVED))
         waiting = with_peer(__atomic_load_n(&rank->board->last_round, __ATOMIC_RELAXED), SOME_PEER);
     int peer = peer_in(waiting) == SOME_PEER ? WAITING_FOR_SOMEONE : peer_in(waiting);
     journal_wait(journal, waiting && waiting == rank->last_waiting ? peer : WAITING_FOR_NOBODY);

@@ -31,7 +31,7 @@ DEVICE void admit_followers(const struct job *job)
 {
     NO_UNROLL
     for (int rank = 0; rank < job->nranks; rank++)
-        store_relaxed(&job->board->seats[rank].turn.open, SHUT, system);
+        store_relaxed(&job->board->seats[rank].turn.open, rank == job->rank ? SHUT : BEING_SERVED, system);
     store_relaxed(&job->board->last_round, clock_ns(), system);
 }
 
@@ -52,7 +52,7 @@ OUTLINED void depart(const struct block *block, bool paused)
     const struct job *job = &block->job;
     uint32_t *departures = &arena_of(block, job->rank)->departures, tally = paused ? PAUSED + 1 : 1;
     /* This block's stores come before the count. A closing meeting has seen to that, unless a copy followed it. */
-    if (job->task != TASK_MEET || job->recv_as == STAGED || job->nranks == 1)
+    if (job->task != TASK_MEET || job->pushes || job->recv_as == STAGED || job->nranks == 1)
         fence(device);
     if (job->blocks > 1) {
         tally += fetch_add(departures, tally, device);

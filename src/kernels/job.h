@@ -164,7 +164,7 @@ union door {
         uint32_t open, broken;
     };
 };
-enum { SHUT = 0, OPEN_TO_OWNER = 1, OPEN_TO_LEADER = 2 };
+enum { SHUT = 0, OPEN_TO_OWNER = 1, OPEN_TO_LEADER = 2, BEING_SERVED = 4 };
 
 /* A rank's state, where hosts can see it. A peer is in the low byte, plus 1. */
 struct seat {

@@ -37,15 +37,21 @@ DEVICE bool await_letter(const struct block *block, int peer, uint64_t epoch, st
     NO_UNROLL for (int peer = block_threads() - 1 - thread_index(); peer < (job)->nranks; peer += block_threads())
 // NOLINTEND(bugprone-macro-parentheses)
 
+DEVICE uint64_t next_epoch(const struct block *block)
+{
+    uint64_t epoch = block->epoch + 1;
+    if (thread_index() == 0)
+        desk_of(block, block->job.rank)->epoch = epoch;
+    return epoch;
+}
+
 DEVICE void post_letters(const struct block *block, uint64_t epoch, bool publishes)
 {
     const struct job *job = &block->job;
     FOR_EACH_LETTER(peer, job)
     {
-        if (peer == job->rank) {
-            desk_of(block, peer)->epoch = epoch;
+        if (peer == job->rank)
             continue;
-        }
         if (publishes)
             publish(block);
         post(&desk_of(block, peer)->meetings[epoch % 2][job->rank], epoch, own_letter(job));
@@ -70,7 +76,7 @@ DEVICE bool read_letters(struct block *block, uint64_t epoch)
  * block that has touched memory which peers use next. */
 DEVICE bool meet(struct block *block, bool publishes)
 {
-    uint64_t epoch = block->epoch + 1;
+    uint64_t epoch = next_epoch(block);
     block_sync();
     post_letters(block, epoch, publishes);
     bool well = read_letters(block, epoch);

@@ -94,35 +94,48 @@ DEVICE void push(const struct block *block, struct pack_place place)
     }
 }
 
-/* The threads that read the letters see to a late or wrong peer. One that has posted its letter can still die. */
-DEVICE bool keep_polling(const struct block *block, unsigned polls)
+OUTLINED bool all_have_posted(const struct block *block)
 {
-    enum { POLLS_PER_LOOK = 1 << 12 };
-    spin_pause();
-    if (*(const volatile bool *)&block->halted)
+    uint64_t epoch = block->epoch + 1;
+    const struct letter *boxes = desk_of(block, block->job.rank)->meetings[epoch % 2];
+    struct letter letter;
+    NO_UNROLL
+    for (int peer = 0; peer < block->job.nranks; peer++)
+        if (peer != block->job.rank && !collect(&boxes[peer], epoch, &letter))
+            return false;
+    return true;
+}
+
+/* The threads that read the letters see to a late or wrong peer. So this wait counts only once every letter has come:
+ * a peer can still fail after it has posted. */
+DEVICE bool keep_polling(const struct block *block, uint64_t *polls)
+{
+    if (*(const volatile bool *)&block->halted || (*polls % 64 == 63 && has_failed(block)))
         return false;
-    return polls % POLLS_PER_LOOK || !load_relaxed(&block->job.board->stopped, system);
+    if (*polls + 1 == polls_per_look(block) && !all_have_posted(block))
+        *polls = 0;
+    return keep_waiting(block, polls, SOME_PEER, block->epoch);
 }
 
 /* Takes the packs of up to SENDERS_AT_ONCE senders, whose loads overlap. */
 DEVICE bool take_packs(const struct block *block, char *slot, int count, uint64_t *packs)
 {
-    for (unsigned polls = 1;; polls++) {
+    uint64_t polls = 0;
+    bool arrived;
+    do {
         vector16 parcels[SENDERS_AT_ONCE];
         UNROLL
         for (int i = 0; i < SENDERS_AT_ONCE; i++)
             parcels[i] = i < count ? load16_volatile(slot + i * INBOX_BYTES) : parcel_of(&block->job, 0);
-        bool arrived = true;
+        arrived = true;
         UNROLL
         for (int i = 0; i < SENDERS_AT_ONCE; i++) {
             arrived &= is_of_this_call(&block->job, parcels[i]);
             packs[i] = (uint64_t)(lanes){parcels[i][0], parcels[i][2]};
         }
-        if (arrived)
-            return true;
-        if (!keep_polling(block, polls))
-            return false;
-    }
+    } while (!arrived && keep_polling(block, &polls));
+    end_waiting(block, &polls);
+    return arrived;
 }
 
 DEVICE fold_bits fold_in(struct reduction how, fold_bits fold, uint64_t pack, bool first)
@@ -181,13 +194,15 @@ DEVICE enum outcome run_task(struct block *block)
 {
     const struct job *job = &block->job;
     int npacks = (int)((block->end - block->span.at + PACK_BYTES - 1) / PACK_BYTES);
-    uint64_t epoch = block->epoch + 1;
+    uint64_t epoch = next_epoch(block);
     post_letters(block, epoch, false);
     FOR_EACH(pack, job->send ? npacks : 0)
         push(block, place_of(block, pack));
     bool well = read_letters(block, epoch);
     if (!well)
         *(volatile bool *)&block->halted = true;
+    /* Where lanes go in step, those that halt must do so before the others begin to wait. */
+    wave_sync(UINT64_MAX >> (64 - wave_lanes()));
     FOR_EACH(pack, job->recv ? npacks : 0)
         well = well && unpack(block, place_of(block, pack));
     return block_any(!well) ? OUTCOME_FAILED : OUTCOME_DONE;

@@ -9,6 +9,10 @@ add_executable(gpu_costs gpu_costs.c)
 target_link_libraries(gpu_costs PRIVATE harness)
 tutti_standin_test(gpu_costs cuda COMMAND gpu_costs)
 
+add_executable(gpu_stuck gpu_stuck.c)
+target_link_libraries(gpu_stuck PRIVATE harness)
+tutti_standin_test(gpu_stuck cuda LABELS long COMMAND gpu_stuck)
+
 # gpu_matrix(NAME GPU "LOGGED" "ARGUMENTS" [LABELS ...] [ENVIRONMENT ...]) runs the matrix, and requires that the log
 # shows the path which the test is meant for.
 function(gpu_matrix name gpu logged arguments)
