@@ -1,5 +1,6 @@
 /* Collectives of any type and operator. */
 #define AS_COMMON_SUM(how) false
+#define STEP OUTLINED /* this is the module that the first run waits for */
 #include "kernels/collective.h"
 #include "kernels/engine.h"
 
