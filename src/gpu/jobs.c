@@ -6,8 +6,8 @@
 
 /* Less than this is not worth another block. */
 static const size_t BLOCK_BYTES = 8 * KIB, PUSH_BLOCK_BYTES = 2 * KIB;
-/* With slices this long on every processor, the data comes from memory and not the cache. A sum of two sources then has
- * too few loads in flight for the fastest memory. Sums of more sources lose by prefetching. */
+/* With slices this long on every processor, the data comes from memory and not the cache. The loads that fit a block's
+ * registers are then too few for the fastest memory. Between GPUs, a prefetch might cross the link in vain. */
 static const size_t PREFETCH_BYTES = 256 * KIB;
 
 void uploader_start(struct uploader *uploader, struct gpu_rank *rank, void *stream)

@@ -138,7 +138,7 @@ DEVICE void perform(struct block *block, struct work work)
                                     work.ndestinations,
                                     0,
                                     work.scaled ? &block->factor : NULL,
-                                    work.nsources == 2 && block->job.prefetches};
+                                    work.nsources > 1 && block->job.prefetches};
         const struct job *job = &block->job;
         size_t length = block->lengths[i];
         if (!length)

@@ -29,7 +29,7 @@ DEVICE void sum_vectors(struct reduction how, struct operands operands, struct v
     enum element type = how.type;
     FOR_EACH_BATCH(batch, SUM_BATCH, span, threads) {
         if (operands.prefetches)
-            batch_prefetch_next(batch, SUM_BATCH, operands.sources, span);
+            batch_prefetch(batch, SUM_BATCH, operands, span);
         vector16 even[SUM_BATCH], odd[SUM_BATCH];
         struct fold sums[SUM_PACKS];
         UNROLL

@@ -17,7 +17,7 @@ struct operands {
     int nsources, ndestinations;
     size_t offset;          /* bytes added to every pointer */
     const uint64_t *factor; /* unless NULL, the element in its low bytes multiplies the lone source of a sum */
-    bool prefetches;        /* a common sum of two sources asks for their next batch early */
+    bool prefetches;        /* in a common sum of several sources */
 };
 
 /* Offsets from the operands' pointers: whole vectors lie in [begin, end), and single elements on both sides. */
@@ -167,14 +167,17 @@ DEVICE unsigned batch_load(struct batch batch, int size, const char *source, vec
     return shift % 8;
 }
 
-/* Neighbouring threads take turns at the batch's rows, since memory comes in sectors of two vectors. */
-DEVICE void batch_prefetch_next(struct batch batch, int size, const void *const *pair, struct vector_span span)
+/* Sources are loaded in pairs. This asks for the last pair early, or if it is the only one, for its next batch.
+ * Neighbouring threads take turns at the batch's two rows, since memory comes in sectors of two vectors. */
+DEVICE void batch_prefetch(struct batch batch, int size, struct operands operands, struct vector_span span)
 {
-    size_t next = batch.at + (size_t)(size + thread_index() % size) * batch.row_bytes;
-    if (next >= span.end)
+    int count = operands.nsources;
+    size_t at = batch.at + (size_t)((count == 2 ? size : 0) + thread_index() % size) * batch.row_bytes;
+    if (at >= span.end)
         return;
-    prefetch((const char *)pair[0] + next);
-    prefetch((const char *)pair[1] + next);
+    prefetch((const char *)operands.sources[count - 1] + at);
+    if (count % 2 == 0)
+        prefetch((const char *)operands.sources[count - 2] + at);
 }
 
 DEVICE uint32_t funnel(uint32_t low, uint32_t high, unsigned bits)

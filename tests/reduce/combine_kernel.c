@@ -19,7 +19,7 @@ KERNEL(run_job, struct job, job)
     struct operands operands = {pointers->sources, pointers->destinations,
                                 job->nsources,     job->ndestinations,
                                 job->offset,       job->kind == JOB_SCALE ? &job->factor : NULL,
-                                job->nsources == 2};
+                                job->nsources > 1};
     if (job->kind == JOB_COPY)
         combine_copy(operands, job->count * element_bytes(job->how.type), threads);
     else
