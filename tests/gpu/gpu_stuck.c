@@ -1,6 +1,7 @@
 /* Rank 0's kernel stops for good at its first read of the input, while its process lives on. That must time out.
  * It needs the stand-in, whose kernels are the host's code. */
 #include "harness/harness.h"
+#include <poll.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -16,7 +17,7 @@ static void hold_the_kernel(int signal)
 {
     (void)signal;
     for (caught = true; !freed;)
-        sleep_seconds(0.01);
+        poll(NULL, 0, 10);
 }
 
 /* The stand-in runs every other launch's threads backwards, so the letter is posted in one of two such cases. */

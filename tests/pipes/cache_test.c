@@ -1,6 +1,7 @@
 /* A rank's share of the cache, on pretended machines. */
 #include "base/util.h"
 #include "host/cache.h"
+#include <fcntl.h>
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -16,10 +17,9 @@ static size_t share_on(const char *size, const char *sharers, long processors, i
     assert_non_null(mkdtemp(directory));
     for (int i = 0; i < 2; i++) {
         snprintf(paths[i], sizeof paths[i], "%s/%s", directory, names[i]);
-        FILE *file = fopen(paths[i], "w");
-        assert_non_null(file);
-        fprintf(file, "%s\n", lines[i]);
-        fclose(file);
+        int file = creat(paths[i], 0600);
+        assert_true(dprintf(file, "%s\n", lines[i]) > 0);
+        close(file);
     }
     size_t share = cache_share(directory, processors, nranks);
     assert_int_equal(unlink(paths[0]) | unlink(paths[1]) | rmdir(directory), 0);
