@@ -184,6 +184,11 @@ static int compare_times(const void *a, const void *b)
     return (*(const uint64_t *)a > *(const uint64_t *)b) - (*(const uint64_t *)a < *(const uint64_t *)b);
 }
 
+static uint64_t calls_for(uint64_t time_each)
+{
+    return MAX(time_each < BATCH_TIME ? 8 : 3, MIN(MOST_CALLS, BATCH_TIME / time_each));
+}
+
 static void measure(struct rank *rank, enum operation operation, enum variant variant, size_t bytes)
 {
     struct point point = {operation, variant == FLOAT16    ? ELEMENT_FLOAT16
@@ -197,7 +202,10 @@ static void measure(struct rank *rank, enum operation operation, enum variant va
     for (int e = 0; e < contest.nentrants; e++) {
         check(rank, &rank->entrants[e], point);
         uint64_t guess = time_batch(rank, &rank->entrants[e], point, 2);
-        calls[e] = MAX(guess < BATCH_TIME ? 8 : 3, MIN(MOST_CALLS, BATCH_TIME / guess));
+        /* A short batch is mostly its start and end, so the guess is made again with longer ones. */
+        for (int round = 0; round < 2 && guess < BATCH_TIME; round++)
+            guess = time_batch(rank, &rank->entrants[e], point, calls_for(guess));
+        calls[e] = calls_for(guess);
         batches = guess < BATCH_TIME ? batches : FEWEST_BATCHES;
     }
     for (int batch = 0; batch < batches; batch++)
