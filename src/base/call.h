@@ -68,9 +68,19 @@ static inline bool kind_reduces(enum call_kind kind)
     return kind == CALL_ALL_REDUCE || kind == CALL_REDUCE_SCATTER || kind == CALL_REDUCE;
 }
 
+static inline bool kind_is_from_root(enum call_kind kind)
+{
+    return kind == CALL_BROADCAST || kind == CALL_SCATTER;
+}
+
+static inline bool kind_is_to_root(enum call_kind kind)
+{
+    return kind == CALL_REDUCE || kind == CALL_GATHER;
+}
+
 static inline bool kind_has_root(enum call_kind kind)
 {
-    return kind == CALL_BROADCAST || kind == CALL_REDUCE || kind == CALL_GATHER || kind == CALL_SCATTER;
+    return kind_is_from_root(kind) || kind_is_to_root(kind);
 }
 
 /* Whether the send buffer, or the receive buffer, holds a block for each rank. */
@@ -87,14 +97,14 @@ static inline bool kind_receives_blocks(enum call_kind kind)
 /* Whether this rank's send buffer is read, or its receive buffer written. Otherwise it may be NULL. */
 static inline bool call_reads(const struct call *call, int rank)
 {
-    if (call->kind == CALL_BROADCAST || call->kind == CALL_SCATTER)
+    if (kind_is_from_root(call->kind))
         return rank == call->peer;
     return call->kind != CALL_RECV;
 }
 
 static inline bool call_writes(const struct call *call, int rank)
 {
-    if (call->kind == CALL_REDUCE || call->kind == CALL_GATHER)
+    if (kind_is_to_root(call->kind))
         return rank == call->peer;
     return call->kind != CALL_SEND;
 }

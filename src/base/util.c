@@ -1,6 +1,18 @@
 #include "base/util.h"
 #include <errno.h>
 #include <signal.h>
+#include <stdio.h>
+
+void read_first_line(const char *directory, const char *name, char *text, int bytes)
+{
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/%s", directory, name);
+    FILE *file = fopen(path, "re");
+    if (!file)
+        return;
+    (void)!fgets(text, bytes, file);
+    fclose(file);
+}
 
 ncclResult_t thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument)
 {

@@ -1,4 +1,4 @@
-/* Small arithmetic, the clock and threads. */
+/* Small arithmetic, the clock, threads and one-line files. */
 #pragma once
 
 #include "base/error.h"
@@ -57,6 +57,9 @@ static inline uint64_t now_ns(void)
     clock_gettime(CLOCK_MONOTONIC, &now);
     return (uint64_t)now.tv_sec * SECOND + (uint64_t)now.tv_nsec;
 }
+
+/* With its newline. Leaves `text` as it is if there is no such file or line. */
+void read_first_line(const char *directory, const char *name, char *text, int bytes);
 
 /* Starts a named thread that takes none of the application's signals. */
 ncclResult_t thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument);

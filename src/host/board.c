@@ -134,7 +134,7 @@ static struct pass pass_in_slots(const struct host_rank *rank, const struct call
         .share = shares > 1 ? share : 0,
         .split = split,
         .takes_slots = true,
-        .uncached = bytes * (kind_receives_blocks(call->kind) ? board->nranks : 1) >= rank->uncached_from,
+        .uncached = rank_bypasses_cache(rank, call),
         .chunks = chunks,
     };
 }
@@ -192,7 +192,7 @@ static bool post(struct host_rank *rank, struct pass *pass)
     /* A rank reads its own input where it lies, unless that must be scaled first. */
     int me = board->me;
     bool for_myself = call->premultiplier.present;
-    bool only_i_read = me == call->peer && (call->kind == CALL_REDUCE || call->kind == CALL_GATHER);
+    bool only_i_read = me == call->peer && kind_is_to_root(call->kind);
     if (pass->bytes && call_reads(call, me)) {
         if (pass->share) {
             for (int reader = 0; reader < board->nranks; reader++)
@@ -224,7 +224,7 @@ struct rank_span {
 static inline struct rank_span writers_of(const struct host_rank *rank, const struct pass *pass)
 {
     const struct call *call = pass->call;
-    if (call->kind == CALL_BROADCAST || call->kind == CALL_SCATTER)
+    if (kind_is_from_root(call->kind))
         return (struct rank_span){call->peer, call->peer + 1};
     return (struct rank_span){0, pass->split || call_writes(call, rank->board.me) ? rank->board.nranks : 0};
 }

@@ -291,13 +291,6 @@ static size_t step_bytes(const struct direct *direct, int owner, size_t *offset)
     return MIN(MIN(share - direct->at, STEP_BYTES), bytes - *offset);
 }
 
-static bool bypasses_cache(const struct direct *direct)
-{
-    const struct call *call = direct->call;
-    size_t blocks = kind_receives_blocks(call->kind) ? direct->rank->team->nranks : 1;
-    return call_bytes(call) * blocks >= direct->rank->uncached_from;
-}
-
 static void fetch(const struct direct *direct, char *to, int peer, enum side side, size_t offset, size_t bytes)
 {
     const struct host_rank *rank = direct->rank;
@@ -308,7 +301,7 @@ static void fetch(const struct direct *direct, char *to, int peer, enum side sid
         return;
     }
     const char *from = buffer_of(direct, peer, side) + offset;
-    if (to != from && bypasses_cache(direct))
+    if (to != from && rank_bypasses_cache(direct->rank, direct->call))
         rank->kernels->copy_uncached(to, from, bytes);
     else if (to != from)
         memcpy(to, from, bytes);
@@ -326,7 +319,8 @@ static void read_inputs(const struct direct *direct)
         for (int peer = 0; peer < nranks; peer++)
             sources[peer] = buffer_of(direct, peer, SEND) + from;
         direct->rank->kernels->reduce((struct reduction){call->type, call->op, nranks}, sources, nranks, to, NULL,
-                                      bytes / element_bytes(call->type), !direct->split && bypasses_cache(direct));
+                                      bytes / element_bytes(call->type),
+                                      !direct->split && rank_bypasses_cache(direct->rank, direct->call));
         return;
     }
     /* Each rank starts at itself, so that they do not all read one cache at once. */

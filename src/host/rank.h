@@ -67,6 +67,11 @@ static inline bool rank_favours_kernel(const struct host_rank *rank, const struc
     return rank->team->settings.kernel_copy == KERNEL_COPY_ALWAYS || contest_favours_kernel(contest, bytes);
 }
 
+static inline bool rank_bypasses_cache(const struct host_rank *rank, const struct call *call)
+{
+    return call_bytes(call) * (kind_receives_blocks(call->kind) ? rank->team->nranks : 1) >= rank->uncached_from;
+}
+
 static inline bool call_is_on_board(const struct call *call)
 {
     return call->host->board_kinds >> call->kind & 1;

@@ -48,8 +48,7 @@ DEVICE uint64_t next_epoch(const struct block *block)
 DEVICE void post_letters(const struct block *block, uint64_t epoch, bool publishes)
 {
     const struct job *job = &block->job;
-    FOR_EACH_LETTER(peer, job)
-    {
+    FOR_EACH_LETTER(peer, job) {
         if (peer == job->rank)
             continue;
         if (publishes)
@@ -63,8 +62,7 @@ DEVICE bool read_letters(struct block *block, uint64_t epoch)
 {
     const struct job *job = &block->job;
     bool well = true;
-    FOR_EACH_LETTER(peer, job)
-    {
+    FOR_EACH_LETTER(peer, job) {
         struct letter letter = own_letter(job);
         well = well && (peer == job->rank || await_letter(block, peer, epoch, &letter));
         well = well && note_letter(block, peer, letter);

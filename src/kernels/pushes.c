@@ -81,7 +81,7 @@ OUTLINED uint64_t biased(enum element type, uint64_t pack, uint64_t bias)
 DEVICE void push(const struct block *block, struct pack_place place)
 {
     const struct job *job = &block->job;
-    bool to_root = job->kind == CALL_REDUCE || job->kind == CALL_GATHER;
+    bool to_root = kind_is_to_root(job->kind);
     int first = to_root ? job->root : 0, end = to_root ? first + 1 : job->nranks;
     uint64_t pack = 0;
     NO_UNROLL
@@ -157,7 +157,7 @@ DEVICE bool unpack(const struct block *block, struct pack_place place)
 {
     const struct job *job = &block->job;
     struct reduction how = {job->type, job->op, job->nranks, 0};
-    bool from_root = job->kind == CALL_BROADCAST || job->kind == CALL_SCATTER, reduces = kind_reduces(job->kind);
+    bool from_root = kind_is_from_root(job->kind), reduces = kind_reduces(job->kind);
     int count = from_root ? 1 : job->nranks;
     char *slot = first_slot(block, job->rank, place) + (from_root ? job->root * INBOX_BYTES : 0);
     uint64_t packs[SENDERS_AT_ONCE] = {0};

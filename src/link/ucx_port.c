@@ -21,14 +21,12 @@ bool ucx_finds_rdma(void)
 {
     glob_t found;
     bool active = false;
-    if (glob("/sys/class/infiniband/*/ports/*/state", 0, NULL, &found) != 0)
+    if (glob("/sys/class/infiniband/*/ports/*", 0, NULL, &found) != 0)
         return false;
     for (size_t i = 0; i < found.gl_pathc; i++) {
         char state[32] = "";
-        FILE *file = fopen(found.gl_pathv[i], "re");
-        active |= file && fgets(state, sizeof state, file) && strstr(state, "ACTIVE");
-        if (file)
-            fclose(file);
+        read_first_line(found.gl_pathv[i], "state", state, sizeof state);
+        active |= strstr(state, "ACTIVE") != NULL;
     }
     globfree(&found);
     return active;

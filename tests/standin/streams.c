@@ -139,7 +139,6 @@ static void start_worker(void)
     sigset_t all, before;
     sigfillset(&all);
     sigdelset(&all, SIGSEGV);
-    sigdelset(&all, SIGSEGV);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     pthread_t thread;
     if (pthread_create(&thread, NULL, worker, NULL))

@@ -18,14 +18,9 @@
 static const char *first_line(const char *folder, const char *name)
 {
     static char line[128];
-    char *path = text_of("%s/%s", folder, name);
-    FILE *file = fopen(path, "re");
-    if (!file || !fgets(line, sizeof line, file))
-        line[0] = 0;
+    line[0] = 0;
+    read_first_line(folder, name, line, sizeof line);
     line[strcspn(line, "\n")] = 0;
-    if (file)
-        fclose(file);
-    free(path);
     return line;
 }
 
