@@ -121,19 +121,22 @@ static ncclResult_t enlist(struct group *group, struct ncclComm *comm, const cha
     return comm_ready(comm, function);
 }
 
-static size_t next_to_self(const struct batch *batch, const struct ncclComm *comm, enum call_kind kind, size_t from)
+static size_t next_to_self(const struct batch *batch, const struct ncclComm *comm, enum call_kind kind, enum lane lane,
+                           size_t from)
 {
-    while (from < batch->count &&
-           !(batch->comms[from] == comm && batch->calls[from].kind == kind && calls_itself(comm, &batch->calls[from])))
-        from++;
+    for (; from < batch->count; from++) {
+        const struct call *call = &batch->calls[from];
+        if (batch->comms[from] == comm && call->kind == kind && call_lane(call) == lane && calls_itself(comm, call))
+            break;
+    }
     return from;
 }
 
-static ncclResult_t check_calls_to_self(const struct batch *batch, const struct ncclComm *comm)
+static ncclResult_t check_lane_to_self(const struct batch *batch, const struct ncclComm *comm, enum lane lane)
 {
     for (size_t send = 0, recv = 0;; send++, recv++) {
-        send = next_to_self(batch, comm, CALL_SEND, send);
-        recv = next_to_self(batch, comm, CALL_RECV, recv);
+        send = next_to_self(batch, comm, CALL_SEND, lane, send);
+        recv = next_to_self(batch, comm, CALL_RECV, lane, recv);
         if (send == batch->count && recv == batch->count)
             return ncclSuccess;
         if (send == batch->count || recv == batch->count)
@@ -144,6 +147,11 @@ static ncclResult_t check_calls_to_self(const struct batch *batch, const struct 
             return fail(ncclInvalidUsage, "rank %d sends itself %zu bytes, but receives %zu", comm->team->rank,
                         call_bytes(&batch->calls[send]), call_bytes(&batch->calls[recv]));
     }
+}
+
+static ncclResult_t check_calls_to_self(const struct batch *batch, const struct ncclComm *comm)
+{
+    return check_lane_to_self(batch, comm, LANE_TRANSFER) ?: check_lane_to_self(batch, comm, LANE_ALL_TO_ALL);
 }
 
 __attribute__((cold)) static void log_call(const struct ncclComm *comm, const struct call *call)

@@ -17,6 +17,7 @@ static ncclResult_t add_part(const struct lowering *lowering, enum call_kind kin
     call.kind = kind;
     call.op = kind_reduces(kind) ? call.op : OP_SUM;
     call.peer = peer;
+    call.is_part = kind_is_transfer(kind);
     call.send = send;
     call.recv = recv;
     call.count = count;

@@ -23,6 +23,11 @@ enum call_kind {
     CALL_KINDS
 };
 
+/* Each pair of ranks has an ordered path for each lane. Calls of different lanes never match, nor queue behind each
+ * other. The sends and receives that make up an all-to-all-v have the last one. */
+enum lane { LANE_COLLECTIVE, LANE_TRANSFER, LANE_ALL_TO_ALL, LANES };
+enum { TRANSFER_LANES = LANES - LANE_TRANSFER };
+
 /* The factor of a PreMulSum: a rank multiplies its input by it, rounding to the element type, before an OP_SUM. */
 struct premultiplier {
     bool present;
@@ -35,6 +40,7 @@ struct call {
     enum element type;
     enum reduce_op op; /* OP_SUM where nothing is reduced */
     int peer;          /* the root, the other end of a send or receive, or 0 */
+    bool is_part;      /* a send or receive within the all-to-all-v whose marker came before it */
     size_t count;      /* elements, as NCCL counts them: one rank's block where a buffer holds one for each rank */
     size_t stride;     /* bytes from one rank's block to the next: call_bytes(), but in a slice of a larger call */
     const void *send;
@@ -61,6 +67,20 @@ static inline size_t call_bytes(const struct call *call)
 static inline bool kind_is_transfer(enum call_kind kind)
 {
     return kind == CALL_SEND || kind == CALL_RECV;
+}
+
+static inline enum lane call_lane(const struct call *call)
+{
+    return !kind_is_transfer(call->kind) ? LANE_COLLECTIVE : call->is_part ? LANE_ALL_TO_ALL : LANE_TRANSFER;
+}
+
+/* A rank's calls of one channel run in order. Channel 0 has its collectives. The rest are in pairs: the sends to a
+ * peer on one lane, and then the receives. */
+static inline int call_channel(const struct call *call)
+{
+    if (!kind_is_transfer(call->kind))
+        return 0;
+    return 1 + 2 * (TRANSFER_LANES * call->peer + call->is_part) + (call->kind == CALL_RECV);
 }
 
 static inline bool kind_reduces(enum call_kind kind)

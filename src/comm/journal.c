@@ -48,14 +48,17 @@ static uint64_t last_word(const struct call *call, bool starts_group)
 {
     _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the fields are laid out from the low byte up");
     return (uint32_t)call->peer | (uint64_t)call->kind << 32 | (uint64_t)call->type << 40 | entry_op(call) << 48 |
-           (uint64_t)starts_group << 56;
+           (uint64_t)starts_group << 56 | (uint64_t)call->is_part << 57;
 }
 
 void journal_record(struct team *team, struct call *call)
 {
     struct journal *journal = team->journal;
     uint64_t sequence;
-    if (kind_is_transfer(call->kind)) {
+    if (call->is_part) {
+        sequence = atomic_load_explicit(&journal->collectives, memory_order_relaxed);
+        call->stamp = hash_mix(journal->last_stamp, call_bytes(call));
+    } else if (kind_is_transfer(call->kind)) {
         struct journal_tally *tally = &journal->tallies[call->peer];
         sequence = count_one(call->kind == CALL_SEND ? &tally->sent : &tally->received);
         call->stamp = call_bytes(call);

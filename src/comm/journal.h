@@ -6,7 +6,7 @@
 #include "base/util.h"
 #include <stdatomic.h>
 
-enum { JOURNAL_VERSION = 1, JOURNAL_ENTRIES = 1024, JOURNAL_PREMULSUM = OPS };
+enum { JOURNAL_VERSION = 2, JOURNAL_ENTRIES = 1024, JOURNAL_PREMULSUM = OPS };
 enum { WAITING_FOR_NOBODY = -1, WAITING_FOR_SOMEONE = -2 };
 enum standing { STANDING_MEMBER, STANDING_FAILED, STANDING_LEFT };
 
@@ -16,8 +16,14 @@ struct journal_entry {
     uint64_t count;
     int32_t peer;
     uint8_t kind, type, op;
-    uint8_t starts_group;
+    uint8_t starts_group : 1, is_part : 1; /* a part has the sequence of its all-to-all-v */
 };
+
+/* Whether it is numbered among a peer's sends or receives, rather than among the collectives. */
+static inline bool entry_is_message(const struct journal_entry *entry)
+{
+    return kind_is_transfer(entry->kind) && !entry->is_part;
+}
 
 enum { JOURNAL_ENTRY_WORDS = sizeof(struct journal_entry) / sizeof(uint64_t) };
 
@@ -69,8 +75,8 @@ struct team;
 void journal_open(struct team *team);
 
 /* Numbers and stamps a call, when its group is submitted. A collective's stamp covers all earlier collectives too, so
- * a difference that nobody was placed to see shows at the next call. A send's or receive's stamp is its size in bytes.
- */
+ * a difference that nobody was placed to see shows at the next call. A send's or receive's stamp is its size in bytes,
+ * mixed with the stamp of the all-to-all-v if it is part of one. */
 void journal_record(struct team *team, struct call *call);
 
 /* After a group's last call is recorded. The next group cannot start until this one has ended. */

@@ -71,10 +71,10 @@ static void discount_after(struct snapshot *snapshot, uint64_t reached)
 {
     const struct journal_entry *entry;
     for (uint64_t index = snapshot->issued; index > reached && (entry = snapshot_entry(snapshot, index)); index--) {
-        struct snapshot_tally *tally = kind_is_transfer(entry->kind) ? find_tally(snapshot, entry->peer) : NULL;
+        struct snapshot_tally *tally = entry_is_message(entry) ? find_tally(snapshot, entry->peer) : NULL;
         if (tally)
             *(entry->kind == CALL_SEND ? &tally->sent : &tally->received) = entry->sequence - 1;
-        else if (!kind_is_transfer(entry->kind))
+        else if (!entry_is_message(entry))
             snapshot->collectives = entry->sequence - 1;
     }
 }
@@ -140,7 +140,7 @@ struct snapshot *snapshot_copy(const void *bytes, size_t size, int nranks)
 
 bool snapshot_has_reached(const struct snapshot *snapshot, int caller, const struct journal_entry *call)
 {
-    if (!kind_is_transfer(call->kind))
+    if (!entry_is_message(call))
         return snapshot->collectives >= call->sequence;
     const struct snapshot_tally *tally = find_tally(snapshot, caller);
     if (!tally)
@@ -157,7 +157,8 @@ static void describe_after(const struct journal_entry *entry, char text[ENTRY_TE
                  kind_reduces(entry->kind) ? " " : "", kind_reduces(entry->kind) ? op : "");
     if (kind_has_root(entry->kind) || kind_is_transfer(entry->kind))
         snprintf(other, sizeof other, " %s=%d", kind_has_root(entry->kind) ? "root" : "peer", entry->peer);
-    snprintf(text + length, ENTRY_TEXT_BYTES - length, "%s%s%s", kind_name(entry->kind), arguments, other);
+    snprintf(text + length, ENTRY_TEXT_BYTES - length, "%s%s%s%s", entry->is_part ? "AlltoAllv: " : "",
+             kind_name(entry->kind), arguments, other);
 }
 
 const char *entry_describe(const struct journal_entry *entry, char text[ENTRY_TEXT_BYTES])
@@ -170,6 +171,6 @@ const char *entry_describe_numbered(const struct journal_entry *entry, char text
 {
     describe_after(entry, text,
                    snprintf(text, ENTRY_TEXT_BYTES, "%s %" PRIu64 ", ",
-                            kind_is_transfer(entry->kind) ? "transfer" : "operation", entry->sequence));
+                            entry_is_message(entry) ? "transfer" : "operation", entry->sequence));
     return text;
 }

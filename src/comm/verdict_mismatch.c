@@ -9,14 +9,16 @@ struct witness {
     const struct journal_entry *call;
 };
 
-static const struct journal_entry *find_call(const struct snapshot *snapshot, enum call_kind transfer, int peer,
-                                             uint64_t sequence)
+/* A snapshot's side of a call that `caller` made. */
+static const struct journal_entry *find_call(const struct snapshot *snapshot, int caller,
+                                             const struct journal_entry *call)
 {
     for (uint32_t i = 0; snapshot && i < snapshot->nentries; i++) {
         const struct journal_entry *entry = &snapshot->entries[i];
-        bool same_series = kind_is_transfer(transfer) ? entry->kind == transfer && entry->peer == peer
-                                                      : !kind_is_transfer(entry->kind);
-        if (same_series && entry->sequence == sequence)
+        bool opposite = entry->kind != call->kind && entry->peer == caller && entry->is_part == call->is_part;
+        bool same_series =
+            kind_is_transfer(entry->kind) ? kind_is_transfer(call->kind) && opposite : !kind_is_transfer(call->kind);
+        if (same_series && entry->sequence == call->sequence)
             return entry;
     }
     return NULL;
@@ -68,7 +70,7 @@ static void say_witness(char text[ERROR_TEXT_BYTES], const struct survey *survey
     }
     int alike = 0;
     for (int rank = 0; rank < survey->team->nranks; rank++) {
-        const struct journal_entry *call = find_call(survey->of[rank], witness.call->kind, 0, witness.call->sequence);
+        const struct journal_entry *call = find_call(survey->of[rank], witness.rank, witness.call);
         alike += rank != witness.rank && call && call->stamp == witness.call->stamp;
     }
     if (alike > 0)
@@ -83,8 +85,7 @@ static bool find_differing_transfers(const struct survey *survey, struct witness
         if (!kind_is_transfer(call->kind))
             continue;
         bool sending = call->kind == CALL_SEND;
-        const struct journal_entry *other =
-            find_call(survey->of[call->peer], sending ? CALL_RECV : CALL_SEND, rank, call->sequence);
+        const struct journal_entry *other = find_call(survey->of[call->peer], rank, call);
         if (other && other->stamp != call->stamp) {
             pair[!sending] = (struct witness){rank, call};
             pair[sending] = (struct witness){call->peer, other};
@@ -102,7 +103,7 @@ bool verdict_mismatch(const struct survey *survey, char text[ERROR_TEXT_BYTES])
     bool transfer = kind_is_transfer(pair[0].call->kind);
     text[0] = 0;
     say(text, "ranks disagree on %s %" PRIu64 " of ",
-        transfer                                  ? "transfer"
+        entry_is_message(pair[0].call)            ? "transfer"
         : calls_agree(pair[0].call, pair[1].call) ? "some operation before"
                                                   : "operation",
         pair[0].call->sequence);

@@ -151,10 +151,12 @@ static ncclResult_t describe_transfer(struct gpu_rank *rank, const struct call *
         .staging = staging.base,
         .bytes = bytes,
         .slice = transfer_slice(rank, bytes),
+        .stamp = call->stamp,
         .index = call->index,
         .slot_bytes = MIN(staging.bytes / rank->max_blocks, GIB) / GRAIN * GRAIN,
         .peer = call->peer,
         .sends = sends,
+        .lane = call_lane(call) - LANE_TRANSFER,
     };
     if (sends && bytes)
         transfer->as = call->peer == rank->blank.rank ? (reference)call->send : refer_to(rank, call->send, bytes);
@@ -163,7 +165,7 @@ static ncclResult_t describe_transfer(struct gpu_rank *rank, const struct call *
 
 static bool continues_channel(const struct call *call, const struct call *first)
 {
-    return call > first && call[-1].kind == call->kind && call[-1].peer == call->peer;
+    return call > first && call_channel(call - 1) == call_channel(call);
 }
 
 /* The calls are sorted by channel. In the list, the channels' heads come first and then the rest in that order. */

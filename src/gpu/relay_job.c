@@ -46,7 +46,7 @@ static size_t parcel_bytes(bool transfer, int nranks)
     return transfer ? slice_capacity(true, nranks) : 2 * slice_capacity(false, nranks) + CACHE_LINE;
 }
 
-/* The collectives' queue comes first, and then two for each peer. */
+/* The collectives' queue comes first, and then one for each channel of sends or receives. */
 static size_t staging_offset(size_t transfer_queue, int nranks)
 {
     return PARCELS * (parcel_bytes(false, nranks) + transfer_queue * parcel_bytes(true, nranks));
@@ -54,7 +54,7 @@ static size_t staging_offset(size_t transfer_queue, int nranks)
 
 size_t relay_staging_bytes(int nranks)
 {
-    return staging_offset(2 * (size_t)nranks, nranks);
+    return staging_offset((size_t)nranks * 2 * TRANSFER_LANES, nranks);
 }
 
 static bool loads(const struct call *call)
@@ -73,7 +73,7 @@ static void add_queue(struct relay_job *job, const struct call *first, const str
     *queue = (struct queue){.first = first, .end = end};
     queue->staging = staging;
     if (kind_is_transfer(first->kind))
-        queue->staging += staging_offset(2 * first->peer + (first->kind == CALL_RECV), first->host->team->nranks);
+        queue->staging += staging_offset(call_channel(first) - 1, first->host->team->nranks);
     for (const struct call *call = first; call < end; call++) {
         queue->slices += slice_count(call);
         job->steps += slice_count(call) * (loads(call) + unloads(call));

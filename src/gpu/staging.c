@@ -72,9 +72,11 @@ ncclResult_t staging_for(struct gpu_rank *rank, const struct call *call, bool at
     int sender = call->kind == CALL_RECV ? call->peer : self, receiver = call->kind == CALL_SEND ? call->peer : self;
     *staging = (struct staging){rank->blank.staging, rank->home.stride, rank->staging_bytes};
     if (transfer) {
+        /* No collective runs beside an all-to-all-v, so its parts can have the collectives' staging. */
+        size_t area = call->is_part ? 0 : rank->staging_bytes;
         staging->bytes = rank->staging_bytes / nranks / GRAIN * GRAIN;
-        staging->base = (char *)rank_arena(rank, sender) + (staging->base - rank->home.base) + rank->staging_bytes +
-                        receiver * staging->bytes;
+        staging->base =
+            (char *)rank_arena(rank, sender) + (staging->base - rank->home.base) + area + receiver * staging->bytes;
     }
     if (rank->path != GPU_PATH_TURNS || rank->home.scattered || (transfer && sender == receiver))
         return ncclSuccess;
@@ -82,10 +84,11 @@ ncclResult_t staging_for(struct gpu_rank *rank, const struct call *call, bool at
     size_t half = rank->team->settings.gpu_staging / 2, budget = half - MIN(half, rank->staging_bytes);
     size_t wanted = transfer ? transfer_slice(rank, call_bytes(call)) * rank->max_blocks
                              : call_bytes(call) * staged_pieces(call->kind, nranks);
-    size_t size = size_to_use(rank, wanted, staging->bytes, transfer ? budget / (nranks - 1) : budget);
+    size_t pair_budget = budget / (nranks - 1 ?: 1) / 4 * (call->is_part ? 1 : 3);
+    size_t size = size_to_use(rank, wanted, staging->bytes, transfer ? pair_budget : budget);
     if (size == staging->bytes)
         return ncclSuccess;
-    uint64_t name = transfer ? 1 + sender * nranks + receiver : 0;
+    uint64_t name = transfer ? LANES * (sender * nranks + receiver) + call_lane(call) : 0;
     uint64_t key = hash_mix(hash_mix(hash_mix(rank->identity, rank->suspensions), size), name) >> 1;
     struct region region = {
         .part_bytes = size, .first_owner = transfer ? sender : 0, .nowners = transfer ? 1 : nranks, .key = key};

@@ -20,18 +20,13 @@ static uint64_t team_key(const struct gpu_rank *rank)
     return rank->relay ? UINT64_MAX : rank->identity;
 }
 
-static int channel_key(const struct call *call)
-{
-    return kind_is_transfer(call->kind) ? 1 + 2 * call->peer + (call->kind == CALL_RECV) : 0;
-}
-
 static int compare_calls(const void *left, const void *right)
 {
     const struct call *a = left, *b = right;
     ORDER_BY(team_key(a->gpu), team_key(b->gpu));
     ORDER_BY((uintptr_t)a->gpu->gpu.context, (uintptr_t)b->gpu->gpu.context);
     ORDER_BY((uintptr_t)a->gpu, (uintptr_t)b->gpu);
-    ORDER_BY(channel_key(a), channel_key(b));
+    ORDER_BY(call_channel(a), call_channel(b));
     ORDER_BY(a->index, b->index);
     return 0;
 }

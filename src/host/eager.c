@@ -11,7 +11,7 @@ static inline bool may_skip_queue(const struct call *call)
 /* A rank's pipe to itself is never opened. */
 static inline struct pipe *open_pipe_for(const struct call *call)
 {
-    struct pipe *pipe = rank_pipe(call->host, call->peer, LANE_TRANSFER);
+    struct pipe *pipe = rank_pipe(call->host, call->peer, call_lane(call));
     return pipe && pipe->link.methods && call_bytes(call) <= PIPE_WHOLE_BYTES && may_skip_queue(call) ? pipe : NULL;
 }
 

@@ -68,9 +68,9 @@ static size_t bytes_yet_to_leave(const struct queue *sends, const struct queue *
 static bool is_long_exchange(const struct queue *sends, const struct queue *receives)
 {
     const struct call *send = sends->call, *recv = receives->call;
-    if (!send->host->lends || recv == receives->end || recv->kind != CALL_RECV || recv->host != send->host ||
-        recv->peer != send->peer || MIN(call_bytes(send), call_bytes(recv)) < REMOTE_FROM_BYTES ||
-        !rank_pipe(send->host, send->peer, LANE_TRANSFER))
+    if (!send->host->lends || recv == receives->end || recv->host != send->host ||
+        call_channel(recv) != call_channel(send) + 1 || MIN(call_bytes(send), call_bytes(recv)) < REMOTE_FROM_BYTES ||
+        !rank_pipe(send->host, send->peer, call_lane(send)))
         return false;
     /* Two ranks that swap in place would each wait for the other to fetch first. */
     return !send->swaps_with;

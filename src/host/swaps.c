@@ -21,7 +21,7 @@ static int compare_buffers(const struct call *a, const struct call *b)
 {
     if (a->host != b->host)
         return compare_integers((intptr_t)a->host, (intptr_t)b->host);
-    return compare_integers(a->peer, b->peer) ?: compare_integers(buffer_of(a), buffer_of(b));
+    return compare_integers(a->peer, b->peer) ?: compare_integers(call_lane(a), call_lane(b)) ?: compare_integers(buffer_of(a), buffer_of(b));
 }
 
 static int compare_transfers(const void *left, const void *right)

@@ -15,7 +15,7 @@ void task_start(struct task *task, const struct call *call)
         task->piece = (struct iovec){sending ? (void *)call->send : call->recv, call_bytes(call)};
         task->message = (struct message){.call = call,
                                          .peer = call->peer,
-                                         .lane = LANE_TRANSFER,
+                                         .lane = call_lane(call),
                                          .sending = sending,
                                          .pieces = &task->piece,
                                          .npieces = 1};
@@ -71,17 +71,12 @@ void task_abandon(struct task *task)
         direct_abandon(task->call->host->direct);
 }
 
-static int64_t queue_key(const struct call *call)
-{
-    return kind_is_transfer(call->kind) ? 2 * (int64_t)call->peer + (call->kind == CALL_RECV) : -1;
-}
-
 static int compare_calls(const void *left, const void *right)
 {
     const struct call *a = left, *b = right;
     if (a->host != b->host)
         return compare_integers((intptr_t)a->host, (intptr_t)b->host);
-    return compare_integers(queue_key(a), queue_key(b)) ?: compare_integers((int64_t)a->index, (int64_t)b->index);
+    return compare_integers(call_channel(a), call_channel(b)) ?: compare_integers((int64_t)a->index, (int64_t)b->index);
 }
 
 void queues_sort(struct call *calls, size_t ncalls)
@@ -97,7 +92,7 @@ void queues_sort(struct call *calls, size_t ncalls)
 struct call *queue_end(struct call *first, struct call *end)
 {
     struct call *call = first;
-    while (call < end && call->host == first->host && queue_key(call) == queue_key(first))
+    while (call < end && call->host == first->host && call_channel(call) == call_channel(first))
         call++;
     return call;
 }

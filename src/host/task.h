@@ -16,8 +16,7 @@ enum progress task_advance(struct task *task);
 /* After a failure: peers must not trust what they read from the call's buffers from now on. */
 void task_abandon(struct task *task);
 
-/* Orders a group's calls into queues that advance independently: for each rank its collectives, and then for each
- * peer its sends and its receives. */
+/* Orders a group's calls into queues that advance independently: one for each channel of each rank. */
 void queues_sort(struct call *calls, size_t ncalls);
 /* The end of the queue that starts at `first`. */
 struct call *queue_end(struct call *first, struct call *end);

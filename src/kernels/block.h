@@ -4,7 +4,7 @@
 #include "kernels/combine.h"
 #include "kernels/job.h"
 
-enum { MOST_MOVES = 2 * GPU_MAX_RANKS };
+enum { MOST_MOVES = 2 * TRANSFER_LANES * GPU_MAX_RANKS };
 
 enum outcome { OUTCOME_DONE, OUTCOME_PAUSED, OUTCOME_FAILED };
 

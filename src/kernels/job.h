@@ -87,17 +87,17 @@ struct job {
     bool lends;   /* peers touch buffers that the application may free once this kernel has ended */
 };
 
-/* A channel is the chain of a group's sends to, or receives from, one peer. */
+/* A channel is the chain of a group's sends to, or receives from, one peer on one lane. */
 struct transfer {
     char *buffer;
     reference as;  /* of a send */
     char *staging; /* the sender's, for this peer: a slot for each block */
     size_t bytes, slice;
-    uint64_t index;
+    uint64_t stamp, index;
     uint32_t slot_bytes;
     uint16_t next; /* 0 ends the channel */
     uint8_t peer;
-    bool sends;
+    uint8_t sends : 1, lane : 1; /* counted from LANE_TRANSFER */
 };
 
 enum { INLINE_TRANSFERS = 8 };
@@ -133,11 +133,11 @@ struct progress {
 struct desk {
     _Alignas(128) uint64_t epoch; /* meetings so far; kept here so that graphs and eager calls count alike */
     uint64_t borrowing;           /* it may be using peers' buffers */
-    struct progress progress[GPU_MAX_RANKS][2];
+    struct progress progress[TRANSFER_LANES][GPU_MAX_RANKS][2];
     /* Written by peers. */
     struct letter meetings[2][GPU_MAX_RANKS]; /* by the epoch's parity, since a peer may be one meeting ahead */
-    struct letter offers[GPU_MAX_RANKS];
-    uint64_t receipts[GPU_MAX_RANKS];
+    struct letter offers[TRANSFER_LANES][GPU_MAX_RANKS];
+    uint64_t receipts[TRANSFER_LANES][GPU_MAX_RANKS];
 };
 
 /* The start of a rank's device memory, which all its peers map. */

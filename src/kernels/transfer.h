@@ -15,7 +15,7 @@ DEVICE const struct transfer *transfer_at(const struct block *block, int i)
 DEVICE struct progress *saved_progress(const struct block *block, int channel)
 {
     const struct transfer *head = transfer_at(block, channel);
-    return &desk_of(block, block->job.rank)->progress[head->peer][head->sends];
+    return &desk_of(block, block->job.rank)->progress[head->lane][head->peer][head->sends];
 }
 
 DEVICE size_t bytes_left(const struct block *block, const struct transfer *transfer, const struct progress *progress)
@@ -31,8 +31,8 @@ DEVICE void next_transfer(const struct transfer *transfer, struct progress *prog
 
 DEVICE void offer(const struct block *block, const struct transfer *transfer, struct progress *progress)
 {
-    post(&desk_of(block, transfer->peer)->offers[block->job.rank], ++progress->pieces,
-         (struct letter){transfer->bytes, transfer->as, 0});
+    post(&desk_of(block, transfer->peer)->offers[transfer->lane][block->job.rank], ++progress->pieces,
+         (struct letter){transfer->stamp, transfer->as, 0});
     progress->offered = progress->owes_ring = true;
 }
 
@@ -56,9 +56,9 @@ DEVICE int poll_channel(struct block *block, int channel)
 
         if (!transfer->sends) {
             struct letter letter;
-            if (!collect(&desk->offers[transfer->peer], progress->pieces + 1, &letter))
+            if (!collect(&desk->offers[transfer->lane][transfer->peer], progress->pieces + 1, &letter))
                 return found | FOUND_WAIT;
-            if (letter.stamp != transfer->bytes) {
+            if (letter.stamp != letter_text(transfer->stamp)) {
                 report_mismatch(block, transfer->peer, transfer->index);
                 return FOUND_FAULT;
             }
@@ -68,7 +68,7 @@ DEVICE int poll_channel(struct block *block, int channel)
                 plan_move(block, channel, address_of(block, letter.send, transfer->peer) + at, transfer->buffer + at,
                           left);
         } else if (progress->offered) {
-            if (load_acquire(&desk->receipts[transfer->peer], system) != progress->pieces)
+            if (load_acquire(&desk->receipts[transfer->lane][transfer->peer], system) != progress->pieces)
                 return found | FOUND_WAIT;
             progress->offered = false;
             if (transfer->as != STAGED || left == 0)
@@ -98,7 +98,8 @@ DEVICE void announce_copy(struct block *block, int channel)
         return;
     }
     /* No fence: the stores before the last barrier needed the loads of the piece to have ended. */
-    store_relaxed(&desk_of(block, transfer->peer)->receipts[block->job.rank], ++progress->pieces, system);
+    store_relaxed(&desk_of(block, transfer->peer)->receipts[transfer->lane][block->job.rank], ++progress->pieces,
+                  system);
     progress->owes_ring = true;
     if (bytes_left(block, transfer, progress) == 0)
         next_transfer(transfer, progress);

@@ -2,14 +2,12 @@
  * One thread uses it at a time. */
 #pragma once
 
+#include "base/call.h"
 #include "base/error.h"
 #include <poll.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <sys/uio.h>
-
-/* Each pair of ranks may have a link for each lane, so that sends and collectives never queue behind each other. */
-enum lane { LANE_COLLECTIVE, LANE_TRANSFER, LANES };
 
 /* What goes before each message's payload. */
 struct message_header {

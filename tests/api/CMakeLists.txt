@@ -1,12 +1,12 @@
 tutti_unit_test(api_settings)
 
-add_executable(api_cases main.c arguments.c calls.c children.c configs.c gpus.c groups.c lifetime.c logging.c
-    resources.c swaps.c)
+add_executable(api_cases main.c arguments.c calls.c children.c configs.c gpus.c groups.c lanes.c lifetime.c
+    logging.c resources.c swaps.c)
 target_link_libraries(api_cases PRIVATE harness)
 foreach(suite arguments configs logging)
     tutti_test(api_${suite} COMMAND api_cases ${suite})
 endforeach()
-foreach(suite calls children groups lifetime swaps)
+foreach(suite calls children groups lanes lifetime swaps)
     tutti_test(api_${suite} LABELS threaded COMMAND api_cases ${suite})
 endforeach()
 tutti_test(api_resources LABELS long unsanitized COMMAND api_cases resources)
@@ -15,6 +15,7 @@ include(../standin/standin.cmake)
 tutti_standin_test(api_cuda_shared cuda COMMAND api_cases cuda)
 tutti_standin_test(api_cuda_apart cuda ENVIRONMENT STANDIN_DEVICES=2 LABELS long COMMAND api_cases cuda)
 tutti_standin_test(api_gpu_swaps cuda COMMAND api_cases gpu_swaps)
+tutti_standin_test(api_gpu_lanes cuda COMMAND api_cases gpu_lanes)
 tutti_standin_test(api_gfx942 gfx942 COMMAND api_cases gfx942)
 
 set(python ${PROJECT_SOURCE_DIR}/.venv/bin/python)

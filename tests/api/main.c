@@ -49,7 +49,8 @@ int main(int argc, char **argv)
         const struct test_case *cases;
     } suites[] = {{"arguments", arguments}, {"calls", calls},         {"children", children}, {"configs", configs},
                   {"groups", groups},       {"lifetime", lifetime},   {"logging", logging},   {"resources", resources},
-                  {"swaps", swaps},         {"gpu_swaps", gpu_swaps}, {"cuda", cuda},         {"gfx942", gfx942}};
+                  {"swaps", swaps},         {"gpu_swaps", gpu_swaps}, {"lanes", lanes},       {"gpu_lanes", gpu_lanes},
+                  {"cuda", cuda},           {"gfx942", gfx942}};
     int ran = 0, failed = 0;
     for (size_t i = 0; i < COUNT_OF(suites) && argc > 1; i++) {
         for (const struct test_case *test = suites[i].cases; test->name; test++) {

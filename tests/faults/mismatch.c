@@ -100,6 +100,17 @@ static void differ_in_size(struct rank *rank)
     expect_untouched_after(rank, received * sizeof(float));
 }
 
+static void differ_in_a_share(struct rank *rank)
+{
+    char *memory = memory_of(rank);
+    size_t sent[] = {8, 8}, received[] = {rank->rank == ODD_ONE ? 6 : 8, 8}, offsets[] = {0, 8};
+    fault_begins(rank->job);
+    ncclResult_t issued = ncclAlltoAllv(memory, sent, offsets, memory + OUTPUT_AT, received, offsets, ncclFloat,
+                                        rank->comm, rank->stream);
+    EXPECT_FAILURE(rank, outcome(rank, issued) ?: all_reduce(rank, 1), ncclInvalidUsage, "operation 1 of",
+                   "AlltoAllv: Send count=8", "AlltoAllv: Recv count=6");
+}
+
 static void copy_as_other_types(struct rank *rank)
 {
     char *memory = memory_of(rank);
@@ -137,6 +148,7 @@ const struct scenario mismatch_scenarios[] = {
     {"mismatch_short_receive", 2, ANYWHERE, differ_in_size, 512},
     {"mismatch_long_receive", 2, ANYWHERE, differ_in_size, 2048},
     {"mismatch_empty_receive", 2, ANYWHERE, differ_in_size, 0},
+    {"mismatch_share", 2, ANYWHERE, differ_in_a_share},
     {"mismatch_unseen", 2, ANYWHERE, differ_unseen, 500},
     {"mismatch_off_record", 2, ON_HOST | ACROSS_HOSTS, differ_unseen, 3000},
     {"copy_as_other_types", 3, ANYWHERE, copy_as_other_types},
