@@ -161,9 +161,10 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm)
         jobs_wait(comm);
         comm_drain(comm);
     }
+    ncclResult_t result = comm->obstacles & OBSTACLE_UNBUILT ? ncclSuccess : diagnose_last_audit(comm->team);
     if (comm_close(comm))
         group_keep_closed(comm);
-    return ncclSuccess;
+    return result;
 }
 
 /* For a closed handle that the caller holds. With no other hold, no call or job is under way, and none can start. */

@@ -1,6 +1,7 @@
 /* Asks a communicator how it is, and pauses or retires it. */
 #include "api/group.h"
 #include "api/job.h"
+#include "comm/diagnose.h"
 #include <stdlib.h>
 #include <tutti.h>
 
@@ -81,7 +82,7 @@ static ncclResult_t run_finalize(struct job *job)
     TRY(comm_drain(job->comm));
     if (job->comm->gpu)
         gpu_poll(job->comm->gpu);
-    return team_check(job->comm->team);
+    return diagnose_last_audit(job->comm->team) ?: team_check(job->comm->team);
 }
 
 ncclResult_t ncclCommFinalize(ncclComm_t comm)

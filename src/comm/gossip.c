@@ -81,9 +81,8 @@ static void remember(struct team_control *control, const struct frame *frame)
 }
 
 /* Flooding every rank's reply to a question would cost n^2 log n. The way that the question came was open just now. */
-static bool pass_reply(struct team_control *control, const struct frame *frame)
+static bool pass_reply(struct team_control *control, const struct frame *frame, int via)
 {
-    int via = control->peers[frame->news.to].via;
     struct connection *connection = gossip_find(control, via, true) ?: gossip_find(control, via, false);
     if (connection)
         frame_send(connection, frame);
@@ -96,7 +95,7 @@ static void hear_reply(struct team_control *control, const struct frame *frame)
         remember(control, frame);
         task_schedule(&control->calling, 0);
     } else if (control->peers[frame->news.to].via_at) {
-        pass_reply(control, frame);
+        pass_reply(control, frame, control->peers[frame->news.to].via);
     }
 }
 
@@ -138,9 +137,13 @@ void gossip_spread(struct team_control *control, enum news_kind kind, int to, co
     int rank = control->team->rank;
     if (!control->records || control->has_left)
         return;
-    if (to != EVERYONE && control->peers[to].via_at && now_ns() - control->peers[to].via_at < REPLY_TIME &&
-        pass_reply(control, &(struct frame){FRAME_NEWS, .news = {0, rank, to, kind}, .body = body, .size = size}))
-        return;
+    if (to != EVERYONE) {
+        const struct peer *peer = &control->peers[to];
+        struct frame reply = {FRAME_NEWS, .news = {0, rank, to, kind}, .body = body, .size = size};
+        bool asked = peer->via_at && now_ns() - peer->via_at < REPLY_TIME;
+        if (pass_reply(control, &reply, to) || (asked && pass_reply(control, &reply, peer->via)))
+            return;
+    }
     struct news_head news = {kind == NEWS_LEFT ? LAST_SEQUENCE : control->peers[rank].sequence + 1, rank, to, kind};
     hear(control, &(struct frame){FRAME_NEWS, .news = news, .body = body, .size = size}, rank);
 }
@@ -148,8 +151,14 @@ void gossip_spread(struct team_control *control, enum news_kind kind, int to, co
 struct kept *gossip_next_note(struct team_control *control)
 {
     int rank = control->team->rank;
-    for (const struct kept *kept; (kept = control->undelivered);) {
+    for (struct kept *kept; (kept = control->undelivered);) {
         control->undelivered = TAILQ_NEXT(kept, entry);
+        /* No other rank will need a reply. */
+        if (kept->news.sequence == 0 && kept->news.kind == NEWS_NOTE) {
+            control->history_bytes -= sizeof *kept + kept->size;
+            TAILQ_REMOVE(&control->history, kept, entry);
+            return kept;
+        }
         struct frame frame = frame_of(kept);
         if (frame.news.origin != rank && (frame.news.to == rank || frame.news.to == EVERYONE) &&
             (frame.news.kind == NEWS_NOTE || frame.news.kind == NEWS_LEFT))

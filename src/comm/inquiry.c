@@ -4,6 +4,8 @@
 
 enum { LEAST_HISTORY = 8, HISTORY_OF_TEAM = 8 * JOURNAL_ENTRIES, MOST_TALLIES = 1024 };
 enum { FAREWELL_HISTORY = 4, FAREWELL_TALLIES = 64 };
+/* The rounds of answers that no question called for. */
+#define UNASKED 0
 #define LEFT_FOR_GOOD UINT64_MAX
 
 /* An answer is followed by a snapshot. The ranks have agreed on the protocol's version. */
@@ -47,6 +49,10 @@ static void keep_answer(struct team *team, int from, uint64_t round, struct snap
     pthread_mutex_lock(&watch->lock);
     if (!watch->answers)
         watch->answers = calloc(team->nranks, sizeof *watch->answers);
+    for (int side = 0; side < NEIGHBOURS && snapshot; side++)
+        for (int m = 0; m < JOURNAL_MILESTONES && from == neighbour_of(team, side); m++)
+            if (snapshot->milestones[m].sequence > watch->neighbours[side][m].sequence)
+                watch->neighbours[side][m] = snapshot->milestones[m];
     if (snapshot && watch->answers && round >= watch->answers[from].round) {
         free(watch->answers[from].snapshot);
         watch->answers[from] = (struct answer){snapshot, round};
@@ -153,6 +159,27 @@ void survey_free(struct survey *survey)
     for (int rank = 0; rank < survey->team->nranks; rank++)
         free(survey->of[rank]);
     free(survey->of);
+}
+
+void inquiry_publish(struct team_watch *watch)
+{
+    struct team *team = watch->team;
+    uint64_t collectives = team->journal->collectives;
+    if (collectives != watch->published && !is_local(team, neighbour_of(team, 1)))
+        send_snapshot(team, neighbour_of(team, 1), UNASKED, 0, 0);
+    watch->published = collectives;
+}
+
+void inquiry_milestones(struct team *team, int side, struct journal_entry milestones[JOURNAL_MILESTONES])
+{
+    int peer = neighbour_of(team, side);
+    if (is_local(team, peer)) {
+        journal_read_milestones(journal_at(team->journals, team->nranks, team->members[peer].local_rank), milestones);
+        return;
+    }
+    pthread_mutex_lock(&team->watch->lock);
+    memcpy(milestones, team->watch->neighbours[side], sizeof team->watch->neighbours[side]);
+    pthread_mutex_unlock(&team->watch->lock);
 }
 
 void inquiry_tell_warned(struct team *team)

@@ -51,6 +51,17 @@ static uint64_t last_word(const struct call *call, bool starts_group)
            (uint64_t)starts_group << 56 | (uint64_t)call->is_part << 57;
 }
 
+static void set_milestone(struct journal *journal, const struct call *call, uint64_t sequence)
+{
+    _Atomic uint64_t *words = journal->milestones[MIN(__builtin_ctzll(sequence) / 2, JOURNAL_MILESTONES - 1)];
+    /* Release: a reader that sees a new word no longer sees the old sequence, and the new one comes after them all. */
+    atomic_store_explicit(&words[0], 0, memory_order_relaxed);
+    atomic_store_explicit(&words[1], call->stamp, memory_order_release);
+    atomic_store_explicit(&words[2], call->count, memory_order_release);
+    atomic_store_explicit(&words[3], last_word(call, false), memory_order_release);
+    atomic_store_explicit(&words[0], sequence, memory_order_release);
+}
+
 void journal_record(struct team *team, struct call *call)
 {
     struct journal *journal = team->journal;
@@ -63,8 +74,11 @@ void journal_record(struct team *team, struct call *call)
         sequence = count_one(call->kind == CALL_SEND ? &tally->sent : &tally->received);
         call->stamp = call_bytes(call);
     } else {
-        sequence = count_one(&journal->collectives);
+        sequence = atomic_load_explicit(&journal->collectives, memory_order_relaxed) + 1;
         call->stamp = journal->last_stamp = collective_stamp(journal->last_stamp, call);
+        set_milestone(journal, call, sequence);
+        /* Release: the milestone, before the count that makes the watch publish it. */
+        atomic_store_explicit(&journal->collectives, sequence, memory_order_release);
     }
     call->index = atomic_load_explicit(&journal->issued, memory_order_relaxed) + 1;
 
@@ -92,4 +106,16 @@ bool journal_read(const struct journal *journal, uint64_t index, struct journal_
     memcpy(entry, words, sizeof *entry);
     /* The writer may be at work on the call after the last one issued. */
     return journal->issued + 1 < index + JOURNAL_ENTRIES;
+}
+
+void journal_read_milestones(const struct journal *journal, struct journal_entry milestones[JOURNAL_MILESTONES])
+{
+    for (int m = 0; m < JOURNAL_MILESTONES; m++) {
+        uint64_t words[JOURNAL_ENTRY_WORDS];
+        for (int i = 0; i < JOURNAL_ENTRY_WORDS; i++)
+            words[i] = journal->milestones[m][i];
+        if (words[0] != journal->milestones[m][0])
+            words[0] = 0;
+        memcpy(&milestones[m], words, sizeof words);
+    }
 }

@@ -6,7 +6,7 @@
 #include "base/util.h"
 #include <stdatomic.h>
 
-enum { JOURNAL_VERSION = 2, JOURNAL_ENTRIES = 1024, JOURNAL_PREMULSUM = OPS };
+enum { JOURNAL_VERSION = 2, JOURNAL_ENTRIES = 1024, JOURNAL_MILESTONES = 12, JOURNAL_PREMULSUM = OPS };
 enum { WAITING_FOR_NOBODY = -1, WAITING_FOR_SOMEONE = -2 };
 enum standing { STANDING_MEMBER, STANDING_FAILED, STANDING_LEFT };
 
@@ -53,6 +53,9 @@ struct journal {
     struct trace *trace; /* in the writer's address space; NULL unless tracing */
 
     _Alignas(CACHE_LINE) _Atomic uint64_t entries[JOURNAL_ENTRIES][JOURNAL_ENTRY_WORDS];
+    /* Milestone m is the last collective whose sequence is a multiple of 4^m and no higher power. So two ranks have
+     * one in common however far apart they are, and however many sends have passed through `entries`. */
+    _Atomic uint64_t milestones[JOURNAL_MILESTONES][JOURNAL_ENTRY_WORDS];
     struct journal_tally {
         _Atomic uint64_t sent, received;
     } tallies[]; /* by peer */
@@ -107,3 +110,5 @@ static inline void journal_wait(struct journal *journal, int peer)
 
 /* Safe while the journal is written. False if the call has not been issued, or has been overwritten. */
 bool journal_read(const struct journal *journal, uint64_t index, struct journal_entry *entry);
+/* Safe too. A milestone that is unset, or being written, has sequence 0. */
+void journal_read_milestones(const struct journal *journal, struct journal_entry milestones[JOURNAL_MILESTONES]);

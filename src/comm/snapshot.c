@@ -101,6 +101,7 @@ struct snapshot *snapshot_take(const struct journal *journal, int nranks, int hi
     if (!snapshot)
         return NULL;
     *snapshot = head;
+    journal_read_milestones(journal, snapshot->milestones);
     copy_entries(snapshot, journal, wanted);
     copy_tallies(snapshot, journal, nranks, most);
     snapshot->group_end = find_group_end(snapshot);
@@ -128,8 +129,8 @@ struct snapshot *snapshot_copy(const void *bytes, size_t size, int nranks)
     if (!snapshot)
         return NULL;
     memcpy(snapshot, bytes, size);
-    for (uint32_t i = 0; i < head.nentries; i++) {
-        const struct journal_entry *entry = &snapshot->entries[i];
+    const struct journal_entry *entry;
+    for (uint32_t i = 0; (entry = snapshot_call(snapshot, i)); i++) {
         if (entry->peer < 0 || entry->peer >= nranks || entry->type >= ELEMENTS) {
             free(snapshot);
             return NULL;

@@ -19,6 +19,7 @@ struct snapshot {
     uint8_t stopped;     /* its watch has not run lately */
     uint8_t waiting;     /* its engine cannot move */
     uint8_t all_tallies; /* a peer with no tally has had no transfer */
+    struct journal_entry milestones[JOURNAL_MILESTONES];
     /* The last calls issued, followed by the tallies of the transfers reached, in ascending order of peer. */
     struct journal_entry entries[];
 };
@@ -33,6 +34,14 @@ struct snapshot *snapshot_take(const struct journal *journal, int nranks, int hi
 size_t snapshot_bytes(const struct snapshot *snapshot);
 /* A copy of a snapshot from elsewhere, or NULL if it is not sound. */
 struct snapshot *snapshot_copy(const void *bytes, size_t size, int nranks);
+
+/* Counts through the milestones and then the entries. NULL after the last. */
+static inline const struct journal_entry *snapshot_call(const struct snapshot *snapshot, uint32_t i)
+{
+    if (!snapshot || i >= JOURNAL_MILESTONES + snapshot->nentries)
+        return NULL;
+    return i < JOURNAL_MILESTONES ? &snapshot->milestones[i] : &snapshot->entries[i - JOURNAL_MILESTONES];
+}
 
 /* NULL if the snapshot does not hold that call. */
 const struct journal_entry *snapshot_entry(const struct snapshot *snapshot, uint64_t index);

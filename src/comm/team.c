@@ -187,7 +187,7 @@ ncclResult_t team_fail(struct team *team, ncclResult_t code, const char *format,
     service_lock();
     fail_with_text(team->control, code, text);
     service_unlock();
-    return team_check(team);
+    return fail(team->failure, "%s", team->control->failure_text);
 }
 
 void team_abandon(struct team *team, const char *own_text, const char *remote_text)
@@ -202,7 +202,10 @@ void team_abandon(struct team *team, const char *own_text, const char *remote_te
 ncclResult_t team_check(struct team *team)
 {
     ncclResult_t code = team->failure;
-    return code ? fail(code, "%s", team->control->failure_text) : ncclSuccess;
+    if (code == ncclSuccess)
+        return ncclSuccess;
+    team->failure_reported = true;
+    return fail(code, "%s", team->control->failure_text);
 }
 
 const char *team_failure_text(const struct team *team)

@@ -42,11 +42,12 @@ struct team {
     struct journal *journals; /* by local rank, in a memfd named "tutti-journal" that stays open */
     struct journal *journal;
 
-    struct bell bell;             /* rung when the team fails or a link is ready */
-    _Atomic ncclResult_t failure; /* the first failure, for good */
-    struct team_control *control; /* private to membership */
-    struct team_watch *watch;     /* private to journalling and diagnosis */
-    struct windows *windows;      /* private to windows and signals */
+    struct bell bell;              /* rung when the team fails or a link is ready */
+    _Atomic ncclResult_t failure;  /* the first failure, for good */
+    _Atomic bool failure_reported; /* by team_check */
+    struct team_control *control;  /* private to membership */
+    struct team_watch *watch;      /* private to journalling and diagnosis */
+    struct windows *windows;       /* private to windows and signals */
 };
 
 /* Starts to listen for the ranks of a new job. */
@@ -74,8 +75,8 @@ void team_excuse_from_child(struct team *parent, uint64_t salt, const struct tea
 void team_heed_excuse(const struct team *parent, uint64_t salt, struct team *child);
 
 /* Fails the team on every rank, if nothing has yet. The others get the same code and text, except that they see
- * ncclRemoteError for a failure of this rank's own resources or arguments. Safe from any thread. Returns team_check().
- */
+ * ncclRemoteError for a failure of this rank's own resources or arguments. Safe from any thread. Returns the team's
+ * failure. */
 __attribute__((format(printf, 3, 4))) ncclResult_t team_fail(struct team *team, ncclResult_t code, const char *format,
                                                              ...);
 /* The same, but only the others are told `remote_text`, with ncclRemoteError: for an abort. */
@@ -120,8 +121,8 @@ ncclResult_t team_link(struct team *team, int peer, enum lane lane, struct link 
 
 /* Notes are small messages between ranks' background threads, to one peer or EVERYONE else. They still flow after the
  * team has failed, and those sent before team_destroy arrive before the news that their sender has left.
- * The exception is a reply, sent to one peer within a second of its note to everyone: that goes back the way the note
- * came, so it may be overtaken, or lost with a rank on the way.
+ * The exceptions take one path only, so they may be overtaken, or lost with a rank on the way: a note to a neighbour in
+ * the graph, and a reply, sent to one peer within a second of its note to everyone.
  * `on_note` must not block; `size` 0 is that news. NULL removes it, and waits for any call of it to return. */
 void team_send_note(struct team *team, int peer, const void *note, size_t size);
 void team_on_note(struct team *team, void (*on_note)(struct team *team, int from, const void *note, size_t size));

@@ -13,8 +13,8 @@ struct witness {
 static const struct journal_entry *find_call(const struct snapshot *snapshot, int caller,
                                              const struct journal_entry *call)
 {
-    for (uint32_t i = 0; snapshot && i < snapshot->nentries; i++) {
-        const struct journal_entry *entry = &snapshot->entries[i];
+    const struct journal_entry *entry;
+    for (uint32_t i = 0; (entry = snapshot_call(snapshot, i)); i++) {
         bool opposite = entry->kind != call->kind && entry->peer == caller && entry->is_part == call->is_part;
         bool same_series =
             kind_is_transfer(entry->kind) ? kind_is_transfer(call->kind) && opposite : !kind_is_transfer(call->kind);
@@ -35,29 +35,37 @@ static bool calls_agree(const struct journal_entry *a, const struct journal_entr
            (!kind_reduces(a->kind) || (a->type == b->type && a->op == b->op));
 }
 
+static int compare_witnesses(const void *left, const void *right)
+{
+    const struct witness *a = left, *b = right;
+    return compare_integers((int64_t)a->call->sequence, (int64_t)b->call->sequence) ?: a->rank - b->rank;
+}
+
 /* Stamps differ from the first difference on, so the earliest pair that differs is the cause. */
 static bool find_differing_collectives(const struct survey *survey, struct witness pair[2])
 {
-    enum { SLOTS = 4 * JOURNAL_ENTRIES };
-    struct witness *seen = calloc(SLOTS, sizeof *seen);
-    pair[0].call = NULL;
-    for (int rank = 0; seen && rank < survey->team->nranks; rank++) {
-        for (uint32_t i = 0; survey->of[rank] && i < survey->of[rank]->nentries; i++) {
-            struct witness this = {rank, &survey->of[rank]->entries[i]};
-            struct witness *first = &seen[this.call->sequence % SLOTS];
-            if (kind_is_transfer(this.call->kind))
-                continue;
-            if (!first->call || first->call->sequence != this.call->sequence) {
-                *first = this;
-            } else if (first->call->stamp != this.call->stamp &&
-                       (!pair[0].call || this.call->sequence < pair[0].call->sequence)) {
-                pair[0] = this;
-                pair[1] = *first;
-            }
-        }
+    size_t most = 1, count = 0;
+    for (int rank = 0; rank < survey->team->nranks; rank++)
+        most += survey->of[rank] ? JOURNAL_MILESTONES + survey->of[rank]->nentries : 0;
+    struct witness *all = malloc(most * sizeof *all);
+    if (!all)
+        return false;
+    const struct journal_entry *call;
+    for (int rank = 0; rank < survey->team->nranks; rank++)
+        for (uint32_t i = 0; (call = snapshot_call(survey->of[rank], i)); i++)
+            if (call->sequence && !kind_is_transfer(call->kind))
+                all[count++] = (struct witness){rank, call};
+    qsort(all, count, sizeof *all, compare_witnesses);
+
+    bool found = false;
+    for (size_t i = 0; i < count && !found; i++) {
+        pair[0] = all[i];
+        if (i == 0 || pair[1].call->sequence != all[i].call->sequence)
+            pair[1] = all[i];
+        found = pair[0].call->stamp != pair[1].call->stamp;
     }
-    free(seen);
-    return pair[0].call != NULL;
+    free(all);
+    return found;
 }
 
 static void say_witness(char text[ERROR_TEXT_BYTES], const struct survey *survey, struct witness witness)

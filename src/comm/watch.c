@@ -121,6 +121,9 @@ static void tick(struct team_watch *watch)
     uint64_t now = now_ns(), elapsed = MIN(now - watch->ticked_at, LONGEST_TICK);
     watch->ticked_at = now;
 
+    inquiry_publish(watch);
+    diagnose_audit(team);
+
     uint32_t member = STANDING_MEMBER;
     if (team->failure)
         atomic_compare_exchange_strong(&journal->standing, &member, STANDING_FAILED);

@@ -134,6 +134,59 @@ static void differ_unseen(struct rank *rank)
                    on_record ? "float32 min" : "float32 sum", named(rank->job, 0), named(rank->job, 1));
 }
 
+enum { BY_QUERY, BY_FINALIZE };
+
+/* Each rank only sends, so none waits and none sees another's signature. */
+static ncclResult_t claim_the_root(const struct rank *rank)
+{
+    char *memory = memory_of(rank);
+    fault_begins(rank->job);
+    ncclResult_t result = ncclSuccess;
+    for (int i = 0; i < 3 && result == ncclSuccess; i++)
+        result = outcome(rank, ncclBroadcast(memory, memory, 4, ncclInt, rank->rank, rank->comm, rank->stream));
+    return result;
+}
+
+static void differ_without_waiting(struct rank *rank)
+{
+    ncclResult_t result = claim_the_root(rank);
+    job_barrier(rank, 1);
+    if (result == ncclSuccess && variant_of(rank) == BY_FINALIZE)
+        result = ncclCommFinalize(rank->comm);
+    while (result == ncclSuccess && variant_of(rank) == BY_QUERY) {
+        sleep_seconds(0.01);
+        MUST(rank, ncclCommGetAsyncError(rank->comm, &result));
+    }
+    EXPECT_FAILURE(rank, result, ncclInvalidUsage, "operation 1 of", "root=0", "root=1");
+}
+
+/* Rank 0 has gone before rank 1 makes its calls. */
+static void differ_until_destroyed(struct rank *rank)
+{
+    cue_await(rank->job, rank->rank);
+    MUST(rank, ncclBroadcast(NULL, NULL, 0, ncclInt, rank->rank, rank->comm, rank->stream));
+    ncclResult_t result = ncclCommDestroy(rank->comm);
+    rank->comm = NULL;
+    cue_give(rank->job);
+    if (rank->rank == 1)
+        EXPECT_FAILURE(rank, result, ncclInvalidUsage, "operation 1 of", "root=0", "root=1");
+    else
+        MUST(rank, result);
+}
+
+/* The ranks end far apart, with no call in common among their last thousand. */
+static void differ_far_apart(struct rank *rank)
+{
+    ncclResult_t result = ncclSuccess;
+    for (int i = 0; i < (rank->rank == ODD_ONE ? 7000 : 5000) && result == ncclSuccess; i++)
+        result = ncclBroadcast(NULL, NULL, 0, ncclInt, rank->rank == ODD_ONE, rank->comm, rank->stream);
+    while (result == ncclSuccess) {
+        sleep_seconds(0.01);
+        MUST(rank, ncclCommGetAsyncError(rank->comm, &result));
+    }
+    EXPECT_FAILURE(rank, result, ncclInvalidUsage, "root=0", "root=1", named(rank->job, ODD_ONE));
+}
+
 const struct scenario mismatch_scenarios[] = {
     {"mismatch_count", 3, ANYWHERE, disagree, 0},
     {"mismatch_count_among_threads", 3, ON_HOST | ON_GPU | THREADS, disagree, 0},
@@ -151,6 +204,10 @@ const struct scenario mismatch_scenarios[] = {
     {"mismatch_share", 2, ANYWHERE, differ_in_a_share},
     {"mismatch_unseen", 2, ANYWHERE, differ_unseen, 500},
     {"mismatch_off_record", 2, ON_HOST | ACROSS_HOSTS, differ_unseen, 3000},
+    {"mismatch_without_waiting", 2, ANYWHERE, differ_without_waiting, BY_QUERY},
+    {"mismatch_at_finalize", 2, ANYWHERE, differ_without_waiting, BY_FINALIZE},
+    {"mismatch_at_destroy", 2, ANYWHERE, differ_until_destroyed},
+    {"mismatch_far_apart", 4, ON_HOST | ACROSS_HOSTS, differ_far_apart},
     {"copy_as_other_types", 3, ANYWHERE, copy_as_other_types},
     {0},
 };
