@@ -2,6 +2,7 @@
 BUILD ?= build
 JOBS ?= $(shell nproc)
 CMAKE_FLAGS ?=
+CTEST ?= ctest
 DEB_BUILD ?= build-deb
 DIST ?= dist
 
@@ -19,7 +20,7 @@ demo:
 test:
 	scripts/setup test
 	$(MAKE) demo CMAKE_FLAGS="-DTUTTI_TESTS=ON $(CMAKE_FLAGS)"
-	ctest --test-dir $(BUILD) --parallel $(JOBS) --label-exclude long --output-on-failure --no-tests=error
+	$(CTEST) --test-dir $(BUILD) --parallel $(JOBS) --label-exclude long --output-on-failure --no-tests=error
 
 bench:
 	scripts/setup test
