@@ -2,7 +2,7 @@
  * whose results is checked first. A figure is the median batch's wall time a call, from a barrier until the last stream
  * has drained. */
 #include "common/library.h"
-#include "gpu/runtime.h"
+#include "gpu/driver/runtime.h"
 #include "kernels/images.h"
 #include "values.h"
 #include <getopt.h>

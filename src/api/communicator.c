@@ -3,7 +3,7 @@
 #include "api/job.h"
 #include "api/operators.h"
 #include "base/log.h"
-#include "comm/diagnose.h"
+#include "diag/diagnose.h"
 #include "gpu/window.h"
 #include <stdio.h>
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 /* The device API's queries, teams and requirements, on the host. */
 #include "api/communicator.h"
-#include "comm/window.h"
 #include "gpu/resources.h"
+#include "mem/window.h"
 #include <string.h>
 #include <tutti_device.h>
 

@@ -3,7 +3,7 @@
 #include "api/estimate.h"
 #include "api/job.h"
 #include "base/log.h"
-#include "gpu/runtime.h"
+#include "gpu/driver/runtime.h"
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>

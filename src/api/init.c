@@ -1,7 +1,7 @@
 #include "api/init.h"
 #include "api/group.h"
 #include "base/log.h"
-#include "comm/diagnose.h"
+#include "diag/diagnose.h"
 #include "gpu/window.h"
 #include "host/window.h"
 #include <stdio.h>

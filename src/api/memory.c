@@ -1,6 +1,6 @@
 /* Memory for buffers, and its registration. */
 #include "api/communicator.h"
-#include "gpu/loans.h"
+#include "gpu/registration.h"
 #include "gpu/window.h"
 #include "host/window.h"
 

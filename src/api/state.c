@@ -1,7 +1,7 @@
 /* Asks a communicator how it is, and pauses or retires it. */
 #include "api/group.h"
 #include "api/job.h"
-#include "comm/diagnose.h"
+#include "diag/diagnose.h"
 #include <stdlib.h>
 #include <tutti.h>
 

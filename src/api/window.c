@@ -1,5 +1,5 @@
 /* Windows, and the addresses within them. */
-#include "comm/window.h"
+#include "mem/window.h"
 #include "api/group.h"
 #include "api/job.h"
 

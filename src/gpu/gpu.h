@@ -1,7 +1,7 @@
 /* Runs calls on GPU streams. */
 #pragma once
 
-#include "comm/team.h"
+#include "bootstrap/team.h"
 
 struct gpu_rank;
 

@@ -1,5 +1,5 @@
 /* What passes between kernels and the team: faults, progress, and the order to stop. */
-#include "comm/diagnose.h"
+#include "diag/diagnose.h"
 #include "gpu/rank.h"
 
 static const uint64_t NEWS_TIME = 500 * MILLISECOND, ABORT_TIME = 500 * MILLISECOND;

@@ -2,7 +2,7 @@
  * processes open by its IPC handle, wherever their driver puts it. Ranks of one process share the allocation itself. */
 #pragma once
 
-#include "gpu/runtime.h"
+#include "gpu/driver/runtime.h"
 
 /* The descriptor, which the caller closes, is of a file that says how to open the part.
  * If either call sets *part, it needs closing, even after a failure. */

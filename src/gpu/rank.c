@@ -86,9 +86,9 @@ static void sweep(int newly_open)
 
 static ncclResult_t load_engine(const struct gpu_device *gpu, enum engine engine, struct gpu_kernel *kernel)
 {
-    static const char *const names[ENGINES][2] = {[ENGINE_PUSHES] = {"pushes", "push_jobs"},
+    static const char *const names[ENGINES][2] = {[ENGINE_PUSHES] = {"ll", "push_jobs"},
                                                   [ENGINE_SUMS] = {"sums", "sum_jobs"},
-                                                  [ENGINE_FOLDS] = {"folds", "fold_jobs"},
+                                                  [ENGINE_FOLDS] = {"reductions", "fold_jobs"},
                                                   [ENGINE_TRANSFERS] = {"transfers", "transfer_jobs"}};
     return runtime_kernel(gpu, names[engine][0], names[engine][1], kernel);
 }
@@ -114,8 +114,8 @@ static void *load_ahead(void *argument)
 static ncclResult_t load_in_order(struct gpu_rank *rank)
 {
     struct gpu_kernel other;
-    TRY(runtime_kernel(&rank->gpu, "relay", "relay_copy", &other));
-    TRY(runtime_kernel(&rank->gpu, "relay", "relay_flag", &other));
+    TRY(runtime_kernel(&rank->gpu, "proxy", "relay_copy", &other));
+    TRY(runtime_kernel(&rank->gpu, "proxy", "relay_flag", &other));
     TRY(runtime_kernel(&rank->gpu, "signals", "step_signal", &other));
     TRY(runtime_kernel(&rank->gpu, "upload", "upload", &rank->upload));
     for (enum engine engine = 0; engine < ENGINES; engine++)

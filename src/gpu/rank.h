@@ -1,11 +1,11 @@
 /* A GPU rank, and what the files of this engine ask of each other. */
 #pragma once
 
-#include "comm/window.h"
-#include "gpu/loans.h"
+#include "gpu/proxy/proxy.h"
 #include "gpu/region.h"
-#include "gpu/relay.h"
-#include "kernels/job.h"
+#include "gpu/registration.h"
+#include "kernels/work.h"
+#include "mem/window.h"
 #include <semaphore.h>
 
 /* Which of the application's buffers peers can use in place. */

@@ -1,8 +1,8 @@
 /* GPU memory that a run of ranks each own an equal part of, and that a rank maps side by side. */
 #pragma once
 
-#include "gpu/runtime.h"
-#include "kernels/job.h"
+#include "gpu/driver/runtime.h"
+#include "kernels/work.h"
 
 struct region {
     char *base; /* NULL until opened */

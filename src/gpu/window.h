@@ -1,10 +1,10 @@
 /* Shareable GPU memory, and windows and one-sided calls on it. None of these needs the GPU to be current. */
 #pragma once
 
-#include "comm/allocation.h"
-#include "comm/signals.h"
-#include "comm/window.h"
-#include "gpu/runtime.h"
+#include "gpu/driver/runtime.h"
+#include "mem/allocation.h"
+#include "mem/signals.h"
+#include "mem/window.h"
 
 /* Memory that a window may cover, if the GPU has virtual memory. It is in the list of allocations, and is not cleared.
  */

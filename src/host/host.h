@@ -1,7 +1,7 @@
 /* Runs calls on host memory. */
 #pragma once
 
-#include "comm/team.h"
+#include "bootstrap/team.h"
 
 struct host_rank;
 

@@ -1,7 +1,7 @@
-#include "comm/diagnose.h"
+#include "diag/diagnose.h"
 #include "host/rank.h"
 #include "host/wait.h"
-#include "link/pieces.h"
+#include "transport/pieces.h"
 
 static ncclResult_t find_link(struct host_rank *rank, const struct message *message, struct link **link)
 {

@@ -1,6 +1,6 @@
 #include "host/rank.h"
 #include "base/log.h"
-#include "host/cache.h"
+#include "topo/cache.h"
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>

@@ -1,11 +1,11 @@
 /* The state of one rank whose buffers are in host memory. */
 #pragma once
 
-#include "host/board.h"
-#include "host/contest.h"
-#include "host/direct.h"
+#include "host/autotune.h"
 #include "host/planned.h"
-#include "link/pipe.h"
+#include "host/shm_collective.h"
+#include "host/zero_copy.h"
+#include "transport/shm/fifo.h"
 
 /* Counts the queued groups that use a rank or a stream. */
 struct turnstile {

@@ -1,10 +1,10 @@
 /* Shareable host memory, and windows and one-sided calls on it. */
 #pragma once
 
-#include "comm/allocation.h"
-#include "comm/signals.h"
-#include "comm/window.h"
 #include "host/host.h"
+#include "mem/allocation.h"
+#include "mem/signals.h"
+#include "mem/window.h"
 
 /* Zeroed whole pages of a memfd, in the list of allocations. */
 ncclResult_t host_memory_alloc(size_t bytes, void **memory);

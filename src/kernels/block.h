@@ -1,8 +1,8 @@
 /* What one block of the collective kernel knows, and how it moves bytes, writes to peers and waits for them. */
 #pragma once
 
-#include "kernels/combine.h"
-#include "kernels/job.h"
+#include "kernels/reduce_copy.h"
+#include "kernels/work.h"
 
 enum { MOST_MOVES = 2 * TRANSFER_LANES * GPU_MAX_RANKS };
 

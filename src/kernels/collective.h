@@ -5,7 +5,7 @@
  * its owner's staging, a piece at a time; that is each rank's own choice. */
 #pragma once
 
-#include "kernels/meeting.h"
+#include "kernels/barrier.h"
 
 DEVICE char *staged_piece(const struct block *block, int rank, int piece)
 {

@@ -1,5 +1,5 @@
 #include "plan/overrides.h"
-#include "plan/catalog.h"
+#include "plan/algorithms.h"
 #include <ctype.h>
 #include <stdlib.h>
 #include <string.h>

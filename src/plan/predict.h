@@ -1,7 +1,7 @@
 /* What a team's calls run as, and for how long, without running them. */
 #pragma once
 
-#include "comm/team.h"
+#include "bootstrap/team.h"
 #include "plan/selector.h"
 
 struct prediction {

@@ -1,7 +1,7 @@
 /* Chooses the plan of each call, from nothing but what all ranks agree on. */
 #pragma once
 
-#include "plan/catalog.h"
+#include "plan/algorithms.h"
 #include "plan/cost.h"
 #include "plan/overrides.h"
 

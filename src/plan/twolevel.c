@@ -1,7 +1,7 @@
 /* Two-level plans, for any spread of ranks over hosts. A host first combines its data onto one rank of each rail, the
  * rails run an ordinary algorithm between hosts side by side, and each host then spreads the result. So a datum crosses
  * the network as if there were one rank a host, and a host's sum is rounded once. */
-#include "plan/catalog.h"
+#include "plan/algorithms.h"
 
 /* Part p is what rail p carries. */
 static void add_host_stage(struct plan *plan, const struct stage *rail, const struct generator *generator,

@@ -8,8 +8,8 @@ tutti_test(faults_among_threads LABELS threaded COMMAND faults_test *_among_thre
 
 tutti_unit_test(verdict_test)
 
-add_executable(journal_cost journal_cost.c)
-target_link_libraries(journal_cost PRIVATE tutti_core)
+add_executable(recorder_cost recorder_cost.c)
+target_link_libraries(recorder_cost PRIVATE tutti_core)
 
 add_executable(survive ${PROJECT_SOURCE_DIR}/examples/survive.c)
 target_link_libraries(survive PRIVATE tutti)

@@ -1,5 +1,5 @@
 /* Verdicts on made-up journals: teams too large to run here, and snapshots that a peer has garbled. */
-#include "comm/verdict.h"
+#include "diag/verdict.h"
 #include "harness/random.h"
 #include <setjmp.h>
 #include <stdarg.h>

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "base/util.h"
-#include "gpu/runtime.h"
+#include "gpu/driver/runtime.h"
 #include <rccl/rccl.h>
 #include <stdatomic.h>
 #include <sys/types.h>

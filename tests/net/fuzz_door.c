@@ -1,6 +1,6 @@
 /* Bytes from a socket, into a live meeting or team of this process. The first byte chooses how far the caller gets
  * before the rest is its own: nowhere, or through the handshake for one purpose or another. */
-#include "comm/control.h"
+#include "bootstrap/control.h"
 #include "net/fuzz.h"
 #include <unistd.h>
 

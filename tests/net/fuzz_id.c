@@ -1,6 +1,6 @@
 /* Any 128 bytes are either refused or give addresses that can be used and printed. */
 #include "base/util.h"
-#include "comm/id.h"
+#include "bootstrap/id.h"
 #include "net/fuzz.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)

@@ -1,5 +1,5 @@
 /* A configuration file, through every parser that a setting's text can reach. */
-#include "link/address.h"
+#include "bootstrap/oob/address.h"
 #include "net/fuzz.h"
 #include "plan/overrides.h"
 

@@ -1,6 +1,6 @@
 /* A frame that parses is safe to use: its texts end, and its ranks exist. */
-#include "comm/snapshot.h"
-#include "comm/wire.h"
+#include "bootstrap/wire.h"
+#include "diag/snapshot.h"
 #include "net/fuzz.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)

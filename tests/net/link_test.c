@@ -1,5 +1,5 @@
 /* Every kind of network link keeps link.h's promises. With the argument "ucx" it tests that kind. */
-#include "link/tls.h"
+#include "bootstrap/oob/tls.h"
 #include "net/teams.h"
 #include <errno.h>
 #include <stdlib.h>

@@ -1,6 +1,6 @@
 /* The network's settings, its frames and its digest. */
-#include "comm/id.h"
-#include "comm/wire.h"
+#include "bootstrap/id.h"
+#include "bootstrap/wire.h"
 #include "net/teams.h"
 #include <string.h>
 

@@ -1,6 +1,6 @@
 /* Whoever does not belong to a job stays out of it, and does it no harm. */
-#include "comm/id.h"
-#include "comm/wire.h"
+#include "bootstrap/id.h"
+#include "bootstrap/wire.h"
 #include "net/lab.h"
 #include <arpa/inet.h>
 #include <linux/if_ether.h>

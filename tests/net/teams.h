@@ -1,7 +1,7 @@
 /* Teams whose ranks are all in the test's process. Only the test's own thread asserts. */
 #pragma once
 
-#include "comm/team.h"
+#include "bootstrap/team.h"
 #include <setjmp.h>
 #include <stdarg.h>
 

@@ -1,7 +1,7 @@
 /* Runs a plan on symbols for all ranks at once, from the generators that the library itself runs. */
 #pragma once
 
-#include "plan/catalog.h"
+#include "plan/algorithms.h"
 
 enum verdict {
     PLAN_IS_SOUND,

@@ -2,7 +2,7 @@
  * With no argument it checks them against the reference. `combine_device speed [BLOCKS]` prints their bandwidth. */
 #include "base/util.h"
 #include "cases.h"
-#include "gpu/runtime.h"
+#include "gpu/driver/runtime.h"
 #include "kernels/images.h"
 #include <stdio.h>
 #include <stdlib.h>

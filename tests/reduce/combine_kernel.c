@@ -1,6 +1,6 @@
 /* Each of combine.h's functions behind one kernel. */
 #include "job.h"
-#include "kernels/combine.h"
+#include "kernels/reduce_copy.h"
 
 KERNEL(run_job, struct job, job)
 {

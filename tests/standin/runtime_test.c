@@ -1,7 +1,7 @@
 /* runtime.h, on whichever GPU TUTTI_DEVICE names: a stand-in or a real one. So it checks the stand-ins too. */
 #include "runtime_test.h"
 #include "base/util.h"
-#include "gpu/runtime.h"
+#include "gpu/driver/runtime.h"
 #include <spawn.h>
 #include <stdio.h>
 #include <stdlib.h>

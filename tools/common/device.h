@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/tool.h"
-#include "gpu/runtime.h"
+#include "gpu/driver/runtime.h"
 
 struct device {
     struct gpu_device gpu;

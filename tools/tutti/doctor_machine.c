@@ -1,7 +1,7 @@
 /* What `tutti doctor` can tell by looking. */
+#include "bootstrap/oob/address.h"
 #include "common/library.h"
 #include "doctor.h"
-#include "link/address.h"
 #include <dlfcn.h>
 #include <glob.h>
 #include <ifaddrs.h>

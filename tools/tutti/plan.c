@@ -1,5 +1,5 @@
 /* `tutti plan`: shows the schedule that a call would follow, from the library's own selector and generators. */
-#include "comm/team.h"
+#include "bootstrap/team.h"
 #include "commands.h"
 #include "common/tool.h"
 #include "plan/selector.h"

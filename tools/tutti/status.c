@@ -1,7 +1,7 @@
 /* Shows what the ranks on this machine are doing. It reads their journals, so it needs nothing from the ranks. */
-#include "comm/snapshot.h"
 #include "commands.h"
 #include "common/tool.h"
+#include "diag/snapshot.h"
 #include <ctype.h>
 #include <fcntl.h>
 #include <glob.h>

@@ -1,7 +1,7 @@
 /* An all-reduce on the device API. Each rank reduces its share from all the windows, and stores it in all of them. */
 #define TUTTI_DEVICE_INLINE
 #include "lsa_all_reduce.h"
-#include "kernels/combine.h"
+#include "kernels/reduce_copy.h"
 #include <nccl_device_wrapper.h>
 
 struct peers {

@@ -1,0 +1,75 @@
+#include "bootstrap/control.h"
+#include "topo/identity.h"
+#include <string.h>
+
+ncclResult_t id_parse(const ncclUniqueId *bytes, struct id *id)
+{
+    struct id read;
+    memcpy(&read, bytes, sizeof read);
+    if (read.magic == ID_MAGIC && read.version != PROTOCOL_VERSION)
+        return fail(ncclInvalidUsage,
+                    "the unique id is of protocol version %d, and this library of version %d. Use one release on all "
+                    "ranks",
+                    read.version, PROTOCOL_VERSION);
+    if (read.magic != ID_MAGIC || read.kind >= ID_KINDS)
+        return fail(ncclInvalidArgument, "the unique id did not come from Tutti's ncclGetUniqueId. Copy all 128 bytes "
+                                         "to every rank, and load this library in all of them");
+    *id = read;
+    return ncclSuccess;
+}
+
+ncclResult_t id_from_settings(const struct settings *settings, struct id *id)
+{
+    *id = (struct id){ID_MAGIC, PROTOCOL_VERSION, ID_FIXED};
+    TRY(address_resolve(settings->comm_id, settings->socket_family, id->endpoint.addresses));
+    /* Ranks may know the host by different names, so only the port counts. */
+    id->ticket = hash_mix(ID_MAGIC, id->endpoint.addresses[0].port);
+    static const char purpose[] = "tutti key";
+    uint8_t digest[DIGEST_BYTES];
+    service_lock();
+    ncclResult_t result = digest_keyed(settings->key, strlen(settings->key), purpose, sizeof purpose, digest);
+    service_unlock();
+    if (result == ncclSuccess)
+        memcpy(id->secret, digest, SECRET_BYTES);
+    return result;
+}
+
+ncclResult_t team_make_id(ncclUniqueId *bytes)
+{
+    struct settings settings;
+    struct id id = {ID_MAGIC, PROTOCOL_VERSION, ID_LISTENING};
+    TRY(settings_load(&settings));
+    if (settings.comm_id[0]) {
+        TRY(id_from_settings(&settings, &id));
+    } else {
+        TRY(random_bytes(&id.ticket, sizeof id.ticket));
+        TRY(random_bytes(id.secret, sizeof id.secret));
+        service_lock();
+        ncclResult_t result = meeting_open(&id, &settings);
+        service_settle();
+        service_unlock();
+        TRY(result);
+    }
+    memcpy(bytes, &id, sizeof id);
+    return ncclSuccess;
+}
+
+void team_discard_id(const ncclUniqueId *bytes)
+{
+    struct id id;
+    memcpy(&id, bytes, sizeof id);
+    service_lock();
+    meeting_cancel(&id);
+    service_settle();
+    service_unlock();
+}
+
+/* The secret stays the parent's. A proof covers the ticket, so one made for another team is of no use. */
+void team_derive_id(const struct team *parent, int leader, uint64_t salt, ncclUniqueId *bytes)
+{
+    const struct team_control *control = parent->control;
+    struct id id = {ID_MAGIC, PROTOCOL_VERSION, ID_DERIVED, hash_mix(hash_mix(parent->job, leader), salt),
+                    .endpoint = control->records[leader].endpoint};
+    memcpy(id.secret, control->door.credentials.secret, SECRET_BYTES);
+    memcpy(bytes, &id, sizeof id);
+}

@@ -1,0 +1,99 @@
+/* Chooses the transport between hosts, alike on all ranks, and makes links of it. */
+#include "base/log.h"
+#include "bootstrap/control.h"
+#include "transport/net/tcp.h"
+#include "transport/net/ucx.h"
+#include <stdlib.h>
+#include <string.h>
+
+struct network {
+    struct ucx_port *port;
+    char *addresses; /* by rank */
+    size_t address_bytes;
+};
+
+bool network_has_rdma(const struct settings *settings)
+{
+    return settings->net != NET_SOCKET && !settings->ib_disable && ucx_finds_rdma();
+}
+
+/* Leaves the network without addresses if any rank has no port. */
+static ncclResult_t share_addresses(struct team *team, struct network *network)
+{
+    size_t size = 0, smallest = SIZE_MAX, largest = 0;
+    const void *address = network->port ? ucx_port_address(network->port, &size) : NULL;
+    size_t *sizes = calloc(team->nranks, sizeof *sizes);
+    ncclResult_t result =
+        sizes ? team_exchange(team, &size, sizes, sizeof size) : fail_errno("cannot allocate a table");
+    for (int rank = 0; result == ncclSuccess && rank < team->nranks; rank++) {
+        smallest = MIN(smallest, sizes[rank]);
+        largest = MAX(largest, sizes[rank]);
+    }
+    free(sizes);
+    if (result != ncclSuccess || !address || smallest == 0 || largest == 0)
+        return result;
+    char *addresses = network->addresses = calloc(team->nranks, largest);
+    if (!addresses)
+        return fail_errno("cannot allocate a table of UCX addresses");
+    network->address_bytes = largest;
+    return team_exchange(team, memcpy(addresses + team->rank * largest, address, size), addresses, largest);
+}
+
+static ncclResult_t start_ucx(struct team *team, struct network *network)
+{
+    ncclResult_t result = ucx_port_open(&team->settings, &team->bell, &network->port);
+    if (team->settings.net != NET_AUTO)
+        TRY(result);
+    if (result != ncclSuccess)
+        log_notice("using TCP although every rank has an RDMA device: %s", error_text());
+    TRY(share_addresses(team, network));
+    if (network->addresses)
+        team->network = "UCX";
+    return ncclSuccess;
+}
+
+ncclResult_t network_open(struct team *team)
+{
+    struct team_control *control = team->control;
+    enum net_kind wanted = team->settings.net;
+    team->network = "Socket";
+    if (team->nhosts == 1 || wanted == NET_SOCKET)
+        return ncclSuccess;
+    int lacking = 0;
+    while (lacking < team->nranks && control->records[lacking].has_rdma)
+        lacking++;
+    bool encrypted = control->door.credentials.key.present;
+    char who[RANK_TEXT_BYTES];
+    if (wanted == NET_AUTO && (encrypted || lacking < team->nranks))
+        return ncclSuccess;
+    if (encrypted)
+        return fail(ncclInvalidUsage,
+                    "ncclSetEncryption cannot protect UCX links. Unset NCCL_NET, or set it to Socket");
+    if (wanted == NET_IB && lacking < team->nranks)
+        return fail(ncclInvalidUsage, "NCCL_NET=IB, but %s has no RDMA port that is up, or has NCCL_IB_DISABLE=1",
+                    team_describe(team, lacking, who));
+    if (!(control->network = calloc(1, sizeof *control->network)))
+        return fail_errno("cannot allocate the network's state");
+    return start_ucx(team, control->network);
+}
+
+void network_close(struct team *team)
+{
+    struct network *network = team->control->network;
+    if (!network)
+        return;
+    ucx_port_close(network->port, !team->failure);
+    free(network->addresses);
+    free(network);
+}
+
+ncclResult_t network_link(const struct team_control *control, struct connection *connection, struct link **link)
+{
+    const struct network *network = control->network;
+    enum lane lane = connection->hello.argument;
+    if (!connection->over_tcp || !network || !network->addresses)
+        return stream_link_open(connection, link);
+    return ucx_link_open(network->port, network->addresses + connection->peer * network->address_bytes,
+                         control->team->rank * LANES + lane, connection->peer * LANES + lane, connection->source.fd,
+                         link);
+}

@@ -1,0 +1,460 @@
+#include "bootstrap/oob/connection.h"
+#include <errno.h>
+#include <linux/sockios.h>
+#include <linux/tcp.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+enum { FRAME_HEARTBEAT = 0, FRAME_OUT_OF_MEMORY = INT32_MAX, RESERVE_BYTES = 4096, PULSES_PER_SILENCE = 8 };
+
+/* How long a closed connection may take to finish calling, and to hand over its frames. */
+#define LINGER_CALLING SECOND
+#define LINGER_SENDING (30 * SECOND)
+
+static size_t buffer_size(const struct frame_buffer *buffer)
+{
+    return buffer->end - buffer->start;
+}
+
+static bool buffer_reserve(struct frame_buffer *buffer, size_t room)
+{
+    if (buffer->capacity - buffer->end >= room)
+        return true;
+    size_t size = buffer_size(buffer);
+    if (buffer->start)
+        memmove(buffer->bytes, buffer->bytes + buffer->start, size);
+    buffer->start = 0;
+    buffer->end = size;
+    size_t capacity = size + MAX(room, size);
+    if (capacity <= buffer->capacity)
+        return true;
+    char *bytes = realloc(buffer->bytes, capacity);
+    if (!bytes)
+        return false;
+    buffer->bytes = bytes;
+    buffer->capacity = capacity;
+    return true;
+}
+
+static void buffer_append(struct frame_buffer *buffer, const void *bytes, size_t size)
+{
+    if (size)
+        memcpy(buffer->bytes + buffer->end, bytes, size);
+    buffer->end += size;
+}
+
+/* Some room stays, so that a process that has run out of memory can still say so. */
+static void buffer_empty(struct frame_buffer *buffer)
+{
+    char *smaller = buffer->capacity > RESERVE_BYTES ? realloc(buffer->bytes, RESERVE_BYTES) : NULL;
+    if (smaller)
+        *buffer = (struct frame_buffer){smaller, .capacity = RESERVE_BYTES};
+    buffer->start = buffer->end = 0;
+}
+
+static void leave_list(struct connection *connection)
+{
+    if (connection->sibling.le_prev)
+        LIST_REMOVE(connection, sibling);
+    connection->sibling.le_prev = NULL;
+}
+
+void connection_adopt(struct connection *connection, const struct connection_events *events, void *owner, int peer,
+                      struct connections *list)
+{
+    connection->events = events;
+    connection->owner = owner;
+    connection->peer = peer;
+    leave_list(connection);
+    if (list)
+        LIST_INSERT_HEAD(list, connection, sibling);
+}
+
+/* The memory goes when `work` next runs, since the service thread may be about to look at it. */
+static void discard(struct connection *connection)
+{
+    if (connection->closing)
+        service_linger(-1);
+    connection_adopt(connection, NULL, NULL, connection->peer, NULL);
+    connection->state = STATE_CLOSED;
+    source_close(&connection->source);
+    if (connection->received_fd >= 0)
+        close(connection->received_fd);
+    if (connection->twin) {
+        connection->twin->twin = NULL;
+        connection->twin->twin_closed = true;
+        connection->twin->out_of_memory |= connection->out_of_memory;
+        task_schedule(&connection->twin->work, 0);
+    }
+    task_cancel(&connection->timer);
+    task_schedule(&connection->work, 0);
+}
+
+void connection_end(struct connection *connection, enum ending ending, const char *format, ...)
+{
+    char why[ERROR_TEXT_BYTES];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(why, sizeof why, format, arguments);
+    va_end(arguments);
+    const struct connection_events *events = connection->events;
+    /* Another thread may be using the socket of a raw connection, so that stays until its owner closes it. */
+    if (events && connection->hello.raw && connection->state == STATE_OPEN) {
+        connection->events = NULL;
+        events->ended(connection, ending, why);
+        return;
+    }
+    void *owner = connection->owner;
+    discard(connection);
+    connection->owner = owner;
+    if (events)
+        events->ended(connection, ending, why);
+}
+
+bool connection_want(struct connection *connection, unsigned events)
+{
+    if (source_want(&connection->source, events))
+        return true;
+    connection_end(connection, ENDED_LOCALLY, "cannot watch a socket: %m");
+    return false;
+}
+
+static bool make_room(struct connection *connection, size_t size)
+{
+    return !connection->out_of_memory &&
+           buffer_reserve(&connection->out, 2 * sizeof(struct frame_header) + round_up(size, FRAME_ALIGNMENT));
+}
+
+/* make_room leaves room for this last frame. Without it, the peer would take the end for a death. */
+static void run_out_of_memory(struct connection *connection)
+{
+    if (!connection->out_of_memory)
+        buffer_append(&connection->out, &(struct frame_header){FRAME_OUT_OF_MEMORY}, sizeof(struct frame_header));
+    connection->out_of_memory = true;
+    task_schedule(&connection->work, 0);
+}
+
+/* It raises no event, so any thread may call it. A broken stream is left for the reading side to report, after the
+ * frames that came before the break. */
+static void flush(struct connection *connection)
+{
+    struct frame_buffer *out = &connection->out;
+    struct connection *twin = connection->twin;
+    if (twin && buffer_size(out)) {
+        if (buffer_reserve(&twin->in, buffer_size(out)))
+            buffer_append(&twin->in, out->bytes + out->start, buffer_size(out));
+        else
+            run_out_of_memory(twin);
+        task_schedule(&twin->work, 0);
+    }
+    while (connection->source.fd >= 0 && buffer_size(out)) {
+        ssize_t sent = connection->tls
+                           ? tls_write(connection->tls, out->bytes + out->start, buffer_size(out))
+                           : send(connection->source.fd, out->bytes + out->start, buffer_size(out), MSG_NOSIGNAL);
+        if (sent < 0 && errno == EAGAIN) {
+            source_want(&connection->source, EPOLLIN | EPOLLOUT);
+            return;
+        }
+        if (sent < 0)
+            break;
+        out->start += sent;
+    }
+    buffer_empty(out);
+    if (connection->source.events)
+        source_want(&connection->source, EPOLLIN);
+}
+
+void connection_send(struct connection *connection, uint32_t type, const void *head, size_t head_size, const void *body,
+                     size_t body_size)
+{
+    struct frame_header header = {type, head_size + body_size};
+    size_t padded = round_up(header.size, FRAME_ALIGNMENT);
+    struct frame_buffer *out = &connection->out;
+    if (make_room(connection, header.size)) {
+        buffer_append(out, &header, sizeof header);
+        buffer_append(out, head, head_size);
+        buffer_append(out, body, body_size);
+        buffer_append(out, (char[FRAME_ALIGNMENT]){0}, padded - header.size);
+    } else {
+        run_out_of_memory(connection);
+    }
+    /* The service thread gathers all that a round of events sends into one write. */
+    if (service_is_caller())
+        task_schedule(&connection->work, 0);
+    else if (connection->state == STATE_OPEN)
+        flush(connection);
+}
+
+bool connections_make_room(struct connections *list, size_t size)
+{
+    struct connection *connection;
+    LIST_FOREACH(connection, list, sibling)
+    if (!make_room(connection, size))
+        return false;
+    return true;
+}
+
+bool connection_is_drained(const struct connection *connection)
+{
+    return buffer_size(&connection->out) == 0 && !connection->out_of_memory;
+}
+
+static void deliver_frames(struct connection *connection)
+{
+    struct frame_buffer *in = &connection->in;
+    struct frame_header header;
+    while (connection->events && buffer_size(in) >= sizeof header) {
+        memcpy(&header, in->bytes + in->start, sizeof header);
+        size_t whole = sizeof header + round_up(header.size, FRAME_ALIGNMENT);
+        if (header.size <= FRAME_MAX_BYTES && buffer_size(in) < whole)
+            return;
+        const char *bytes = in->bytes + in->start + sizeof header;
+        connection->heard = true;
+        if (header.type == FRAME_OUT_OF_MEMORY)
+            connection_end(connection, ENDED_STARVED, "out of host memory for a message");
+        else if (header.size > FRAME_MAX_BYTES ||
+                 (header.type != FRAME_HEARTBEAT &&
+                  !connection->events->frame(connection, header.type, bytes, header.size)))
+            if (connection->events)
+                connection_end(connection, ENDED_GARBLED, "a message of type %u and %u bytes", header.type,
+                               header.size);
+        in->start += MIN(whole, buffer_size(in));
+    }
+    if (!connection->events || !buffer_size(in))
+        buffer_empty(in);
+}
+
+/* The buffer grows with the bytes that have come, never with a length that a frame claims. */
+static void receive(struct connection *connection)
+{
+    struct frame_buffer *in = &connection->in;
+    do {
+        if (!buffer_reserve(in, RESERVE_BYTES)) {
+            buffer_empty(in);
+            run_out_of_memory(connection);
+            return;
+        }
+        size_t room = in->capacity - in->end;
+        ssize_t got = connection->tls ? tls_read(connection->tls, in->bytes + in->end, room)
+                                      : recv(connection->source.fd, in->bytes + in->end, room, 0);
+        if (got < 0 && errno == EAGAIN)
+            return;
+        if (got <= 0) {
+            int error = got ? errno : ECONNRESET;
+            bool silent = error == ETIMEDOUT || error == EHOSTUNREACH || error == ENETUNREACH;
+            connection_end(connection, silent ? ENDED_SILENT : ENDED_CLOSED, "%s", strerror(error));
+            return;
+        }
+        in->end += got;
+        deliver_frames(connection);
+    } while (connection->state == STATE_OPEN && connection->tls && tls_has_input(connection->tls));
+}
+
+/* Closing a TCP socket while the peer still sends resets it, and the kernel then drops what the peer has not
+ * acknowledged. So a closed connection reads on until all of its bytes have arrived. */
+static void linger(struct connection *connection)
+{
+    uint64_t now = now_ns();
+    if (connection->state != STATE_OPEN)
+        return;
+    flush(connection);
+    int unacknowledged = 0;
+    if (connection->over_tcp)
+        ioctl(connection->source.fd, SIOCOUTQ, &unacknowledged);
+    if ((!buffer_size(&connection->out) && !unacknowledged) || now > connection->give_up_at) {
+        discard(connection);
+        return;
+    }
+    if (!buffer_size(&connection->out) && !connection->hello.raw && connection->source.fd >= 0)
+        shutdown(connection->source.fd, SHUT_WR);
+    if (connection->source.events || connection_want(connection, EPOLLIN))
+        task_schedule(&connection->timer, now + MAX((now - connection->unanswered_since) / 4, MILLISECOND));
+}
+
+void connection_close(struct connection *connection)
+{
+    if (!connection || connection->state == STATE_CLOSED || connection->closing)
+        return;
+    if (connection->state == STATE_OPEN ? !connection->events : !buffer_size(&connection->out)) {
+        discard(connection);
+        return;
+    }
+    connection_adopt(connection, NULL, NULL, connection->peer, NULL);
+    connection->closing = true;
+    service_linger(+1);
+    connection->unanswered_since = now_ns();
+    uint64_t allowed = connection->state == STATE_OPEN ? LINGER_SENDING : LINGER_CALLING;
+    /* A receiver may be as late as it likes for raw bytes. */
+    connection->give_up_at = connection->hello.raw ? NEVER : connection->unanswered_since + allowed;
+    connection->dial.patience = PATIENCE_NONE;
+    if (connection->state == STATE_OPEN)
+        linger(connection);
+    else if (connection->state != STATE_RESTING)
+        task_schedule(&connection->timer, connection->give_up_at);
+}
+
+void connections_close(struct connections *list)
+{
+    while (!LIST_EMPTY(list))
+        connection_close(LIST_FIRST(list));
+}
+
+void connection_start_pulse(struct connection *connection)
+{
+    if (connection->closing)
+        task_schedule(&connection->timer, connection->give_up_at);
+    else if (connection->over_tcp && connection->credentials.silence)
+        task_schedule(&connection->timer, now_ns() + connection->credentials.silence / PULSES_PER_SILENCE);
+    else
+        task_cancel(&connection->timer);
+}
+
+/* A host is silent when its kernel acknowledges nothing; that of a stopped process still does. Once such a process has
+ * let its window fill, probes may be minutes apart, so nothing can be told. TCP_USER_TIMEOUT would call that silence.
+ */
+static void pulse(struct connection *connection)
+{
+    uint64_t now = now_ns(), silence = connection->credentials.silence, interval = silence / PULSES_PER_SILENCE;
+    struct tcp_info info = {0};
+    socklen_t size = sizeof info;
+    getsockopt(connection->source.fd, IPPROTO_TCP, TCP_INFO, &info, &size);
+    bool full = size > offsetof(struct tcp_info, tcpi_snd_wnd) && info.tcpi_snd_wnd < info.tcpi_snd_mss;
+    bool waiting = !full && (info.tcpi_unacked || info.tcpi_probes);
+    uint64_t quiet = info.tcpi_last_ack_recv * MILLISECOND;
+    if (!waiting || !connection->unanswered_since || quiet < now - connection->unanswered_since)
+        connection->unanswered_since = waiting ? now : 0;
+    if (waiting && now - connection->unanswered_since >= silence - 2 * interval) {
+        connection_end(connection, ENDED_SILENT, "no answer within TUTTI_LINK_TIMEOUT, %g s", (double)silence / SECOND);
+        return;
+    }
+    if (connection->state == STATE_OPEN && !connection->hello.raw && !waiting && !buffer_size(&connection->out))
+        connection_send(connection, FRAME_HEARTBEAT, NULL, 0, NULL, 0);
+    connection_start_pulse(connection);
+}
+
+static void open_for_business(struct connection *connection)
+{
+    connection->state = STATE_OPEN;
+    if (connection->source.fd >= 0 && !connection_want(connection, connection->hello.raw ? 0 : EPOLLIN))
+        return;
+    task_schedule(&connection->work, 0);
+    if (connection->events && connection->events->opened)
+        connection->events->opened(connection);
+}
+
+static void secure(struct connection *connection)
+{
+    if (tls_handshake(connection->tls) == 0)
+        open_for_business(connection);
+    else if (errno == EPROTO)
+        connection_end(connection, ENDED_REJECTED,
+                       "the TLS handshake failed. Give all ranks one key in ncclSetEncryption");
+    else if (errno != EAGAIN)
+        connection_end(connection, ENDED_CLOSED, "%m");
+}
+
+void connection_begin(struct connection *connection)
+{
+    connection_start_pulse(connection);
+    if (!connection->hello.encrypted) {
+        open_for_business(connection);
+    } else if (tls_open(connection->source.fd, !connection->calling, &connection->credentials.key, &connection->tls)) {
+        connection_end(connection, ENDED_LOCALLY, "%s", error_text());
+    } else {
+        connection->state = STATE_SECURING;
+        secure(connection);
+    }
+}
+
+static void end_for_want_of_memory(struct connection *connection)
+{
+    const struct connection_events *events = connection->events;
+    void *owner = connection->owner;
+    connection_close(connection);
+    connection->owner = owner;
+    if (events)
+        events->ended(connection, ENDED_LOCALLY, "out of host memory for a message");
+}
+
+static void on_work(struct task *task)
+{
+    struct connection *connection = CONTAINER_OF(task, struct connection, work);
+    if (connection->state == STATE_CLOSED) {
+        tls_close(connection->tls);
+        free(connection->in.bytes);
+        free(connection->out.bytes);
+        free(connection);
+    } else if (connection->closing) {
+        linger(connection);
+    } else if (connection->out_of_memory) {
+        end_for_want_of_memory(connection);
+    } else if (connection->state == STATE_OPEN && !connection->hello.raw) {
+        flush(connection);
+        if (connection->events->drained && connection_is_drained(connection))
+            connection->events->drained(connection);
+        deliver_frames(connection);
+        if (connection->twin_closed && connection->state == STATE_OPEN)
+            connection_end(connection, ENDED_CLOSED, "%s", strerror(ECONNRESET));
+    }
+}
+
+static void on_ready(struct source *source)
+{
+    struct connection *connection = CONTAINER_OF(source, struct connection, source);
+    if (connection->state == STATE_OPEN) {
+        if (source->events & EPOLLOUT)
+            task_schedule(&connection->work, 0);
+        receive(connection);
+    } else if (connection->state == STATE_SECURING) {
+        secure(connection);
+    } else if (connection->calling) {
+        dial_advance(connection);
+    } else {
+        door_advance(connection);
+    }
+}
+
+static void on_timer(struct task *task)
+{
+    struct connection *connection = CONTAINER_OF(task, struct connection, timer);
+    if (connection->closing && connection->state == STATE_OPEN)
+        linger(connection);
+    else if (connection->closing ? now_ns() >= connection->give_up_at : !connection->events)
+        discard(connection);
+    else if (connection->state == STATE_RESTING || connection->state == STATE_CONNECTING)
+        dial_time_out(connection);
+    else
+        pulse(connection);
+}
+
+struct connection *connection_create(void)
+{
+    struct connection *connection = malloc(sizeof *connection);
+    char *in = malloc(RESERVE_BYTES), *out = malloc(RESERVE_BYTES);
+    if (!connection || !in || !out) {
+        free(connection);
+        free(in);
+        free(out);
+        error_set("out of host memory for a connection");
+        return NULL;
+    }
+    *connection = (struct connection){.received_fd = -1,
+                                      .source = {.fd = -1, .ready = on_ready},
+                                      .work.run = on_work,
+                                      .timer.run = on_timer,
+                                      .in = {in, .capacity = RESERVE_BYTES},
+                                      .out = {out, .capacity = RESERVE_BYTES}};
+    return connection;
+}
+
+void connection_take_socket(struct connection *connection, int fd)
+{
+    source_open(&connection->source, fd);
+    if (connection->over_tcp)
+        setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
+}

@@ -1,0 +1,132 @@
+/* One rank's view of who is in the job, and its means to reach them outside the data path. */
+#pragma once
+
+#include "base/settings.h"
+#include "diag/recorder.h"
+#include "transport/link.h"
+#include "transport/shm/doorbell.h"
+
+enum { MAX_RANKS = 131072, TEAM_NAME_BYTES = 64, TEAM_NOTE_BYTES = 64 * 1024, EVERYONE = -1 };
+
+struct member {
+    uint64_t machine; /* equal for ranks that compete for the same processors, whatever NCCL_HOSTID says */
+    uint64_t process; /* equal for ranks in one address space */
+    int host;         /* hosts count from 0, in the order of their first ranks; a host's ranks can share memory */
+    int local_rank;
+    int pid;
+    enum device_kind device;
+    char hostname[64];
+};
+
+/* Lets the engine that runs a team's calls act when no application thread does. */
+struct team_observer {
+    void (*failed)(void *context); /* once, on a background thread, after `failure` is set; it must not block */
+    void (*tick)(void *context);   /* before the watch reads the journal, so that a GPU rank can bring it up to date */
+    void *context;
+};
+
+struct team {
+    /* The creator sets these before team_join. */
+    int rank, nranks;
+    enum device_kind device;
+    char name[TEAM_NAME_BYTES];
+    struct settings settings;
+
+    /* team_join sets these. */
+    uint64_t job; /* the same on all ranks, and no secret */
+    struct member *members;
+    int nhosts, nlocal, local_rank;
+    int *local_ranks;         /* ascending */
+    bool crowded;             /* this machine has more ranks than they have processors between them */
+    const char *network;      /* the name of the transport between hosts */
+    struct journal *journals; /* by local rank, in a memfd named "tutti-journal" that stays open */
+    struct journal *journal;
+
+    struct bell bell;              /* rung when the team fails or a link is ready */
+    _Atomic ncclResult_t failure;  /* the first failure, for good */
+    _Atomic bool failure_reported; /* by team_check */
+    struct team_control *control;  /* private to membership */
+    struct team_watch *watch;      /* private to journalling and diagnosis */
+    struct windows *windows;       /* private to windows and signals */
+};
+
+/* Starts to listen for the ranks of a new job. */
+ncclResult_t team_make_id(ncclUniqueId *id);
+/* Stops listening for an id that no rank will use, if this process made it. */
+void team_discard_id(const ncclUniqueId *id);
+/* An id that every rank of `parent` computes alike, with no message, for a team whose rank 0 is `leader` of the parent.
+ * It works after the parent has failed. Ids with different salts are unrelated. */
+void team_derive_id(const struct team *parent, int leader, uint64_t salt, ncclUniqueId *id);
+
+/* Loads the settings. A bad one fails team_join, which tells the other ranks. */
+ncclResult_t team_create(struct team **team);
+/* Meets the other ranks, and compares versions and settings with them. team_fail ends the wait. */
+ncclResult_t team_join(struct team *team, const ncclUniqueId *id);
+/* Tells the others that this rank has left in good order, unless the team has failed. Never waits for a peer. */
+void team_destroy(struct team *team);
+
+/* For a rank that has run out of something before team_join: fails the id's meeting, even with no descriptor free.
+ * False if there was no meeting to tell. */
+bool team_excuse(const ncclUniqueId *id, int rank, const char *cause);
+/* A child's meeting may not be open, so the parent carries the news, even if it has failed. The cause is the child's
+ * failure or, with no child, this thread's last error. */
+void team_excuse_from_child(struct team *parent, uint64_t salt, const struct team *child);
+/* Fails the child if such news has come. */
+void team_heed_excuse(const struct team *parent, uint64_t salt, struct team *child);
+
+/* Fails the team on every rank, if nothing has yet. The others get the same code and text, except that they see
+ * ncclRemoteError for a failure of this rank's own resources or arguments. Safe from any thread. Returns the team's
+ * failure. */
+__attribute__((format(printf, 3, 4))) ncclResult_t team_fail(struct team *team, ncclResult_t code, const char *format,
+                                                             ...);
+/* The same, but only the others are told `remote_text`, with ncclRemoteError: for an abort. */
+void team_abandon(struct team *team, const char *own_text, const char *remote_text);
+/* The team's failure, if any, whose text becomes this thread's last error. */
+ncclResult_t team_check(struct team *team);
+
+struct rank_bits {
+    uint8_t bytes[MAX_RANKS / 8];
+};
+
+static inline bool rank_bits_have(const struct rank_bits *bits, int rank)
+{
+    return bits->bytes[rank / 8] >> rank % 8 & 1;
+}
+
+/* A rank that this one knows to have died or left, or -1. It works after a failure too. */
+int team_find_gone(const struct team *team, const struct rank_bits *ignored);
+/* Valid once `failure` is set, and until team_destroy. */
+const char *team_failure_text(const struct team *team);
+/* NULL removes the observer, and waits for any call of it to return. */
+void team_observe(struct team *team, const struct team_observer *observer);
+/* Runs the observer's tick on this thread, after any that is under way on another. */
+void team_tick(struct team *team);
+/* For the watch, which serves every team and must not be held up by a thread that ticks without pause. */
+void team_tick_unless_ticking(struct team *team);
+
+/* Set-up collectives: all ranks call them in the same order, one at a time. They block, and end if the team fails. */
+ncclResult_t team_exchange(struct team *team, const void *mine, void *all, size_t bytes_each);
+/* Zeroed memory that a host's ranks share; a page costs nothing until touched. The caller unmaps it. */
+ncclResult_t team_map_shared(struct team *team, const char *name, size_t bytes, void **memory);
+
+/* Hands descriptors to ranks on this host. An offer keeps a duplicate until it is withdrawn; a fetch waits for the
+ * offer, and needs nothing from the peer's application threads. Keys with the top bit set are the team's own. */
+ncclResult_t team_offer_fd(struct team *team, uint64_t key, int fd);
+void team_withdraw_fd(struct team *team, uint64_t key);
+ncclResult_t team_fetch_fd(struct team *team, int peer, uint64_t key, int *fd);
+
+/* The network link to a peer. The first call, from either end, starts to connect; *link is NULL until that is done.
+ * The team closes its links. */
+ncclResult_t team_link(struct team *team, int peer, enum lane lane, struct link **link);
+
+/* Notes are small messages between ranks' background threads, to one peer or EVERYONE else. They still flow after the
+ * team has failed, and those sent before team_destroy arrive before the news that their sender has left.
+ * The exceptions take one path only, so they may be overtaken, or lost with a rank on the way: a note to a neighbour in
+ * the graph, and a reply, sent to one peer within a second of its note to everyone.
+ * `on_note` must not block; `size` 0 is that news. NULL removes it, and waits for any call of it to return. */
+void team_send_note(struct team *team, int peer, const void *note, size_t size);
+void team_on_note(struct team *team, void (*on_note)(struct team *team, int from, const void *note, size_t size));
+
+/* Writes "rank 2 (node7, pid 4410)". */
+enum { RANK_TEXT_BYTES = 112 };
+const char *team_describe(const struct team *team, int rank, char text[RANK_TEXT_BYTES]);

@@ -1,0 +1,99 @@
+#include "bootstrap/wire.h"
+#include <stdio.h>
+#include <string.h>
+
+static const size_t head_bytes[FRAME_TYPES] = {
+    [FRAME_CHECK_IN] = sizeof(struct check_in),
+    [FRAME_WAIT_THERE] = sizeof(struct record),
+    [FRAME_LATE] = sizeof(int32_t),
+    [FRAME_TABLE] = sizeof(uint64_t),
+    [FRAME_FAILURE] = sizeof(int32_t),
+    [FRAME_EXCHANGE] = sizeof(struct exchange_head),
+    [FRAME_NEWS] = sizeof(struct news_head),
+};
+
+static bool is_rank(int64_t rank, int64_t nranks)
+{
+    return rank >= 0 && rank < nranks;
+}
+
+static bool has_text(const struct frame *frame, size_t most)
+{
+    return frame->size && frame->size <= most && strnlen(frame->body, frame->size) == frame->size - 1;
+}
+
+static bool record_is_sound(const struct record *record, int64_t nranks)
+{
+    return record->ticket && is_rank(record->rank, nranks) && record->device <= DEVICE_HIP &&
+           memchr(record->hostname, 0, sizeof record->hostname);
+}
+
+static bool table_is_sound(const struct frame *frame, int nranks)
+{
+    const struct record *records = frame->body;
+    if (frame->size != nranks * sizeof *records)
+        return false;
+    for (int rank = 0; rank < nranks; rank++)
+        if (!record_is_sound(&records[rank], nranks) || records[rank].rank != rank)
+            return false;
+    return true;
+}
+
+static bool news_is_sound(const struct frame *frame, int nranks)
+{
+    const struct news_head *news = &frame->news;
+    if (!is_rank(news->origin, nranks) || (news->to != EVERYONE && !is_rank(news->to, nranks)))
+        return false;
+    if (news->sequence == 0 && (news->kind != NEWS_NOTE || news->to == EVERYONE))
+        return false;
+    if (news->kind == NEWS_NOTE)
+        return frame->size && frame->size <= TEAM_NOTE_BYTES;
+    if (news->kind == NEWS_EXCUSE)
+        return frame->size == sizeof(struct excuse);
+    return news->kind < NEWS_KINDS && frame->size == (news->kind == NEWS_LEFT ? 0 : sizeof(uint64_t));
+}
+
+bool frame_parse(uint32_t type, const void *bytes, size_t size, int nranks, struct frame *frame)
+{
+    if (type == 0 || type >= FRAME_TYPES || size < head_bytes[type])
+        return false;
+    size_t head = head_bytes[type];
+    *frame = (struct frame){.type = type, .body = (const char *)bytes + head, .size = size - head};
+    memcpy(&frame->check_in, bytes, head);
+    switch (frame->type) {
+    case FRAME_CHECK_IN:
+        return frame->check_in.nranks <= MAX_RANKS && record_is_sound(&frame->record, frame->check_in.nranks) &&
+               has_text(frame, SETTINGS_AGREED_BYTES + TEAM_NAME_BYTES);
+    case FRAME_WAIT_HERE:
+        return has_text(frame, RANK_TEXT_BYTES);
+    case FRAME_WAIT_THERE:
+        return record_is_sound(&frame->record, nranks) && frame->size == 0;
+    case FRAME_LATE:
+        return is_rank(frame->rank, nranks) && has_text(frame, ERROR_TEXT_BYTES);
+    case FRAME_TABLE:
+        return table_is_sound(frame, nranks);
+    case FRAME_FAILURE:
+        return frame->code > ncclSuccess && frame->code < ncclNumResults && frame->code != ncclInProgress &&
+               has_text(frame, ERROR_TEXT_BYTES);
+    case FRAME_NEWS:
+        return news_is_sound(frame, nranks);
+    default:
+        return true;
+    }
+}
+
+void frame_send(struct connection *connection, const struct frame *frame)
+{
+    connection_send(connection, frame->type, &frame->check_in, head_bytes[frame->type], frame->body, frame->size);
+}
+
+struct frame frame_with_text(enum frame_type type, int32_t number, const char *text)
+{
+    return (struct frame){.type = type, .code = number, .body = text, .size = strlen(text) + 1};
+}
+
+const char *record_describe(const struct record *record, char text[RANK_TEXT_BYTES])
+{
+    snprintf(text, RANK_TEXT_BYTES, "rank %d (%s, pid %d)", record->rank, record->hostname, record->pid);
+    return text;
+}

@@ -1,0 +1,177 @@
+#include "diag/snapshot.h"
+#include "base/util.h"
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static struct snapshot_tally *tallies_of(const struct snapshot *snapshot)
+{
+    return (struct snapshot_tally *)(snapshot->entries + snapshot->nentries);
+}
+
+size_t snapshot_bytes(const struct snapshot *snapshot)
+{
+    return sizeof *snapshot + snapshot->nentries * sizeof(struct journal_entry) +
+           snapshot->ntallies * sizeof(struct snapshot_tally);
+}
+
+const struct journal_entry *snapshot_entry(const struct snapshot *snapshot, uint64_t index)
+{
+    if (index > snapshot->issued || snapshot->issued - index >= snapshot->nentries)
+        return NULL;
+    return &snapshot->entries[snapshot->nentries - 1 - (snapshot->issued - index)];
+}
+
+static int compare_peers(const void *peer, const void *tally)
+{
+    return compare_integers(*(const int *)peer, ((const struct snapshot_tally *)tally)->peer);
+}
+
+static struct snapshot_tally *find_tally(const struct snapshot *snapshot, int peer)
+{
+    return bsearch(&peer, tallies_of(snapshot), snapshot->ntallies, sizeof(struct snapshot_tally), compare_peers);
+}
+
+/* From the newest back, since the writer overtakes the oldest first. */
+static void copy_entries(struct snapshot *snapshot, const struct journal *journal, uint32_t wanted)
+{
+    uint32_t count = 0;
+    while (count < wanted && journal_read(journal, snapshot->issued - count, &snapshot->entries[wanted - 1 - count]))
+        count++;
+    memmove(snapshot->entries, snapshot->entries + wanted - count, count * sizeof(struct journal_entry));
+    snapshot->nentries = count;
+}
+
+static void copy_tallies(struct snapshot *snapshot, const struct journal *journal, int nranks, uint32_t most)
+{
+    snapshot->all_tallies = true;
+    for (int peer = 0; peer < nranks && snapshot->all_tallies; peer++) {
+        struct snapshot_tally tally = {journal->tallies[peer].sent, journal->tallies[peer].received, peer};
+        if (tally.sent == 0 && tally.received == 0)
+            continue;
+        if (snapshot->ntallies == most)
+            snapshot->all_tallies = false;
+        else
+            tallies_of(snapshot)[snapshot->ntallies++] = tally;
+    }
+}
+
+static uint64_t find_group_end(const struct snapshot *snapshot)
+{
+    uint64_t end = snapshot->completed;
+    const struct journal_entry *next;
+    while ((next = snapshot_entry(snapshot, end + 1)) && (end == snapshot->completed || !next->starts_group))
+        end++;
+    return end;
+}
+
+/* The counts were of calls issued. They stay too high where entries are missing, which can only hide a fault. */
+static void discount_after(struct snapshot *snapshot, uint64_t reached)
+{
+    const struct journal_entry *entry;
+    for (uint64_t index = snapshot->issued; index > reached && (entry = snapshot_entry(snapshot, index)); index--) {
+        struct snapshot_tally *tally = entry_is_message(entry) ? find_tally(snapshot, entry->peer) : NULL;
+        if (tally)
+            *(entry->kind == CALL_SEND ? &tally->sent : &tally->received) = entry->sequence - 1;
+        else if (!entry_is_message(entry))
+            snapshot->collectives = entry->sequence - 1;
+    }
+}
+
+struct snapshot *snapshot_take(const struct journal *journal, int nranks, int history, int most_tallies,
+                               uint64_t stopped_after)
+{
+    if (journal->version != JOURNAL_VERSION)
+        return NULL;
+    struct snapshot head = {0};
+    head.standing = (uint8_t)journal->standing;
+    head.completed = journal->completed;
+    head.issued = journal->issued;
+    head.completed = MIN(head.completed, head.issued);
+    head.collectives = journal->collectives;
+    uint64_t heartbeat = journal->heartbeat, now = now_ns(), silence = now > heartbeat ? now - heartbeat : 0;
+    head.stopped = head.standing != STANDING_LEFT && silence > stopped_after;
+    head.waiting = journal->waiting_for != WAITING_FOR_NOBODY;
+
+    uint32_t wanted = (uint32_t)MIN(head.issued - head.completed + history, JOURNAL_ENTRIES);
+    uint32_t most = MIN(nranks, most_tallies);
+    struct snapshot *snapshot =
+        calloc(1, sizeof head + wanted * sizeof(struct journal_entry) + most * sizeof(struct snapshot_tally));
+    if (!snapshot)
+        return NULL;
+    *snapshot = head;
+    journal_read_milestones(journal, snapshot->milestones);
+    copy_entries(snapshot, journal, wanted);
+    copy_tallies(snapshot, journal, nranks, most);
+    snapshot->group_end = find_group_end(snapshot);
+    discount_after(snapshot, head.stopped || head.standing == STANDING_LEFT ? head.completed : snapshot->group_end);
+
+    /* The watch's figure is out of date if the rank has moved since. It is cleared before the position changes. */
+    if (head.standing == STANDING_LEFT)
+        snapshot->stalled_ns = silence;
+    else if (journal->stalled_at == journal_position(journal))
+        snapshot->stalled_ns = journal->stalled_ns;
+    return snapshot;
+}
+
+struct snapshot *snapshot_copy(const void *bytes, size_t size, int nranks)
+{
+    struct snapshot head;
+    if (size < sizeof head)
+        return NULL;
+    memcpy(&head, bytes, sizeof head);
+    if (size != snapshot_bytes(&head) || head.completed > head.group_end || head.group_end > head.issued ||
+        head.nentries > head.issued || head.issued > INT64_MAX ||
+        (head.group_end > head.completed && head.issued - head.completed > head.nentries))
+        return NULL;
+    struct snapshot *snapshot = malloc(size);
+    if (!snapshot)
+        return NULL;
+    memcpy(snapshot, bytes, size);
+    const struct journal_entry *entry;
+    for (uint32_t i = 0; (entry = snapshot_call(snapshot, i)); i++) {
+        if (entry->peer < 0 || entry->peer >= nranks || entry->type >= ELEMENTS) {
+            free(snapshot);
+            return NULL;
+        }
+    }
+    return snapshot;
+}
+
+bool snapshot_has_reached(const struct snapshot *snapshot, int caller, const struct journal_entry *call)
+{
+    if (!entry_is_message(call))
+        return snapshot->collectives >= call->sequence;
+    const struct snapshot_tally *tally = find_tally(snapshot, caller);
+    if (!tally)
+        return !snapshot->all_tallies;
+    return (call->kind == CALL_SEND ? tally->received : tally->sent) >= call->sequence;
+}
+
+static void describe_after(const struct journal_entry *entry, char text[ENTRY_TEXT_BYTES], int length)
+{
+    char arguments[64] = "", other[32] = "";
+    const char *op = entry->op == JOURNAL_PREMULSUM ? "premulsum" : op_name(entry->op);
+    if (entry->kind < CALL_BARRIER || kind_is_transfer(entry->kind))
+        snprintf(arguments, sizeof arguments, " count=%" PRIu64 " %s%s%s", entry->count, element_name(entry->type),
+                 kind_reduces(entry->kind) ? " " : "", kind_reduces(entry->kind) ? op : "");
+    if (kind_has_root(entry->kind) || kind_is_transfer(entry->kind))
+        snprintf(other, sizeof other, " %s=%d", kind_has_root(entry->kind) ? "root" : "peer", entry->peer);
+    snprintf(text + length, ENTRY_TEXT_BYTES - length, "%s%s%s%s", entry->is_part ? "AlltoAllv: " : "",
+             kind_name(entry->kind), arguments, other);
+}
+
+const char *entry_describe(const struct journal_entry *entry, char text[ENTRY_TEXT_BYTES])
+{
+    describe_after(entry, text, 0);
+    return text;
+}
+
+const char *entry_describe_numbered(const struct journal_entry *entry, char text[ENTRY_TEXT_BYTES])
+{
+    describe_after(entry, text,
+                   snprintf(text, ENTRY_TEXT_BYTES, "%s %" PRIu64 ", ",
+                            entry_is_message(entry) ? "transfer" : "operation", entry->sequence));
+    return text;
+}

@@ -1,0 +1,306 @@
+/* Follows who waits for whom, to a rank that has left, a rank that is late, or a cycle. */
+#include "diag/verdict.h"
+#include "diag/wording.h"
+#include <stdlib.h>
+
+/* Longer than the pauses of a rank that is only slow to be scheduled, or to connect. */
+#define DEADLOCK_AFTER (2 * SECOND)
+enum { RANKS_LISTED = 6 };
+
+/* The ranks [first, end) that take part in a call. */
+struct partners {
+    int first, end;
+};
+
+static struct partners partners_of(const struct survey *survey, const struct journal_entry *call)
+{
+    if (kind_is_transfer(call->kind))
+        return (struct partners){call->peer, call->peer + 1};
+    return (struct partners){0, entry_can_wait(call) ? survey->team->nranks : 0};
+}
+
+static bool has_left(const struct snapshot *snapshot)
+{
+    return snapshot && snapshot->standing == STANDING_LEFT;
+}
+
+/* The journal's counts tell even of calls that it no longer holds. */
+static bool owes_a_call(const struct survey *survey, int peer)
+{
+    const struct journal *journal = survey->team->journal;
+    const struct journal_entry latest[] = {{.kind = CALL_BARRIER, .sequence = journal->collectives},
+                                           {.kind = CALL_SEND, .sequence = journal->tallies[peer].sent},
+                                           {.kind = CALL_RECV, .sequence = journal->tallies[peer].received}};
+    bool owes = false;
+    for (size_t i = 0; i < COUNT_OF(latest); i++)
+        owes |= latest[i].sequence > 0 && !snapshot_has_reached(survey->of[peer], survey->team->rank, &latest[i]);
+    return owes;
+}
+
+static bool all_wait_or_have_left(const struct survey *survey)
+{
+    for (int rank = 0; rank < survey->team->nranks; rank++) {
+        const struct snapshot *snapshot = survey->of[rank];
+        if (!snapshot || snapshot->stalled_ns == 0 ||
+            !(has_left(snapshot) || (snapshot->waiting && !snapshot->stopped)))
+            return false;
+    }
+    return true;
+}
+
+/* For when the pending call is not on record: the journal has overflowed, or it is a graph's. */
+static bool needs_off_record(const struct survey *survey, int peer)
+{
+    const struct team *team = survey->team;
+    const struct snapshot *own = survey->of[team->rank];
+    if (own->completed < own->issued)
+        return own->group_end == own->completed && owes_a_call(survey, peer);
+    /* Between hosts, what it waits for may still be on its way. */
+    return own->waiting && team->nhosts == 1 && own->stalled_ns > 0 &&
+           survey->of[peer]->stalled_ns > own->stalled_ns / 2 &&
+           (team->journal->waiting_for == peer || all_wait_or_have_left(survey));
+}
+
+static void say_deserted(char text[ERROR_TEXT_BYTES], const struct survey *survey, int peer,
+                         const struct journal_entry *call)
+{
+    text[0] = 0;
+    say(text, "a rank left ");
+    say_communicator(text, survey->team);
+    if (call)
+        say_call(text, " before ", call);
+    else
+        say(text, " while another still needed it");
+    say_rank(text, survey->team, peer);
+    say_last_call(text, survey->of[peer]);
+    say(text, "\n  A rank must make all its calls before it destroys the communicator or exits.");
+}
+
+bool verdict_deserted(const struct survey *survey, char text[ERROR_TEXT_BYTES])
+{
+    const struct team *team = survey->team;
+    const struct snapshot *own = survey->of[team->rank];
+    for (uint64_t index = MAX(own->completed, own->issued - own->nentries) + 1; index <= own->issued; index++) {
+        const struct journal_entry *call = snapshot_entry(own, index);
+        struct partners partners = partners_of(survey, call);
+        for (int peer = partners.first; peer < partners.end; peer++) {
+            if (has_left(survey->of[peer]) && !snapshot_has_reached(survey->of[peer], team->rank, call)) {
+                say_deserted(text, survey, peer, call);
+                return true;
+            }
+        }
+    }
+    for (int peer = 0; peer < team->nranks; peer++) {
+        if (peer != team->rank && has_left(survey->of[peer]) && needs_off_record(survey, peer)) {
+            say_deserted(text, survey, peer, NULL);
+            return true;
+        }
+    }
+    return false;
+}
+
+/* The ranks that this one waits for, directly or through others. */
+struct chain {
+    int count;
+    struct link_in_chain {
+        int rank;
+        const struct journal_entry *unmet; /* a call of its own that some rank has not reached, or NULL */
+        bool certain;                      /* its group cannot end until an unmet call is met */
+    } *ranks;
+    bool *included;
+    /* One pass over the ranks serves all who wait in the same collective. */
+    uint64_t fewest_collectives, followed;
+};
+
+static bool is_absent(const struct snapshot *peer, int caller, const struct journal_entry *call)
+{
+    return !peer || !snapshot_has_reached(peer, caller, call);
+}
+
+/* Adds the ranks that have not reached a call, and says whether there are any. */
+static bool follow_call(const struct survey *survey, struct chain *chain, int caller, const struct journal_entry *call)
+{
+    bool collective = !kind_is_transfer(call->kind), unmet = false;
+    if (collective && call->sequence <= chain->followed)
+        return call->sequence > chain->fewest_collectives;
+    if (collective)
+        chain->followed = call->sequence;
+    struct partners partners = partners_of(survey, call);
+    for (int peer = partners.first; peer < partners.end; peer++) {
+        if (!is_absent(survey->of[peer], caller, call))
+            continue;
+        unmet = true;
+        if (!chain->included[peer])
+            chain->ranks[chain->count++].rank = peer;
+        chain->included[peer] = true;
+    }
+    return unmet;
+}
+
+/* A send, or a rooted collective, can end before all its partners reach it, and the journal does not say if it has. */
+static void follow_rank(const struct survey *survey, struct chain *chain, struct link_in_chain *link)
+{
+    const struct snapshot *snapshot = survey->of[link->rank];
+    if (!snapshot || snapshot->stopped || has_left(snapshot))
+        return;
+    bool all_unmet = true;
+    for (uint64_t index = snapshot->completed + 1; index <= snapshot->group_end; index++) {
+        const struct journal_entry *call = snapshot_entry(snapshot, index);
+        if (!entry_can_wait(call))
+            continue;
+        if (!follow_call(survey, chain, link->rank, call)) {
+            all_unmet = false;
+            continue;
+        }
+        link->unmet = link->unmet ? link->unmet : call;
+        link->certain |= call->kind != CALL_SEND && !kind_has_root(call->kind);
+    }
+    link->certain |= link->unmet && all_unmet;
+}
+
+static void chain_free(struct chain *chain)
+{
+    free(chain->ranks);
+    free(chain->included);
+}
+
+static bool chain_follow(const struct survey *survey, struct chain *chain)
+{
+    int nranks = survey->team->nranks;
+    *chain = (struct chain){1, calloc(nranks, sizeof *chain->ranks), calloc(nranks, sizeof(bool)), UINT64_MAX};
+    if (!chain->ranks || !chain->included) {
+        chain_free(chain);
+        return false;
+    }
+    for (int rank = 0; rank < nranks; rank++)
+        chain->fewest_collectives =
+            MIN(chain->fewest_collectives, survey->of[rank] ? survey->of[rank]->collectives : 0);
+    chain->ranks[0].rank = survey->team->rank;
+    chain->included[survey->team->rank] = true;
+    for (int i = 0; i < chain->count; i++)
+        follow_rank(survey, chain, &chain->ranks[i]);
+    return true;
+}
+
+static void say_omitted(char text[ERROR_TEXT_BYTES], int count)
+{
+    if (count > RANKS_LISTED)
+        say(text, "\n  and %d more", count - RANKS_LISTED);
+}
+
+static void say_cycle(char text[ERROR_TEXT_BYTES], const struct survey *survey, const struct chain *chain)
+{
+    for (int i = 0; i < MIN(chain->count, RANKS_LISTED); i++) {
+        say_rank(text, survey->team, chain->ranks[i].rank);
+        say_call(text, "waits in ", chain->ranks[i].unmet);
+    }
+    say_omitted(text, chain->count);
+    say(text,
+        "\n  Put sends and receives that must go on together in one group, between ncclGroupStart and ncclGroupEnd.");
+}
+
+static bool is_stuck(const struct snapshot *snapshot)
+{
+    return snapshot && !snapshot->stopped && snapshot->waiting && snapshot->stalled_ns >= DEADLOCK_AFTER;
+}
+
+/* No rank is at work, or has been so lately that a waiting one may not have noticed yet. */
+static bool all_are_still(const struct survey *survey)
+{
+    for (int rank = 0; rank < survey->team->nranks; rank++) {
+        const struct snapshot *snapshot = survey->of[rank];
+        if (!snapshot || snapshot->stalled_ns < DEADLOCK_AFTER ||
+            (snapshot->completed < snapshot->issued && !is_stuck(snapshot)))
+            return false;
+    }
+    return true;
+}
+
+bool verdict_deadlock(const struct survey *survey, char text[ERROR_TEXT_BYTES])
+{
+    struct chain chain;
+    if (!is_stuck(survey->of[survey->team->rank]) || !chain_follow(survey, &chain))
+        return false;
+    bool deadlock = true, certain = true;
+    for (int i = 0; i < chain.count; i++) {
+        deadlock &= chain.ranks[i].unmet && is_stuck(survey->of[chain.ranks[i].rank]);
+        certain &= chain.ranks[i].certain;
+    }
+    /* A rank might be waiting only for a partner that has reached its call but is slow, or for data on a network. */
+    if (!certain || chain.followed > 0)
+        deadlock = deadlock && all_are_still(survey) && (certain || survey->team->nhosts == 1);
+    if (deadlock) {
+        text[0] = 0;
+        say(text, "ranks of ");
+        say_communicator(text, survey->team);
+        say(text, " wait on each other, and none can go on");
+        say_cycle(text, survey, &chain);
+    }
+    chain_free(&chain);
+    return deadlock;
+}
+
+static void say_late_rank(char text[ERROR_TEXT_BYTES], const struct survey *survey, int rank)
+{
+    const struct snapshot *snapshot = survey->of[rank];
+    say_rank(text, survey->team, rank);
+    if (!snapshot) {
+        say(text, "does not answer; it may be stopped or cut off");
+        return;
+    }
+    say(text, "%s", has_left(snapshot) ? "has left; " : snapshot->stopped ? "seems to be stopped; " : "");
+    say_last_call(text, snapshot);
+}
+
+/* Every partner has made the call, or it is a graph's and in no journal. Those who do not wait are the slow ones. */
+static int say_slow_ranks(char text[ERROR_TEXT_BYTES], const struct survey *survey, bool in_graph)
+{
+    int count = 0;
+    for (int rank = 0; rank < survey->team->nranks; rank++) {
+        const struct snapshot *snapshot = survey->of[rank];
+        bool slow = !snapshot || snapshot->stopped ||
+                    (!snapshot->waiting && (in_graph || snapshot->completed < snapshot->issued));
+        if (slow && rank != survey->team->rank && count++ < RANKS_LISTED)
+            say_late_rank(text, survey, rank);
+    }
+    return count;
+}
+
+bool verdict_late(const struct survey *survey, char text[ERROR_TEXT_BYTES])
+{
+    const struct snapshot *own = survey->of[survey->team->rank];
+    struct chain chain;
+    if (!chain_follow(survey, &chain))
+        return false;
+    const struct journal_entry *call = chain.ranks[0].unmet;
+    if (!call && !own->waiting) {
+        chain_free(&chain);
+        return false;
+    }
+    for (uint64_t index = own->completed + 1; index <= own->group_end && !call; index++)
+        call = entry_can_wait(snapshot_entry(own, index)) ? snapshot_entry(own, index) : NULL;
+
+    text[0] = 0;
+    say_communicator(text, survey->team);
+    say(text, " has waited %.1f s", (double)own->stalled_ns / SECOND);
+    if (call)
+        say_call(text, " in ", call);
+    else
+        say(text, own->completed == own->issued ? " in a graph" : " with more calls pending than it keeps a record of");
+    say(text, ", for");
+
+    int late = 0;
+    for (int i = 1; i < chain.count; i++)
+        if (!chain.ranks[i].unmet && late++ < RANKS_LISTED)
+            say_late_rank(text, survey, chain.ranks[i].rank);
+    if (late == 0 && chain.ranks[0].unmet) {
+        say(text, " ranks that seem to wait on each other");
+        say_cycle(text, survey, &chain);
+    } else if (late == 0 && (late = say_slow_ranks(text, survey, !call)) == 0) {
+        say(text, " no rank that can be named: none is behind, yet no data moves."
+                  "\n  Look at the network, and for a call that waits for a whole GPU, such as cudaFree.");
+    }
+    say_omitted(text, late);
+    chain_free(&chain);
+    return true;
+}

@@ -1,0 +1,214 @@
+/* Small collectives. Each thread pushes a pack of its input to every rank that needs it, and makes that pack of the
+ * output from what it finds in its own inboxes. The call's stamp travels beside the data, so there is no fence, and the
+ * one meeting goes on at the same time.
+ *
+ * A receiver clears what it has read. The sender uses that inbox again two meetings later, and the meeting between is
+ * in a later kernel of the receiver's. */
+#include "kernels/barrier.h"
+#include "kernels/engine.h"
+
+enum { PACK_BYTES = 8, SENDERS_AT_ONCE = 4 };
+
+/* `length` is less than a pack only at the end of a call. */
+struct pack_place {
+    size_t at;
+    unsigned length;
+};
+
+OUTLINED uint64_t load_bytes(const char *address, unsigned length)
+{
+    uint64_t pack = 0;
+    NO_UNROLL
+    for (unsigned i = 0; i < length; i++)
+        pack |= load_element(address, i, 1) << 8 * i;
+    return pack;
+}
+
+OUTLINED void store_bytes(char *address, unsigned length, uint64_t pack)
+{
+    NO_UNROLL
+    for (unsigned i = 0; i < length; i++)
+        store_element(address, i, 1, pack >> 8 * i);
+}
+
+DEVICE uint64_t load_pack(const char *buffer, struct pack_place place)
+{
+    if (((uintptr_t)buffer | place.length) % PACK_BYTES)
+        return load_bytes(buffer + place.at, place.length);
+    return load_element(buffer, place.at, PACK_BYTES);
+}
+
+DEVICE void store_pack(char *buffer, struct pack_place place, uint64_t pack)
+{
+    if (((uintptr_t)buffer | place.length) % PACK_BYTES)
+        store_bytes(buffer + place.at, place.length, pack);
+    else
+        store_element(buffer, place.at, PACK_BYTES, pack);
+}
+
+/* Each half of a parcel arrives whole, with half of a pack and half of the stamp. It is never all zeros. */
+DEVICE vector16 parcel_of(const struct job *job, uint64_t pack)
+{
+    return (vector16){pack, job->stamp << 1 | 1, pack >> 32, job->stamp >> 30 | 1};
+}
+
+DEVICE bool is_of_this_call(const struct job *job, vector16 parcel)
+{
+    vector16 wanted = parcel_of(job, 0);
+    return parcel[1] == wanted[1] && parcel[3] == wanted[3];
+}
+
+/* Where rank 0's parcel goes. The other senders' follow, an inbox apart. */
+DEVICE char *first_slot(const struct block *block, int receiver, struct pack_place place)
+{
+    char *inbox = arena_of(block, receiver)->inboxes[block->epoch % 2][block->number * block->job.nranks];
+    return inbox + 2 * (place.at - block->span.at);
+}
+
+OUTLINED uint64_t premultiplied(const struct job *job, uint64_t pack)
+{
+    struct reduction how = {.type = job->type, .op = OP_SUM};
+    uint64_t factor = factor_of(job);
+    return fold_finish(how, &factor, fold_start(how, pack));
+}
+
+OUTLINED uint64_t biased(enum element type, uint64_t pack, uint64_t bias)
+{
+    struct reduction how = {.type = type, .op = OP_SUM};
+    return fold_finish(how, NULL, fold_next(how, fold_start(how, pack), bias));
+}
+
+DEVICE void push(const struct block *block, struct pack_place place)
+{
+    const struct job *job = &block->job;
+    bool to_root = kind_is_to_root(job->kind);
+    int first = to_root ? job->root : 0, end = to_root ? first + 1 : job->nranks;
+    uint64_t pack = 0;
+    NO_UNROLL
+    for (int peer = first; peer < end; peer++) {
+        if (peer == first || kind_sends_blocks(job->kind)) {
+            pack = load_pack(job->send + (peer - first) * job->stride, place);
+            pack = job->premultiplier.present ? premultiplied(job, pack) : pack;
+        }
+        store16_volatile(first_slot(block, peer, place) + job->rank * INBOX_BYTES, parcel_of(job, pack));
+    }
+}
+
+OUTLINED bool all_have_posted(const struct block *block)
+{
+    uint64_t epoch = block->epoch + 1;
+    const struct letter *boxes = desk_of(block, block->job.rank)->meetings[epoch % 2];
+    struct letter letter;
+    NO_UNROLL
+    for (int peer = 0; peer < block->job.nranks; peer++)
+        if (peer != block->job.rank && !collect(&boxes[peer], epoch, &letter))
+            return false;
+    return true;
+}
+
+/* The threads that read the letters see to a late or wrong peer. So this wait counts only once every letter has come:
+ * a peer can still fail after it has posted. */
+DEVICE bool keep_polling(const struct block *block, uint64_t *polls)
+{
+    if (*(const volatile bool *)&block->halted || (*polls % 64 == 63 && has_failed(block)))
+        return false;
+    if (*polls + 1 == polls_per_look(block) && !all_have_posted(block))
+        *polls = 0;
+    return keep_waiting(block, polls, SOME_PEER, block->epoch);
+}
+
+/* Takes the packs of up to SENDERS_AT_ONCE senders, whose loads overlap. */
+DEVICE bool take_packs(const struct block *block, char *slot, int count, uint64_t *packs)
+{
+    uint64_t polls = 0;
+    bool arrived;
+    do {
+        vector16 parcels[SENDERS_AT_ONCE];
+        UNROLL
+        for (int i = 0; i < SENDERS_AT_ONCE; i++)
+            parcels[i] = i < count ? load16_volatile(slot + i * INBOX_BYTES) : parcel_of(&block->job, 0);
+        arrived = true;
+        UNROLL
+        for (int i = 0; i < SENDERS_AT_ONCE; i++) {
+            arrived &= is_of_this_call(&block->job, parcels[i]);
+            packs[i] = (uint64_t)(lanes){parcels[i][0], parcels[i][2]};
+        }
+    } while (!arrived && keep_polling(block, &polls));
+    end_waiting(block, &polls);
+    return arrived;
+}
+
+DEVICE fold_bits fold_in(struct reduction how, fold_bits fold, uint64_t pack, bool first)
+{
+    if (!AS_COMMON_SUM(how))
+        return first ? fold_start(how, pack) : fold_next(how, fold, pack);
+    struct fold sum = first ? common_nothing() : fold_from_bits(fold);
+    return fold_to_bits(FOR_COMMON_SHAPE(how.type, common_add(shape, sum, pack)));
+}
+
+DEVICE uint64_t fold_out(struct reduction how, fold_bits fold)
+{
+    if (AS_COMMON_SUM(how) && how.op == OP_SUM)
+        return (uint64_t)FOR_COMMON_SHAPE(how.type, fold_narrow(shape, 0, fold_from_bits(fold)));
+    return fold_finish(how, NULL, fold);
+}
+
+DEVICE bool unpack(const struct block *block, struct pack_place place)
+{
+    const struct job *job = &block->job;
+    struct reduction how = {job->type, job->op, job->nranks, 0};
+    bool from_root = kind_is_from_root(job->kind), reduces = kind_reduces(job->kind);
+    int count = from_root ? 1 : job->nranks;
+    char *slot = first_slot(block, job->rank, place) + (from_root ? job->root * INBOX_BYTES : 0);
+    uint64_t packs[SENDERS_AT_ONCE] = {0};
+    fold_bits fold = {0};
+    NO_UNROLL
+    for (int i = 0; i < count; i++, slot += INBOX_BYTES) {
+        if (i % SENDERS_AT_ONCE == 0 && !take_packs(block, slot, count - i, packs))
+            return false;
+        store16_volatile(slot, (vector16){0});
+        if (reduces)
+            fold = fold_in(how, fold, packs[0], i == 0);
+        else
+            store_pack(job->recv + i * job->stride, place, packs[0]);
+        /* Indexing them by a variable would take them out of the registers. */
+        UNROLL
+        for (int next = 1; next < SENDERS_AT_ONCE; next++)
+            packs[next - 1] = packs[next];
+    }
+    if (reduces) {
+        uint64_t result = fold_out(how, fold);
+        store_pack(job->recv, place, job->bias ? biased(how.type, result, load_pack(job->bias, place)) : result);
+    }
+    return true;
+}
+
+DEVICE struct pack_place place_of(const struct block *block, int pack)
+{
+    size_t at = block->span.at + (size_t)pack * PACK_BYTES;
+    return (struct pack_place){at, smaller(block->end - at, PACK_BYTES)};
+}
+
+/* A thread has read all of its packs before it writes any, so the call may be in place. */
+DEVICE enum outcome run_task(struct block *block)
+{
+    const struct job *job = &block->job;
+    int npacks = (int)((block->end - block->span.at + PACK_BYTES - 1) / PACK_BYTES);
+    uint64_t epoch = next_epoch(block);
+    post_letters(block, epoch, false);
+    FOR_EACH(pack, job->send ? npacks : 0)
+        push(block, place_of(block, pack));
+    bool well = read_letters(block, epoch);
+    if (!well)
+        *(volatile bool *)&block->halted = true;
+    /* Where lanes go in step, those that halt must do so before the others begin to wait. */
+    wave_sync(UINT64_MAX >> (64 - wave_lanes()));
+    FOR_EACH(pack, job->recv ? npacks : 0)
+        well = well && unpack(block, place_of(block, pack));
+    return block_any(!well) ? OUTCOME_FAILED : OUTCOME_DONE;
+}
+
+KERNEL(push_jobs, struct launch, launch)
+{
+    run_jobs(launch);
+}

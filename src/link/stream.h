@@ -1,8 +1,0 @@
-/* A link over a socket: TCP, TLS or Unix. */
-#pragma once
-
-#include "link/connection.h"
-#include "link/link.h"
-
-/* Takes an open, raw connection, which stays its owner's to close, after the link. */
-ncclResult_t stream_link_open(struct connection *connection, struct link **link);

@@ -1,0 +1,73 @@
+/* Windows: buffers that all ranks register together, and that each rank then has mapped for every rank of its host. */
+#pragma once
+
+#include "bootstrap/team.h"
+
+enum { MAX_WINDOWS = 2048 };
+
+struct window {
+    int slot;   /* below MAX_WINDOWS, and the same on every rank of a host */
+    char *base; /* this rank's buffer, where the application has it */
+    size_t bytes;
+    char *flat;    /* local rank r's buffer is mapped at flat + r * stride */
+    size_t stride; /* a multiple of 4 GiB */
+    size_t *sizes; /* by local rank */
+    int flags;
+    uint64_t allocation; /* its id, if the buffer is from ncclMemAlloc */
+    ncclWindow_t handle;
+};
+
+/* The allocation that holds a buffer, as another process can map it. */
+struct window_piece {
+    int descriptor; /* the caller closes it */
+    size_t bytes;
+    size_t offset; /* of the buffer */
+    size_t granularity;
+};
+
+/* What a kind of memory does for windows. It is the first member of a struct of that kind's own. */
+struct window_mapper {
+    ncclResult_t (*share)(struct window_mapper *mapper, void *buffer, size_t bytes, struct window_piece *piece);
+    /* Optional. Undoes `share`. */
+    void (*unshare)(void *buffer);
+    ncclResult_t (*reserve)(struct window_mapper *mapper, size_t bytes, void **address);
+    void (*unreserve)(struct window_mapper *mapper, void *address, size_t bytes);
+    ncclResult_t (*map)(struct window_mapper *mapper, void *address, size_t bytes, int descriptor);
+    void (*unmap)(struct window_mapper *mapper, void *address, size_t bytes);
+    /* Optional. Makes a mapped window known to the device, and replaces its handle. */
+    ncclResult_t (*publish)(struct window_mapper *mapper, struct team *team, struct window *window);
+    /* Optional. */
+    void (*close)(struct window_mapper *mapper);
+};
+
+/* Collective. It takes the mapper, even on failure. Without one on every rank, registration gives no window. */
+ncclResult_t windows_open(struct team *team, struct window_mapper *mapper);
+/* Before team_destroy. The windows are unmapped, here or in the background, once nothing holds them. */
+void windows_close(struct team *team);
+/* For whatever may use windows after windows_close. Both take NULL, and neither calls a GPU's driver. */
+struct windows *windows_hold(const struct team *team);
+void windows_release(struct windows *windows);
+struct window_mapper *windows_mapper(const struct team *team);
+
+/* Collective. A buffer that some rank cannot share is an error on all, which leaves the team usable.
+ * *window is NULL if these ranks cannot map each other's memory. */
+ncclResult_t windows_register(struct team *team, void *buffer, size_t bytes, int flags, const struct window **window);
+/* Never waits. The window is unmapped once every rank of the host has done this, and its earlier calls have ended. */
+void windows_deregister(struct team *team, const struct window *window);
+
+/* The window in which this rank has registered all of a range, or NULL. The window stays mapped, here
+ * and on the peers, until the calls that this rank has recorded so far have ended. */
+const struct window *window_holding(const struct team *team, const void *address, size_t bytes);
+/* Whether a registration had given a window before the call with this index. Ranks agree on it for a collective. */
+bool windows_made_before(const struct team *team, uint64_t index);
+/* The window in a slot, or NULL. */
+const struct window *window_at(const struct team *team, int slot);
+/* The window with that handle, or NULL: of one team, or of any in the process. */
+const struct window *window_with_handle(const struct windows *windows, ncclWindow_t handle);
+const struct window *window_find(ncclWindow_t handle, struct team **team);
+
+/* A rank's place on this host, or -1 if it is on another. */
+static inline int local_rank_of(const struct team *team, int rank)
+{
+    return team->members[rank].host == team->members[team->rank].host ? team->members[rank].local_rank : -1;
+}

@@ -1,0 +1,8 @@
+/* A link over a socket: TCP, TLS or Unix. */
+#pragma once
+
+#include "bootstrap/oob/connection.h"
+#include "transport/link.h"
+
+/* Takes an open, raw connection, which stays its owner's to close, after the link. */
+ncclResult_t stream_link_open(struct connection *connection, struct link **link);

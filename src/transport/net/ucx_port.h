@@ -1,0 +1,73 @@
+/* What ucx_port.c and ucx_link.c share. */
+#pragma once
+
+#include "base/util.h"
+#include "transport/net/ucx.h"
+#include <sys/queue.h>
+#include <ucp/api/ucp.h>
+
+/* clang-format off */
+#define UCX_FUNCTIONS(X) \
+    X(ucp_cleanup) X(ucp_config_modify) X(ucp_config_read) X(ucp_config_release) X(ucp_ep_close_nbx) X(ucp_ep_create) \
+    X(ucp_init_version) X(ucp_request_cancel) X(ucp_request_check_status) X(ucp_request_free) X(ucp_tag_recv_nbx) \
+    X(ucp_tag_recv_request_test) X(ucp_tag_send_nbx) X(ucp_worker_arm) X(ucp_worker_create) X(ucp_worker_destroy) \
+    X(ucp_worker_flush_nbx) X(ucp_worker_get_address) X(ucp_worker_get_efd) X(ucp_worker_progress) \
+    X(ucp_worker_release_address) X(ucs_status_string)
+/* clang-format on */
+
+extern struct ucx_functions {
+#define DECLARE(name) __typeof__(&(name)) name; /* NOLINT(bugprone-macro-parentheses) */
+    UCX_FUNCTIONS(DECLARE)
+#undef DECLARE
+} ucx;
+
+enum { UCX_SLOTS = 4, UCX_SLOT_BYTES = 128 * KIB };
+
+/* Slots are used in turn. Those from `first` to `end` are with UCX, or not yet dealt with. */
+struct ucx_ring {
+    ucp_tag_t tag;
+    uint64_t first, end;
+    ucs_status_ptr_t requests[UCX_SLOTS];
+    size_t sizes[UCX_SLOTS];
+    char *slots;
+};
+
+/* It outlives its close, as far as the port's. */
+struct ucx_link {
+    struct link link;
+    struct ucx_port *port;
+    ucp_ep_h endpoint;
+    ucs_status_t broken;
+    int credit_fd;
+    SLIST_ENTRY(ucx_link) entry;
+
+    struct ucx_ring out, in;
+    size_t offered, staged; /* of the bytes that send has not yet called moved */
+    long window;
+    size_t taken; /* from the first slot that has come */
+    size_t uncredited;
+    char memory[];
+};
+
+struct ucx_port {
+    pthread_mutex_t lock;
+    ucp_context_h context;
+    ucp_worker_h worker;
+    ucp_address_t *address;
+    size_t address_size;
+    int event_fd;
+    SLIST_HEAD(, ucx_link) links;
+
+    const struct bell *bell;
+    struct bell helper_bell;
+    pthread_t helper;
+    bool has_helper, helper_sleeps, helper_must_end;
+    bool in_use; /* since the helper last looked */
+    pid_t pid;
+    LIST_ENTRY(ucx_port) entry;
+};
+
+/* Takes the lock, for a caller that will drive UCX itself. */
+void ucx_port_enter(struct ucx_port *port);
+/* Ends all that UCX is doing for a link. */
+void ucx_link_end(struct ucx_link *link);

@@ -1,0 +1,57 @@
+#include "transport/shm/doorbell.h"
+#include <inttypes.h>
+#include <stdio.h>
+#include <sys/random.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+/* An abstract address, so that a killed process leaves no file. */
+static socklen_t address_of(uint64_t name, struct sockaddr_un *address)
+{
+    *address = (struct sockaddr_un){.sun_family = AF_UNIX};
+    int length = snprintf(address->sun_path + 1, sizeof address->sun_path - 1, "tutti-bell-%016" PRIx64, name);
+    return offsetof(struct sockaddr_un, sun_path) + 1 + length;
+}
+
+ncclResult_t bell_open(struct bell *bell)
+{
+    uint64_t name;
+    if (getrandom(&name, sizeof name, 0) != sizeof name)
+        return fail_errno("cannot draw random bytes");
+    name |= 1;
+    int fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (fd < 0)
+        return fail_errno("cannot open a Unix socket");
+    struct sockaddr_un address;
+    socklen_t length = address_of(name, &address);
+    if (bind(fd, (struct sockaddr *)&address, length) != 0) {
+        error_set_errno("cannot name a Unix socket");
+        close(fd);
+        return ncclSystemError;
+    }
+    *bell = (struct bell){.fd = fd, .name = name};
+    return ncclSuccess;
+}
+
+void bell_close(struct bell *bell)
+{
+    if (bell->name)
+        close(bell->fd);
+    bell->name = 0;
+}
+
+void bell_ring(const struct bell *from, uint64_t name)
+{
+    struct sockaddr_un address;
+    socklen_t length = address_of(name, &address);
+    /* A full queue has been rung already, and a missing bell has nobody to wake. */
+    sendto(from->fd, "", 1, MSG_NOSIGNAL, (struct sockaddr *)&address, length);
+}
+
+void bell_silence(const struct bell *bell)
+{
+    char ring;
+    while (recv(bell->fd, &ring, 1, 0) >= 0)
+        ;
+}

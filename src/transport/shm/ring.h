@@ -1,0 +1,76 @@
+/* The shape of a queue in shared memory, as its writer keeps track of it.
+ *
+ * Every step has a notice: one cache line with a flag and room for a short message, which then costs its reader a
+ * single miss. A longer message also takes one of a few large slots. Notices lie side by side, and there are many, so
+ * a writer of short messages runs far ahead and the reader's prefetcher follows. */
+#pragma once
+
+#include "transport/shm/rendezvous.h"
+#include <stdatomic.h>
+
+enum { RING_NOTICES = 64, RING_SLOTS = 8, NOTICE_BYTES = CACHE_LINE - 16 };
+
+struct notice {
+    _Atomic uint64_t step; /* from 1 */
+    uint64_t detail;
+    union {
+        char data[NOTICE_BYTES];
+        struct offer offer; /* in a pipe */
+    };
+};
+
+struct ring {
+    _Alignas(2 * CACHE_LINE) _Atomic uint64_t finished; /* the steps that a reader is done with */
+    uint8_t handed_back[RING_SLOTS];                    /* by turn: the slot that a pipe's writer may use next */
+    _Alignas(2 * CACHE_LINE) _Atomic uint64_t combined; /* for the board of one host's collectives */
+    _Alignas(2 * CACHE_LINE) struct notice notices[RING_NOTICES];
+    char slots[];
+};
+
+static inline size_t ring_bytes(size_t slot_bytes)
+{
+    return sizeof(struct ring) + RING_SLOTS * slot_bytes;
+}
+
+static inline struct notice *ring_notice(struct ring *ring, uint64_t step)
+{
+    return &ring->notices[step % RING_NOTICES];
+}
+
+/* Slots are taken in turn; `turn` counts those taken before. */
+static inline char *ring_slot(struct ring *ring, size_t slot_bytes, uint64_t turn)
+{
+    return ring->slots + turn % RING_SLOTS * slot_bytes;
+}
+
+/* A reader is done with a step. It says so for only some of those that took no slot, since a writer that has run ahead
+ * polls this line, and every store would have to take it back. Returns whether it did. */
+static inline bool ring_finish(struct ring *ring, uint64_t step, bool took_slot)
+{
+    if (!took_slot && step % (RING_NOTICES / 4))
+        return false;
+    /* Release: our use of the memory comes before its reuse. */
+    atomic_store_explicit(&ring->finished, step, memory_order_release);
+    return true;
+}
+
+struct ring_writer {
+    uint64_t finished;                 /* by every reader, as last seen */
+    uint64_t last_step_in[RING_SLOTS]; /* by slot */
+};
+
+/* How many steps the readers must have finished before this one is written. */
+static inline uint64_t ring_needs(const struct ring_writer *writer, uint64_t step, bool takes_slot, uint64_t turn)
+{
+    return MAX(step - MIN(step, RING_NOTICES), takes_slot ? writer->last_step_in[turn % RING_SLOTS] : 0);
+}
+
+/* Takes lines out of the readers' caches now, so that the store that later fills them need not wait for that. */
+static inline void ring_claim(const void *memory, size_t bytes)
+{
+    for (const char *line = memory; line < (const char *)memory + bytes; line += CACHE_LINE)
+        prefetch_to_write(line);
+}
+
+/* Beyond this, memcpy writes whole lines without fetching them, and claiming them would be the slower way. */
+enum { RING_CLAIM_BYTES = 2048 };
