@@ -42,7 +42,7 @@ static struct {
     size_t sizes[MOST_SIZES], largest;
     struct library libraries[MOST_ENTRANTS];
     bool windows[MOST_ENTRANTS];
-} contest = {.nranks = 2};
+} autotune = {.nranks = 2};
 
 static struct {
     _Atomic unsigned arrivals;
@@ -81,7 +81,7 @@ struct point {
 
 static void barrier(struct rank *rank)
 {
-    rank->barriers += contest.nranks;
+    rank->barriers += autotune.nranks;
     for (shared->arrivals++; shared->arrivals < rank->barriers;)
         sched_yield();
 }
@@ -102,7 +102,7 @@ static void call(struct rank *rank, const struct entrant *entrant, struct point 
 {
     char *send = entrant->send + point.shift, *recv = entrant->recv + point.shift;
     ncclDataType_t type = (ncclDataType_t)point.type;
-    int n = contest.nranks;
+    int n = autotune.nranks;
     switch (point.operation) {
     case ALL_REDUCE:
         return CALL(entrant, ncclAllReduce, send, recv, point.count, type, ncclSum, entrant->comm, rank->stream);
@@ -125,7 +125,7 @@ static void call(struct rank *rank, const struct entrant *entrant, struct point 
 static void check(struct rank *rank, const struct entrant *entrant, struct point point)
 {
     enum operation operation = point.operation;
-    int n = contest.nranks, blocks_out = operation == ALL_GATHER || operation == ALL_TO_ALL ? n : 1;
+    int n = autotune.nranks, blocks_out = operation == ALL_GATHER || operation == ALL_TO_ALL ? n : 1;
     bool cut = operation == REDUCE_SCATTER || operation == ALL_TO_ALL;
     bool sums = operation == ALL_REDUCE || operation == REDUCE_SCATTER;
     size_t bytes = point.count * element_bytes(point.type);
@@ -148,7 +148,7 @@ static void check(struct rank *rank, const struct entrant *entrant, struct point
 static void enqueue_batch(struct rank *rank, const struct entrant *entrant, struct point point, uint64_t calls)
 {
     for (uint64_t i = 0; i < calls; i++) {
-        if (contest.between)
+        if (autotune.between)
             run_values(rank, (struct values){rank->scratch, 1, 0, ELEMENT_FLOAT32, 0, 1});
         call(rank, entrant, point);
     }
@@ -158,7 +158,7 @@ static void enqueue_batch(struct rank *rank, const struct entrant *entrant, stru
 static uint64_t time_batch(struct rank *rank, const struct entrant *entrant, struct point point, uint64_t calls)
 {
     void *graph = NULL;
-    if (contest.graphs) {
+    if (autotune.graphs) {
         GPU(runtime_capture_begin(&rank->gpu, rank->stream, CAPTURE_THREAD_LOCAL));
         enqueue_batch(rank, entrant, point, calls);
         GPU(runtime_capture_end(&rank->gpu, rank->stream, &graph));
@@ -195,11 +195,11 @@ static void measure(struct rank *rank, enum operation operation, enum variant va
                                      : variant == BFLOAT16 ? ELEMENT_BFLOAT16
                                                            : ELEMENT_FLOAT32};
     bool blocked = operation == ALL_GATHER || operation == REDUCE_SCATTER || operation == ALL_TO_ALL;
-    point.count = (blocked ? bytes / contest.nranks / 16 * 16 : bytes) / element_bytes(point.type) - (variant == ODD);
+    point.count = (blocked ? bytes / autotune.nranks / 16 * 16 : bytes) / element_bytes(point.type) - (variant == ODD);
     point.shift = variant == SHIFTED ? element_bytes(point.type) : 0;
     uint64_t calls[MOST_ENTRANTS] = {0}, times[MOST_ENTRANTS][MOST_BATCHES];
     int batches = MOST_BATCHES;
-    for (int e = 0; e < contest.nentrants; e++) {
+    for (int e = 0; e < autotune.nentrants; e++) {
         check(rank, &rank->entrants[e], point);
         uint64_t guess = time_batch(rank, &rank->entrants[e], point, 2);
         /* A short batch is mostly its start and end, so the guess is made again with longer ones. */
@@ -209,12 +209,12 @@ static void measure(struct rank *rank, enum operation operation, enum variant va
         batches = guess < BATCH_TIME ? batches : FEWEST_BATCHES;
     }
     for (int batch = 0; batch < batches; batch++)
-        for (int e = 0; e < contest.nentrants; e++)
+        for (int e = 0; e < autotune.nentrants; e++)
             times[e][batch] = time_batch(rank, &rank->entrants[e], point, calls[e]);
     if (rank->rank != 0)
         return;
     printf("%-13s %-8s %7zu KiB", operations[operation], variants[variant], bytes / KIB);
-    for (int e = 0; e < contest.nentrants; e++) {
+    for (int e = 0; e < autotune.nentrants; e++) {
         qsort(times[e], batches, sizeof(uint64_t), compare_times);
         uint64_t median = times[e][batches / 2], first = times[0][batches / 2];
         printf(" %9.1f", (double)median / MICROSECOND);
@@ -229,10 +229,10 @@ static void measure(struct rank *rank, enum operation operation, enum variant va
 static void enter(struct rank *rank, int e)
 {
     struct entrant *entrant = &rank->entrants[e];
-    *entrant = (struct entrant){&contest.libraries[e], NULL, rank->send, rank->recv};
+    *entrant = (struct entrant){&autotune.libraries[e], NULL, rank->send, rank->recv};
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    if (!entrant->library->tuttiGetVersion && contest.nranks > 2)
-        config.maxCTAs = 128 / contest.nranks;
+    if (!entrant->library->tuttiGetVersion && autotune.nranks > 2)
+        config.maxCTAs = 128 / autotune.nranks;
     size_t free_before, free_after;
     barrier(rank);
     GPU(runtime_memory_left(&rank->gpu, &free_before));
@@ -240,22 +240,22 @@ static void enter(struct rank *rank, int e)
     if (rank->rank == 0)
         CALL(entrant, ncclGetUniqueId, &shared->id);
     barrier(rank);
-    CALL(entrant, ncclCommInitRankConfig, &entrant->comm, contest.nranks, shared->id, rank->rank, &config);
+    CALL(entrant, ncclCommInitRankConfig, &entrant->comm, autotune.nranks, shared->id, rank->rank, &config);
     barrier(rank);
     call(rank, entrant, (struct point){ALL_REDUCE, ELEMENT_FLOAT32, 1});
     drain(rank);
     GPU(runtime_memory_left(&rank->gpu, &free_after));
     if (rank->rank == 0)
         printf("# %s%s: first result after %.0f ms, %zu MiB a rank\n", entrant->library->name,
-               contest.windows[e] ? " with windows" : "", (double)(now_ns() - start) / MILLISECOND,
-               (free_before - free_after) / contest.nranks / MIB);
+               autotune.windows[e] ? " with windows" : "", (double)(now_ns() - start) / MILLISECOND,
+               (free_before - free_after) / autotune.nranks / MIB);
     barrier(rank);
-    for (int i = 0; contest.windows[e] && i < 2; i++) {
+    for (int i = 0; autotune.windows[e] && i < 2; i++) {
         void **buffer = (void **)(i ? &entrant->recv : &entrant->send);
         ncclWindow_t window;
-        CALL(entrant, ncclMemAlloc, buffer, contest.largest);
+        CALL(entrant, ncclMemAlloc, buffer, autotune.largest);
         barrier(rank);
-        CALL(entrant, ncclCommWindowRegister, entrant->comm, *buffer, contest.largest, &window,
+        CALL(entrant, ncclCommWindowRegister, entrant->comm, *buffer, autotune.largest, &window,
              NCCL_WIN_COLL_SYMMETRIC);
         barrier(rank);
     }
@@ -271,18 +271,18 @@ static void *run_rank(void *number)
     GPU(runtime_enter(&rank.gpu, &previous));
     GPU(runtime_kernel_in(&rank.gpu, bench_images, "values", "values", &rank.values));
     GPU(runtime_stream_create(&rank.gpu, &rank.stream));
-    GPU(runtime_alloc(&rank.gpu, MEMORY_DEVICE, contest.largest, (void **)&rank.send));
-    GPU(runtime_alloc(&rank.gpu, MEMORY_DEVICE, contest.largest, (void **)&rank.recv));
+    GPU(runtime_alloc(&rank.gpu, MEMORY_DEVICE, autotune.largest, (void **)&rank.send));
+    GPU(runtime_alloc(&rank.gpu, MEMORY_DEVICE, autotune.largest, (void **)&rank.recv));
     GPU(runtime_alloc(&rank.gpu, MEMORY_DEVICE, sizeof *rank.scratch, (void **)&rank.scratch));
     GPU(runtime_alloc(&rank.gpu, MEMORY_PINNED, sizeof *rank.wrong, (void **)&rank.wrong));
     *rank.wrong = 0;
-    for (int e = 0; e < contest.nentrants; e++)
+    for (int e = 0; e < autotune.nentrants; e++)
         enter(&rank, e);
     for (int operation = 0; operation < OPERATIONS; operation++)
         for (int variant = 0; variant < VARIANTS; variant++)
-            for (int i = 0; i < contest.nsizes && contest.operations >> operation & contest.variants >> variant & 1;
+            for (int i = 0; i < autotune.nsizes && autotune.operations >> operation & autotune.variants >> variant & 1;
                  i++)
-                measure(&rank, operation, variant, contest.sizes[i]);
+                measure(&rank, operation, variant, autotune.sizes[i]);
     return NULL;
 }
 
@@ -303,39 +303,39 @@ static unsigned parse_set(char *list, const char *const *words, int count)
 static void parse(int argc, char **argv)
 {
     char *sizes = (char[]){"1,64,1024,16384,262144"};
-    contest.operations = contest.variants = 1;
+    autotune.operations = autotune.variants = 1;
     for (int option; (option = getopt(argc, argv, "n:pkgo:s:v:")) != -1;) {
-        contest.processes |= option == 'p';
-        contest.between |= option == 'k';
-        contest.graphs |= option == 'g';
+        autotune.processes |= option == 'p';
+        autotune.between |= option == 'k';
+        autotune.graphs |= option == 'g';
         if (option == 'n')
-            contest.nranks = (int)parse_number("-n", optarg, 1, MOST_RANKS);
+            autotune.nranks = (int)parse_number("-n", optarg, 1, MOST_RANKS);
         else if (option == 'o')
-            contest.operations = parse_set(optarg, operations, OPERATIONS);
+            autotune.operations = parse_set(optarg, operations, OPERATIONS);
         else if (option == 'v')
-            contest.variants = parse_set(optarg, variants, VARIANTS);
+            autotune.variants = parse_set(optarg, variants, VARIANTS);
         else if (option == 's')
             sizes = optarg;
         else if (option == '?')
             die("%s", usage);
     }
-    while (sizes && contest.nsizes < MOST_SIZES) {
-        size_t bytes = contest.sizes[contest.nsizes++] =
+    while (sizes && autotune.nsizes < MOST_SIZES) {
+        size_t bytes = autotune.sizes[autotune.nsizes++] =
             (size_t)parse_number("-s", strsep(&sizes, ","), 1, INT_MAX) * KIB;
-        contest.largest = MAX(contest.largest, bytes + 4 * KIB);
+        autotune.largest = MAX(autotune.largest, bytes + 4 * KIB);
     }
     if (sizes || optind == argc || argc - optind > MOST_ENTRANTS)
         die("give 1 to %d libraries and at most %d sizes\n%s", MOST_ENTRANTS, MOST_SIZES, usage);
-    printf("\n# %d %s%s%s; microseconds a call, and the ratio to the first library\n", contest.nranks,
-           contest.processes ? "processes" : "threads", contest.between ? ", a kernel between calls" : "",
-           contest.graphs ? ", in graphs" : "");
+    printf("\n# %d %s%s%s; microseconds a call, and the ratio to the first library\n", autotune.nranks,
+           autotune.processes ? "processes" : "threads", autotune.between ? ", a kernel between calls" : "",
+           autotune.graphs ? ", in graphs" : "");
     for (; optind < argc; optind++) {
         char *suffix = strrchr(argv[optind], ':');
-        bool windows = contest.windows[contest.nentrants] = suffix && strcmp(suffix, ":windows") == 0;
+        bool windows = autotune.windows[autotune.nentrants] = suffix && strcmp(suffix, ":windows") == 0;
         if (windows)
             *suffix = 0;
         library_open(argv[optind]);
-        contest.libraries[contest.nentrants++] = library;
+        autotune.libraries[autotune.nentrants++] = library;
     }
     fflush(stdout);
 }
@@ -349,8 +349,8 @@ int main(int argc, char **argv)
     if (shared == MAP_FAILED)
         die("cannot map shared memory: %m");
     pthread_t threads[MOST_RANKS];
-    for (intptr_t rank = 0; rank < contest.nranks; rank++) {
-        pid_t child = contest.processes                                              ? fork()
+    for (intptr_t rank = 0; rank < autotune.nranks; rank++) {
+        pid_t child = autotune.processes                                             ? fork()
                       : pthread_create(&threads[rank], NULL, run_rank, (void *)rank) ? -1
                                                                                      : 1;
         if (child < 0)
@@ -361,8 +361,8 @@ int main(int argc, char **argv)
             _exit(0);
         }
     }
-    for (int rank = 0, status = 0; rank < contest.nranks; rank++)
-        if (contest.processes ? wait(&status) < 0 || status : pthread_join(threads[rank], NULL))
+    for (int rank = 0, status = 0; rank < autotune.nranks; rank++)
+        if (autotune.processes ? wait(&status) < 0 || status : pthread_join(threads[rank], NULL))
             die("a rank has failed");
     _exit(0);
 }

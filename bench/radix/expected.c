@@ -17,11 +17,11 @@ struct expectation expect_all_gather(int nranks, int rank, size_t block_bytes)
     must(selector_choose(&selector, &(struct call){CALL_ALL_GATHER, ELEMENT_UINT8, .count = block_bytes}, &plan));
 
     struct volume volume = plan_volume(plan, &(struct role){rank}, block_bytes);
-    struct tally tally = plan_tally(plan);
+    struct cost_terms terms = plan_cost_terms(plan);
     size_t header_bytes = sizeof(struct message_header) + SOCKET_HEADER_PADDING;
     struct expectation expectation = {
         {plan->nrounds, (long)volume.messages, volume.bytes + volume.messages * header_bytes},
-        (double)plan_predict_ns(plan, &tally, &selector.fabric, block_bytes) / MICROSECOND};
+        (double)plan_predict_ns(plan, &terms, &selector.fabric, block_bytes) / MICROSECOND};
     plan_describe(plan, expectation.schedule);
     selector_close(&selector);
     free(hosts);

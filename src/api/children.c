@@ -93,10 +93,10 @@ static ncclResult_t exchange_wishes(const struct child_job *plan, struct wish *w
     struct ncclComm *parent = plan->job.comm, *stand_in;
     struct wish mine = {plan->color, plan->key};
     if (!plan->revoked)
-        return team_exchange(parent->team, &mine, wishes, sizeof mine);
+        return bootstrap_allgather(parent->team, &mine, wishes, sizeof mine);
     struct seat seat = {parent->team->rank, parent->team->nranks, 0, plan->seat.salt, true};
     TRY(make_child(plan, seat, &stand_in));
-    ncclResult_t result = team_exchange(stand_in->team, &mine, wishes, sizeof mine);
+    ncclResult_t result = bootstrap_allgather(stand_in->team, &mine, wishes, sizeof mine);
     /* Others may have finished the exchange, and would wait for this rank in their child. */
     if (result)
         team_excuse_from_child(parent->team, seat.salt, stand_in->team);

@@ -110,7 +110,7 @@ void comm_free(struct ncclComm *comm)
         gpu_close(comm->gpu);
     gpu_signals_close(comm->signals);
     windows_close(comm->team);
-    watch_stop(comm->team);
+    watchdog_stop(comm->team);
     team_destroy(comm->team);
     operators_forget(comm);
     free(comm->shrinks);
@@ -174,7 +174,7 @@ static bool has_nothing_pending(const struct ncclComm *comm)
         (comm->gpu ? gpu_may_run_unseen(comm->gpu) : !host_is_idle(comm->host)))
         return false;
     team_tick(comm->team);
-    return comm->team->journal->completed == comm->team->journal->issued;
+    return comm->team->recorder->completed == comm->team->recorder->issued;
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm)

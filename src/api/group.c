@@ -178,12 +178,12 @@ static inline ncclResult_t submit(const struct batch *batch)
     if (!batch->count)
         return ncclSuccess;
     for (size_t i = 0; i < batch->count; i++) {
-        journal_record(batch->comms[i]->team, &batch->calls[i]);
+        recorder_add(batch->comms[i]->team, &batch->calls[i]);
         if (atomic_load_explicit(&log_topics, memory_order_relaxed) & LOG_COLL)
             log_call(batch->comms[i], &batch->calls[i]);
     }
     for (size_t i = 0; i < batch->count; i++)
-        journal_end_group(batch->comms[i]->team->journal);
+        recorder_end_group(batch->comms[i]->team->recorder);
     ncclResult_t result = (batch->calls->gpu ? gpu_submit : host_submit)(batch->calls, batch->count);
     return result == ncclSuccess ? result : spread_failure(batch, result);
 }

@@ -21,7 +21,7 @@ static ncclResult_t compare_fp8(struct ncclComm *comm)
     bool *fnuz = calloc(comm->team->nranks, sizeof *fnuz);
     if (!fnuz)
         return fail(ncclSystemError, "Out of host memory for %d ranks", comm->team->nranks);
-    ncclResult_t result = team_exchange(comm->team, &comm->device.fnuz, fnuz, sizeof *fnuz);
+    ncclResult_t result = bootstrap_allgather(comm->team, &comm->device.fnuz, fnuz, sizeof *fnuz);
     comm->mixes_fp8 = memchr(fnuz, !comm->device.fnuz, comm->team->nranks);
     free(fnuz);
     return result;
@@ -37,7 +37,7 @@ static ncclResult_t build(struct ncclComm *comm, struct init_job *init)
         return fail(init->failure, "%s", init->failure_text);
     TRY(joined);
     comm->joined = true;
-    TRY(watch_start(team));
+    TRY(watchdog_start(team));
     bool has_hip = any_member_on(team, DEVICE_HIP);
     if (has_hip)
         TRY(compare_fp8(comm));

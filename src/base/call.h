@@ -14,7 +14,7 @@ enum call_kind {
     CALL_GATHER,
     CALL_SCATTER,
     CALL_BARRIER,
-    /* These three move nothing: they mark in the journal that sends and receives, broadcasts or reductions follow. */
+    /* These three move nothing: they mark in the recorder that sends and receives, broadcasts or reductions follow. */
     CALL_ALL_TO_ALL_V,
     CALL_ALL_GATHER_V,
     CALL_REDUCE_SCATTER_V,
@@ -52,9 +52,9 @@ struct call {
     struct host_rank *host; /* who runs it: one of these two */
     struct gpu_rank *gpu;
 
-    /* Set by journal_record. */
-    uint64_t index; /* among all of this rank's calls, from 1 */
-    uint64_t stamp; /* equal on two ranks if the calls match */
+    /* Set by recorder_add. */
+    uint64_t index;     /* among all of this rank's calls, from 1 */
+    uint64_t signature; /* equal on two ranks if the calls match */
 
     const struct call *swaps_with; /* a send and a receive of one buffer; see host/swaps.h */
 };
@@ -129,7 +129,7 @@ static inline bool call_writes(const struct call *call, int rank)
     return call->kind != CALL_SEND;
 }
 
-/* An empty collective is journalled, but neither moves data nor waits. Empty sends and receives do meet. */
+/* An empty collective is recorded, but neither moves data nor waits. Empty sends and receives do meet. */
 static inline bool call_is_empty(const struct call *call)
 {
     return call->count == 0 && call->kind != CALL_BARRIER && !kind_is_transfer(call->kind);

@@ -100,7 +100,7 @@ static ncclResult_t run_round(struct team_control *control, struct vigil *vigil,
                                team_describe(team, from, who), team_describe(team, team->rank, self), team->name);
 }
 
-ncclResult_t team_exchange(struct team *team, const void *mine, void *all, size_t bytes_each)
+ncclResult_t bootstrap_allgather(struct team *team, const void *mine, void *all, size_t bytes_each)
 {
     TRY(team_check(team));
     if (bytes_each > FRAME_MAX_BYTES / team->nranks)
@@ -146,7 +146,7 @@ static ncclResult_t share(struct team *team, uint64_t key, const char *name, siz
         if (team->nlocal > 1)
             TRY(team_offer_fd(team, key, *fd));
     }
-    TRY(team_exchange(team, NULL, NULL, 0));
+    TRY(bootstrap_allgather(team, NULL, NULL, 0));
     if (team->local_rank != 0)
         TRY(team_fetch_fd(team, team->local_ranks[0], key, fd));
     struct stat status;
@@ -155,7 +155,7 @@ static ncclResult_t share(struct team *team, uint64_t key, const char *name, siz
     *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, *fd, 0);
     if (*memory == MAP_FAILED)
         return fail_errno("cannot map %zu bytes of shared memory", bytes);
-    return team_exchange(team, NULL, NULL, 0);
+    return bootstrap_allgather(team, NULL, NULL, 0);
 }
 
 ncclResult_t exchange_map_shared(struct team *team, const char *name, size_t bytes, void **memory, int *fd)

@@ -46,8 +46,8 @@ struct team_control {
     unsigned generation;
     struct door door;
     bool door_is_open, has_left;
-    struct record own, *records;
-    int journal_fd;
+    struct peer_info own, *records;
+    int recorder_fd;
 
     char failure_text[ERROR_TEXT_BYTES], remote_text[ERROR_TEXT_BYTES];
     char bad_setting[ERROR_TEXT_BYTES]; /* empty if there is none */
@@ -105,7 +105,7 @@ void control_pass_failure(const struct team_control *control, struct connection 
 void control_fail_for(struct team_control *control, const char *who, enum ending ending, const char *why);
 ncclResult_t control_open_door(struct team_control *control);
 /* Fails the team if it returns NULL. */
-struct connection *control_dial(struct team_control *control, const struct record *peer, enum purpose purpose,
+struct connection *control_dial(struct team_control *control, const struct peer_info *peer, enum purpose purpose,
                                 uint64_t argument);
 struct kept *control_keep(struct team_control *control, const struct frame *frame, struct kept_list *list);
 void kept_free_all(struct kept_list *list);

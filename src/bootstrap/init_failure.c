@@ -11,7 +11,7 @@
 
 static void blame_self(int rank, const char *cause, char text[ERROR_TEXT_BYTES])
 {
-    struct record own = {.rank = rank, .pid = getpid()};
+    struct peer_info own = {.rank = rank, .pid = getpid()};
     gethostname(own.hostname, sizeof own.hostname - 1);
     record_describe(&own, text);
     snprintf(text + strlen(text), ERROR_TEXT_BYTES - strlen(text), " failed: %s", cause);

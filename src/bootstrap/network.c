@@ -24,7 +24,7 @@ static ncclResult_t share_addresses(struct team *team, struct network *network)
     const void *address = network->port ? ucx_port_address(network->port, &size) : NULL;
     size_t *sizes = calloc(team->nranks, sizeof *sizes);
     ncclResult_t result =
-        sizes ? team_exchange(team, &size, sizes, sizeof size) : fail_errno("cannot allocate a table");
+        sizes ? bootstrap_allgather(team, &size, sizes, sizeof size) : fail_errno("cannot allocate a table");
     for (int rank = 0; result == ncclSuccess && rank < team->nranks; rank++) {
         smallest = MIN(smallest, sizes[rank]);
         largest = MAX(largest, sizes[rank]);
@@ -36,12 +36,12 @@ static ncclResult_t share_addresses(struct team *team, struct network *network)
     if (!addresses)
         return fail_errno("cannot allocate a table of UCX addresses");
     network->address_bytes = largest;
-    return team_exchange(team, memcpy(addresses + team->rank * largest, address, size), addresses, largest);
+    return bootstrap_allgather(team, memcpy(addresses + team->rank * largest, address, size), addresses, largest);
 }
 
 static ncclResult_t start_ucx(struct team *team, struct network *network)
 {
-    ncclResult_t result = ucx_port_open(&team->settings, &team->bell, &network->port);
+    ncclResult_t result = ucx_port_open(&team->settings, &team->doorbell, &network->port);
     if (team->settings.net != NET_AUTO)
         TRY(result);
     if (result != ncclSuccess)

@@ -64,7 +64,7 @@ static void on_link_opened(struct connection *connection)
     log_info(LOG_NET, "rank %d has a %s link to rank %d", team->rank, link->methods->name, slot->peer);
     task_cancel(&slot->complaint);
     slot->link = link;
-    bell_ring(&team->bell, team->bell.name);
+    doorbell_ring(&team->doorbell, team->doorbell.name);
 }
 
 static void on_link_ended(struct connection *connection, enum ending ending, const char *why)

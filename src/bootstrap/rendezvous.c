@@ -19,19 +19,19 @@ static const struct connection_events upstream_events;
 
 static int compare_hosts(const void *left, const void *right, void *table)
 {
-    const struct record *records = table;
+    const struct peer_info *records = table;
     int a = *(const int *)left, b = *(const int *)right;
     return records[a].host != records[b].host ? (records[a].host < records[b].host ? -1 : 1) : a - b;
 }
 
 /* Sorting puts each host's ranks together, in `order`. */
-static void place_members(struct team *team, struct record *records, struct member *members, int *order)
+static void place_members(struct team *team, struct peer_info *records, struct member *members, int *order)
 {
     for (int rank = 0; rank < team->nranks; rank++)
         order[rank] = rank;
     qsort_r(order, team->nranks, sizeof *order, compare_hosts, records);
     for (int i = 0, first = 0; i < team->nranks; i++) {
-        const struct record *record = &records[order[i]];
+        const struct peer_info *record = &records[order[i]];
         if (record->host != records[order[first]].host)
             first = i;
         struct member *member = &members[order[i]];
@@ -48,7 +48,7 @@ static void place_members(struct team *team, struct record *records, struct memb
     team->local_rank = members[team->rank].local_rank;
 }
 
-static bool is_crowded(const struct team *team, const struct record *records)
+static bool is_oversubscribed(const struct team *team, const struct peer_info *records)
 {
     uint64_t processors[PROCESSOR_WORDS] = {0};
     int spare = 0;
@@ -71,10 +71,10 @@ static struct frame table_frame(const struct team_control *control)
                           .size = team->nranks * sizeof *control->records};
 }
 
-static void take_table(struct team_control *control, uint64_t job, const struct record *table)
+static void take_table(struct team_control *control, uint64_t job, const struct peer_info *table)
 {
     struct team *team = control->team;
-    struct record *records = calloc(team->nranks, sizeof *records);
+    struct peer_info *records = calloc(team->nranks, sizeof *records);
     struct member *members = calloc(team->nranks, sizeof *members);
     int *local_ranks = calloc(team->nranks, sizeof *local_ranks);
     if (!records || !members || !local_ranks) {
@@ -89,7 +89,7 @@ static void take_table(struct team_control *control, uint64_t job, const struct 
     team->job = job;
     team->members = members;
     team->local_ranks = local_ranks;
-    team->crowded = is_crowded(team, records);
+    team->oversubscribed = is_oversubscribed(team, records);
     control->records = records;
 
     struct frame frame = table_frame(control);
@@ -249,7 +249,7 @@ void join_close(struct team_control *control)
 
 static ncclResult_t describe_self(struct team *team)
 {
-    struct record *own = &team->control->own;
+    struct peer_info *own = &team->control->own;
     TRY(random_bytes(&own->ticket, sizeof own->ticket));
     own->ticket |= 1;
     own->machine = identity_of_machine();
@@ -270,7 +270,7 @@ static ncclResult_t equip(struct team_control *control)
 {
     struct team *team = control->team;
     TRY(doors_listen(&team->settings, &control->own.endpoint));
-    TRY(bell_open(&team->bell));
+    TRY(doorbell_open(&team->doorbell));
     control->peers = calloc(team->nranks, sizeof *control->peers);
     control->links = calloc((size_t)team->nranks * LANES, sizeof *control->links);
     return control->peers && control->links ? ncclSuccess : fail_errno("cannot allocate a team of %d", team->nranks);
@@ -368,11 +368,11 @@ static ncclResult_t join(struct team *team, const ncclUniqueId *id)
     TRY(result);
     TRY(team_check(team));
     TRY(network_open(team));
-    void *journals;
-    TRY(exchange_map_shared(team, "tutti-journal", team->nlocal * journal_bytes(team->nranks), &journals,
-                            &team->control->journal_fd));
-    team->journals = journals;
-    team->journal = journal_at(team->journals, team->nranks, team->local_rank);
+    void *recorders;
+    TRY(exchange_map_shared(team, "tutti-journal", team->nlocal * recorder_bytes(team->nranks), &recorders,
+                            &team->control->recorder_fd));
+    team->recorders = recorders;
+    team->recorder = recorder_at(team->recorders, team->nranks, team->local_rank);
     return ncclSuccess;
 }
 

@@ -21,7 +21,7 @@ struct meeting {
     char holder[RANK_TEXT_BYTES];
 
     int nranks, count;
-    struct record *records; /* by rank */
+    struct peer_info *records; /* by rank */
     int *arrivals;
     char agreed[AGREED_BYTES]; /* as the first rank has them */
     char difference[1024];
@@ -119,7 +119,7 @@ static void on_timer(struct task *task)
 }
 
 /* Notes the first line in which a rank's settings differ from the first rank's. */
-static void compare_settings(struct meeting *meeting, const struct record *record, const char *theirs)
+static void compare_settings(struct meeting *meeting, const struct peer_info *record, const char *theirs)
 {
     const char *ours = meeting->agreed;
     if (meeting->difference[0] || strcmp(ours, theirs) == 0)
@@ -140,7 +140,7 @@ static void compare_settings(struct meeting *meeting, const struct record *recor
 static void seat(struct meeting *meeting, const struct frame *frame)
 {
     const struct check_in *check_in = &frame->check_in;
-    const struct record *record = &check_in->record;
+    const struct peer_info *record = &check_in->record;
     char who[RANK_TEXT_BYTES], other[RANK_TEXT_BYTES];
     record_describe(record, who);
     uint64_t now = now_ns();
@@ -177,7 +177,7 @@ static void seat(struct meeting *meeting, const struct frame *frame)
 
 static void conclude(struct meeting *meeting)
 {
-    struct frame table = {FRAME_TABLE, .body = meeting->records, .size = meeting->nranks * sizeof(struct record)};
+    struct frame table = {FRAME_TABLE, .body = meeting->records, .size = meeting->nranks * sizeof(struct peer_info)};
     if (meeting->difference[0]) {
         fail_meeting(meeting, ncclInvalidUsage, "%s", meeting->difference);
     } else if (random_bytes(&table.job, sizeof table.job) != ncclSuccess) {

@@ -143,8 +143,8 @@ static void set_failure(struct team_control *control, ncclResult_t code, const c
     control_pass_failure(control, connection);
     LIST_FOREACH(connection, &control->graph, sibling)
     control_pass_failure(control, connection);
-    if (team->bell.name)
-        bell_ring(&team->bell, team->bell.name);
+    if (team->doorbell.name)
+        doorbell_ring(&team->doorbell, team->doorbell.name);
     pthread_cond_broadcast(&control->changed);
     task_schedule(&control->calling, 0);
 }
@@ -270,7 +270,7 @@ void control_report_late(struct team_control *control, enum vigil_outcome outcom
         control_fail(control, ncclTimeout, "%s", text);
 }
 
-struct connection *control_dial(struct team_control *control, const struct record *peer, enum purpose purpose,
+struct connection *control_dial(struct team_control *control, const struct peer_info *peer, enum purpose purpose,
                                 uint64_t argument)
 {
     struct hello hello = {.raw = purpose == PURPOSE_LINK || purpose == PURPOSE_DESCRIPTOR,
@@ -367,7 +367,7 @@ ncclResult_t team_create(struct team **team)
         snprintf(control->bad_setting, sizeof control->bad_setting, "%s", error_text());
     made->control = control;
     control->team = made;
-    control->journal_fd = -1;
+    control->recorder_fd = -1;
     control->calling.run = run_callbacks;
     control->own.pid = getpid();
     gethostname(control->own.hostname, sizeof control->own.hostname - 1);
@@ -398,11 +398,11 @@ void team_destroy(struct team *team)
     service_unlock();
     if (served)
         network_close(team);
-    if (team->journals)
-        munmap(team->journals, team->nlocal * journal_bytes(team->nranks));
-    if (control->journal_fd >= 0)
-        close(control->journal_fd);
-    bell_close(&team->bell);
+    if (team->recorders)
+        munmap(team->recorders, team->nlocal * recorder_bytes(team->nranks));
+    if (control->recorder_fd >= 0)
+        close(control->recorder_fd);
+    doorbell_close(&team->doorbell);
     kept_free_all(&control->history);
     kept_free_all(&control->blocks);
     free(control->links);

@@ -21,7 +21,8 @@ struct member {
 /* Lets the engine that runs a team's calls act when no application thread does. */
 struct team_observer {
     void (*failed)(void *context); /* once, on a background thread, after `failure` is set; it must not block */
-    void (*tick)(void *context);   /* before the watch reads the journal, so that a GPU rank can bring it up to date */
+    void (*tick)(
+        void *context); /* before the watchdog reads the recorder, so that a GPU rank can bring it up to date */
     void *context;
 };
 
@@ -36,17 +37,17 @@ struct team {
     uint64_t job; /* the same on all ranks, and no secret */
     struct member *members;
     int nhosts, nlocal, local_rank;
-    int *local_ranks;         /* ascending */
-    bool crowded;             /* this machine has more ranks than they have processors between them */
-    const char *network;      /* the name of the transport between hosts */
-    struct journal *journals; /* by local rank, in a memfd named "tutti-journal" that stays open */
-    struct journal *journal;
+    int *local_ranks;           /* ascending */
+    bool oversubscribed;        /* this machine has more ranks than they have processors between them */
+    const char *network;        /* the name of the transport between hosts */
+    struct recorder *recorders; /* by local rank, in a memfd named "tutti-recorder" that stays open */
+    struct recorder *recorder;
 
-    struct bell bell;              /* rung when the team fails or a link is ready */
+    struct doorbell doorbell;      /* rung when the team fails or a link is ready */
     _Atomic ncclResult_t failure;  /* the first failure, for good */
     _Atomic bool failure_reported; /* by team_check */
     struct team_control *control;  /* private to membership */
-    struct team_watch *watch;      /* private to journalling and diagnosis */
+    struct watchdog *watchdog;     /* private to recording and diagnosis */
     struct windows *windows;       /* private to windows and signals */
 };
 
@@ -101,11 +102,11 @@ const char *team_failure_text(const struct team *team);
 void team_observe(struct team *team, const struct team_observer *observer);
 /* Runs the observer's tick on this thread, after any that is under way on another. */
 void team_tick(struct team *team);
-/* For the watch, which serves every team and must not be held up by a thread that ticks without pause. */
+/* For the watchdog, which serves every team and must not be held up by a thread that ticks without pause. */
 void team_tick_unless_ticking(struct team *team);
 
 /* Set-up collectives: all ranks call them in the same order, one at a time. They block, and end if the team fails. */
-ncclResult_t team_exchange(struct team *team, const void *mine, void *all, size_t bytes_each);
+ncclResult_t bootstrap_allgather(struct team *team, const void *mine, void *all, size_t bytes_each);
 /* Zeroed memory that a host's ranks share; a page costs nothing until touched. The caller unmaps it. */
 ncclResult_t team_map_shared(struct team *team, const char *name, size_t bytes, void **memory);
 

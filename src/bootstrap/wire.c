@@ -4,7 +4,7 @@
 
 static const size_t head_bytes[FRAME_TYPES] = {
     [FRAME_CHECK_IN] = sizeof(struct check_in),
-    [FRAME_WAIT_THERE] = sizeof(struct record),
+    [FRAME_WAIT_THERE] = sizeof(struct peer_info),
     [FRAME_LATE] = sizeof(int32_t),
     [FRAME_TABLE] = sizeof(uint64_t),
     [FRAME_FAILURE] = sizeof(int32_t),
@@ -22,7 +22,7 @@ static bool has_text(const struct frame *frame, size_t most)
     return frame->size && frame->size <= most && strnlen(frame->body, frame->size) == frame->size - 1;
 }
 
-static bool record_is_sound(const struct record *record, int64_t nranks)
+static bool record_is_sound(const struct peer_info *record, int64_t nranks)
 {
     return record->ticket && is_rank(record->rank, nranks) && record->device <= DEVICE_HIP &&
            memchr(record->hostname, 0, sizeof record->hostname);
@@ -30,7 +30,7 @@ static bool record_is_sound(const struct record *record, int64_t nranks)
 
 static bool table_is_sound(const struct frame *frame, int nranks)
 {
-    const struct record *records = frame->body;
+    const struct peer_info *records = frame->body;
     if (frame->size != nranks * sizeof *records)
         return false;
     for (int rank = 0; rank < nranks; rank++)
@@ -92,7 +92,7 @@ struct frame frame_with_text(enum frame_type type, int32_t number, const char *t
     return (struct frame){.type = type, .code = number, .body = text, .size = strlen(text) + 1};
 }
 
-const char *record_describe(const struct record *record, char text[RANK_TEXT_BYTES])
+const char *record_describe(const struct peer_info *record, char text[RANK_TEXT_BYTES])
 {
     snprintf(text, RANK_TEXT_BYTES, "rank %d (%s, pid %d)", record->rank, record->hostname, record->pid);
     return text;

@@ -18,7 +18,7 @@ enum purpose {
 enum frame_type {
     FRAME_CHECK_IN = 1, /* struct check_in; the settings that must agree */
     FRAME_WAIT_HERE,    /* no head; who holds the meeting */
-    FRAME_WAIT_THERE,   /* struct record */
+    FRAME_WAIT_THERE,   /* struct peer_info */
     FRAME_LATE,         /* int32_t, the rank that is to print it; a text */
     FRAME_TABLE,        /* uint64_t, the job; a record for each rank */
     FRAME_FAILURE,      /* int32_t, the code; a text */
@@ -29,7 +29,7 @@ enum frame_type {
 
 enum { PROCESSOR_WORDS = 8 };
 
-struct record {
+struct peer_info {
     uint64_t ticket; /* never 0 */
     uint64_t machine, process, host;
     uint64_t processors[PROCESSOR_WORDS]; /* the affinity mask, folded */
@@ -40,7 +40,7 @@ struct record {
 };
 
 struct check_in {
-    struct record record;
+    struct peer_info record;
     int64_t nranks;
     uint64_t warn_after, timeout;
 };
@@ -67,7 +67,7 @@ struct frame {
     enum frame_type type;
     union {
         struct check_in check_in;
-        struct record record;
+        struct peer_info record;
         int32_t rank, code;
         uint64_t job;
         struct exchange_head exchange;
@@ -82,4 +82,4 @@ bool frame_parse(uint32_t type, const void *bytes, size_t size, int nranks, stru
 void frame_send(struct connection *connection, const struct frame *frame);
 struct frame frame_with_text(enum frame_type type, int32_t number, const char *text);
 
-const char *record_describe(const struct record *record, char text[RANK_TEXT_BYTES]);
+const char *record_describe(const struct peer_info *record, char text[RANK_TEXT_BYTES]);

@@ -8,7 +8,7 @@ static void pause_briefly(void)
     usleep(1000);
 }
 
-/* Fails the team if the journals known so far show a cause. */
+/* Fails the team if the recorders known so far show a cause. */
 static bool find_cause(struct team *team, uint64_t round, bool desertion_too)
 {
     struct survey survey;
@@ -38,15 +38,15 @@ static bool ask_for_cause(struct team *team, int peer)
 
 void diagnose_mismatch(struct team *team, int peer, uint64_t index)
 {
-    if (team->watch && (ask_for_cause(team, peer < 0 ? team->rank : peer) || ask_for_cause(team, EVERYONE)))
+    if (team->watchdog && (ask_for_cause(team, peer < 0 ? team->rank : peer) || ask_for_cause(team, EVERYONE)))
         return;
 
     /* The other rank has gone too far ahead, does not answer, or replays another graph. */
-    struct journal_entry entry;
+    struct recorder_entry entry;
     char own[RANK_TEXT_BYTES], other[RANK_TEXT_BYTES] = "another rank", call[ENTRY_TEXT_BYTES] = "a call not on record";
     if (peer >= 0)
         team_describe(team, peer, other);
-    if (journal_read(team->journal, index, &entry))
+    if (recorder_read(team->recorder, index, &entry))
         entry_describe_numbered(&entry, call);
     team_fail(team, ncclInvalidUsage,
               "ranks disagree on a call\n  %s: %s\n  %s: a different call, not on record\n"
@@ -56,13 +56,13 @@ void diagnose_mismatch(struct team *team, int peer, uint64_t index)
 
 void diagnose_audit(struct team *team)
 {
-    struct journal_entry own[JOURNAL_MILESTONES], other[JOURNAL_MILESTONES];
-    journal_read_milestones(team->journal, own);
+    struct recorder_entry own[RECORDER_MILESTONES], other[RECORDER_MILESTONES];
+    recorder_read_milestones(team->recorder, own);
     for (int side = 0; side < NEIGHBOURS && !team->failure; side++) {
         inquiry_milestones(team, side, other);
-        for (int m = 0; m < JOURNAL_MILESTONES && !team->failure; m++) {
-            if (own[m].sequence && own[m].sequence == other[m].sequence && own[m].stamp != other[m].stamp) {
-                team->watch->audit_failed = true;
+        for (int m = 0; m < RECORDER_MILESTONES && !team->failure; m++) {
+            if (own[m].sequence && own[m].sequence == other[m].sequence && own[m].signature != other[m].signature) {
+                team->watchdog->audit_failed = true;
                 diagnose_mismatch(team, neighbour_of(team, side), 0);
             }
         }
@@ -72,7 +72,7 @@ void diagnose_audit(struct team *team)
 /* Of two neighbours, the later one to get here sees all of the other's calls. */
 ncclResult_t diagnose_last_audit(struct team *team)
 {
-    if (!team->watch || team->journal->collectives == 0)
+    if (!team->watchdog || team->recorder->collectives == 0)
         return ncclSuccess;
     uint64_t rounds[NEIGHBOURS], deadline = now_ns() + INQUIRY_PATIENCE;
     for (int side = 0; side < NEIGHBOURS; side++)
@@ -80,7 +80,7 @@ ncclResult_t diagnose_last_audit(struct team *team)
     for (int side = 0; side < NEIGHBOURS; side++)
         await_answer(team, neighbour_of(team, side), rounds[side], deadline);
     diagnose_audit(team);
-    return team->watch->audit_failed && !team->failure_reported ? team_check(team) : ncclSuccess;
+    return team->watchdog->audit_failed && !team->failure_reported ? team_check(team) : ncclSuccess;
 }
 
 /* A link usually ends because its peer has failed, died or left, and that news is then on its way. */
@@ -89,8 +89,8 @@ ncclResult_t diagnose_lost_link(struct team *team, int peer)
     char how[ERROR_TEXT_BYTES], own[RANK_TEXT_BYTES], other[RANK_TEXT_BYTES];
     snprintf(how, sizeof how, "%s", error_text());
     uint64_t deadline = now_ns() + INQUIRY_PATIENCE;
-    for (unsigned examined = 0; team->watch && !team->failure && now_ns() < deadline; pause_briefly()) {
-        unsigned departures = team->watch->departures;
+    for (unsigned examined = 0; team->watchdog && !team->failure && now_ns() < deadline; pause_briefly()) {
+        unsigned departures = team->watchdog->departures;
         if (departures != examined)
             find_cause(team, UINT64_MAX, true);
         examined = departures;

@@ -3,8 +3,8 @@
 
 #include "bootstrap/team.h"
 
-/* For an engine that met another stamp than its own from `peer` (-1 if unknown) while it ran the call with this index
- * (0 if unknown). */
+/* For an engine that met another signature than its own from `peer` (-1 if unknown) while it ran the call with this
+ * index (0 if unknown). */
 void diagnose_mismatch(struct team *team, int peer, uint64_t index);
 
 /* Ranks that disagree need not wait for each other, as when each takes itself for a broadcast's root. So each compares
@@ -16,7 +16,7 @@ ncclResult_t diagnose_last_audit(struct team *team);
 /* For an engine whose link to `peer` ended or broke; error_text() says how. Returns the team's failure. */
 ncclResult_t diagnose_lost_link(struct team *team, int peer);
 
-/* From watch_start to watch_stop, a background thread looks for calls that are stuck: on a mismatch, on a rank that
- * is late or has left, or on each other. */
-ncclResult_t watch_start(struct team *team);
-void watch_stop(struct team *team);
+/* From watchdog_start to watchdog_stop, a background thread looks for calls that are stuck: on a mismatch, on a rank
+ * that is late or has left, or on each other. */
+ncclResult_t watchdog_start(struct team *team);
+void watchdog_stop(struct team *team);

@@ -3,7 +3,7 @@
 
 #include "diag/verdict.h"
 
-#define WATCH_TICK (200 * MILLISECOND)
+#define WATCHDOG_TICK (200 * MILLISECOND)
 /* How long to wait for answers. */
 #define INQUIRY_PATIENCE (800 * MILLISECOND)
 
@@ -15,7 +15,7 @@ static inline int neighbour_of(const struct team *team, int side)
     return (team->rank + (side ? 1 : team->nranks - 1)) % team->nranks;
 }
 
-struct team_watch {
+struct watchdog {
     struct team *team;
 
     /* What notes have told. */
@@ -25,13 +25,13 @@ struct team_watch {
         uint64_t round; /* UINT64_MAX once its rank has left */
     } *answers;         /* by rank; allocated with the first */
     uint64_t rounds;
-    struct journal_entry neighbours[NEIGHBOURS][JOURNAL_MILESTONES];
+    struct recorder_entry neighbours[NEIGHBOURS][RECORDER_MILESTONES];
     _Atomic bool audit_failed;
     _Atomic unsigned departures;
     _Atomic uint64_t lower_rank_asked_at;
 
-    /* The watch thread's. */
-    struct team_watch *next;
+    /* The watchdog thread's. */
+    struct watchdog *next;
     pid_t pid;
     uint64_t ticked_at;
     uint64_t published; /* collectives, when the next rank was last told the milestones */
@@ -44,12 +44,12 @@ struct team_watch {
     } stall;
 };
 
-void inquiry_open(struct team_watch *watch);
+void inquiry_open(struct watchdog *watchdog);
 /* Tells the other hosts how far this rank got. It comes before the news that the rank has left. */
 void inquiry_farewell(struct team *team);
-void inquiry_close(struct team_watch *watch);
+void inquiry_close(struct watchdog *watchdog);
 
-/* Asks one rank for its whole journal, or EVERYONE for a share that shrinks as the team grows. Gives the round. */
+/* Asks one rank for its whole recorder, or EVERYONE for a share that shrinks as the team grows. Gives the round. */
 uint64_t inquiry_ask(struct team *team, int peer);
 bool inquiry_answered(struct team *team, int peer, uint64_t round);
 /* This host's ranks, those that have left, and those that have answered that round or a later one.
@@ -58,9 +58,9 @@ bool inquiry_survey(struct team *team, uint64_t round, struct survey *survey);
 void survey_free(struct survey *survey);
 
 /* Tells the next rank this one's milestones, if they have changed and it cannot read them. */
-void inquiry_publish(struct team_watch *watch);
+void inquiry_publish(struct watchdog *watchdog);
 /* As they are, if the neighbour is on this host, or else as it last told them. */
-void inquiry_milestones(struct team *team, int side, struct journal_entry milestones[JOURNAL_MILESTONES]);
+void inquiry_milestones(struct team *team, int side, struct recorder_entry milestones[RECORDER_MILESTONES]);
 
 /* Keeps the other hosts from repeating a warning. */
 void inquiry_tell_warned(struct team *team);

@@ -6,13 +6,13 @@
 #include "base/util.h"
 #include <stdatomic.h>
 
-enum { JOURNAL_VERSION = 2, JOURNAL_ENTRIES = 1024, JOURNAL_MILESTONES = 12, JOURNAL_PREMULSUM = OPS };
+enum { RECORDER_VERSION = 2, RECORDER_ENTRIES = 1024, RECORDER_MILESTONES = 12, RECORDER_PREMULSUM = OPS };
 enum { WAITING_FOR_NOBODY = -1, WAITING_FOR_SOMEONE = -2 };
 enum standing { STANDING_MEMBER, STANDING_FAILED, STANDING_LEFT };
 
-struct journal_entry {
+struct recorder_entry {
     uint64_t sequence; /* among the collectives, or among the sends to, or receives from, one peer; from 1 */
-    uint64_t stamp;
+    uint64_t signature;
     uint64_t count;
     int32_t peer;
     uint8_t kind, type, op;
@@ -20,95 +20,95 @@ struct journal_entry {
 };
 
 /* Whether it is numbered among a peer's sends or receives, rather than among the collectives. */
-static inline bool entry_is_message(const struct journal_entry *entry)
+static inline bool entry_is_message(const struct recorder_entry *entry)
 {
     return kind_is_transfer(entry->kind) && !entry->is_part;
 }
 
-enum { JOURNAL_ENTRY_WORDS = sizeof(struct journal_entry) / sizeof(uint64_t) };
+enum { RECORDER_ENTRY_WORDS = sizeof(struct recorder_entry) / sizeof(uint64_t) };
 
-/* Says whose journal it is to readers outside the job. */
-struct journal_label {
+/* Says whose recorder it is to readers outside the job. */
+struct recorder_label {
     uint64_t job;
     int32_t rank, nranks, nlocal, pid, device;
     char name[64];
 };
 
-struct journal {
+struct recorder {
     _Atomic uint32_t version; /* 0 until the label is written */
     _Atomic uint32_t standing;
-    struct journal_label label;
-    _Atomic uint64_t heartbeat;              /* when the watch last ran, which it does not in a stopped process */
-    _Atomic uint64_t stalled_ns, stalled_at; /* how long the watch has seen the rank at this position */
-    /* Only in a host's first journal, where all its ranks write them. */
+    struct recorder_label label;
+    _Atomic uint64_t heartbeat;              /* when the watchdog last ran, which it does not in a stopped process */
+    _Atomic uint64_t stalled_ns, stalled_at; /* how long the watchdog has seen the rank at this position */
+    /* Only in a host's first recorder, where all its ranks write them. */
     _Atomic uint64_t host_inquired_at, host_warned_at;
 
-    _Alignas(CACHE_LINE) _Atomic uint64_t issued; /* calls recorded; call i is at entries[i % JOURNAL_ENTRIES] */
+    _Alignas(CACHE_LINE) _Atomic uint64_t issued; /* calls recorded; call i is at entries[i % RECORDER_ENTRIES] */
     _Atomic uint64_t completed;                   /* every call up to this index has ended */
     _Atomic uint64_t collectives;                 /* of the calls issued */
     _Atomic uint64_t naps;                        /* how often the rank has begun to wait */
     _Atomic int waiting_for;                      /* a rank that it needs next, or WAITING_FOR_* */
     bool group_open;
-    uint64_t last_stamp;
+    uint64_t last_signature;
     struct trace *trace; /* in the writer's address space; NULL unless tracing */
 
-    _Alignas(CACHE_LINE) _Atomic uint64_t entries[JOURNAL_ENTRIES][JOURNAL_ENTRY_WORDS];
+    _Alignas(CACHE_LINE) _Atomic uint64_t entries[RECORDER_ENTRIES][RECORDER_ENTRY_WORDS];
     /* Milestone m is the last collective whose sequence is a multiple of 4^m and no higher power. So two ranks have
      * one in common however far apart they are, and however many sends have passed through `entries`. */
-    _Atomic uint64_t milestones[JOURNAL_MILESTONES][JOURNAL_ENTRY_WORDS];
-    struct journal_tally {
+    _Atomic uint64_t milestones[RECORDER_MILESTONES][RECORDER_ENTRY_WORDS];
+    struct recorder_tally {
         _Atomic uint64_t sent, received;
     } tallies[]; /* by peer */
 };
 
-/* Journals grow with the team, so an array of them is indexed with journal_at. */
-static inline size_t journal_bytes(int nranks)
+/* Recorders grow with the team, so an array of them is indexed with recorder_at. */
+static inline size_t recorder_bytes(int nranks)
 {
-    return round_up(sizeof(struct journal) + (size_t)nranks * sizeof(struct journal_tally), 2 * CACHE_LINE);
+    return round_up(sizeof(struct recorder) + (size_t)nranks * sizeof(struct recorder_tally), 2 * CACHE_LINE);
 }
 
-static inline struct journal *journal_at(const struct journal *journals, int nranks, int local_rank)
+static inline struct recorder *recorder_at(const struct recorder *recorders, int nranks, int local_rank)
 {
-    return (struct journal *)((char *)journals + (size_t)local_rank * journal_bytes(nranks));
+    return (struct recorder *)((char *)recorders + (size_t)local_rank * recorder_bytes(nranks));
 }
 
 struct team;
 
-/* Labels the team's own journal. */
-void journal_open(struct team *team);
+/* Labels the team's own recorder. */
+void recorder_open(struct team *team);
 
-/* Numbers and stamps a call, when its group is submitted. A collective's stamp covers all earlier collectives too, so
- * a difference that nobody was placed to see shows at the next call. A send's or receive's stamp is its size in bytes,
- * mixed with the stamp of the all-to-all-v if it is part of one. */
-void journal_record(struct team *team, struct call *call);
+/* Numbers and signatures a call, when its group is submitted. A collective's signature covers all earlier collectives
+ * too, so a difference that nobody was placed to see shows at the next call. A send's or receive's signature is its
+ * size in bytes, mixed with the signature of the all-to-all-v if it is part of one. */
+void recorder_add(struct team *team, struct call *call);
 
 /* After a group's last call is recorded. The next group cannot start until this one has ended. */
-static inline void journal_end_group(struct journal *journal)
+static inline void recorder_end_group(struct recorder *recorder)
 {
-    journal->group_open = false;
+    recorder->group_open = false;
 }
 
 void trace_completed(struct trace *trace, uint64_t index);
 
-static inline void journal_complete(struct journal *journal, uint64_t index)
+static inline void recorder_complete(struct recorder *recorder, uint64_t index)
 {
-    atomic_store_explicit(&journal->completed, index, memory_order_relaxed);
-    if (__builtin_expect(journal->trace != NULL, 0))
-        trace_completed(journal->trace, index);
+    atomic_store_explicit(&recorder->completed, index, memory_order_relaxed);
+    if (__builtin_expect(recorder->trace != NULL, 0))
+        trace_completed(recorder->trace, index);
 }
 
 /* An engine says that the oldest pending group has started and cannot move until `peer` acts, and says
  * WAITING_FOR_NOBODY as soon as it has moved again. Only ranks that wait, and do not move, can be in a deadlock. */
-static inline void journal_wait(struct journal *journal, int peer)
+static inline void recorder_wait(struct recorder *recorder, int peer)
 {
-    if (atomic_load_explicit(&journal->waiting_for, memory_order_relaxed) == peer)
+    if (atomic_load_explicit(&recorder->waiting_for, memory_order_relaxed) == peer)
         return;
-    uint64_t naps = atomic_load_explicit(&journal->naps, memory_order_relaxed);
-    atomic_store_explicit(&journal->naps, naps + 1, memory_order_relaxed);
-    atomic_store_explicit(&journal->waiting_for, peer, memory_order_relaxed);
+    uint64_t naps = atomic_load_explicit(&recorder->naps, memory_order_relaxed);
+    atomic_store_explicit(&recorder->naps, naps + 1, memory_order_relaxed);
+    atomic_store_explicit(&recorder->waiting_for, peer, memory_order_relaxed);
 }
 
-/* Safe while the journal is written. False if the call has not been issued, or has been overwritten. */
-bool journal_read(const struct journal *journal, uint64_t index, struct journal_entry *entry);
+/* Safe while the recorder is written. False if the call has not been issued, or has been overwritten. */
+bool recorder_read(const struct recorder *recorder, uint64_t index, struct recorder_entry *entry);
 /* Safe too. A milestone that is unset, or being written, has sequence 0. */
-void journal_read_milestones(const struct journal *journal, struct journal_entry milestones[JOURNAL_MILESTONES]);
+void recorder_read_milestones(const struct recorder *recorder, struct recorder_entry milestones[RECORDER_MILESTONES]);

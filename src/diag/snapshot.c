@@ -12,11 +12,11 @@ static struct snapshot_tally *tallies_of(const struct snapshot *snapshot)
 
 size_t snapshot_bytes(const struct snapshot *snapshot)
 {
-    return sizeof *snapshot + snapshot->nentries * sizeof(struct journal_entry) +
+    return sizeof *snapshot + snapshot->nentries * sizeof(struct recorder_entry) +
            snapshot->ntallies * sizeof(struct snapshot_tally);
 }
 
-const struct journal_entry *snapshot_entry(const struct snapshot *snapshot, uint64_t index)
+const struct recorder_entry *snapshot_entry(const struct snapshot *snapshot, uint64_t index)
 {
     if (index > snapshot->issued || snapshot->issued - index >= snapshot->nentries)
         return NULL;
@@ -34,20 +34,20 @@ static struct snapshot_tally *find_tally(const struct snapshot *snapshot, int pe
 }
 
 /* From the newest back, since the writer overtakes the oldest first. */
-static void copy_entries(struct snapshot *snapshot, const struct journal *journal, uint32_t wanted)
+static void copy_entries(struct snapshot *snapshot, const struct recorder *recorder, uint32_t wanted)
 {
     uint32_t count = 0;
-    while (count < wanted && journal_read(journal, snapshot->issued - count, &snapshot->entries[wanted - 1 - count]))
+    while (count < wanted && recorder_read(recorder, snapshot->issued - count, &snapshot->entries[wanted - 1 - count]))
         count++;
-    memmove(snapshot->entries, snapshot->entries + wanted - count, count * sizeof(struct journal_entry));
+    memmove(snapshot->entries, snapshot->entries + wanted - count, count * sizeof(struct recorder_entry));
     snapshot->nentries = count;
 }
 
-static void copy_tallies(struct snapshot *snapshot, const struct journal *journal, int nranks, uint32_t most)
+static void copy_tallies(struct snapshot *snapshot, const struct recorder *recorder, int nranks, uint32_t most)
 {
     snapshot->all_tallies = true;
     for (int peer = 0; peer < nranks && snapshot->all_tallies; peer++) {
-        struct snapshot_tally tally = {journal->tallies[peer].sent, journal->tallies[peer].received, peer};
+        struct snapshot_tally tally = {recorder->tallies[peer].sent, recorder->tallies[peer].received, peer};
         if (tally.sent == 0 && tally.received == 0)
             continue;
         if (snapshot->ntallies == most)
@@ -60,7 +60,7 @@ static void copy_tallies(struct snapshot *snapshot, const struct journal *journa
 static uint64_t find_group_end(const struct snapshot *snapshot)
 {
     uint64_t end = snapshot->completed;
-    const struct journal_entry *next;
+    const struct recorder_entry *next;
     while ((next = snapshot_entry(snapshot, end + 1)) && (end == snapshot->completed || !next->starts_group))
         end++;
     return end;
@@ -69,7 +69,7 @@ static uint64_t find_group_end(const struct snapshot *snapshot)
 /* The counts were of calls issued. They stay too high where entries are missing, which can only hide a fault. */
 static void discount_after(struct snapshot *snapshot, uint64_t reached)
 {
-    const struct journal_entry *entry;
+    const struct recorder_entry *entry;
     for (uint64_t index = snapshot->issued; index > reached && (entry = snapshot_entry(snapshot, index)); index--) {
         struct snapshot_tally *tally = entry_is_message(entry) ? find_tally(snapshot, entry->peer) : NULL;
         if (tally)
@@ -79,39 +79,39 @@ static void discount_after(struct snapshot *snapshot, uint64_t reached)
     }
 }
 
-struct snapshot *snapshot_take(const struct journal *journal, int nranks, int history, int most_tallies,
+struct snapshot *snapshot_take(const struct recorder *recorder, int nranks, int history, int most_tallies,
                                uint64_t stopped_after)
 {
-    if (journal->version != JOURNAL_VERSION)
+    if (recorder->version != RECORDER_VERSION)
         return NULL;
     struct snapshot head = {0};
-    head.standing = (uint8_t)journal->standing;
-    head.completed = journal->completed;
-    head.issued = journal->issued;
+    head.standing = (uint8_t)recorder->standing;
+    head.completed = recorder->completed;
+    head.issued = recorder->issued;
     head.completed = MIN(head.completed, head.issued);
-    head.collectives = journal->collectives;
-    uint64_t heartbeat = journal->heartbeat, now = now_ns(), silence = now > heartbeat ? now - heartbeat : 0;
+    head.collectives = recorder->collectives;
+    uint64_t heartbeat = recorder->heartbeat, now = now_ns(), silence = now > heartbeat ? now - heartbeat : 0;
     head.stopped = head.standing != STANDING_LEFT && silence > stopped_after;
-    head.waiting = journal->waiting_for != WAITING_FOR_NOBODY;
+    head.waiting = recorder->waiting_for != WAITING_FOR_NOBODY;
 
-    uint32_t wanted = (uint32_t)MIN(head.issued - head.completed + history, JOURNAL_ENTRIES);
+    uint32_t wanted = (uint32_t)MIN(head.issued - head.completed + history, RECORDER_ENTRIES);
     uint32_t most = MIN(nranks, most_tallies);
     struct snapshot *snapshot =
-        calloc(1, sizeof head + wanted * sizeof(struct journal_entry) + most * sizeof(struct snapshot_tally));
+        calloc(1, sizeof head + wanted * sizeof(struct recorder_entry) + most * sizeof(struct snapshot_tally));
     if (!snapshot)
         return NULL;
     *snapshot = head;
-    journal_read_milestones(journal, snapshot->milestones);
-    copy_entries(snapshot, journal, wanted);
-    copy_tallies(snapshot, journal, nranks, most);
+    recorder_read_milestones(recorder, snapshot->milestones);
+    copy_entries(snapshot, recorder, wanted);
+    copy_tallies(snapshot, recorder, nranks, most);
     snapshot->group_end = find_group_end(snapshot);
     discount_after(snapshot, head.stopped || head.standing == STANDING_LEFT ? head.completed : snapshot->group_end);
 
-    /* The watch's figure is out of date if the rank has moved since. It is cleared before the position changes. */
+    /* The watchdog's figure is out of date if the rank has moved since. It is cleared before the position changes. */
     if (head.standing == STANDING_LEFT)
         snapshot->stalled_ns = silence;
-    else if (journal->stalled_at == journal_position(journal))
-        snapshot->stalled_ns = journal->stalled_ns;
+    else if (recorder->stalled_at == recorder_position(recorder))
+        snapshot->stalled_ns = recorder->stalled_ns;
     return snapshot;
 }
 
@@ -129,7 +129,7 @@ struct snapshot *snapshot_copy(const void *bytes, size_t size, int nranks)
     if (!snapshot)
         return NULL;
     memcpy(snapshot, bytes, size);
-    const struct journal_entry *entry;
+    const struct recorder_entry *entry;
     for (uint32_t i = 0; (entry = snapshot_call(snapshot, i)); i++) {
         if (entry->peer < 0 || entry->peer >= nranks || entry->type >= ELEMENTS) {
             free(snapshot);
@@ -139,7 +139,7 @@ struct snapshot *snapshot_copy(const void *bytes, size_t size, int nranks)
     return snapshot;
 }
 
-bool snapshot_has_reached(const struct snapshot *snapshot, int caller, const struct journal_entry *call)
+bool snapshot_has_reached(const struct snapshot *snapshot, int caller, const struct recorder_entry *call)
 {
     if (!entry_is_message(call))
         return snapshot->collectives >= call->sequence;
@@ -149,10 +149,10 @@ bool snapshot_has_reached(const struct snapshot *snapshot, int caller, const str
     return (call->kind == CALL_SEND ? tally->received : tally->sent) >= call->sequence;
 }
 
-static void describe_after(const struct journal_entry *entry, char text[ENTRY_TEXT_BYTES], int length)
+static void describe_after(const struct recorder_entry *entry, char text[ENTRY_TEXT_BYTES], int length)
 {
     char arguments[64] = "", other[32] = "";
-    const char *op = entry->op == JOURNAL_PREMULSUM ? "premulsum" : op_name(entry->op);
+    const char *op = entry->op == RECORDER_PREMULSUM ? "premulsum" : op_name(entry->op);
     if (entry->kind < CALL_BARRIER || kind_is_transfer(entry->kind))
         snprintf(arguments, sizeof arguments, " count=%" PRIu64 " %s%s%s", entry->count, element_name(entry->type),
                  kind_reduces(entry->kind) ? " " : "", kind_reduces(entry->kind) ? op : "");
@@ -162,13 +162,13 @@ static void describe_after(const struct journal_entry *entry, char text[ENTRY_TE
              kind_name(entry->kind), arguments, other);
 }
 
-const char *entry_describe(const struct journal_entry *entry, char text[ENTRY_TEXT_BYTES])
+const char *entry_describe(const struct recorder_entry *entry, char text[ENTRY_TEXT_BYTES])
 {
     describe_after(entry, text, 0);
     return text;
 }
 
-const char *entry_describe_numbered(const struct journal_entry *entry, char text[ENTRY_TEXT_BYTES])
+const char *entry_describe_numbered(const struct recorder_entry *entry, char text[ENTRY_TEXT_BYTES])
 {
     describe_after(entry, text,
                    snprintf(text, ENTRY_TEXT_BYTES, "%s %" PRIu64 ", ",

@@ -132,7 +132,7 @@ ncclResult_t trace_open(struct team *team)
         put_escaped(trace->file, team->name);
         put(trace->file, "%srank %d of %d\",\"job\":\"%016" PRIx64 "\"}}", team->name[0] ? " " : "", team->rank,
             team->nranks, team->job);
-        team->journal->trace = trace;
+        team->recorder->trace = trace;
     } else {
         free(trace);
     }
@@ -155,11 +155,11 @@ void trace_forget(void)
 
 void trace_close(struct team *team)
 {
-    struct trace *trace = team->journal->trace;
+    struct trace *trace = team->recorder->trace;
     if (!trace)
         return;
     trace_flush(trace);
-    team->journal->trace = NULL;
+    team->recorder->trace = NULL;
     free(trace);
 }
 

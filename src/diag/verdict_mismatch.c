@@ -6,14 +6,14 @@
 
 struct witness {
     int rank;
-    const struct journal_entry *call;
+    const struct recorder_entry *call;
 };
 
 /* A snapshot's side of a call that `caller` made. */
-static const struct journal_entry *find_call(const struct snapshot *snapshot, int caller,
-                                             const struct journal_entry *call)
+static const struct recorder_entry *find_call(const struct snapshot *snapshot, int caller,
+                                              const struct recorder_entry *call)
 {
-    const struct journal_entry *entry;
+    const struct recorder_entry *entry;
     for (uint32_t i = 0; (entry = snapshot_call(snapshot, i)); i++) {
         bool opposite = entry->kind != call->kind && entry->peer == caller && entry->is_part == call->is_part;
         bool same_series =
@@ -24,12 +24,12 @@ static const struct journal_entry *find_call(const struct snapshot *snapshot, in
     return NULL;
 }
 
-static size_t entry_bytes(const struct journal_entry *entry)
+static size_t entry_bytes(const struct recorder_entry *entry)
 {
     return entry->count * element_bytes(entry->type);
 }
 
-static bool calls_agree(const struct journal_entry *a, const struct journal_entry *b)
+static bool calls_agree(const struct recorder_entry *a, const struct recorder_entry *b)
 {
     return a->kind == b->kind && a->peer == b->peer && entry_bytes(a) == entry_bytes(b) &&
            (!kind_reduces(a->kind) || (a->type == b->type && a->op == b->op));
@@ -41,16 +41,16 @@ static int compare_witnesses(const void *left, const void *right)
     return compare_integers((int64_t)a->call->sequence, (int64_t)b->call->sequence) ?: a->rank - b->rank;
 }
 
-/* Stamps differ from the first difference on, so the earliest pair that differs is the cause. */
+/* Signatures differ from the first difference on, so the earliest pair that differs is the cause. */
 static bool find_differing_collectives(const struct survey *survey, struct witness pair[2])
 {
     size_t most = 1, count = 0;
     for (int rank = 0; rank < survey->team->nranks; rank++)
-        most += survey->of[rank] ? JOURNAL_MILESTONES + survey->of[rank]->nentries : 0;
+        most += survey->of[rank] ? RECORDER_MILESTONES + survey->of[rank]->nentries : 0;
     struct witness *all = malloc(most * sizeof *all);
     if (!all)
         return false;
-    const struct journal_entry *call;
+    const struct recorder_entry *call;
     for (int rank = 0; rank < survey->team->nranks; rank++)
         for (uint32_t i = 0; (call = snapshot_call(survey->of[rank], i)); i++)
             if (call->sequence && !kind_is_transfer(call->kind))
@@ -62,7 +62,7 @@ static bool find_differing_collectives(const struct survey *survey, struct witne
         pair[0] = all[i];
         if (i == 0 || pair[1].call->sequence != all[i].call->sequence)
             pair[1] = all[i];
-        found = pair[0].call->stamp != pair[1].call->stamp;
+        found = pair[0].call->signature != pair[1].call->signature;
     }
     free(all);
     return found;
@@ -78,8 +78,8 @@ static void say_witness(char text[ERROR_TEXT_BYTES], const struct survey *survey
     }
     int alike = 0;
     for (int rank = 0; rank < survey->team->nranks; rank++) {
-        const struct journal_entry *call = find_call(survey->of[rank], witness.rank, witness.call);
-        alike += rank != witness.rank && call && call->stamp == witness.call->stamp;
+        const struct recorder_entry *call = find_call(survey->of[rank], witness.rank, witness.call);
+        alike += rank != witness.rank && call && call->signature == witness.call->signature;
     }
     if (alike > 0)
         say(text, " (like %d other%s)", alike, alike > 1 ? "s" : "");
@@ -89,12 +89,12 @@ static bool find_differing_transfers(const struct survey *survey, struct witness
 {
     int rank = survey->team->rank;
     const struct snapshot *own = survey->of[rank];
-    for (const struct journal_entry *call = own->entries; call < own->entries + own->nentries; call++) {
+    for (const struct recorder_entry *call = own->entries; call < own->entries + own->nentries; call++) {
         if (!kind_is_transfer(call->kind))
             continue;
         bool sending = call->kind == CALL_SEND;
-        const struct journal_entry *other = find_call(survey->of[call->peer], rank, call);
-        if (other && other->stamp != call->stamp) {
+        const struct recorder_entry *other = find_call(survey->of[call->peer], rank, call);
+        if (other && other->signature != call->signature) {
             pair[!sending] = (struct witness){rank, call};
             pair[sending] = (struct witness){call->peer, other};
             return true;

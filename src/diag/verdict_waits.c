@@ -12,7 +12,7 @@ struct partners {
     int first, end;
 };
 
-static struct partners partners_of(const struct survey *survey, const struct journal_entry *call)
+static struct partners partners_of(const struct survey *survey, const struct recorder_entry *call)
 {
     if (kind_is_transfer(call->kind))
         return (struct partners){call->peer, call->peer + 1};
@@ -24,13 +24,13 @@ static bool has_left(const struct snapshot *snapshot)
     return snapshot && snapshot->standing == STANDING_LEFT;
 }
 
-/* The journal's counts tell even of calls that it no longer holds. */
+/* The recorder's counts tell even of calls that it no longer holds. */
 static bool owes_a_call(const struct survey *survey, int peer)
 {
-    const struct journal *journal = survey->team->journal;
-    const struct journal_entry latest[] = {{.kind = CALL_BARRIER, .sequence = journal->collectives},
-                                           {.kind = CALL_SEND, .sequence = journal->tallies[peer].sent},
-                                           {.kind = CALL_RECV, .sequence = journal->tallies[peer].received}};
+    const struct recorder *recorder = survey->team->recorder;
+    const struct recorder_entry latest[] = {{.kind = CALL_BARRIER, .sequence = recorder->collectives},
+                                            {.kind = CALL_SEND, .sequence = recorder->tallies[peer].sent},
+                                            {.kind = CALL_RECV, .sequence = recorder->tallies[peer].received}};
     bool owes = false;
     for (size_t i = 0; i < COUNT_OF(latest); i++)
         owes |= latest[i].sequence > 0 && !snapshot_has_reached(survey->of[peer], survey->team->rank, &latest[i]);
@@ -48,7 +48,7 @@ static bool all_wait_or_have_left(const struct survey *survey)
     return true;
 }
 
-/* For when the pending call is not on record: the journal has overflowed, or it is a graph's. */
+/* For when the pending call is not on record: the recorder has overflowed, or it is a graph's. */
 static bool needs_off_record(const struct survey *survey, int peer)
 {
     const struct team *team = survey->team;
@@ -58,11 +58,11 @@ static bool needs_off_record(const struct survey *survey, int peer)
     /* Between hosts, what it waits for may still be on its way. */
     return own->waiting && team->nhosts == 1 && own->stalled_ns > 0 &&
            survey->of[peer]->stalled_ns > own->stalled_ns / 2 &&
-           (team->journal->waiting_for == peer || all_wait_or_have_left(survey));
+           (team->recorder->waiting_for == peer || all_wait_or_have_left(survey));
 }
 
 static void say_deserted(char text[ERROR_TEXT_BYTES], const struct survey *survey, int peer,
-                         const struct journal_entry *call)
+                         const struct recorder_entry *call)
 {
     text[0] = 0;
     say(text, "a rank left ");
@@ -81,7 +81,7 @@ bool verdict_deserted(const struct survey *survey, char text[ERROR_TEXT_BYTES])
     const struct team *team = survey->team;
     const struct snapshot *own = survey->of[team->rank];
     for (uint64_t index = MAX(own->completed, own->issued - own->nentries) + 1; index <= own->issued; index++) {
-        const struct journal_entry *call = snapshot_entry(own, index);
+        const struct recorder_entry *call = snapshot_entry(own, index);
         struct partners partners = partners_of(survey, call);
         for (int peer = partners.first; peer < partners.end; peer++) {
             if (has_left(survey->of[peer]) && !snapshot_has_reached(survey->of[peer], team->rank, call)) {
@@ -104,21 +104,21 @@ struct chain {
     int count;
     struct link_in_chain {
         int rank;
-        const struct journal_entry *unmet; /* a call of its own that some rank has not reached, or NULL */
-        bool certain;                      /* its group cannot end until an unmet call is met */
+        const struct recorder_entry *unmet; /* a call of its own that some rank has not reached, or NULL */
+        bool certain;                       /* its group cannot end until an unmet call is met */
     } *ranks;
     bool *included;
     /* One pass over the ranks serves all who wait in the same collective. */
     uint64_t fewest_collectives, followed;
 };
 
-static bool is_absent(const struct snapshot *peer, int caller, const struct journal_entry *call)
+static bool is_absent(const struct snapshot *peer, int caller, const struct recorder_entry *call)
 {
     return !peer || !snapshot_has_reached(peer, caller, call);
 }
 
 /* Adds the ranks that have not reached a call, and says whether there are any. */
-static bool follow_call(const struct survey *survey, struct chain *chain, int caller, const struct journal_entry *call)
+static bool follow_call(const struct survey *survey, struct chain *chain, int caller, const struct recorder_entry *call)
 {
     bool collective = !kind_is_transfer(call->kind), unmet = false;
     if (collective && call->sequence <= chain->followed)
@@ -137,7 +137,7 @@ static bool follow_call(const struct survey *survey, struct chain *chain, int ca
     return unmet;
 }
 
-/* A send, or a rooted collective, can end before all its partners reach it, and the journal does not say if it has. */
+/* A send, or a rooted collective, can end before all its partners reach it, and the recorder does not say if it has. */
 static void follow_rank(const struct survey *survey, struct chain *chain, struct link_in_chain *link)
 {
     const struct snapshot *snapshot = survey->of[link->rank];
@@ -145,7 +145,7 @@ static void follow_rank(const struct survey *survey, struct chain *chain, struct
         return;
     bool all_unmet = true;
     for (uint64_t index = snapshot->completed + 1; index <= snapshot->group_end; index++) {
-        const struct journal_entry *call = snapshot_entry(snapshot, index);
+        const struct recorder_entry *call = snapshot_entry(snapshot, index);
         if (!entry_can_wait(call))
             continue;
         if (!follow_call(survey, chain, link->rank, call)) {
@@ -252,7 +252,7 @@ static void say_late_rank(char text[ERROR_TEXT_BYTES], const struct survey *surv
     say_last_call(text, snapshot);
 }
 
-/* Every partner has made the call, or it is a graph's and in no journal. Those who do not wait are the slow ones. */
+/* Every partner has made the call, or it is a graph's and in no recorder. Those who do not wait are the slow ones. */
 static int say_slow_ranks(char text[ERROR_TEXT_BYTES], const struct survey *survey, bool in_graph)
 {
     int count = 0;
@@ -272,7 +272,7 @@ bool verdict_late(const struct survey *survey, char text[ERROR_TEXT_BYTES])
     struct chain chain;
     if (!chain_follow(survey, &chain))
         return false;
-    const struct journal_entry *call = chain.ranks[0].unmet;
+    const struct recorder_entry *call = chain.ranks[0].unmet;
     if (!call && !own->waiting) {
         chain_free(&chain);
         return false;

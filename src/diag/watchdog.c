@@ -7,7 +7,7 @@
 #include <unistd.h>
 
 /* Time in which the whole process stood still, as after Ctrl-Z, makes no rank late. */
-#define LONGEST_TICK (5 * WATCH_TICK)
+#define LONGEST_TICK (5 * WATCHDOG_TICK)
 #define LONGEST_BETWEEN_LOOKS (8 * SECOND)
 
 static struct {
@@ -15,8 +15,8 @@ static struct {
     pthread_mutex_t lock;
     pthread_cond_t changed;
     pthread_t thread;
-    struct team_watch *watches, *current; /* the thread runs while there are watches */
-} watcher = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER};
+    struct watchdog *watchdogs, *current; /* the thread runs while there are watchdogs */
+} shared_thread = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER};
 
 static bool has_passed(uint64_t limit, uint64_t stalled_ns)
 {
@@ -24,34 +24,34 @@ static bool has_passed(uint64_t limit, uint64_t stalled_ns)
 }
 
 /* Some rank has warned since this stall began. */
-static bool warning_was_given(const struct team_watch *watch)
+static bool warning_was_given(const struct watchdog *watchdog)
 {
-    return watch->team->journals->host_warned_at > watch->stall.began;
+    return watchdog->team->recorders->host_warned_at > watchdog->stall.began;
 }
 
-static bool warning_is_due(const struct team_watch *watch, uint64_t stalled_ns)
+static bool warning_is_due(const struct watchdog *watchdog, uint64_t stalled_ns)
 {
-    return has_passed(watch->team->settings.warn_after, stalled_ns) && !warning_was_given(watch);
+    return has_passed(watchdog->team->settings.warn_after, stalled_ns) && !warning_was_given(watchdog);
 }
 
 /* Hosts whose inquiries cross would all warn before they heard of each other's warnings, so the lowest rank does. */
-static bool must_give_way(const struct team_watch *watch)
+static bool must_give_way(const struct watchdog *watchdog)
 {
-    return watch->lower_rank_asked_at + WATCH_TICK / 2 > watch->stall.asked_at;
+    return watchdog->lower_rank_asked_at + WATCHDOG_TICK / 2 > watchdog->stall.asked_at;
 }
 
-static void warn_once(struct team_watch *watch, const char *text)
+static void warn_once(struct watchdog *watchdog, const char *text)
 {
-    if (atomic_exchange(&watch->team->journals->host_warned_at, now_ns()) > watch->stall.began)
+    if (atomic_exchange(&watchdog->team->recorders->host_warned_at, now_ns()) > watchdog->stall.began)
         return;
-    inquiry_tell_warned(watch->team);
+    inquiry_tell_warned(watchdog->team);
     log_notice("%s", text);
 }
 
 /* Without `everyone_asked`, a missing snapshot says nothing of its rank. */
-static void judge(struct team_watch *watch, uint64_t round, bool everyone_asked)
+static void judge(struct watchdog *watchdog, uint64_t round, bool everyone_asked)
 {
-    struct team *team = watch->team;
+    struct team *team = watchdog->team;
     struct survey survey;
     if (!inquiry_survey(team, round, &survey))
         return;
@@ -62,136 +62,138 @@ static void judge(struct team_watch *watch, uint64_t round, bool everyone_asked)
         team_fail(team, ncclInvalidUsage, "%s", text);
     } else if (verdict_deserted(&survey, text)) {
         team_fail(team, ncclRemoteError, "%s", text);
-    } else if (everyone_asked && (timed_out || warning_is_due(watch, stalled_ns)) && verdict_late(&survey, text)) {
+    } else if (everyone_asked && (timed_out || warning_is_due(watchdog, stalled_ns)) && verdict_late(&survey, text)) {
         if (timed_out)
             team_fail(team, ncclTimeout, "%s", text);
-        else if (!must_give_way(watch))
-            warn_once(watch, text);
+        else if (!must_give_way(watchdog))
+            warn_once(watchdog, text);
     }
     survey_free(&survey);
 }
 
 /* An inquiry costs a note from every rank, so ranks take turns: one a tick on a host, and a question from another host
  * uses up the turn. In a large team, each tick that passes with no inquiry doubles the share of ranks that may try. */
-static bool take_turn(struct team_watch *watch, uint64_t now, bool urgent)
+static bool take_turn(struct watchdog *watchdog, uint64_t now, bool urgent)
 {
-    struct team *team = watch->team;
-    uint64_t last = team->journals->host_inquired_at;
-    if (now < last + (urgent ? WATCH_TICK / 2 : WATCH_TICK)) {
-        watch->stall.turns_missed = 0;
+    struct team *team = watchdog->team;
+    uint64_t last = team->recorders->host_inquired_at;
+    if (now < last + (urgent ? WATCHDOG_TICK / 2 : WATCHDOG_TICK)) {
+        watchdog->stall.turns_missed = 0;
         return false;
     }
-    if (hash_mix(team->job + team->rank, now) % team->nranks >= UINT64_C(32) << watch->stall.turns_missed) {
-        watch->stall.turns_missed++;
+    if (hash_mix(team->job + team->rank, now) % team->nranks >= UINT64_C(32) << watchdog->stall.turns_missed) {
+        watchdog->stall.turns_missed++;
         return false;
     }
-    return atomic_compare_exchange_strong(&team->journals->host_inquired_at, &last, now);
+    return atomic_compare_exchange_strong(&team->recorders->host_inquired_at, &last, now);
 }
 
 /* Looks come at doubling intervals, and at once when the warning or the timeout falls due. */
-static void inquire(struct team_watch *watch, uint64_t now, uint64_t stalled_ns)
+static void inquire(struct watchdog *watchdog, uint64_t now, uint64_t stalled_ns)
 {
-    struct team *team = watch->team;
-    struct stall *stall = &watch->stall;
+    struct team *team = watchdog->team;
+    struct stall *stall = &watchdog->stall;
     bool timeout_is_new = has_passed(team->settings.timeout, stalled_ns) && stall->looked < team->settings.timeout;
-    bool urgent = timeout_is_new || (warning_is_due(watch, stalled_ns) && stall->looked < team->settings.warn_after);
-    uint64_t first_look = WATCH_TICK + (team->nhosts > 1 ? team->nranks * MILLISECOND : 0);
+    bool urgent = timeout_is_new || (warning_is_due(watchdog, stalled_ns) && stall->looked < team->settings.warn_after);
+    uint64_t first_look = WATCHDOG_TICK + (team->nhosts > 1 ? team->nranks * MILLISECOND : 0);
     uint64_t next_look = stall->looked + MAX(first_look, MIN(stall->looked / 2, LONGEST_BETWEEN_LOOKS));
-    if (!stall->round && (urgent || stalled_ns >= next_look) && take_turn(watch, now, urgent)) {
+    if (!stall->round && (urgent || stalled_ns >= next_look) && take_turn(watchdog, now, urgent)) {
         stall->round = inquiry_ask(team, EVERYONE);
         stall->asked_at = now;
     }
     if (stall->round && (inquiry_answered(team, EVERYONE, stall->round) || now > stall->asked_at + INQUIRY_PATIENCE)) {
-        judge(watch, stall->round, true);
+        judge(watchdog, stall->round, true);
         stall->round = 0;
         /* One that gave way looks again, in case the other had no warning to give. */
-        if (!warning_is_due(watch, stalled_ns) || !must_give_way(watch))
+        if (!warning_is_due(watchdog, stalled_ns) || !must_give_way(watchdog))
             stall->looked = stalled_ns;
     }
 }
 
-static void tick(struct team_watch *watch)
+static void tick(struct watchdog *watchdog)
 {
-    struct team *team = watch->team;
-    struct journal *journal = team->journal;
-    journal->heartbeat = now_ns();
+    struct team *team = watchdog->team;
+    struct recorder *recorder = team->recorder;
+    recorder->heartbeat = now_ns();
     team_tick_unless_ticking(team);
-    if (journal->trace)
-        trace_flush(journal->trace);
-    uint64_t now = now_ns(), elapsed = MIN(now - watch->ticked_at, LONGEST_TICK);
-    watch->ticked_at = now;
+    if (recorder->trace)
+        trace_flush(recorder->trace);
+    uint64_t now = now_ns(), elapsed = MIN(now - watchdog->ticked_at, LONGEST_TICK);
+    watchdog->ticked_at = now;
 
-    inquiry_publish(watch);
+    inquiry_publish(watchdog);
     diagnose_audit(team);
 
     uint32_t member = STANDING_MEMBER;
     if (team->failure)
-        atomic_compare_exchange_strong(&journal->standing, &member, STANDING_FAILED);
-    uint64_t position = journal_position(journal);
-    bool pending = journal->standing == STANDING_MEMBER &&
-                   (journal->completed < journal->issued || journal->waiting_for != WAITING_FOR_NOBODY);
-    if (pending != (watch->stall.began != 0) || position != journal->stalled_at) {
-        watch->stall = (struct stall){.began = pending ? now : 0};
-        journal->stalled_ns = 0;
-        journal->stalled_at = position;
+        atomic_compare_exchange_strong(&recorder->standing, &member, STANDING_FAILED);
+    uint64_t position = recorder_position(recorder);
+    bool pending = recorder->standing == STANDING_MEMBER &&
+                   (recorder->completed < recorder->issued || recorder->waiting_for != WAITING_FOR_NOBODY);
+    if (pending != (watchdog->stall.began != 0) || position != recorder->stalled_at) {
+        watchdog->stall = (struct stall){.began = pending ? now : 0};
+        recorder->stalled_ns = 0;
+        recorder->stalled_at = position;
     } else {
-        journal->stalled_ns += elapsed;
+        recorder->stalled_ns += elapsed;
     }
     if (!pending)
         return;
-    unsigned departures = watch->departures;
-    bool in_graph = journal->completed == journal->issued;
-    if (departures != watch->stall.departures || (departures > 0 && in_graph))
-        judge(watch, UINT64_MAX, false);
-    watch->stall.departures = departures;
+    unsigned departures = watchdog->departures;
+    bool in_graph = recorder->completed == recorder->issued;
+    if (departures != watchdog->stall.departures || (departures > 0 && in_graph))
+        judge(watchdog, UINT64_MAX, false);
+    watchdog->stall.departures = departures;
     if (!team->failure)
-        inquire(watch, now, journal->stalled_ns);
+        inquire(watchdog, now, recorder->stalled_ns);
 }
 
-static void *run_watcher(void *unused)
+static void *run_watchdogs(void *unused)
 {
-    pthread_mutex_lock(&watcher.lock);
-    while (watcher.watches) {
-        /* The lock is let go for each tick, which may take a while; `current` keeps that watch in the list. */
-        for (watcher.current = watcher.watches; watcher.current; watcher.current = watcher.current->next) {
-            pthread_mutex_unlock(&watcher.lock);
-            tick(watcher.current);
-            pthread_mutex_lock(&watcher.lock);
+    pthread_mutex_lock(&shared_thread.lock);
+    while (shared_thread.watchdogs) {
+        /* The lock is let go for each tick, which may take a while; `current` keeps that watchdog in the list. */
+        for (shared_thread.current = shared_thread.watchdogs; shared_thread.current;
+             shared_thread.current = shared_thread.current->next) {
+            pthread_mutex_unlock(&shared_thread.lock);
+            tick(shared_thread.current);
+            pthread_mutex_lock(&shared_thread.lock);
         }
-        pthread_cond_broadcast(&watcher.changed);
-        uint64_t due = now_ns() + WATCH_TICK;
+        pthread_cond_broadcast(&shared_thread.changed);
+        uint64_t due = now_ns() + WATCHDOG_TICK;
         struct timespec until = {(time_t)(due / SECOND), (long)(due % SECOND)};
-        while (watcher.watches && now_ns() < due)
-            pthread_cond_clockwait(&watcher.changed, &watcher.lock, CLOCK_MONOTONIC, &until);
+        while (shared_thread.watchdogs && now_ns() < due)
+            pthread_cond_clockwait(&shared_thread.changed, &shared_thread.lock, CLOCK_MONOTONIC, &until);
     }
-    pthread_mutex_unlock(&watcher.lock);
+    pthread_mutex_unlock(&shared_thread.lock);
     return unused;
 }
 
 static void leave(struct team *team)
 {
-    team->journal->heartbeat = now_ns();
-    team->journal->standing = team->failure ? STANDING_FAILED : STANDING_LEFT;
+    team->recorder->heartbeat = now_ns();
+    team->recorder->standing = team->failure ? STANDING_FAILED : STANDING_LEFT;
     inquiry_farewell(team);
 }
 
 /* A process may exit without destroying its communicators, and its peers must still learn how far it got. */
 static void leave_at_exit(void)
 {
-    pthread_mutex_lock(&watcher.lock);
-    for (struct team_watch *watch = watcher.watches; watch; watch = watch->next) {
-        team_tick(watch->team);
-        leave(watch->team);
-        if (watch->team->journal->trace)
-            trace_flush(watch->team->journal->trace);
+    pthread_mutex_lock(&shared_thread.lock);
+    for (struct watchdog *watchdog = shared_thread.watchdogs; watchdog; watchdog = watchdog->next) {
+        team_tick(watchdog->team);
+        leave(watchdog->team);
+        if (watchdog->team->recorder->trace)
+            trace_flush(watchdog->team->recorder->trace);
     }
-    pthread_mutex_unlock(&watcher.lock);
+    pthread_mutex_unlock(&shared_thread.lock);
 }
 
-/* A forked child has no watch thread, and is no member of its parent's teams. */
+/* A forked child has no watchdog thread, and is no member of its parent's teams. */
 static void forget_in_child(void)
 {
-    watcher = (typeof(watcher)){PTHREAD_MUTEX_INITIALIZER, PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER};
+    shared_thread =
+        (typeof(shared_thread)){PTHREAD_MUTEX_INITIALIZER, PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER};
     trace_forget();
 }
 
@@ -201,66 +203,66 @@ static void install_handlers(void)
     atexit(leave_at_exit);
 }
 
-static ncclResult_t enlist(struct team_watch *watch)
+static ncclResult_t enlist(struct watchdog *watchdog)
 {
-    pthread_mutex_lock(&watcher.thread_lock);
-    pthread_mutex_lock(&watcher.lock);
+    pthread_mutex_lock(&shared_thread.thread_lock);
+    pthread_mutex_lock(&shared_thread.lock);
     ncclResult_t result =
-        watcher.watches ? ncclSuccess : thread_start(&watcher.thread, "tutti-watch", run_watcher, NULL);
+        shared_thread.watchdogs ? ncclSuccess : thread_start(&shared_thread.thread, "tutti-watch", run_watchdogs, NULL);
     if (result == ncclSuccess) {
-        watch->next = watcher.watches;
-        watcher.watches = watch;
+        watchdog->next = shared_thread.watchdogs;
+        shared_thread.watchdogs = watchdog;
     }
-    pthread_mutex_unlock(&watcher.lock);
-    pthread_mutex_unlock(&watcher.thread_lock);
+    pthread_mutex_unlock(&shared_thread.lock);
+    pthread_mutex_unlock(&shared_thread.thread_lock);
     return result;
 }
 
-static void delist(struct team_watch *watch)
+static void delist(struct watchdog *watchdog)
 {
-    pthread_mutex_lock(&watcher.thread_lock);
-    pthread_mutex_lock(&watcher.lock);
-    while (watcher.current == watch)
-        pthread_cond_wait(&watcher.changed, &watcher.lock);
-    struct team_watch **place = &watcher.watches;
-    while (*place && *place != watch)
+    pthread_mutex_lock(&shared_thread.thread_lock);
+    pthread_mutex_lock(&shared_thread.lock);
+    while (shared_thread.current == watchdog)
+        pthread_cond_wait(&shared_thread.changed, &shared_thread.lock);
+    struct watchdog **place = &shared_thread.watchdogs;
+    while (*place && *place != watchdog)
         place = &(*place)->next;
-    bool was_last = *place && watcher.watches == watch && !watch->next;
+    bool was_last = *place && shared_thread.watchdogs == watchdog && !watchdog->next;
     if (*place)
-        *place = watch->next;
-    pthread_cond_broadcast(&watcher.changed);
-    pthread_mutex_unlock(&watcher.lock);
+        *place = watchdog->next;
+    pthread_cond_broadcast(&shared_thread.changed);
+    pthread_mutex_unlock(&shared_thread.lock);
     if (was_last)
-        pthread_join(watcher.thread, NULL);
-    pthread_mutex_unlock(&watcher.thread_lock);
+        pthread_join(shared_thread.thread, NULL);
+    pthread_mutex_unlock(&shared_thread.thread_lock);
 }
 
-ncclResult_t watch_start(struct team *team)
+ncclResult_t watchdog_start(struct team *team)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, install_handlers);
-    struct team_watch *watch = calloc(1, sizeof *watch);
-    if (!watch)
+    struct watchdog *watchdog = calloc(1, sizeof *watchdog);
+    if (!watchdog)
         return fail_errno("cannot allocate a communicator's watch");
-    *watch = (struct team_watch){.team = team, .pid = getpid(), .ticked_at = now_ns()};
-    team->watch = watch;
-    journal_open(team);
-    inquiry_open(watch);
+    *watchdog = (struct watchdog){.team = team, .pid = getpid(), .ticked_at = now_ns()};
+    team->watchdog = watchdog;
+    recorder_open(team);
+    inquiry_open(watchdog);
     TRY(trace_open(team));
-    return enlist(watch);
+    return enlist(watchdog);
 }
 
-void watch_stop(struct team *team)
+void watchdog_stop(struct team *team)
 {
-    struct team_watch *watch = team->watch;
-    if (!watch || watch->pid != getpid())
+    struct watchdog *watchdog = team->watchdog;
+    if (!watchdog || watchdog->pid != getpid())
         return;
-    delist(watch);
+    delist(watchdog);
     if (!team->failure)
-        journal_complete(team->journal, team->journal->issued); /* the engine has drained */
+        recorder_complete(team->recorder, team->recorder->issued); /* the engine has drained */
     leave(team);
     trace_close(team);
-    inquiry_close(watch);
-    team->watch = NULL;
-    free(watch);
+    inquiry_close(watchdog);
+    team->watchdog = NULL;
+    free(watchdog);
 }

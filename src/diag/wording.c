@@ -26,15 +26,15 @@ void say_rank(char text[ERROR_TEXT_BYTES], const struct team *team, int rank)
     say(text, "\n  %s: ", team_describe(team, rank, (char[RANK_TEXT_BYTES]){0}));
 }
 
-void say_call(char text[ERROR_TEXT_BYTES], const char *before, const struct journal_entry *entry)
+void say_call(char text[ERROR_TEXT_BYTES], const char *before, const struct recorder_entry *entry)
 {
     say(text, "%s%s", before, entry_describe_numbered(entry, (char[ENTRY_TEXT_BYTES]){0}));
 }
 
 void say_last_call(char text[ERROR_TEXT_BYTES], const struct snapshot *snapshot)
 {
-    const struct journal_entry *last = snapshot_entry(snapshot, snapshot->issued);
-    const struct journal_entry *pending = snapshot_entry(snapshot, snapshot->completed + 1);
+    const struct recorder_entry *last = snapshot_entry(snapshot, snapshot->issued);
+    const struct recorder_entry *pending = snapshot_entry(snapshot, snapshot->completed + 1);
     if (pending)
         say_call(text, "has not finished ", pending);
     else if (last)

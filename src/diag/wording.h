@@ -8,5 +8,5 @@ __attribute__((format(printf, 2, 3))) void say(char text[ERROR_TEXT_BYTES], cons
 void say_communicator(char text[ERROR_TEXT_BYTES], const struct team *team);
 /* Starts a line about a rank. */
 void say_rank(char text[ERROR_TEXT_BYTES], const struct team *team, int rank);
-void say_call(char text[ERROR_TEXT_BYTES], const char *before, const struct journal_entry *entry);
+void say_call(char text[ERROR_TEXT_BYTES], const char *before, const struct recorder_entry *entry);
 void say_last_call(char text[ERROR_TEXT_BYTES], const struct snapshot *snapshot);

@@ -24,13 +24,13 @@ struct survey {
     bool one_process, one_context, processes_share, process_has_several, can_reserve, can_wait;
 };
 
-static bool must_relay(const struct team *team)
+static bool must_proxy(const struct team *team)
 {
     const struct settings *settings = &team->settings;
     bool mixed = false;
     for (int i = 0; i < team->nranks; i++)
         mixed |= team->members[i].device != team->device;
-    return mixed || team->nhosts > 1 || team->nranks > GPU_MAX_RANKS || settings->gpu_path == GPU_PATH_RELAY ||
+    return mixed || team->nhosts > 1 || team->nranks > GPU_MAX_RANKS || settings->gpu_path == GPU_PATH_PROXY ||
            (team->nranks > 1 && (settings->shm_disable || settings->p2p_disable));
 }
 
@@ -92,15 +92,15 @@ static enum gpu_path choose_path(const struct team *team, const struct survey *s
     enum gpu_path wanted = team->settings.gpu_path;
     if (team->nranks == 1 || !survey->can_wait || wanted == GPU_PATH_SPIN)
         return GPU_PATH_SPIN;
-    bool turns = wanted == GPU_PATH_TURNS || (survey->processes_share && !survey->process_has_several);
-    return turns ? GPU_PATH_TURNS : GPU_PATH_SPIN;
+    bool turns = wanted == GPU_PATH_TIME_SLICED || (survey->processes_share && !survey->process_has_several);
+    return turns ? GPU_PATH_TIME_SLICED : GPU_PATH_SPIN;
 }
 
 /* Spinning blocks must all be resident. By default they take a processor each, which leaves room for another team. */
 static void choose_sizes(struct gpu_rank *rank, const struct survey *survey)
 {
     const struct team *team = rank->team;
-    bool alone = rank->path == GPU_PATH_TURNS || team->nranks == 1;
+    bool alone = rank->path == GPU_PATH_TIME_SLICED || team->nranks == 1;
     int sharers = alone ? 1 : survey->most_sharers, usual = GPU_MAX_BLOCKS, most = GPU_MAX_BLOCKS, asked = 0;
     for (int i = 0; i < team->nranks; i++) {
         const struct report *report = &survey->reports[i];
@@ -119,14 +119,14 @@ static void choose_sizes(struct gpu_rank *rank, const struct survey *survey)
 static ncclResult_t all_agree(struct team *team, bool mine, bool *all)
 {
     bool each[GPU_MAX_RANKS];
-    TRY(team_exchange(team, &mine, each, sizeof mine));
+    TRY(bootstrap_allgather(team, &mine, each, sizeof mine));
     *all = !memchr(each, false, team->nranks);
     return ncclSuccess;
 }
 
 static ncclResult_t choose_reach(struct gpu_rank *rank, const struct survey *survey)
 {
-    if (rank->path == GPU_PATH_TURNS || !survey->one_process)
+    if (rank->path == GPU_PATH_TIME_SLICED || !survey->one_process)
         return ncclSuccess;
     rank->reach = REACH_ALL;
     if (survey->one_context)
@@ -160,7 +160,7 @@ static ncclResult_t open_home(struct gpu_rank *rank)
     blank->staging = rank->home.base + arena_bytes;
     blank->arena_stride = blank->staging_stride = rank->home.stride;
     blank->distant = rank->reach != REACH_ALL;
-    blank->takes_turns = rank->path == GPU_PATH_TURNS;
+    blank->time_sliced = rank->path == GPU_PATH_TIME_SLICED;
     blank->lends = rank->reach != REACH_NONE;
 
     struct arena *arena = rank_arena(rank, team->rank);
@@ -215,26 +215,27 @@ static ncclResult_t map_peers(struct gpu_rank *rank)
         log_warn("rank %d: the GPUs cannot use each other's memory, so data will pass through the host",
                  rank->team->rank);
         region_close(&rank->home, &rank->gpu);
-        rank->path = GPU_PATH_RELAY;
+        rank->path = GPU_PATH_PROXY;
         rank->neighbours = 0;
         return ncclSuccess;
     }
     log_info(LOG_INIT, "rank %d: GPU path %s on %s, at most %d blocks of %d threads, %zu MiB of GPU memory%s",
-             rank->team->rank, rank->path == GPU_PATH_TURNS ? "turns" : "spin", rank->properties.name, rank->max_blocks,
-             rank->threads, rank->home.part_bytes / MIB, rank->home.scattered ? ", shared by IPC handle" : "");
+             rank->team->rank, rank->path == GPU_PATH_TIME_SLICED ? "turns" : "spin", rank->properties.name,
+             rank->max_blocks, rank->threads, rank->home.part_bytes / MIB,
+             rank->home.scattered ? ", shared by IPC handle" : "");
     return ncclSuccess;
 }
 
 ncclResult_t connect_peers(struct gpu_rank *rank, int max_blocks)
 {
     struct team *team = rank->team;
-    rank->path = GPU_PATH_RELAY;
-    if (must_relay(team))
+    rank->path = GPU_PATH_PROXY;
+    if (must_proxy(team))
         return ncclSuccess;
     struct report report;
     struct survey survey = {0};
     TRY(write_report(rank, max_blocks, &report));
-    TRY(team_exchange(team, &report, survey.reports, sizeof report));
+    TRY(bootstrap_allgather(team, &report, survey.reports, sizeof report));
     sum_up(team, &survey);
     rank->path = choose_path(team, &survey);
     rank->home.scattered = !survey.can_reserve;

@@ -19,12 +19,12 @@ enum { CURRENT_DEVICE = -1 };
  * there is no driver or no GPU; a vendor asked for by name is then an error. */
 ncclResult_t gpu_find_device(enum device_kind wanted, int ordinal, struct gpu_device *device);
 
-/* Collective, on any thread. Host ranks of the same team call host_open(relayed) at this point.
+/* Collective, on any thread. Host ranks of the same team call host_open(proxied) at this point.
  * `max_blocks` is the user's cap on a kernel's thread blocks, or 0. */
 ncclResult_t gpu_open(struct team *team, const struct gpu_device *device, int max_blocks, struct gpu_rank **rank);
 /* Waits for the rank's enqueued calls; they end promptly if the team has failed. */
 ncclResult_t gpu_drain(struct gpu_rank *rank);
-/* Whether work that no journal shows may be running: graphs, or kernels of the device API. */
+/* Whether work that no recorder shows may be running: graphs, or kernels of the device API. */
 bool gpu_may_run_unseen(const struct gpu_rank *rank);
 /* After gpu_drain. Waits for neither peers nor graphs: what they still need is freed later. */
 void gpu_close(struct gpu_rank *rank);

@@ -11,7 +11,7 @@ static void stop_everyone(void *context)
     __atomic_store_n(&rank->board->stopped, 1, __ATOMIC_SEQ_CST);
     for (struct seat *seat = rank->board->seats; seat < rank->board->seats + rank->blank.nranks; seat++) {
         __atomic_store_n(&seat->turn.broken, 1, __ATOMIC_SEQ_CST);
-        __atomic_store_n(&seat->bell.broken, 1, __ATOMIC_SEQ_CST);
+        __atomic_store_n(&seat->doorbell.broken, 1, __ATOMIC_SEQ_CST);
     }
 }
 
@@ -36,7 +36,7 @@ void gpu_poll(struct gpu_rank *rank)
 {
     struct team *team = rank->team;
     /* Acquire: a kernel's report, before its stop. */
-    if (rank->relay || !__atomic_load_n(&rank->board->stopped, __ATOMIC_ACQUIRE) || team->failure ||
+    if (rank->proxy || !__atomic_load_n(&rank->board->stopped, __ATOMIC_ACQUIRE) || team->failure ||
         diagnose_any_mismatch(rank))
         return;
     /* Another rank has failed, and its reason is on the way. */
@@ -54,7 +54,7 @@ static void fetch_progress(const struct gpu_rank *rank)
                      sizeof(uint64_t), rank->stream);
 }
 
-/* The watch makes no driver call itself, since that may block for as long as the job is stuck. */
+/* The watchdog makes no driver call itself, since that may block for as long as the job is stuck. */
 static void *fetch_on_request(void *argument)
 {
     struct gpu_rank *rank = argument;
@@ -81,17 +81,17 @@ static uint64_t fresh_completed(struct gpu_rank *rank, uint64_t launched)
 static void follow_gpu(void *context)
 {
     struct gpu_rank *rank = context;
-    struct journal *journal = rank->team->journal;
+    struct recorder *recorder = rank->team->recorder;
     gpu_poll(rank);
     uint64_t submitted = rank->submitted, launched = rank->launched, completed = fresh_completed(rank, launched);
-    journal_complete(journal, MAX(completed >= launched ? submitted : completed, journal->completed));
+    recorder_complete(recorder, MAX(completed >= launched ? submitted : completed, recorder->completed));
 
     const struct seat *seat = &rank->board->seats[rank->blank.rank];
     uint64_t waiting = __atomic_load_n(&seat->waiting, __ATOMIC_RELAXED);
     if (__atomic_load_n(&seat->turn.open, __ATOMIC_RELAXED) & (OPEN_TO_LEADER | BEING_SERVED))
         waiting = with_peer(__atomic_load_n(&rank->board->last_round, __ATOMIC_RELAXED), SOME_PEER);
     int peer = peer_in(waiting) == SOME_PEER ? WAITING_FOR_SOMEONE : peer_in(waiting);
-    journal_wait(journal, waiting && waiting == rank->last_waiting ? peer : WAITING_FOR_NOBODY);
+    recorder_wait(recorder, waiting && waiting == rank->last_waiting ? peer : WAITING_FOR_NOBODY);
     rank->last_waiting = waiting;
 }
 
@@ -132,8 +132,8 @@ bool rank_is_idle(const struct gpu_rank *rank)
 /* After a failure the rank's own waits end at once, but its stream may be held up by other work. */
 ncclResult_t gpu_drain(struct gpu_rank *rank)
 {
-    if (rank->relay)
-        relay_drain(rank->relay);
+    if (rank->proxy)
+        proxy_drain(rank->proxy);
     struct visit visit;
     TRY(visit_begin(&rank->gpu, &visit));
     for (uint64_t since = now_ns(), healthy = since; !rank_is_idle(rank) && now_ns() - healthy < ABORT_TIME;

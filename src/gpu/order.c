@@ -6,7 +6,7 @@
 ncclResult_t order_open(struct gpu_rank *rank)
 {
     struct order *order = &rank->order;
-    order->records = rank->relay || !rank->properties.captures_stream_values;
+    order->records = rank->proxy || !rank->properties.captures_stream_values;
     TRY(runtime_event_create(&rank->gpu, false, &order->event));
     TRY(runtime_event_create(&rank->gpu, false, &order->captured_event));
     return runtime_event_create(&rank->gpu, false, &order->join_event);
@@ -76,8 +76,8 @@ ncclResult_t order_end(struct gpu_rank *rank, void *stream)
         order->unrecorded = rank->launched;
         return ncclSuccess;
     }
-    /* A relayed share may have launched nothing to trail. */
-    TRY(capture.graph && !rank->relay
+    /* A proxied share may have launched nothing to trail. */
+    TRY(capture.graph && !rank->proxy
             ? runtime_event_trail(&rank->gpu, order->event, stream, trail_in(order, capture.id))
             : runtime_event_record(&rank->gpu, order->event, stream, capture.graph != NULL));
     if (!capture.graph)

@@ -114,8 +114,8 @@ static void *load_ahead(void *argument)
 static ncclResult_t load_in_order(struct gpu_rank *rank)
 {
     struct gpu_kernel other;
-    TRY(runtime_kernel(&rank->gpu, "proxy", "relay_copy", &other));
-    TRY(runtime_kernel(&rank->gpu, "proxy", "relay_flag", &other));
+    TRY(runtime_kernel(&rank->gpu, "proxy", "proxy_copy", &other));
+    TRY(runtime_kernel(&rank->gpu, "proxy", "proxy_flag", &other));
     TRY(runtime_kernel(&rank->gpu, "signals", "step_signal", &other));
     TRY(runtime_kernel(&rank->gpu, "upload", "upload", &rank->upload));
     for (enum engine engine = 0; engine < ENGINES; engine++)
@@ -144,8 +144,8 @@ static ncclResult_t set_up(struct gpu_rank *rank, int max_blocks)
     TRY(runtime_properties(&rank->gpu, &rank->properties));
     TRY(load_kernels(rank));
     TRY(connect_peers(rank, max_blocks));
-    if (rank->path == GPU_PATH_RELAY)
-        TRY(relay_open(rank->team, &rank->gpu, &rank->relay));
+    if (rank->path == GPU_PATH_PROXY)
+        TRY(proxy_open(rank->team, &rank->gpu, &rank->proxy));
     else
         TRY(health_start(rank));
     TRY(loans_open(rank));
@@ -174,16 +174,16 @@ ncclResult_t gpu_open(struct team *team, const struct gpu_device *device, int ma
     return result;
 }
 
-/* A relay's capture marks all earlier calls as ended in the journal. */
+/* A proxy's capture marks all earlier calls as ended in the recorder. */
 bool gpu_may_run_unseen(const struct gpu_rank *rank)
 {
-    return rank->order.graphs || rank->resources || (rank->relay && rank->order.capture_id);
+    return rank->order.graphs || rank->resources || (rank->proxy && rank->order.capture_id);
 }
 
 void gpu_close(struct gpu_rank *rank)
 {
-    if (rank->relay)
-        relay_close(rank->relay);
+    if (rank->proxy)
+        proxy_close(rank->proxy);
     else
         health_stop(rank);
     loans_retract(rank);

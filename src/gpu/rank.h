@@ -68,7 +68,7 @@ struct share {
     /* In the first rank of a batch. */
     struct gpu_rank *next_batch;
     void *stream;
-    struct relay_steps relay_steps;
+    struct proxy_steps proxy_steps;
 };
 
 struct gpu_rank {
@@ -76,7 +76,7 @@ struct gpu_rank {
     struct gpu_device gpu;
     struct gpu_properties properties;
     enum gpu_path path;
-    struct relay *relay;
+    struct proxy *proxy;
     struct windows *windows; /* held, since graphs may use them after the team is gone */
     struct loans *loans;     /* NULL if registration gains nothing */
     struct order order;
@@ -173,10 +173,10 @@ static inline void scoped_visit_end(const struct scoped_visit *visit)
         visit_end(visit->gpu, visit->state);
 }
 
-/* connect.c: collective. Chooses the path and, unless that is the relay, maps the peers. */
+/* connect.c: collective. Chooses the path and, unless that is the proxy, maps the peers. */
 ncclResult_t connect_peers(struct gpu_rank *rank, int max_blocks);
 
-/* health.c: between these two, failures end waits and the journal follows the GPU. */
+/* health.c: between these two, failures end waits and the recorder follows the GPU. */
 ncclResult_t health_start(struct gpu_rank *rank);
 void health_stop(struct gpu_rank *rank);
 /* May say no once more than it should. */
@@ -230,5 +230,5 @@ ncclResult_t launch_jobs(struct gpu_rank *rank, enum engine engine, const struct
                          void *stream);
 
 /* turns.c: these enqueue what the two above take. */
-ncclResult_t turns_collective(struct gpu_rank *rank, void *stream);
-ncclResult_t turns_transfers(struct gpu_rank *rank, void *stream);
+ncclResult_t time_sliced_collective(struct gpu_rank *rank, void *stream);
+ncclResult_t time_sliced_transfers(struct gpu_rank *rank, void *stream);

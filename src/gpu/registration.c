@@ -42,7 +42,7 @@ static struct loan_seat *seat_of(const struct gpu_rank *rank, int owner)
 
 ncclResult_t loans_open(struct gpu_rank *rank)
 {
-    if (rank->relay || rank->reach == REACH_ALL || !rank->windows || !rank->windows->seats || !rank->windows->mapper)
+    if (rank->proxy || rank->reach == REACH_ALL || !rank->windows || !rank->windows->seats || !rank->windows->mapper)
         return ncclSuccess;
     rank->loans = calloc(1, sizeof *rank->loans + rank->team->nranks * sizeof *rank->loans->borrowed);
     if (!rank->loans)
@@ -150,7 +150,7 @@ static void end_loans(struct gpu_rank *rank)
     team_tick(team);
     for (int i = 0; i < LOANS_EACH && !team->failure; i++) {
         struct loan *loan = &loans->own[i];
-        if (!loan->serial || team->journal->completed < loan->last_call)
+        if (!loan->serial || team->recorder->completed < loan->last_call)
             continue;
         if (atomic_exchange(&seat_of(rank, team->rank)->lent[i], 0))
             seat_of(rank, 0)->news++;
@@ -275,7 +275,7 @@ bool gpu_deregister(struct gpu_rank *rank, void *handle)
         return loan != NULL;
     /* First, so that any call that still finds the loan is among those counted here. */
     loan->allocation = 0;
-    loan->last_call = rank->team->journal->issued;
+    loan->last_call = rank->team->recorder->issued;
     loans->ending++;
     if (pthread_mutex_trylock(&loans->lock) == 0) {
         end_loans(rank);

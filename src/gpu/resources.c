@@ -26,7 +26,7 @@ const char *resources_obstacle(const struct gpu_rank *rank)
         return "the ranks are on several hosts";
     if (rank->home.scattered)
         return "the GPU's runtime lacks virtual memory for flags, which HIP has from version 7.1";
-    return rank->path == GPU_PATH_RELAY ? "the ranks' GPUs do not map each other's memory" : NULL;
+    return rank->path == GPU_PATH_PROXY ? "the ranks' GPUs do not map each other's memory" : NULL;
 }
 
 static ncclResult_t open_and_clear(struct gpu_rank *rank, struct resources *resources, size_t bytes)
@@ -51,7 +51,7 @@ static ncclResult_t agree(struct team *team, size_t bytes, ncclResult_t result)
     struct attempt own = {0}, all[GPU_MAX_RANKS];
     own.bytes = bytes;
     own.result = result;
-    TRY(team_exchange(team, &own, all, sizeof own));
+    TRY(bootstrap_allgather(team, &own, all, sizeof own));
     TRY(result);
     for (int peer = 0; peer < team->nranks; peer++) {
         char name[RANK_TEXT_BYTES];

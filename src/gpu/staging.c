@@ -78,7 +78,7 @@ ncclResult_t staging_for(struct gpu_rank *rank, const struct call *call, bool at
         staging->base =
             (char *)rank_arena(rank, sender) + (staging->base - rank->home.base) + area + receiver * staging->bytes;
     }
-    if (rank->path != GPU_PATH_TURNS || rank->home.scattered || (transfer && sender == receiver))
+    if (rank->path != GPU_PATH_TIME_SLICED || rank->home.scattered || (transfer && sender == receiver))
         return ncclSuccess;
 
     size_t half = rank->team->settings.gpu_staging / 2, budget = half - MIN(half, rank->staging_bytes);

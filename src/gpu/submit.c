@@ -1,6 +1,6 @@
 /* Enqueues a group. Communicators go in an order that all ranks share; within one, collectives come before sends and
  * receives. The ranks that spin on one GPU form a batch and share each launch, since separate launches may be queued
- * behind each other. Relayed ranks of one GPU form a batch too. */
+ * behind each other. Proxied ranks of one GPU form a batch too. */
 #include "gpu/rank.h"
 #include <stdlib.h>
 
@@ -14,10 +14,10 @@
     if ((a) != (b))    \
     return (a) < (b) ? -1 : 1
 
-/* All relayed communicators count as one. */
+/* All proxied communicators count as one. */
 static uint64_t team_key(const struct gpu_rank *rank)
 {
-    return rank->relay ? UINT64_MAX : rank->identity;
+    return rank->proxy ? UINT64_MAX : rank->identity;
 }
 
 static int compare_calls(const void *left, const void *right)
@@ -57,7 +57,7 @@ static ncclResult_t look_at_share(struct gpu_rank *rank)
             return fail(ncclInvalidUsage,
                         "a communicator's streams in one group must all be captured by the same graph, or by none");
     }
-    if (rank->path != GPU_PATH_TURNS)
+    if (rank->path != GPU_PATH_TIME_SLICED)
         return ncclSuccess;
     if (share->capture.graph && !rank->properties.captures_stream_values)
         return fail(ncclInvalidUsage, "graphs of this GPU cannot hold stream waits; set TUTTI_GPU_PATH=spin");
@@ -103,16 +103,16 @@ static ncclResult_t gather_batch(struct gpu_rank *batch)
     return ncclSuccess;
 }
 
-static ncclResult_t start_relay(struct gpu_rank *batch)
+static ncclResult_t start_proxy(struct gpu_rank *batch)
 {
     struct share *share = &batch->share;
     struct call *end = share->calls;
     FOR_BATCH(rank, batch)
         for (; end < rank->share.end; end++)
-            end->host = relay_host(rank->relay);
+            end->host = proxy_host(rank->proxy);
     /* That reorders the calls within the batch, whose streams are all that is read of them afterwards. */
-    return relay_submit(batch->relay, share->calls, end - share->calls, share->stream, share->capture.graph,
-                        &share->relay_steps);
+    return proxy_submit(batch->proxy, share->calls, end - share->calls, share->stream, share->capture.graph,
+                        &share->proxy_steps);
 }
 
 static ncclResult_t begin_batch(struct gpu_rank *batch)
@@ -121,7 +121,7 @@ static ncclResult_t begin_batch(struct gpu_rank *batch)
     TRY(join_streams(batch, batch->share.stream, false));
     FOR_BATCH(rank, batch)
         TRY(order_begin(rank, batch->share.stream));
-    return batch->relay ? start_relay(batch) : ncclSuccess;
+    return batch->proxy ? start_proxy(batch) : ncclSuccess;
 }
 
 static ncclResult_t end_batch(struct gpu_rank *batch)
@@ -190,7 +190,7 @@ static bool batch_has_work(struct gpu_rank *batch, bool transfers)
 
 static ncclResult_t enqueue_collective(struct gpu_rank *batch)
 {
-    TRY(batch->path == GPU_PATH_TURNS ? turns_collective(batch, batch->share.stream) : spin(batch, false));
+    TRY(batch->path == GPU_PATH_TIME_SLICED ? time_sliced_collective(batch, batch->share.stream) : spin(batch, false));
     FOR_BATCH(rank, batch) {
         rank->share.collectives += has_work(rank, false);
         rank->share.next += has_work(rank, false);
@@ -201,12 +201,12 @@ static ncclResult_t enqueue_collective(struct gpu_rank *batch)
 
 static ncclResult_t enqueue_transfers(struct gpu_rank *batch)
 {
-    return batch->path == GPU_PATH_TURNS ? turns_transfers(batch, batch->share.stream) : spin(batch, true);
+    return batch->path == GPU_PATH_TIME_SLICED ? time_sliced_transfers(batch, batch->share.stream) : spin(batch, true);
 }
 
-static ncclResult_t enqueue_relay_step(struct gpu_rank *batch)
+static ncclResult_t enqueue_proxy_step(struct gpu_rank *batch)
 {
-    return relay_enqueue_step(batch->relay, &batch->share.relay_steps);
+    return proxy_enqueue_step(batch->proxy, &batch->share.proxy_steps);
 }
 
 static ncclResult_t on_gpu(struct gpu_rank *rank, ncclResult_t (*action)(struct gpu_rank *))
@@ -220,7 +220,7 @@ static ncclResult_t on_gpu(struct gpu_rank *rank, ncclResult_t (*action)(struct 
 
 static bool joins_batch(const struct gpu_rank *rank, const struct gpu_rank *last)
 {
-    return last && rank->path != GPU_PATH_TURNS && rank->gpu.context == last->gpu.context &&
+    return last && rank->path != GPU_PATH_TIME_SLICED && rank->gpu.context == last->gpu.context &&
            rank->share.capture.id == last->share.capture.id;
 }
 
@@ -236,7 +236,7 @@ static ncclResult_t form_batches(struct call *calls, struct call *end, struct gp
             share->transfers += !kind_is_transfer(calls->kind);
             share->end++;
         }
-        if (!rank->relay)
+        if (!rank->proxy)
             skip_idle_calls(share);
         if (share->next == share->end)
             continue;
@@ -261,15 +261,15 @@ static ncclResult_t enqueue_batches(struct gpu_rank *batches)
     for (bool more = true; more;) {
         more = false;
         FOR_BATCHES(batch, batches) {
-            const struct relay_steps *steps = &batch->share.relay_steps;
-            if (batch->relay ? steps->next == steps->count : !batch_has_work(batch, false))
+            const struct proxy_steps *steps = &batch->share.proxy_steps;
+            if (batch->proxy ? steps->next == steps->count : !batch_has_work(batch, false))
                 continue;
-            TRY(on_gpu(batch, batch->relay ? enqueue_relay_step : enqueue_collective));
+            TRY(on_gpu(batch, batch->proxy ? enqueue_proxy_step : enqueue_collective));
             more = true;
         }
     }
     FOR_BATCHES(batch, batches) {
-        if (!batch->relay && batch_has_work(batch, true))
+        if (!batch->proxy && batch_has_work(batch, true))
             TRY(on_gpu(batch, enqueue_transfers));
         TRY(on_gpu(batch, end_batch));
     }

@@ -107,7 +107,7 @@ ncclResult_t job_for_collective(struct gpu_rank *rank, struct job *job)
     job->type = call->type;
     job->op = call->op;
     job->root = call->peer;
-    job->stamp = call->stamp;
+    job->signature = call->signature;
     job->index = call->index;
     job->completes = completed_after(rank, call->index);
     job->bytes = call_bytes(call);
@@ -151,7 +151,7 @@ static ncclResult_t describe_transfer(struct gpu_rank *rank, const struct call *
         .staging = staging.base,
         .bytes = bytes,
         .slice = transfer_slice(rank, bytes),
-        .stamp = call->stamp,
+        .signature = call->signature,
         .index = call->index,
         .slot_bytes = MIN(staging.bytes / rank->max_blocks, GIB) / GRAIN * GRAIN,
         .peer = call->peer,

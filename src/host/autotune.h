@@ -10,18 +10,18 @@
 
 /* A period starts with a trial of each way. The first are short, since page faults and cold caches mislead their
  * trials. Each is twice as long as the last while the winner stays, until the loser's trial costs about a percent. */
-enum { CONTEST_SIZES = 8, CONTEST_TRIAL = 3, CONTEST_SHORTEST_PERIOD = 8, CONTEST_DOUBLINGS = 5 };
+enum { AUTOTUNE_SIZES = 8, AUTOTUNE_TRIAL = 3, AUTOTUNE_SHORTEST_PERIOD = 8, AUTOTUNE_DOUBLINGS = 5 };
 
 /* Starts as zeros. */
-struct contest {
+struct autotune {
     struct heat {
         _Atomic bool by_kernel; /* for the next exchange; the only field that the higher rank looks at */
         uint8_t doublings;
         uint16_t exchanges;        /* of this period */
         float best_ns_per_byte[2]; /* by way */
-    } heats[CONTEST_SIZES];        /* by power of two */
+    } heats[AUTOTUNE_SIZES];       /* by power of two */
 };
 
-bool contest_favours_kernel(const struct contest *contest, size_t bytes);
+bool autotune_favours_kernel(const struct autotune *autotune, size_t bytes);
 /* For an exchange that went the favoured way. */
-void contest_record(struct contest *contest, size_t bytes, uint64_t ns);
+void autotune_record(struct autotune *autotune, size_t bytes, uint64_t ns);

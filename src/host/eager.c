@@ -4,41 +4,41 @@
 
 static inline bool may_skip_queue(const struct call *call)
 {
-    return !call->host->relayed &&
+    return !call->host->proxied &&
            atomic_load_explicit(&call->host->team->failure, memory_order_relaxed) == ncclSuccess;
 }
 
-/* A rank's pipe to itself is never opened. */
-static inline struct pipe *open_pipe_for(const struct call *call)
+/* A rank's FIFO to itself is never opened. */
+static inline struct fifo *open_fifo_for(const struct call *call)
 {
-    struct pipe *pipe = rank_pipe(call->host, call->peer, call_lane(call));
-    return pipe && pipe->link.methods && call_bytes(call) <= PIPE_WHOLE_BYTES && may_skip_queue(call) ? pipe : NULL;
+    struct fifo *fifo = rank_fifo(call->host, call->peer, call_lane(call));
+    return fifo && fifo->link.methods && call_bytes(call) <= FIFO_WHOLE_BYTES && may_skip_queue(call) ? fifo : NULL;
 }
 
 static inline struct message_header header_of(const struct call *call)
 {
-    return (struct message_header){call->stamp, call_bytes(call)};
+    return (struct message_header){call->signature, call_bytes(call)};
 }
 
 static bool try_send(const struct call *call)
 {
-    struct pipe *pipe = open_pipe_for(call);
-    return pipe && pipe_send_whole(pipe, header_of(call), call->send);
+    struct fifo *fifo = open_fifo_for(call);
+    return fifo && fifo_send_whole(fifo, header_of(call), call->send);
 }
 
 static bool try_receive(const struct call *call)
 {
-    struct pipe *pipe = open_pipe_for(call);
-    if (!pipe)
+    struct fifo *fifo = open_fifo_for(call);
+    if (!fifo)
         return false;
     struct waiter waiter = {&call->host, 1};
-    while (!pipe_arrival(pipe)) {
+    while (!fifo_arrival(fifo)) {
         call->host->awaited = call->peer;
         if (!wait_after_look(&waiter, false))
             return false;
     }
     wait_reset(&waiter);
-    return pipe_recv_whole(pipe, header_of(call), call->recv);
+    return fifo_recv_whole(fifo, header_of(call), call->recv);
 }
 
 static bool try_collective(const struct call *call)

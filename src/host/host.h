@@ -5,8 +5,8 @@
 
 struct host_rank;
 
-/* Collective. With `relayed`, some rank's buffers are on a GPU and reach it in slices, so all ranks work in slices. */
-ncclResult_t host_open(struct team *team, bool relayed, struct host_rank **rank);
+/* Collective. With `proxied`, some rank's buffers are on a GPU and reach it in slices, so all ranks work in slices. */
+ncclResult_t host_open(struct team *team, bool proxied, struct host_rank **rank);
 /* No call of the rank may be running. */
 void host_close(struct host_rank *rank);
 

@@ -7,20 +7,20 @@ static ncclResult_t find_link(struct host_rank *rank, const struct message *mess
 {
     int peer = message->peer;
     enum lane lane = message->lane;
-    struct pipe *pipe = rank_pipe(rank, peer, lane);
-    if (!pipe)
+    struct fifo *fifo = rank_fifo(rank, peer, lane);
+    if (!fifo)
         return team_link(rank->team, peer, lane, link);
     struct team *team = rank->team;
-    if (!pipe->link.methods) {
-        pipe_open(pipe, rank->pipe_memory[lane], team->nlocal, team->local_rank, team->members[peer].local_rank,
-                  rank->sleepers, &team->bell, rank->kernels->copy_uncached);
-        pipe->remote = &rank->remotes[pipe->peer];
+    if (!fifo->link.methods) {
+        fifo_open(fifo, rank->fifo_memory[lane], team->nlocal, team->local_rank, team->members[peer].local_rank,
+                  rank->sleepers, &team->doorbell, rank->kernels->copy_uncached);
+        fifo->remote = &rank->remotes[fifo->peer];
     }
     if (message->sending)
-        pipe->lends = message->lends;
+        fifo->lends = message->lends;
     else
-        pipe->delivers_uncached = pieces_bytes(message->pieces, message->npieces) >= rank->uncached_from;
-    *link = &pipe->link;
+        fifo->delivers_uncached = pieces_bytes(message->pieces, message->npieces) >= rank->uncached_from;
+    *link = &fifo->link;
     return ncclSuccess;
 }
 
@@ -48,7 +48,7 @@ enum progress message_advance(struct host_rank *rank, struct message *message)
         team_fail(rank->team, result, "%s", error_text());
         return PROGRESS_FAILED;
     }
-    struct message_header expected = {message->call->stamp, pieces_bytes(message->pieces, message->npieces)};
+    struct message_header expected = {message->call->signature, pieces_bytes(message->pieces, message->npieces)};
     if (message->sending && !message->moved)
         message->header = expected;
     message->padding = link ? link->methods->header_padding : 0;
@@ -73,7 +73,7 @@ enum progress message_advance(struct host_rank *rank, struct message *message)
     }
     message->moved += moved;
     if (message->moved >= sizeof expected &&
-        (message->header.stamp != expected.stamp || message->header.bytes != expected.bytes)) {
+        (message->header.signature != expected.signature || message->header.bytes != expected.bytes)) {
         diagnose_mismatch(rank->team, message->peer, message->call->index);
         return PROGRESS_FAILED;
     }
@@ -82,7 +82,7 @@ enum progress message_advance(struct host_rank *rank, struct message *message)
 
 void message_abandon(struct host_rank *rank, const struct message *message)
 {
-    struct pipe *pipe = rank_pipe(rank, message->peer, message->lane);
-    if (pipe && message->sending)
-        pipe_withdraw(pipe);
+    struct fifo *fifo = rank_fifo(rank, message->peer, message->lane);
+    if (fifo && message->sending)
+        fifo_withdraw(fifo);
 }

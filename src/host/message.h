@@ -9,7 +9,7 @@ enum progress { PROGRESS_STALLED, PROGRESS_MOVED, PROGRESS_DONE, PROGRESS_FAILED
 enum { MESSAGE_PIECES = 64 };
 
 struct message {
-    const struct call *call; /* both ends must have the same stamp, and the same number of bytes in all */
+    const struct call *call; /* both ends must have the same signature, and the same number of bytes in all */
     int peer;
     enum lane lane;
     bool sending;

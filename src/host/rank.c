@@ -9,34 +9,34 @@ static ncclResult_t share_memory(struct host_rank *rank)
 {
     struct team *team = rank->team;
     size_t sleepers = round_up(sleepers_bytes(team->nlocal), CACHE_LINE);
-    size_t remotes = round_up(team->nlocal * sizeof(struct remote), CACHE_LINE);
-    size_t contests = (size_t)team->nlocal * (team->nlocal - 1) / 2 * sizeof(struct contest);
-    size_t head = round_up(sleepers + remotes + contests + CACHE_LINE, 4 * KIB);
+    size_t remotes = round_up(team->nlocal * sizeof(struct cma_peer), CACHE_LINE);
+    size_t autotunes = (size_t)team->nlocal * (team->nlocal - 1) / 2 * sizeof(struct autotune);
+    size_t head = round_up(sleepers + remotes + autotunes + CACHE_LINE, 4 * KIB);
     size_t board = team->nhosts == 1 ? round_up(board_bytes(team->nlocal), 4 * KIB) : 0;
-    size_t pipes = pipes_bytes(team->nlocal);
-    rank->shared_bytes = head + board + LANES * pipes;
+    size_t fifos = fifos_bytes(team->nlocal);
+    rank->shared_bytes = head + board + LANES * fifos;
     TRY(team_map_shared(team, "tutti-data", rank->shared_bytes, &rank->shared));
 
     /* The input takes the other half. */
     rank->uncached_from = MAX(cache_share(LAST_CACHE_DIRECTORY, sysconf(_SC_NPROCESSORS_ONLN), team->nlocal) / 2, MIB);
     char *memory = rank->shared;
     rank->sleepers = rank->shared;
-    rank->remotes = (struct remote *)(memory + sleepers);
-    rank->remotes[team->local_rank] = remote_of_self(&team->bell.name);
-    rank->contests = (struct contest *)(memory + sleepers + remotes);
+    rank->remotes = (struct cma_peer *)(memory + sleepers);
+    rank->remotes[team->local_rank] = cma_of_self(&team->doorbell.name);
+    rank->autotunes = (struct autotune *)(memory + sleepers + remotes);
     /* Ranks that take turns on the processors would have to wait for each other to run. */
-    rank->lends = team->settings.kernel_copy != KERNEL_COPY_NEVER && !team->crowded && !rank->relayed;
+    rank->lends = team->settings.kernel_copy != KERNEL_COPY_NEVER && !team->oversubscribed && !rank->proxied;
     for (int lane = 0; lane < LANES; lane++)
-        rank->pipe_memory[lane] = memory + head + board + lane * pipes;
-    rank->pipes = calloc((size_t)team->nlocal * LANES, sizeof *rank->pipes);
-    if (!rank->pipes)
+        rank->fifo_memory[lane] = memory + head + board + lane * fifos;
+    rank->fifos = calloc((size_t)team->nlocal * LANES, sizeof *rank->fifos);
+    if (!rank->fifos)
         return fail_errno("cannot allocate the links to %d local ranks", team->nlocal);
     if (!board)
         return ncclSuccess;
 
     for (enum call_kind kind = 0; kind <= CALL_BARRIER; kind++)
         rank->board_kinds |= (unsigned)!planned_is_forced(rank->planned, kind) << kind;
-    if (!rank->relayed)
+    if (!rank->proxied)
         TRY(direct_open(rank, (void *)(memory + head - CACHE_LINE), &rank->direct));
     return board_open(rank, memory + head);
 }
@@ -50,17 +50,17 @@ static ncclResult_t set_up(struct host_rank *rank)
         TRY(share_memory(rank));
     log_info(LOG_INIT, "rank %d of %d: host memory, %s reductions; %d ranks on this host via %s%s", team->rank,
              team->nranks, rank->kernels->name, team->nlocal, team->settings.shm_disable ? "sockets" : "shared memory",
-             team->crowded ? "; more ranks than processors" : "");
+             team->oversubscribed ? "; more ranks than processors" : "");
     return ncclSuccess;
 }
 
-ncclResult_t host_open(struct team *team, bool relayed, struct host_rank **opened)
+ncclResult_t host_open(struct team *team, bool proxied, struct host_rank **opened)
 {
     struct host_rank *rank = calloc(1, sizeof *rank);
     if (!rank)
         return fail_errno("cannot allocate a rank");
     rank->team = team;
-    rank->relayed = relayed;
+    rank->proxied = proxied;
     ncclResult_t result = set_up(rank);
     if (result != ncclSuccess) {
         host_close(rank);
@@ -78,7 +78,7 @@ void host_close(struct host_rank *rank)
     board_close(&rank->board);
     if (rank->shared)
         munmap(rank->shared, rank->shared_bytes);
-    free(rank->pipes);
+    free(rank->fifos);
     free(rank->stalls);
     free(rank);
 }

@@ -21,11 +21,11 @@ struct stall {
 struct host_rank {
     struct team *team;
     const struct reduce_kernels *kernels;
-    bool relayed;
+    bool proxied;
     bool lends;           /* peers may have the kernel copy from this rank's buffers */
     unsigned board_kinds; /* a bit for each kind of collective that runs on the board; the rest follow their plans */
     struct board board;
-    struct direct *direct; /* NULL unless there is a board, and no rank is relayed */
+    struct direct *direct; /* NULL unless there is a board, and no rank is proxied */
     struct planned *planned;
 
     /* NULL if no data may pass through shared memory. */
@@ -33,10 +33,10 @@ struct host_rank {
     size_t shared_bytes;
     size_t uncached_from; /* an output this large would not stay in the cache anyway */
     struct sleepers *sleepers;
-    struct remote *remotes;   /* by local rank; each writes its own before it sends anything */
-    struct contest *contests; /* for the sends of each pair of local ranks */
-    char *pipe_memory[LANES];
-    struct pipe *pipes; /* by local rank, then lane; opened at first use */
+    struct cma_peer *remotes;   /* by local rank; each writes its own before it sends anything */
+    struct autotune *autotunes; /* for the sends of each pair of local ranks */
+    char *fifo_memory[LANES];
+    struct fifo *fifos; /* by local rank, then lane; opened at first use */
 
     /* What the last look at this rank's work found it waiting for. */
     int awaited;
@@ -48,23 +48,23 @@ struct host_rank {
 };
 
 /* NULL if the peer is not reached through shared memory. It has no methods until it is opened. */
-static inline struct pipe *rank_pipe(const struct host_rank *rank, int peer, enum lane lane)
+static inline struct fifo *rank_fifo(const struct host_rank *rank, int peer, enum lane lane)
 {
     const struct member *members = rank->team->members;
     bool shares_memory = rank->shared && members[peer].host == members[rank->team->rank].host;
-    return shares_memory ? &rank->pipes[members[peer].local_rank * LANES + lane] : NULL;
+    return shares_memory ? &rank->fifos[members[peer].local_rank * LANES + lane] : NULL;
 }
 
-/* For a peer that has a pipe. */
-static inline struct contest *rank_contest(const struct host_rank *rank, int peer)
+/* For a peer that has a FIFO. */
+static inline struct autotune *rank_autotune(const struct host_rank *rank, int peer)
 {
     size_t me = rank->team->local_rank, other = rank->team->members[peer].local_rank, higher = MAX(me, other);
-    return &rank->contests[higher * (higher - 1) / 2 + MIN(me, other)];
+    return &rank->autotunes[higher * (higher - 1) / 2 + MIN(me, other)];
 }
 
-static inline bool rank_favours_kernel(const struct host_rank *rank, const struct contest *contest, size_t bytes)
+static inline bool rank_favours_kernel(const struct host_rank *rank, const struct autotune *autotune, size_t bytes)
 {
-    return rank->team->settings.kernel_copy == KERNEL_COPY_ALWAYS || contest_favours_kernel(contest, bytes);
+    return rank->team->settings.kernel_copy == KERNEL_COPY_ALWAYS || autotune_favours_kernel(autotune, bytes);
 }
 
 static inline bool rank_bypasses_cache(const struct host_rank *rank, const struct call *call)

@@ -14,7 +14,7 @@ struct queue {
     size_t slice, slices;
     struct call sliced;
     struct task task;
-    /* Of a receive that this rank times for a contest, or 0. */
+    /* Of a receive that this rank times for a autotune, or 0. */
     size_t timed_bytes;
     uint64_t timed_from_ns;
 };
@@ -29,7 +29,7 @@ static void start_slice(struct queue *queue)
 static void start_call(struct queue *queue)
 {
     queue->slice = queue->timed_bytes = 0;
-    queue->slices = queue->call->host->relayed ? slice_count(queue->call) : 1;
+    queue->slices = queue->call->host->proxied ? slice_count(queue->call) : 1;
     start_slice(queue);
 }
 
@@ -46,8 +46,8 @@ static enum progress advance_queue(struct queue *queue)
         return PROGRESS_MOVED;
     }
     if (queue->timed_bytes)
-        contest_record(rank_contest(queue->call->host, queue->call->peer), queue->timed_bytes,
-                       now_ns() - queue->timed_from_ns);
+        autotune_record(rank_autotune(queue->call->host, queue->call->peer), queue->timed_bytes,
+                        now_ns() - queue->timed_from_ns);
     if (++queue->call == queue->end)
         return PROGRESS_DONE;
     start_call(queue);
@@ -69,15 +69,15 @@ static bool is_long_exchange(const struct queue *sends, const struct queue *rece
 {
     const struct call *send = sends->call, *recv = receives->call;
     if (!send->host->lends || recv == receives->end || recv->host != send->host ||
-        call_channel(recv) != call_channel(send) + 1 || MIN(call_bytes(send), call_bytes(recv)) < REMOTE_FROM_BYTES ||
-        !rank_pipe(send->host, send->peer, call_lane(send)))
+        call_channel(recv) != call_channel(send) + 1 || MIN(call_bytes(send), call_bytes(recv)) < CMA_FROM_BYTES ||
+        !rank_fifo(send->host, send->peer, call_lane(send)))
         return false;
     /* Two ranks that swap in place would each wait for the other to fetch first. */
     return !send->swaps_with;
 }
 
 /* Returns whether the peer should fetch the send. */
-static bool enter_contest(const struct queue *sends, struct queue *receives)
+static bool enter_autotune(const struct queue *sends, struct queue *receives)
 {
     const struct call *send = sends->call;
     size_t bytes = MAX(call_bytes(send), call_bytes(receives->call));
@@ -85,7 +85,7 @@ static bool enter_contest(const struct queue *sends, struct queue *receives)
         receives->timed_bytes = bytes;
         receives->timed_from_ns = now_ns();
     }
-    return rank_favours_kernel(send->host, rank_contest(send->host, send->peer), bytes);
+    return rank_favours_kernel(send->host, rank_autotune(send->host, send->peer), bytes);
 }
 
 static ncclResult_t run_queues(struct queue *queues, size_t nqueues, struct waiter *waiter)
@@ -99,7 +99,7 @@ static ncclResult_t run_queues(struct queue *queues, size_t nqueues, struct wait
             if (queue->call->kind == CALL_RECV && queue > queues)
                 queue->task.message.held_back = bytes_yet_to_leave(queue - 1, queue);
             if (queue->call->kind == CALL_SEND && queue + 1 < queues + nqueues)
-                queue->task.message.lends = is_long_exchange(queue, queue + 1) && enter_contest(queue, queue + 1);
+                queue->task.message.lends = is_long_exchange(queue, queue + 1) && enter_autotune(queue, queue + 1);
             enum progress progress = advance_queue(queue);
             moved |= progress != PROGRESS_STALLED;
             /* Other communicators' calls go on: their peers count on them. */

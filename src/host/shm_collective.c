@@ -23,19 +23,19 @@ ncclResult_t board_open(struct host_rank *rank, void *memory)
         .me = rank->team->rank,
         .nranks = nranks,
         .slot_bytes = slot_bytes(nranks),
-        .stagers = calloc(nranks, sizeof(struct stager)),
+        .copiers = calloc(nranks, sizeof(struct copier)),
         .sources = calloc(nranks, sizeof(void *)),
     };
-    if (!rank->board.stagers || !rank->board.sources)
+    if (!rank->board.copiers || !rank->board.sources)
         return fail_errno("cannot allocate a list of %d ranks", nranks);
     for (int reader = 0; reader < nranks; reader++)
-        rank->board.stagers[reader].copy_uncached = rank->kernels->copy_uncached;
+        rank->board.copiers[reader].copy_uncached = rank->kernels->copy_uncached;
     return ncclSuccess;
 }
 
 void board_close(struct board *board)
 {
-    free(board->stagers);
+    free(board->copiers);
     free((void *)board->sources);
 }
 
@@ -85,7 +85,7 @@ static inline const char *input_for(const struct call *call, int reader, struct 
 
 static void wake_all(struct host_rank *rank)
 {
-    sleepers_wake(rank->sleepers, 0, rank->board.nranks, &rank->team->bell);
+    sleepers_wake(rank->sleepers, 0, rank->board.nranks, &rank->team->doorbell);
 }
 
 /* Splitting a reduction saves each rank from reading all the inputs, and costs a second meeting: far more of one when
@@ -94,7 +94,7 @@ static bool worth_splitting(const struct team *team, const struct call *call, si
 {
     if (call->kind != CALL_ALL_REDUCE && (call->kind != CALL_REDUCE || team->nranks == 2))
         return false;
-    return bytes * (team->nranks - 1) > (team->crowded ? 64 * KIB : 8 * KIB);
+    return bytes * (team->nranks - 1) > (team->oversubscribed ? 64 * KIB : 8 * KIB);
 }
 
 static size_t blocks_posted(const struct board *board, const struct call *call)
@@ -122,7 +122,7 @@ static struct pass pass_in_slots(const struct host_rank *rank, const struct call
     size_t share = split ? round_up(divide_up(bytes, shares), CACHE_LINE) : bytes, chunks = 1;
     if (share * shares > 16 * KIB) {
         /* Several chunks let one rank's copy overlap another's, unless they take turns anyway. */
-        size_t wanted = rank->team->crowded ? share : MAX(round_up(share / CHUNKS_AHEAD, CACHE_LINE), 16 * KIB);
+        size_t wanted = rank->team->oversubscribed ? share : MAX(round_up(share / CHUNKS_AHEAD, CACHE_LINE), 16 * KIB);
         size_t most = MIN(wanted, board->slot_bytes / shares / CACHE_LINE * CACHE_LINE);
         chunks = divide_up(share, most);
         share = MIN(share, most);
@@ -176,7 +176,7 @@ static void stage(struct host_rank *rank, const struct pass *pass, int reader, u
     else if (board->nranks == 2 && !kind_has_root(call->kind)) /* both write, so trading places works */
         memcpy(to, input_for(call, reader, range), range.bytes);
     else
-        stager_copy(&board->stagers[reader], to, input_for(call, reader, range), range.bytes);
+        copier_copy(&board->copiers[reader], to, input_for(call, reader, range), range.bytes);
 }
 
 static bool post(struct host_rank *rank, struct pass *pass)
@@ -203,8 +203,8 @@ static bool post(struct host_rank *rank, struct pass *pass)
         }
     }
     struct notice *notice = ring_notice(ring_of(board, me), step);
-    notice->detail = call->stamp;
-    /* Release: the data and the stamp come before the step. */
+    notice->detail = call->signature;
+    /* Release: the data and the signature come before the step. */
     atomic_store_explicit(&notice->step, step, memory_order_release);
     pass->posted++;
     wake_all(rank);
@@ -242,7 +242,7 @@ static enum progress hear_writers(struct host_rank *rank, struct pass *pass, str
             rank->awaited = peer;
             return PROGRESS_STALLED;
         }
-        if (notice->detail != pass->call->stamp) {
+        if (notice->detail != pass->call->signature) {
             diagnose_mismatch(rank->team, peer, pass->call->index);
             return PROGRESS_FAILED;
         }
@@ -356,7 +356,7 @@ static bool collect(struct host_rank *rank, struct pass *pass)
 static enum progress advance(struct host_rank *rank, struct pass *pass)
 {
     struct board *board = &rank->board;
-    uint64_t ahead = rank->team->crowded ? RING_SLOTS : CHUNKS_AHEAD;
+    uint64_t ahead = rank->team->oversubscribed ? RING_SLOTS : CHUNKS_AHEAD;
     bool moved = pass->posted < MIN(pass->chunks, pass->collected + ahead) && post(rank, pass);
     /* Only a posted chunk is combined: in place, its output overwrites its input. */
     if (pass->combined < pass->posted) {

@@ -29,7 +29,7 @@ struct board {
     size_t slot_bytes;
     uint64_t steps, turns; /* the chunks of all earlier calls, and those of them that took slots */
     struct ring_writer writer;
-    struct stager *stagers; /* by reader; my own is for what all read */
+    struct copier *copiers; /* by reader; my own is for what all read */
     const void **sources;   /* room for one from each rank */
     struct pass pass;       /* of the call that board_start was given */
 };

@@ -102,8 +102,8 @@ void calls_complete(const struct call *calls, size_t ncalls)
     for (const struct call *call = calls; call < calls + ncalls; call++) {
         struct team *team = call->host->team;
         if (atomic_load_explicit(&team->failure, memory_order_relaxed) == ncclSuccess &&
-            call->index > atomic_load_explicit(&team->journal->completed, memory_order_relaxed))
-            journal_complete(team->journal, call->index);
+            call->index > atomic_load_explicit(&team->recorder->completed, memory_order_relaxed))
+            recorder_complete(team->recorder, call->index);
     }
 }
 

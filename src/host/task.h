@@ -26,7 +26,7 @@ static inline bool call_is_to_self(const struct call *call)
     return kind_is_transfer(call->kind) && call->peer == call->host->team->rank;
 }
 
-/* Marks the calls as ended in the journals of their ranks, unless those have failed. */
+/* Marks the calls as ended in the recorders of their ranks, unless those have failed. */
 void calls_complete(const struct call *calls, size_t ncalls);
 
 /* Where any rank's buffers are on a GPU, all ranks cut each call into the same slices, which fit that rank's pinned

@@ -35,7 +35,7 @@ static void lie_down(struct waiter *waiter)
     for (size_t i = 0; i < waiter->nranks; i++) {
         struct host_rank *rank = waiter->ranks[i];
         if (rank->sleepers)
-            sleepers_enter(rank->sleepers, rank->team->local_rank, &rank->team->bell);
+            sleepers_enter(rank->sleepers, rank->team->local_rank, &rank->team->doorbell);
         rank->lying_down = true;
         rank->nstalls = 0;
         rank->awaited = WAITING_FOR_NOBODY;
@@ -60,7 +60,7 @@ void wait_end(struct waiter *waiter)
     if (waiter->lying_down)
         get_up(waiter);
     for (size_t i = 0; i < waiter->nranks; i++)
-        journal_wait(waiter->ranks[i]->team->journal, WAITING_FOR_NOBODY);
+        recorder_wait(waiter->ranks[i]->team->recorder, WAITING_FOR_NOBODY);
     waiter->has_slept = false;
 }
 
@@ -74,9 +74,9 @@ static bool sleep_once(struct waiter *waiter)
     for (size_t i = 0; i < waiter->nranks; i++) {
         struct host_rank *rank = waiter->ranks[i];
         if (!waiter->longest_sleep)
-            journal_wait(rank->team->journal, rank->awaited);
+            recorder_wait(rank->team->recorder, rank->awaited);
         if (nevents < MOST_EVENTS)
-            events[nevents++] = (struct pollfd){.fd = rank->team->bell.fd, .events = POLLIN};
+            events[nevents++] = (struct pollfd){.fd = rank->team->doorbell.fd, .events = POLLIN};
         for (size_t j = 0; j < rank->nstalls && nevents < MOST_EVENTS; j++) {
             struct stall stall = rank->stalls[j];
             if (!stall.link->methods->arm(stall.link, stall.sending, &events[nevents]))
@@ -92,13 +92,13 @@ static bool sleep_once(struct waiter *waiter)
     if (ppoll(events, nevents, &(struct timespec){.tv_nsec = (long)limit}, NULL) == 0)
         return false;
     for (size_t i = 0; i < waiter->nranks; i++)
-        bell_silence(&waiter->ranks[i]->team->bell);
+        doorbell_silence(&waiter->ranks[i]->team->doorbell);
     return true;
 }
 
 void wait_idle(struct waiter *waiter)
 {
-    unsigned spins = waiter->ranks[0]->team->crowded ? 0 : SPINS;
+    unsigned spins = waiter->ranks[0]->team->oversubscribed ? 0 : SPINS;
     if (waiter->stalls < spins) {
         waiter->stalls++;
         relax();

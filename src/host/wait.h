@@ -6,7 +6,7 @@
 struct waiter {
     struct host_rank *const *ranks; /* all that the thread drives, each once */
     size_t nranks;
-    uint64_t longest_sleep; /* for a thread that also waits for something that rings no bell; 0 if it does not */
+    uint64_t longest_sleep; /* for a thread that also waits for something that rings no doorbell; 0 if it does not */
 
     /* Zero at first. */
     unsigned stalls;

@@ -132,7 +132,7 @@ static ncclResult_t run_one_sided(struct host_rank *rank, const void *argument)
             memmove(call->to, call->from, call->bytes);
         call->signal->count++;
         if (rank->sleepers)
-            sleepers_wake(rank->sleepers, call->peer, 1, &rank->team->bell);
+            sleepers_wake(rank->sleepers, call->peer, 1, &rank->team->doorbell);
     }
     /* Release: the call's use of a window comes before the reaper unmaps it. */
     atomic_store_explicit(call->done, call->number, memory_order_release);

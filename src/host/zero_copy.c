@@ -37,7 +37,7 @@ struct direct {
     struct direct_shared *shared;
     struct loan (*loans)[LOANS]; /* by rank */
     unsigned next_loan;
-    struct contest contests[2]; /* of all-to-all and all-gather; only rank 0 holds them */
+    struct autotune autotunes[2]; /* of all-to-all and all-gather; only rank 0 holds them */
 
     /* The call in progress. */
     const struct call *call;
@@ -45,7 +45,7 @@ struct direct {
     enum phase phase;
     bool split; /* each rank reduces a share, and then fetches the others */
     bool by_kernel;
-    uint64_t timed_from_ns; /* for a contest, or 0 */
+    uint64_t timed_from_ns; /* for a autotune, or 0 */
     bool offered[SIDES];
     size_t at;
     struct letter mine, letters[];
@@ -116,13 +116,13 @@ static ncclResult_t describe_buffer(struct direct *direct, enum side side)
 /* Where each rank stages as much as it fetches. With more ranks, one staged block of an all-gather serves many. */
 static bool suits_kernel(const struct direct *direct, const struct call *call)
 {
-    return direct->rank->lends && direct->rank->team->nranks == 2 && call_bytes(call) >= REMOTE_FROM_BYTES &&
+    return direct->rank->lends && direct->rank->team->nranks == 2 && call_bytes(call) >= CMA_FROM_BYTES &&
            (call->kind == CALL_ALL_TO_ALL || call->kind == CALL_ALL_GATHER) && !direct->shared->kernel_refused;
 }
 
-static struct contest *contest_of(struct direct *direct)
+static struct autotune *autotune_of(struct direct *direct)
 {
-    return &direct->contests[direct->call->kind == CALL_ALL_GATHER];
+    return &direct->autotunes[direct->call->kind == CALL_ALL_GATHER];
 }
 
 static bool must_be_staged(const struct call *call)
@@ -139,13 +139,13 @@ static ncclResult_t write_letter(struct direct *direct)
     if (must_be_staged(call))
         return ncclSuccess;
     if (suits_kernel(direct, call) &&
-        (direct->rank->team->rank || rank_favours_kernel(direct->rank, contest_of(direct), call_bytes(call))))
+        (direct->rank->team->rank || rank_favours_kernel(direct->rank, autotune_of(direct), call_bytes(call))))
         direct->mine.address = call->send;
     return describe_buffer(direct, SEND) ?: describe_buffer(direct, RECV);
 }
 
-/* A meeting's stamp follows from the call's, so the board notices a rank that is in another call. It is not the same,
- * since a rank that made its window on the other side of this call posts data, not a letter. */
+/* A meeting's signature follows from the call's, so the board notices a rank that is in another call. It is not the
+ * same, since a rank that made its window on the other side of this call posts data, not a letter. */
 static void meet(struct direct *direct, enum phase phase)
 {
     const struct call *call = direct->call;
@@ -159,14 +159,14 @@ static void meet(struct direct *direct, enum phase phase)
                                     .recv = direct->letters,
                                     .host = call->host,
                                     .index = call->index,
-                                    .stamp = ~call->stamp};
+                                    .signature = ~call->signature};
     board_start(direct->rank, &direct->meeting);
 }
 
 static bool worth_trying(const struct team *team, const struct call *call)
 {
     /* Ranks that take turns on the processors pay dearly to meet, and save little of a copy that all of them read. */
-    if (team->crowded)
+    if (team->oversubscribed)
         return call_bytes(call) >= 8 * DIRECT_FROM_BYTES && call->kind != CALL_BROADCAST &&
                call->kind != CALL_ALL_GATHER;
     /* One reader is slower than the board, on which all ranks share the work. */
@@ -296,7 +296,7 @@ static void fetch(const struct direct *direct, char *to, int peer, enum side sid
     const struct host_rank *rank = direct->rank;
     if (direct->by_kernel && peer != rank->team->rank) {
         if (!direct->shared->kernel_refused &&
-            !remote_read(&rank->remotes[peer], to, direct->letters[peer].address + offset, bytes))
+            !cma_read(&rank->remotes[peer], to, direct->letters[peer].address + offset, bytes))
             direct->shared->kernel_refused = true;
         return;
     }
@@ -344,7 +344,7 @@ static void read_shares(const struct direct *direct)
 static enum progress finish(struct direct *direct)
 {
     if (direct->timed_from_ns)
-        contest_record(contest_of(direct), call_bytes(direct->call), now_ns() - direct->timed_from_ns);
+        autotune_record(autotune_of(direct), call_bytes(direct->call), now_ns() - direct->timed_from_ns);
     return PROGRESS_DONE;
 }
 

@@ -7,7 +7,7 @@ DEVICE bool note_letter(struct block *block, int peer, struct letter letter)
 {
     block->sends[peer] = letter.send;
     block->recvs[peer] = letter.recv;
-    bool agrees = letter_text(letter.stamp ^ block->job.stamp) == 0;
+    bool agrees = letter_text(letter.signature ^ block->job.signature) == 0;
     if (!agrees)
         report_mismatch(block, peer, block->job.index);
     return agrees;
@@ -15,7 +15,7 @@ DEVICE bool note_letter(struct block *block, int peer, struct letter letter)
 
 DEVICE struct letter own_letter(const struct job *job)
 {
-    return (struct letter){job->stamp, job->send_as, job->recv_as};
+    return (struct letter){job->signature, job->send_as, job->recv_as};
 }
 
 DEVICE bool await_letter(const struct block *block, int peer, uint64_t epoch, struct letter *letter)

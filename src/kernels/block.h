@@ -168,7 +168,7 @@ DEVICE uint64_t letter_text(uint64_t word)
 
 DEVICE void post(struct letter *box, uint64_t number, struct letter letter)
 {
-    store_relaxed(&box->stamp, number << LETTER_BITS | letter_text(letter.stamp), system);
+    store_relaxed(&box->signature, number << LETTER_BITS | letter_text(letter.signature), system);
     store_relaxed(&box->send, number << LETTER_BITS | letter.send, system);
     store_relaxed(&box->recv, number << LETTER_BITS | letter.recv, system);
 }
@@ -179,8 +179,8 @@ DEVICE bool collect(const struct letter *box, uint64_t number, struct letter *le
     uint64_t seal = number << LETTER_BITS;
     letter->send = load_relaxed(&box->send, system) ^ seal;
     letter->recv = load_relaxed(&box->recv, system) ^ seal;
-    letter->stamp = load_acquire(&box->stamp, system) ^ seal;
-    return (letter->send | letter->recv | letter->stamp) >> LETTER_BITS == 0;
+    letter->signature = load_acquire(&box->signature, system) ^ seal;
+    return (letter->send | letter->recv | letter->signature) >> LETTER_BITS == 0;
 }
 
 DEVICE bool has_failed(const struct block *block)
@@ -188,7 +188,7 @@ DEVICE bool has_failed(const struct block *block)
     return load_relaxed(&arena_of(block, block->job.rank)->failed, system);
 }
 
-/* After the team has stopped, stamps are stale and prove nothing. */
+/* After the team has stopped, signatures are stale and prove nothing. */
 DEVICE void report_mismatch(const struct block *block, int peer, uint64_t index)
 {
     if (!load_relaxed(&block->job.board->stopped, system))

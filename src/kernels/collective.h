@@ -162,7 +162,7 @@ DEVICE bool read_requests(struct block *block)
     bool well = !is_last_thread() || !has_failed(block);
     FOR_EACH(peer, job->nranks) {
         struct letter request = requests[peer];
-        request.stamp -= request_seal(request.send, request.recv);
+        request.signature -= request_seal(request.send, request.recv);
         well &= note_letter(block, peer, peer == job->rank ? own_letter(job) : request);
     }
     return !block_any(!well);

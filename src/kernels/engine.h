@@ -62,14 +62,14 @@ OUTLINED void depart(const struct block *block, bool paused)
     }
     if (job->task == TASK_LEAD)
         release_followers(job);
-    if (job->takes_turns && job->task == TASK_TRANSFERS)
+    if (job->time_sliced && job->task == TASK_TRANSFERS)
         store_relaxed(&own_seat(block)->waiting, tally < PAUSED ? 0 : with_peer(clock_ns(), SOME_PEER), system);
     if (job->yields && tally < PAUSED)
-        store_relaxed(&own_seat(block)->bell.open, OPEN_TO_OWNER, system);
+        store_relaxed(&own_seat(block)->doorbell.open, OPEN_TO_OWNER, system);
     if (job->completes)
         store_relaxed(&arena_of(block, job->rank)->completed, job->completes, device);
     /* A kernel that touches host memory takes 3 microseconds longer, which only a turn on the GPU dwarfs. */
-    if (job->completes && job->takes_turns)
+    if (job->completes && job->time_sliced)
         store_relaxed(&own_seat(block)->completed, job->completes, system);
 }
 
@@ -114,6 +114,6 @@ DEVICE void run_jobs(const struct launch *launch)
         store_relaxed(&desk_of(block, job->rank)->borrowing, 0, system);
     if (outcome == OUTCOME_FAILED)
         give_up(block);
-    if (thread_index() == 0 && (job->completes || (job->takes_turns && job->task != TASK_STAGE_IN)))
+    if (thread_index() == 0 && (job->completes || (job->time_sliced && job->task != TASK_STAGE_IN)))
         depart(block, outcome == OUTCOME_PAUSED);
 }

@@ -1,6 +1,6 @@
 /* Small collectives. Each thread pushes a pack of its input to every rank that needs it, and makes that pack of the
- * output from what it finds in its own inboxes. The call's stamp travels beside the data, so there is no fence, and the
- * one meeting goes on at the same time.
+ * output from what it finds in its own inboxes. The call's signature travels beside the data, so there is no fence, and
+ * the one meeting goes on at the same time.
  *
  * A receiver clears what it has read. The sender uses that inbox again two meetings later, and the meeting between is
  * in a later kernel of the receiver's. */
@@ -46,10 +46,10 @@ DEVICE void store_pack(char *buffer, struct pack_place place, uint64_t pack)
         store_element(buffer, place.at, PACK_BYTES, pack);
 }
 
-/* Each half of a parcel arrives whole, with half of a pack and half of the stamp. It is never all zeros. */
+/* Each half of a parcel arrives whole, with half of a pack and half of the signature. It is never all zeros. */
 DEVICE vector16 parcel_of(const struct job *job, uint64_t pack)
 {
-    return (vector16){pack, job->stamp << 1 | 1, pack >> 32, job->stamp >> 30 | 1};
+    return (vector16){pack, job->signature << 1 | 1, pack >> 32, job->signature >> 30 | 1};
 }
 
 DEVICE bool is_of_this_call(const struct job *job, vector16 parcel)

@@ -32,7 +32,7 @@ DEVICE void next_transfer(const struct transfer *transfer, struct progress *prog
 DEVICE void offer(const struct block *block, const struct transfer *transfer, struct progress *progress)
 {
     post(&desk_of(block, transfer->peer)->offers[transfer->lane][block->job.rank], ++progress->pieces,
-         (struct letter){transfer->stamp, transfer->as, 0});
+         (struct letter){transfer->signature, transfer->as, 0});
     progress->offered = progress->owes_ring = true;
 }
 
@@ -58,7 +58,7 @@ DEVICE int poll_channel(struct block *block, int channel)
             struct letter letter;
             if (!collect(&desk->offers[transfer->lane][transfer->peer], progress->pieces + 1, &letter))
                 return found | FOUND_WAIT;
-            if (letter.stamp != letter_text(transfer->stamp)) {
+            if (letter.signature != letter_text(transfer->signature)) {
                 report_mismatch(block, transfer->peer, transfer->index);
                 return FOUND_FAULT;
             }
@@ -109,9 +109,9 @@ DEVICE void ring_peers(struct block *block)
 {
     FOR_EACH_APART(channel, block->job.nchannels) {
         int peer = transfer_at(block, channel)->peer;
-        /* The offer or receipt comes before the bell that wakes its reader. */
+        /* The offer or receipt comes before the doorbell that wakes its reader. */
         if (block->progress[channel].owes_ring && peer != block->job.rank)
-            store_release(&block->job.board->seats[peer].bell.open, OPEN_TO_OWNER, system);
+            store_release(&block->job.board->seats[peer].doorbell.open, OPEN_TO_OWNER, system);
         block->progress[channel].owes_ring = false;
     }
 }
@@ -148,7 +148,7 @@ DEVICE enum outcome run_transfers(struct block *block)
             block_sync();
             continue;
         }
-        if (job->takes_turns)
+        if (job->time_sliced)
             ring_peers(block);
         outcome = block_any(found & FOUND_WAIT) ? OUTCOME_PAUSED : OUTCOME_DONE;
         if (outcome == OUTCOME_DONE || job->yields)

@@ -26,13 +26,13 @@ struct window_view {
 
 /* Each word's top byte is the letter's number, so the words may arrive in any order. */
 struct letter {
-    _Alignas(32) uint64_t stamp;
+    _Alignas(32) uint64_t signature;
     reference send, recv;
 };
 enum { LETTER_BITS = 56 };
 
-/* A failure opens the doors, and a leader may then find a request half written. So a request's stamp is offset by this
- * much, and fits only the buffers that it was written with. */
+/* A failure opens the doors, and a leader may then find a request half written. So a request's signature is offset by
+ * this much, and fits only the buffers that it was written with. */
 static inline uint64_t request_seal(reference send, reference recv)
 {
     return send * UINT64_C(0x9e3779b97f4a7c15) + recv * UINT64_C(0xc2b2ae3d27d4eb4d);
@@ -72,17 +72,17 @@ struct job {
     size_t bytes, stride; /* as in struct call */
     size_t slice;         /* the bytes that one block handles */
     size_t piece;         /* how many of those fit its staging at once */
-    uint64_t stamp, index;
+    uint64_t signature, index;
 
     uint16_t blocks;
     uint8_t task, kind, type, op, rank, nranks, root;
     uint8_t nchannels; /* transfers: the first so many head the channels */
     bool listed;       /* they are in the arena, not in the launch */
     bool resumes;      /* an earlier launch has begun them */
-    bool yields;       /* return rather than wait, and ring the rank's own bell if all is done */
+    bool yields;       /* return rather than wait, and ring the rank's own doorbell if all is done */
     bool pushes; /* it suits ENGINE_PUSHES. The others can run it too, since a launch may hold calls that differ. */
     bool prefetches;
-    bool takes_turns;
+    bool time_sliced;
     bool distant; /* some rank is in another context */
     bool lends;   /* peers touch buffers that the application may free once this kernel has ended */
 };
@@ -93,7 +93,7 @@ struct transfer {
     reference as;  /* of a send */
     char *staging; /* the sender's, for this peer: a slot for each block */
     size_t bytes, slice;
-    uint64_t stamp, index;
+    uint64_t signature, index;
     uint32_t slot_bytes;
     uint16_t next; /* 0 ends the channel */
     uint8_t peer;
@@ -173,7 +173,7 @@ struct seat {
     uint64_t waiting;                /* for that peer; the rest changes as the rank moves */
     uint64_t mismatch;               /* with that peer; the rest is the call's index */
     union door turn; /* a rank opens it to the leader on arriving, and the leader to the rank when done */
-    union door bell;
+    union door doorbell;
 };
 enum { SOME_PEER = 254 };
 

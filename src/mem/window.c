@@ -61,7 +61,7 @@ static bool peers_have_released(const struct windows *windows, const struct wind
     const struct team *team = windows->team;
     for (int peer = 0; peer < team->nlocal; peer++)
         if (window_seat_of(windows, peer)->released[slot->window.slot] < slot->serial &&
-            journal_at(team->journals, team->nranks, peer)->standing != STANDING_LEFT)
+            recorder_at(team->recorders, team->nranks, peer)->standing != STANDING_LEFT)
             return false;
     return true;
 }
@@ -76,7 +76,7 @@ static struct window_slot *find_unneeded(struct windows *windows, int *needed)
             team_tick(windows->team);
             ticked = true;
         }
-        if (slot->state == SLOT_RETIRED && windows->team->journal->completed >= slot->last_call &&
+        if (slot->state == SLOT_RETIRED && windows->team->recorder->completed >= slot->last_call &&
             seat->one_sided_done >= slot->last_one_sided) {
             seat->released[slot->window.slot] = slot->serial;
             slot->state = SLOT_RELEASED;
@@ -204,7 +204,7 @@ void windows_deregister(struct team *team, const struct window *window)
     if (slot->state == SLOT_LIVE) {
         /* First, so that any call that still finds the window is among those counted here. */
         windows->ranges[window->slot].bytes = 0;
-        slot->last_call = team->journal->issued;
+        slot->last_call = team->recorder->issued;
         slot->last_one_sided = windows->one_sided_issued;
         slot->state = SLOT_RETIRED;
         if (windows->mapper->unshare)

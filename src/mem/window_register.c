@@ -169,7 +169,8 @@ static ncclResult_t exchange(struct registration *registration, ncclResult_t res
     registration->mine.result = result;
     if (result != ncclSuccess)
         snprintf(registration->text, sizeof registration->text, "%s", error_text());
-    return team_exchange(registration->team, &registration->mine, registration->proposals, sizeof(struct proposal));
+    return bootstrap_allgather(registration->team, &registration->mine, registration->proposals,
+                               sizeof(struct proposal));
 }
 
 static ncclResult_t first_failure(const struct registration *registration)
@@ -260,7 +261,7 @@ static ncclResult_t join(struct registration *registration, void *buffer, int fl
     struct window_slot *slot = registration->slot;
     pthread_mutex_lock(&windows->lock);
     slot->state = SLOT_LIVE;
-    windows->first_made_at = MIN(windows->first_made_at, registration->team->journal->issued);
+    windows->first_made_at = MIN(windows->first_made_at, registration->team->recorder->issued);
     windows->ranges[slot->window.slot].base = (uintptr_t)buffer;
     windows->ranges[slot->window.slot].bytes = slot->window.bytes;
     pthread_mutex_unlock(&windows->lock);

@@ -124,7 +124,7 @@ static void make_plan(struct plan *plan, enum call_kind kind, const struct layou
 }
 
 struct filling {
-    struct catalog *catalog;
+    struct algorithm_table *table;
     enum call_kind kind;
     const struct layout *layout;
     bool two_levels;
@@ -134,11 +134,11 @@ static void add(const struct filling *filling, struct recipe recipe)
 {
     if (!algorithm_covers(recipe.algorithm, filling->kind))
         return;
-    struct plan *plan = &filling->catalog->plans[filling->catalog->count];
+    struct plan *plan = &filling->table->plans[filling->table->count];
     make_plan(plan, filling->kind, filling->layout, filling->two_levels, recipe);
     /* Only a two-level plan on very uneven hosts can need more. */
     if ((size_t)(plan->work_blocks + plan->inbox_blocks + plan->nblocks) * WIDEST_ELEMENT <= SEGMENT_SCRATCH)
-        filling->catalog->count++;
+        filling->table->count++;
 }
 
 static void add_one_part_plans(const struct filling *filling, int size)
@@ -182,13 +182,13 @@ static void add_plans(const struct filling *filling, int size)
             add(filling, (struct recipe){ALGORITHM_KNOMIAL, !sliced, radices_one(radix)});
 }
 
-void catalog_fill(struct catalog *catalog, enum call_kind kind, const struct layout *layout)
+void algorithm_table_fill(struct algorithm_table *table, enum call_kind kind, const struct layout *layout)
 {
-    struct filling filling = {catalog, kind, layout};
+    struct filling filling = {table, kind, layout};
     bool sliced = kind_is_sliced(kind);
     /* The root of a gather or scatter has data for every rank anyway. */
     bool many_peers = layout->nranks > FANOUT + 1 && kind != CALL_GATHER && kind != CALL_SCATTER;
-    catalog->count = 0;
+    table->count = 0;
     add_plans(&filling, layout->nranks);
     add(&filling, (struct recipe){ALGORITHM_PAIRWISE, true});
     add(&filling, (struct recipe){ALGORITHM_BRUCK, true, radices_one(kind == CALL_ALL_TO_ALL ? 2 : 4),

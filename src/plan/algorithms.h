@@ -8,13 +8,13 @@ enum { MAX_PLANS = 24, PLAN_TEXT_BYTES = RADICES_TEXT_BYTES + 48 };
 /* From this many bytes, exact radices are prime: fewer peers at a time, in more phases. */
 #define PRIME_RADICES_FROM GIB
 
-struct catalog {
+struct algorithm_table {
     int count;
     struct plan plans[MAX_PLANS];
 };
 
 /* For two ranks or more. The layout must outlive the plans. */
-void catalog_fill(struct catalog *catalog, enum call_kind kind, const struct layout *layout);
+void algorithm_table_fill(struct algorithm_table *table, enum call_kind kind, const struct layout *layout);
 
 /* The all-gather with these radices. One radix is repeated, by Bruck's algorithm unless the size is a power of it.
  * False for a sequence that does not multiply to the size. */

@@ -20,12 +20,12 @@ static uint64_t count_blocks(const struct plan *plan, const struct transfer *tra
 }
 
 /* The first rank of the largest host, as the root, does at least as much as any other. */
-struct tally plan_tally(const struct plan *plan)
+struct cost_terms plan_cost_terms(const struct plan *plan)
 {
     const struct layout *layout = plan->layout;
     int rank = layout_rank(layout, layout->largest, 0);
     struct role role = {.rank = rank, .root = rank};
-    struct tally tally = {0};
+    struct cost_terms terms = {0};
     for (int k = 0; k < plan->nrounds; k++) {
         struct round round;
         plan_round(plan, &role, k, &round);
@@ -33,17 +33,17 @@ struct tally plan_tally(const struct plan *plan)
         enum reach reach = plan->algorithm == ALGORITHM_RING && layout->nhosts > 1 ? BETWEEN_HOSTS : WITHIN_HOST;
         uint64_t sent = count_blocks(plan, round.sends, round.nsends, rank, &reach);
         uint64_t received = count_blocks(plan, round.recvs, round.nrecvs, rank, &reach);
-        tally.traffic[reach].rounds += round.nsends || round.nrecvs;
-        tally.traffic[reach].messages += MAX(round.nsends, round.nrecvs);
-        tally.traffic[reach].blocks += MAX(sent, received);
+        terms.traffic[reach].rounds += round.nsends || round.nrecvs;
+        terms.traffic[reach].messages += MAX(round.nsends, round.nrecvs);
+        terms.traffic[reach].blocks += MAX(sent, received);
         if (round.fold.nsources)
-            tally.worked_blocks += (uint64_t)round.fold.nsources * round.fold.out.count;
+            terms.worked_blocks += (uint64_t)round.fold.nsources * round.fold.out.count;
         for (int i = 0; i < round.ncopies; i++)
-            tally.worked_blocks += round.copies[i].to.count;
-        tally.idle_rounds += round_is_idle(&round) + round.skip;
+            terms.worked_blocks += round.copies[i].to.count;
+        terms.idle_rounds += round_is_idle(&round) + round.skip;
         k += round.skip;
     }
-    return tally;
+    return terms;
 }
 
 /* How many ranks of a host use its network adapter at the same time. */
@@ -58,15 +58,16 @@ static uint64_t sharing(const struct plan *plan)
     return only_root ? 1 : layout->host_size[layout->largest];
 }
 
-uint64_t plan_predict_ns(const struct plan *plan, const struct tally *tally, const struct fabric *fabric, size_t bytes)
+uint64_t plan_predict_ns(const struct plan *plan, const struct cost_terms *terms, const struct fabric *fabric,
+                         size_t bytes)
 {
     struct cut cut = plan_cut(plan, bytes, false);
     uint64_t block_bytes = divide_up(bytes, cut.nsegments * (kind_is_sliced(plan->kind) ? plan->nblocks : 1));
     uint64_t waiting = 0, rounds = 0;
     uint64_t working =
-        tally->worked_blocks * block_bytes * 1000 / medium_models[fabric->medium[WITHIN_HOST]].folded_bytes_per_us;
+        terms->worked_blocks * block_bytes * 1000 / medium_models[fabric->medium[WITHIN_HOST]].folded_bytes_per_us;
     for (enum reach reach = 0; reach < REACHES; reach++) {
-        const struct traffic *traffic = &tally->traffic[reach];
+        const struct traffic *traffic = &terms->traffic[reach];
         const struct medium_model *model = &medium_models[fabric->medium[reach]];
         uint64_t users = reach == BETWEEN_HOSTS ? sharing(plan) : 1;
         rounds += traffic->rounds;
@@ -75,7 +76,7 @@ uint64_t plan_predict_ns(const struct plan *plan, const struct tally *tally, con
         working += traffic->blocks * block_bytes * users * 1000 / model->bytes_per_us;
     }
     /* The first segment also waits out the rounds of others. Later ones run two at a time, which halves the waits. */
-    __uint128_t first = (__uint128_t)(waiting + working) * (rounds + tally->idle_rounds) / MAX(1, rounds);
+    __uint128_t first = (__uint128_t)(waiting + working) * (rounds + terms->idle_rounds) / MAX(1, rounds);
     return MIN(first + (__uint128_t)(cut.nsegments - 1) * (waiting / 2 + working), UINT64_MAX);
 }
 

@@ -22,7 +22,7 @@ struct medium_model {
 extern const struct medium_model medium_models[MEDIA];
 
 /* What the busiest rank does for one segment. Messages and blocks count in each round's busier direction. */
-struct tally {
+struct cost_terms {
     struct traffic {
         uint64_t rounds, messages, blocks;
     } traffic[REACHES];
@@ -31,10 +31,11 @@ struct tally {
 };
 
 /* Takes time in proportion to the plan's rounds. */
-struct tally plan_tally(const struct plan *plan);
+struct cost_terms plan_cost_terms(const struct plan *plan);
 
 /* `bytes` is call_bytes(). */
-uint64_t plan_predict_ns(const struct plan *plan, const struct tally *tally, const struct fabric *fabric, size_t bytes);
+uint64_t plan_predict_ns(const struct plan *plan, const struct cost_terms *terms, const struct fabric *fabric,
+                         size_t bytes);
 uint64_t message_predict_ns(enum medium medium, size_t bytes);
 
 /* Exactly what one rank sends in a whole call, headers aside. */

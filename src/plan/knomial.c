@@ -39,10 +39,10 @@ static struct span cargo(const struct scope *scope, const struct branch *branch,
     return parts(scope, buffer, member, MIN(branch->stride, scope->size - around(scope, member - scope->root)));
 }
 
-static void descend(const struct scope *scope, int k, enum buffer relay, struct round *round)
+static void descend(const struct scope *scope, int k, enum buffer proxy, struct round *round)
 {
     struct branch branch = branch_at(scope, height(scope) - 1 - k);
-    enum buffer held = branch.is_root ? scope->input : branch.is_leaf ? scope->output : relay;
+    enum buffer held = branch.is_root ? scope->input : branch.is_leaf ? scope->output : proxy;
     if (branch.parent >= 0)
         recv_from(round, scope, branch.parent, cargo(scope, &branch, held, scope->me));
     for (int i = branch.nchildren - 1; i >= 0; i--)

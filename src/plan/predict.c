@@ -25,8 +25,8 @@ static ncclResult_t predict_collective(struct selector *selector, const struct c
             (struct choice){1U << ALGORITHM_DIRECT | 1U << ALGORITHM_PAIRWISE, true};
     const struct plan *plan;
     TRY(selector_choose(selector, call, &plan));
-    struct tally tally = plan_tally(plan);
-    uint64_t ns = plan_predict_ns(plan, &tally, &selector->fabric, call_bytes(call));
+    struct cost_terms terms = plan_cost_terms(plan);
+    uint64_t ns = plan_predict_ns(plan, &terms, &selector->fabric, call_bytes(call));
     *prediction = (struct prediction){plan->algorithm, (double)ns / MICROSECOND};
     return ncclSuccess;
 }

@@ -37,7 +37,7 @@ ncclResult_t selector_open(struct selector *selector, const struct settings *set
 void selector_close(struct selector *selector)
 {
     for (int kind = 0; kind < COLLECTIVE_KINDS; kind++)
-        free(selector->menus[kind]);
+        free(selector->candidate_lists[kind]);
     for (int i = 0; i < MAX_RADIX_RULES; i++)
         free(selector->rule_plans[i]);
     layout_destroy(&selector->layout);
@@ -61,35 +61,35 @@ static unsigned with_stand_in(const struct selector *selector, unsigned allowed)
     return allowed | (unsigned)needed << ALGORITHM_CIRCULANT;
 }
 
-ncclResult_t selector_menu(struct selector *selector, enum call_kind kind, struct menu **menu)
+ncclResult_t selector_candidates(struct selector *selector, enum call_kind kind, struct candidates **candidates)
 {
-    if (!selector->menus[kind]) {
-        struct menu *made = calloc(1, sizeof *made);
+    if (!selector->candidate_lists[kind]) {
+        struct candidates *made = calloc(1, sizeof *made);
         if (!made)
             return fail_errno("cannot allocate the plans of %s", kind_name(kind));
-        catalog_fill(&made->catalog, kind, &selector->layout);
-        for (int i = 0; i < made->catalog.count; i++)
-            made->tallies[i] = plan_tally(&made->catalog.plans[i]);
+        algorithm_table_fill(&made->table, kind, &selector->layout);
+        for (int i = 0; i < made->table.count; i++)
+            made->terms[i] = plan_cost_terms(&made->table.plans[i]);
         made->choice = selector->overrides.choices[kind];
         if (made->choice.forced)
             made->choice.allowed = with_stand_in(selector, made->choice.allowed);
-        selector->menus[kind] = made;
+        selector->candidate_lists[kind] = made;
     }
-    *menu = selector->menus[kind];
+    *candidates = selector->candidate_lists[kind];
     return ncclSuccess;
 }
 
-static const struct plan *cheapest(const struct selector *selector, const struct menu *menu, struct choice choice,
-                                   size_t bytes, bool in_rank_order)
+static const struct plan *cheapest(const struct selector *selector, const struct candidates *candidates,
+                                   struct choice choice, size_t bytes, bool in_rank_order)
 {
     const struct plan *best = NULL;
     uint64_t best_ns = UINT64_MAX;
-    for (int i = 0; i < menu->catalog.count; i++) {
-        const struct plan *plan = &menu->catalog.plans[i];
+    for (int i = 0; i < candidates->table.count; i++) {
+        const struct plan *plan = &candidates->table.plans[i];
         if (!(choice.allowed >> plan->algorithm & 1) || !plan_suits(plan, bytes) ||
             (in_rank_order ? !plan->in_rank_order : plan->on_request && !choice.forced))
             continue;
-        uint64_t ns = plan_predict_ns(plan, &menu->tallies[i], &selector->fabric, bytes);
+        uint64_t ns = plan_predict_ns(plan, &candidates->terms[i], &selector->fabric, bytes);
         if (!best || ns < best_ns) {
             best = plan;
             best_ns = ns;
@@ -99,45 +99,48 @@ static const struct plan *cheapest(const struct selector *selector, const struct
 }
 
 /* Radices that were spelt out select the radix algorithm, unless the settings rule it out. */
-static const struct plan *plan_by_rule(const struct selector *selector, const struct menu *menu, size_t bytes)
+static const struct plan *plan_by_rule(const struct selector *selector, const struct candidates *candidates,
+                                       size_t bytes)
 {
     size_t gathered = bytes * selector->layout.nranks;
-    for (int i = 0; i < selector->overrides.nrules && menu->choice.allowed >> ALGORITHM_RADIX & 1; i++) {
+    for (int i = 0; i < selector->overrides.nrules && candidates->choice.allowed >> ALGORITHM_RADIX & 1; i++) {
         const struct radix_rule *rule = &selector->overrides.rules[i];
         if (gathered < rule->from || gathered >= rule->to)
             continue;
         if (selector->rule_plans[i] || !rule->radices.count)
             return selector->rule_plans[i];
-        return cheapest(selector, menu, (struct choice){with_stand_in(selector, 1U << ALGORITHM_RADIX)}, bytes, false);
+        return cheapest(selector, candidates, (struct choice){with_stand_in(selector, 1U << ALGORITHM_RADIX)}, bytes,
+                        false);
     }
     return NULL;
 }
 
 /* Only the rounding of floats depends on the order. Within one host, narrow floats are rounded once by default. */
-static bool needs_rank_order(const struct selector *selector, const struct menu *menu, const struct call *call)
+static bool needs_rank_order(const struct selector *selector, const struct candidates *candidates,
+                             const struct call *call)
 {
     if (!kind_reduces(call->kind) || element_is_integer(call->type) || call->op == OP_MIN || call->op == OP_MAX)
         return false;
     return selector->reproducible ||
-           (selector->layout.nhosts == 1 && element_bytes(call->type) < sizeof(float) && !menu->choice.forced);
+           (selector->layout.nhosts == 1 && element_bytes(call->type) < sizeof(float) && !candidates->choice.forced);
 }
 
 ncclResult_t selector_choose(struct selector *selector, const struct call *call, const struct plan **plan)
 {
-    struct menu *menu;
-    TRY(selector_menu(selector, call->kind, &menu));
+    struct candidates *candidates;
+    TRY(selector_candidates(selector, call->kind, &candidates));
     size_t bytes = call->kind == CALL_BARRIER ? 0 : call_bytes(call);
-    bool in_rank_order = needs_rank_order(selector, menu, call);
-    if (!menu->last_plan || menu->last_bytes != bytes || menu->last_in_rank_order != in_rank_order) {
-        const struct plan *best = call->kind == CALL_ALL_GATHER ? plan_by_rule(selector, menu, bytes) : NULL;
+    bool in_rank_order = needs_rank_order(selector, candidates, call);
+    if (!candidates->last_plan || candidates->last_bytes != bytes || candidates->last_in_rank_order != in_rank_order) {
+        const struct plan *best = call->kind == CALL_ALL_GATHER ? plan_by_rule(selector, candidates, bytes) : NULL;
         if (!best)
-            best = cheapest(selector, menu, menu->choice, bytes, in_rank_order);
+            best = cheapest(selector, candidates, candidates->choice, bytes, in_rank_order);
         if (!best)
-            best = cheapest(selector, menu, (struct choice){.allowed = ~0U}, bytes, in_rank_order);
-        menu->last_plan = best;
-        menu->last_bytes = bytes;
-        menu->last_in_rank_order = in_rank_order;
+            best = cheapest(selector, candidates, (struct choice){.allowed = ~0U}, bytes, in_rank_order);
+        candidates->last_plan = best;
+        candidates->last_bytes = bytes;
+        candidates->last_in_rank_order = in_rank_order;
     }
-    *plan = menu->last_plan;
+    *plan = candidates->last_plan;
     return ncclSuccess;
 }

@@ -6,9 +6,9 @@
 #include "plan/overrides.h"
 
 /* The plans of one kind, made when that kind is first used. */
-struct menu {
-    struct catalog catalog;
-    struct tally tallies[MAX_PLANS];
+struct candidates {
+    struct algorithm_table table;
+    struct cost_terms terms[MAX_PLANS];
     struct choice choice;
     /* Programs repeat their calls. */
     size_t last_bytes;
@@ -21,7 +21,7 @@ struct selector {
     struct fabric fabric;
     struct overrides overrides;
     bool reproducible;
-    struct menu *menus[COLLECTIVE_KINDS];
+    struct candidates *candidate_lists[COLLECTIVE_KINDS];
     struct plan *rule_plans[MAX_RADIX_RULES]; /* NULL for `auto`, and for a sequence that does not fit */
 };
 
@@ -34,7 +34,7 @@ void selector_close(struct selector *selector);
 bool selector_is_forced(const struct selector *selector, enum call_kind kind);
 
 /* These two need two ranks or more. What they give lasts as long as the selector. */
-ncclResult_t selector_menu(struct selector *selector, enum call_kind kind, struct menu **menu);
+ncclResult_t selector_candidates(struct selector *selector, enum call_kind kind, struct candidates **candidates);
 ncclResult_t selector_choose(struct selector *selector, const struct call *call, const struct plan **plan);
 
 /* Whether a plan is meant for calls of this size. */

@@ -11,7 +11,7 @@
 
 /* What goes before each message's payload. */
 struct message_header {
-    uint64_t stamp, bytes;
+    uint64_t signature, bytes;
 };
 
 /* On a socket, zeros fill the header's cache line. The kernel copies header and payload to the start of a page, and
@@ -29,7 +29,7 @@ struct link_methods {
      * same address. A stream that has ended or broken gives ncclRemoteError. */
     ncclResult_t (*send)(struct link *link, const struct iovec *pieces, int npieces, size_t *moved);
     ncclResult_t (*recv)(struct link *link, const struct iovec *pieces, int npieces, size_t *moved);
-    /* What to sleep on after a send, or a receive, moved nothing: fd is -1 if the peer rings our bell instead.
+    /* What to sleep on after a send, or a receive, moved nothing: fd is -1 if the peer rings our doorbell instead.
      * False means that there is work now, so do not sleep. */
     bool (*arm)(struct link *link, bool sending, struct pollfd *event);
     /* Bytes that send has taken still reach the peer. */

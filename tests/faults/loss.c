@@ -259,7 +259,7 @@ static void leave_before_replay(struct rank *rank)
     runtime_graph_destroy(&rank->gpu, graph);
 }
 
-/* The receive from the leaver is the first of more calls than the journal holds. */
+/* The receive from the leaver is the first of more calls than the recorder holds. */
 static void leave_large_group(struct rank *rank)
 {
     if (rank->rank == VICTIM)

@@ -73,7 +73,7 @@ static void run_until_stopped(struct rank *rank)
     cue_give(rank->job);
 }
 
-/* The journal of the stopped rank looks like any waiting rank's. It has the larger part of a transfer left to do. */
+/* The recorder of the stopped rank looks like any waiting rank's. It has the larger part of a transfer left to do. */
 static void wait_and_be_stopped(struct rank *rank)
 {
     if (rank->rank == 0)

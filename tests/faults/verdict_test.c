@@ -1,4 +1,4 @@
-/* Verdicts on made-up journals: teams too large to run here, and snapshots that a peer has garbled. */
+/* Verdicts on made-up recorders: teams too large to run here, and snapshots that a peer has garbled. */
 #include "diag/verdict.h"
 #include "harness/random.h"
 #include <setjmp.h>
@@ -13,21 +13,21 @@ struct world {
     struct survey survey;
 };
 
-static struct journal *journal_of(struct world *world, int rank)
+static struct recorder *recorder_of(struct world *world, int rank)
 {
-    return journal_at(world->team.journals, world->team.nranks, rank);
+    return recorder_at(world->team.recorders, world->team.nranks, rank);
 }
 
 static void world_open(struct world *world, int nranks)
 {
-    size_t bytes = nranks * journal_bytes(nranks);
+    size_t bytes = nranks * recorder_bytes(nranks);
     *world = (struct world){.team = {.nranks = nranks, .nhosts = 1, .name = "w"}};
     world->team.members = calloc(nranks, sizeof(struct member));
-    world->team.journal = world->team.journals = memset(aligned_alloc(CACHE_LINE, bytes), 0, bytes);
+    world->team.recorder = world->team.recorders = memset(aligned_alloc(CACHE_LINE, bytes), 0, bytes);
     world->survey = (struct survey){&world->team, calloc(nranks, sizeof(struct snapshot *))};
     for (int rank = 0; rank < nranks; rank++) {
         memset(world->team.members[rank].hostname, 'h', sizeof world->team.members->hostname - 1);
-        journal_open(&(struct team){.rank = rank, .nranks = nranks, .journal = journal_of(world, rank)});
+        recorder_open(&(struct team){.rank = rank, .nranks = nranks, .recorder = recorder_of(world, rank)});
     }
 }
 
@@ -37,27 +37,27 @@ static void world_close(struct world *world)
         free(world->survey.of[rank]);
     free(world->survey.of);
     free(world->team.members);
-    free(world->team.journals);
+    free(world->team.recorders);
 }
 
 static void issue(struct world *world, int rank, enum call_kind kind, int peer, size_t count)
 {
-    struct team team = {.journal = journal_of(world, rank)};
-    journal_record(&team, &(struct call){.kind = kind, .type = ELEMENT_FLOAT32, .peer = peer, .count = count});
-    journal_end_group(team.journal);
+    struct team team = {.recorder = recorder_of(world, rank)};
+    recorder_add(&team, &(struct call){.kind = kind, .type = ELEMENT_FLOAT32, .peer = peer, .count = count});
+    recorder_end_group(team.recorder);
 }
 
 /* Every rank has been as it is for a minute. */
 static void look(struct world *world)
 {
     for (int rank = 0; rank < world->team.nranks; rank++) {
-        struct journal *journal = journal_of(world, rank);
-        journal_wait(journal, journal->completed < journal->issued ? WAITING_FOR_SOMEONE : WAITING_FOR_NOBODY);
-        journal->heartbeat = UINT64_MAX;
-        journal->stalled_at = journal_position(journal);
-        journal->stalled_ns = 60 * SECOND;
+        struct recorder *recorder = recorder_of(world, rank);
+        recorder_wait(recorder, recorder->completed < recorder->issued ? WAITING_FOR_SOMEONE : WAITING_FOR_NOBODY);
+        recorder->heartbeat = UINT64_MAX;
+        recorder->stalled_at = recorder_position(recorder);
+        recorder->stalled_ns = 60 * SECOND;
         free(world->survey.of[rank]);
-        world->survey.of[rank] = snapshot_take(journal, world->team.nranks, 8, 64, STOPPED_AFTER);
+        world->survey.of[rank] = snapshot_take(recorder, world->team.nranks, 8, 64, STOPPED_AFTER);
     }
 }
 

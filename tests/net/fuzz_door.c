@@ -47,7 +47,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     ENSURE(pthread_create(&second, NULL, join_second, teams[1]) == 0 && team_join(teams[0], &id) == ncclSuccess);
     pthread_join(second, NULL);
 
-    const struct record *own = &teams[0]->control->own;
+    const struct peer_info *own = &teams[0]->control->own;
     struct hello hello = {HELLO_MAGIC, PROTOCOL_VERSION, .ticket = own->ticket, .purpose = data[0] % 5, .rank = 1};
     if (hello.purpose == PURPOSE_CHECK_IN) {
         /* Opening it again replaces a meeting that has failed. */

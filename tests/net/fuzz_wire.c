@@ -24,6 +24,6 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         ENSURE(frame.news.origin >= 0 && frame.news.origin < nranks && frame.news.to >= EVERYONE &&
                frame.news.to < nranks);
     for (int rank = 0; frame.type == FRAME_TABLE && rank < nranks; rank++)
-        ENSURE(((const struct record *)frame.body)[rank].rank == rank);
+        ENSURE(((const struct peer_info *)frame.body)[rank].rank == rank);
     return 0;
 }

@@ -30,11 +30,11 @@ struct flow {
 static ncclResult_t await_link(struct team *team, enum lane lane, struct link **link)
 {
     for (;;) {
-        bell_silence(&team->bell);
+        doorbell_silence(&team->doorbell);
         TRY(team_link(team, !team->rank, lane, link));
         if (*link)
             return ncclSuccess;
-        poll(&(struct pollfd){team->bell.fd, POLLIN}, 1, -1);
+        poll(&(struct pollfd){team->doorbell.fd, POLLIN}, 1, -1);
     }
 }
 
@@ -60,10 +60,10 @@ static ncclResult_t advance(struct flow *flow, size_t *moved)
 static ncclResult_t run_flows(struct team *team, struct flow *flows, int count, int patience_ms)
 {
     for (;;) {
-        struct pollfd events[1 + 2 * LANES] = {{team->bell.fd, POLLIN}};
+        struct pollfd events[1 + 2 * LANES] = {{team->doorbell.fd, POLLIN}};
         int nevents = 1;
         bool may_sleep = true;
-        bell_silence(&team->bell);
+        doorbell_silence(&team->doorbell);
         for (struct flow *flow = flows; flow < flows + count; flow++) {
             size_t moved = 0;
             if (flow->done < flow->size)

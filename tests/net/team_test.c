@@ -16,7 +16,7 @@ static ncclResult_t exchange_blocks(struct teams *teams, struct team *team)
         char *mine = malloc(sizes[s] + 1), *blocks = malloc(team->nranks * sizes[s] + 1);
         for (size_t i = 0; i < sizes[s]; i++)
             mine[i] = (char)hash_mix(team->rank, i << 8);
-        ncclResult_t result = team_exchange(team, mine, blocks, sizes[s]);
+        ncclResult_t result = bootstrap_allgather(team, mine, blocks, sizes[s]);
         for (size_t i = 0; i < team->nranks * sizes[s] && result == ncclSuccess; i++)
             if (blocks[i] != (char)hash_mix(i / sizes[s], i % sizes[s] << 8))
                 result = ncclInternalError;
@@ -45,7 +45,7 @@ static void many_threads_need_few_descriptors(void **state)
     int before = count_descriptors("");
     teams_start(&all, MOST_TEAMS, 0);
     assert_soon(count_descriptors("") - before <= 2 * MOST_TEAMS + 8);
-    assert_true(all.at[0]->crowded || sysconf(_SC_NPROCESSORS_ONLN) >= MOST_TEAMS);
+    assert_true(all.at[0]->oversubscribed || sysconf(_SC_NPROCESSORS_ONLN) >= MOST_TEAMS);
     teams_destroy(&all);
 }
 
@@ -55,7 +55,7 @@ static ncclResult_t count_in_shared_memory(struct teams *teams, struct team *tea
     _Atomic int *count;
     TRY(team_map_shared(team, "test", GIB, (void **)&count));
     ++*count;
-    TRY(team_exchange(team, NULL, NULL, 0));
+    TRY(bootstrap_allgather(team, NULL, NULL, 0));
     bool right = *count == team->nlocal;
     munmap(count, GIB);
     return right ? ncclSuccess : ncclInternalError;
@@ -183,7 +183,7 @@ static void a_failure_reaches_every_rank(void **state)
         assert_int_equal(team_fail(all.at[4], ncclInternalError, "second"), own[i]);
         teams_drop(&all, 4);
         for (int rank = 0; rank < 12; rank += 3) {
-            assert_int_equal(poll(&(struct pollfd){all.at[rank]->bell.fd, POLLIN}, 1, 20000), 1);
+            assert_int_equal(poll(&(struct pollfd){all.at[rank]->doorbell.fd, POLLIN}, 1, 20000), 1);
             assert_int_equal(team_check(all.at[rank]), seen[i]);
             assert_mentions(error_text(), i ? "rank 4 (" : "first");
         }

@@ -129,14 +129,14 @@ static const struct {
 };
 
 static struct layout layout;
-static struct catalog catalog;
+static struct algorithm_table table;
 
 static const struct plan *first_plan(enum call_kind kind, enum algorithm algorithm)
 {
-    catalog_fill(&catalog, kind, &layout);
-    const struct plan *plan = catalog.plans;
+    algorithm_table_fill(&table, kind, &layout);
+    const struct plan *plan = table.plans;
     while (plan->algorithm != algorithm)
-        assert_true(++plan < catalog.plans + catalog.count);
+        assert_true(++plan < table.plans + table.count);
     return plan;
 }
 
@@ -179,8 +179,8 @@ static void no_plan_has_a_round_to_spare(void **state)
 {
     (void)state;
     for (enum call_kind kind = 0; kind <= CALL_BARRIER; kind++) {
-        catalog_fill(&catalog, kind, &layout);
-        for (const struct plan *plan = catalog.plans; plan < catalog.plans + catalog.count; plan++)
+        algorithm_table_fill(&table, kind, &layout);
+        for (const struct plan *plan = table.plans; plan < table.plans + table.count; plan++)
             for (silent_round = 0; silent_round < plan->nrounds; silent_round++)
                 assert_int_not_equal(check_plan(&(struct check){plan, .tamper = drop_round}), PLAN_IS_SOUND);
     }

@@ -1,4 +1,4 @@
-/* plan_proof SIZE|FIRST-LAST...: checks every plan of the catalog for those numbers of ranks. */
+/* plan_proof SIZE|FIRST-LAST...: checks every plan of the algorithm table for those numbers of ranks. */
 #include "checker.h"
 #include <stdio.h>
 #include <stdlib.h>
@@ -69,16 +69,16 @@ static void prove_chosen_radices(const struct layout *layout)
 
 static void prove_spread(int nranks, enum spread spread)
 {
-    static struct catalog catalog;
+    static struct algorithm_table table;
     static int hosts[1 << MAX_PHASES];
     struct layout layout;
     spread_ranks(spread, nranks, hosts);
     if (layout_create(&layout, nranks, hosts) != ncclSuccess)
         abort();
     for (enum call_kind kind = 0; kind <= CALL_BARRIER; kind++) {
-        catalog_fill(&catalog, kind, &layout);
+        algorithm_table_fill(&table, kind, &layout);
         /* Only two-level plans depend on the spread, and a barrier's plans are all-gather's. */
-        for (const struct plan *plan = catalog.plans; plan < catalog.plans + catalog.count; plan++)
+        for (const struct plan *plan = table.plans; plan < table.plans + table.count; plan++)
             if ((spread == HOST_EACH || plan->algorithm == ALGORITHM_TWO_LEVEL) &&
                 (kind != CALL_BARRIER || nranks <= EVERY_ROOT_UP_TO))
                 prove(plan, spread);

@@ -6,15 +6,15 @@
 #undef fail
 #include <cmocka.h>
 
-enum { LONGEST_PERIOD = CONTEST_SHORTEST_PERIOD << CONTEST_DOUBLINGS };
+enum { LONGEST_PERIOD = AUTOTUNE_SHORTEST_PERIOD << AUTOTUNE_DOUBLINGS };
 
 /* Counts the exchanges that the kernel copied. The one numbered `late` takes far longer. */
-static int run(struct contest *contest, size_t bytes, int exchanges, uint64_t staged_ns, uint64_t kernel_ns, int late)
+static int run(struct autotune *autotune, size_t bytes, int exchanges, uint64_t staged_ns, uint64_t kernel_ns, int late)
 {
     int copied = 0;
     for (int i = 0; i < exchanges; i++) {
-        bool by_kernel = contest_favours_kernel(contest, bytes);
-        contest_record(contest, bytes, (by_kernel ? kernel_ns : staged_ns) * (i == late ? 100 : 1));
+        bool by_kernel = autotune_favours_kernel(autotune, bytes);
+        autotune_record(autotune, bytes, (by_kernel ? kernel_ns : staged_ns) * (i == late ? 100 : 1));
         copied += by_kernel;
     }
     return copied;
@@ -27,42 +27,42 @@ static void the_loser_is_left_with_one_trial_a_period(void **state)
         uint64_t staged_ns, kernel_ns;
         bool kernel_wins;
     } phases[] = {{100, 200, false}, {900, 700, true}, {900, 1000, false}, {200, 100, true}, {900, 890, false}};
-    struct contest contest = {0};
+    struct autotune autotune = {0};
     for (size_t i = 0; i < COUNT_OF(phases); i++) {
-        run(&contest, MIB, 3 * LONGEST_PERIOD, phases[i].staged_ns, phases[i].kernel_ns, -1);
-        assert_int_equal(run(&contest, MIB, LONGEST_PERIOD, phases[i].staged_ns, phases[i].kernel_ns, -1),
-                         phases[i].kernel_wins ? LONGEST_PERIOD - CONTEST_TRIAL : CONTEST_TRIAL);
+        run(&autotune, MIB, 3 * LONGEST_PERIOD, phases[i].staged_ns, phases[i].kernel_ns, -1);
+        assert_int_equal(run(&autotune, MIB, LONGEST_PERIOD, phases[i].staged_ns, phases[i].kernel_ns, -1),
+                         phases[i].kernel_wins ? LONGEST_PERIOD - AUTOTUNE_TRIAL : AUTOTUNE_TRIAL);
     }
 }
 
 static void one_late_exchange_changes_nothing(void **state)
 {
     (void)state;
-    for (int late = 0; late < CONTEST_TRIAL; late++) {
-        struct contest contest = {0};
-        assert_int_equal(run(&contest, MIB, CONTEST_SHORTEST_PERIOD, 100, 200, late), CONTEST_TRIAL);
+    for (int late = 0; late < AUTOTUNE_TRIAL; late++) {
+        struct autotune autotune = {0};
+        assert_int_equal(run(&autotune, MIB, AUTOTUNE_SHORTEST_PERIOD, 100, 200, late), AUTOTUNE_TRIAL);
     }
 }
 
 static void a_cold_start_is_soon_put_right(void **state)
 {
     (void)state;
-    struct contest contest = {0};
-    run(&contest, MIB, CONTEST_SHORTEST_PERIOD, 900, 200, -1);
-    assert_true(contest_favours_kernel(&contest, MIB));
-    run(&contest, MIB, CONTEST_SHORTEST_PERIOD, 100, 200, -1);
-    assert_false(contest_favours_kernel(&contest, MIB));
+    struct autotune autotune = {0};
+    run(&autotune, MIB, AUTOTUNE_SHORTEST_PERIOD, 900, 200, -1);
+    assert_true(autotune_favours_kernel(&autotune, MIB));
+    run(&autotune, MIB, AUTOTUNE_SHORTEST_PERIOD, 100, 200, -1);
+    assert_false(autotune_favours_kernel(&autotune, MIB));
 }
 
 static void each_size_has_its_own_winner(void **state)
 {
     (void)state;
-    for (int winner = 0; winner < CONTEST_SIZES; winner++) {
-        struct contest contest = {0};
-        run(&contest, (size_t)REMOTE_FROM_BYTES << winner, CONTEST_SHORTEST_PERIOD, 200, 100, -1);
+    for (int winner = 0; winner < AUTOTUNE_SIZES; winner++) {
+        struct autotune autotune = {0};
+        run(&autotune, (size_t)CMA_FROM_BYTES << winner, AUTOTUNE_SHORTEST_PERIOD, 200, 100, -1);
         for (int size = 0; size < 40; size++)
-            assert_int_equal(contest_favours_kernel(&contest, (size_t)REMOTE_FROM_BYTES << size),
-                             MIN(size, CONTEST_SIZES - 1) == winner);
+            assert_int_equal(autotune_favours_kernel(&autotune, (size_t)CMA_FROM_BYTES << size),
+                             MIN(size, AUTOTUNE_SIZES - 1) == winner);
     }
 }
 

@@ -9,7 +9,7 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
-/* A short block fits a pipe's ring. A long one takes several copies. */
+/* A short block fits a FIFO's ring. A long one takes several copies. */
 enum { SHORT_WORDS = 100001, LONG_WORDS = 300001 };
 enum exchange { SEND_RECV, ALL_TO_ALL, ALL_GATHER, ALL_GATHER_IN_PLACE, EXCHANGES };
 

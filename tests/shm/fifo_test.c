@@ -1,4 +1,4 @@
-/* Both ends of a pipe in one thread, in seeded orders, and the stager that fills its slots. */
+/* Both ends of a FIFO in one thread, in seeded orders, and the copier that fills its slots. */
 #include "harness/random.h"
 #include "reduce/reduce.h"
 #include "transport/shm/fifo.h"
@@ -20,8 +20,8 @@ struct flow {
 };
 
 struct end {
-    struct pipe pipe;
-    struct remote peer;
+    struct fifo fifo;
+    struct cma_peer peer;
     struct flow out, in;
     struct message_header arrived;
     char payload[LONGEST];
@@ -29,9 +29,9 @@ struct end {
 
 static void draw_message(struct flow *flow)
 {
-    static const size_t limits[] = {40, 40, 40, 200, PIPE_WHOLE_BYTES, PIPE_WHOLE_BYTES, 70000, LONGEST};
+    static const size_t limits[] = {40, 40, 40, 200, FIFO_WHOLE_BYTES, FIFO_WHOLE_BYTES, 70000, LONGEST};
     size_t limit = limits[random_below(&flow->seed, COUNT_OF(limits))];
-    flow->header.stamp = random_below(&flow->seed, SHIFTS);
+    flow->header.signature = random_below(&flow->seed, SHIFTS);
     flow->header.bytes = random_below(&flow->seed, limit + 1);
     flow->moved = 0;
     flow->messages++;
@@ -40,12 +40,12 @@ static void draw_message(struct flow *flow)
 static bool move_some(struct end *end, bool sending, bool whole)
 {
     struct flow *flow = sending ? &end->out : &end->in;
-    struct link *link = &end->pipe.link;
+    struct link *link = &end->fifo.link;
     struct message_header *header = sending ? &flow->header : &end->arrived;
-    char *payload = sending ? pattern + flow->header.stamp : end->payload;
-    if (whole && !flow->moved && flow->header.bytes <= PIPE_WHOLE_BYTES)
-        return sending ? pipe_send_whole(&end->pipe, *header, payload)
-                       : pipe_arrival(&end->pipe) && pipe_recv_whole(&end->pipe, *header = flow->header, payload);
+    char *payload = sending ? pattern + flow->header.signature : end->payload;
+    if (whole && !flow->moved && flow->header.bytes <= FIFO_WHOLE_BYTES)
+        return sending ? fifo_send_whole(&end->fifo, *header, payload)
+                       : fifo_arrival(&end->fifo) && fifo_recv_whole(&end->fifo, *header = flow->header, payload);
     size_t of_header = MIN(flow->moved, sizeof *header), of_payload = flow->moved - of_header, moved;
     struct iovec pieces[] = {{(char *)header + of_header, sizeof *header - of_header},
                              {payload + of_payload, flow->header.bytes - of_payload}};
@@ -61,8 +61,8 @@ static void act(struct end *end, bool sending, bool whole)
         return;
     if (!sending) {
         assert_int_equal(end->arrived.bytes, end->in.header.bytes);
-        assert_int_equal(end->arrived.stamp, end->in.header.stamp);
-        assert_true(memcmp(end->payload, pattern + end->arrived.stamp, end->arrived.bytes) == 0);
+        assert_int_equal(end->arrived.signature, end->in.header.signature);
+        assert_true(memcmp(end->payload, pattern + end->arrived.signature, end->arrived.bytes) == 0);
     }
     draw_message(sending ? &end->out : &end->in);
 }
@@ -78,17 +78,17 @@ static void *open_ends(struct end ends[2], uint64_t seed)
 {
     static struct sleepers nobody;
     static const uint64_t seal = 0x5ea1;
-    void *memory = aligned_alloc(2 * CACHE_LINE, pipes_bytes(2));
+    void *memory = aligned_alloc(2 * CACHE_LINE, fifos_bytes(2));
     assert_non_null(memory);
-    memset(memory, 0, pipes_bytes(2));
+    memset(memory, 0, fifos_bytes(2));
     for (int rank = 0; rank < 2; rank++) {
         ends[rank].out = (struct flow){2 * seed + rank};
         ends[rank].in = (struct flow){2 * seed + !rank};
         draw_message(&ends[rank].out);
         draw_message(&ends[rank].in);
-        pipe_open(&ends[rank].pipe, memory, 2, rank, !rank, &nobody, NULL, best_copier());
-        ends[rank].peer = remote_of_self(&seal);
-        ends[rank].pipe.remote = &ends[rank].peer;
+        fifo_open(&ends[rank].fifo, memory, 2, rank, !rank, &nobody, NULL, best_copier());
+        ends[rank].peer = cma_of_self(&seal);
+        ends[rank].fifo.remote = &ends[rank].peer;
     }
     return memory;
 }
@@ -123,17 +123,17 @@ static void offers_and_staged_steps_mix(void **state)
         for (int step = 0; step < 20000; step++) {
             uint64_t action = random_bits(&order);
             struct end *end = &ends[action & 1];
-            const struct offer *theirs = ends[!(action & 1)].pipe.offer;
-            end->pipe.lends = !random_one_in(&order, 4);
-            end->pipe.delivers_uncached = action & 4;
+            const struct offer *theirs = ends[!(action & 1)].fifo.offer;
+            end->fifo.lends = !random_one_in(&order, 4);
+            end->fifo.delivers_uncached = action & 4;
             end->peer.seal += step > 15000;
             if (random_one_in(&order, 20))
-                withdrawals += !end->pipe.link.methods->arm(&end->pipe.link, true, &(struct pollfd){0});
+                withdrawals += !end->fifo.link.methods->arm(&end->fifo.link, true, &(struct pollfd){0});
             act(end, action & 2, false);
             fetches += theirs && offer_state(theirs) == theirs->bytes;
         }
         assert_true(ends[0].in.messages > 100 && ends[1].in.messages > 100);
-        refusals += ends[0].pipe.refused + ends[1].pipe.refused;
+        refusals += ends[0].fifo.refused + ends[1].fifo.refused;
         free(memory);
     }
     assert_true(fetches > 20 && withdrawals > 20 && refusals > 5);
@@ -144,15 +144,15 @@ static void an_offer_gives_what_is_asked_until_it_is_withdrawn(void **state)
     (void)state;
     static struct end ends[2];
     void *memory = open_ends(ends, 0);
-    struct link *sender = &ends[0].pipe.link, *receiver = &ends[1].pipe.link;
+    struct link *sender = &ends[0].fifo.link, *receiver = &ends[1].fifo.link;
     char taken[200] = {0}, wanted[200] = {0};
     size_t moved;
-    ends[0].pipe.lends = true;
+    ends[0].fifo.lends = true;
     sender->methods->send(sender, &(struct iovec){pattern, LONGEST}, 1, &moved);
     assert_int_equal(moved, 0);
     receiver->methods->recv(receiver, &(struct iovec){taken, 100}, 1, &moved);
     assert_int_equal(moved, 100);
-    pipe_withdraw(&ends[0].pipe);
+    fifo_withdraw(&ends[0].fifo);
     receiver->methods->recv(receiver, &(struct iovec){taken + 100, 100}, 1, &moved);
     assert_int_equal(moved, 0);
     assert_memory_equal(taken, memcpy(wanted, pattern, 100), sizeof taken);
@@ -166,19 +166,19 @@ static void a_reply_goes_in_the_slot_that_was_read(void **state)
     (void)state;
     static struct end ends[2];
     void *memory = open_ends(ends, 0);
-    struct message_header header = {1, PIPE_WHOLE_BYTES};
-    uint8_t first = ends[0].pipe.slot_for[0];
+    struct message_header header = {1, FIFO_WHOLE_BYTES};
+    uint8_t first = ends[0].fifo.slot_for[0];
     for (int turn = 0; turn < 10 * RING_SLOTS; turn++) {
-        struct pipe *from = &ends[turn % 2].pipe, *to = &ends[!(turn % 2)].pipe;
+        struct fifo *from = &ends[turn % 2].fifo, *to = &ends[!(turn % 2)].fifo;
         assert_int_equal(from->slot_for[from->out.turns % RING_SLOTS], first);
-        assert_true(pipe_send_whole(from, header, pattern));
-        assert_false(pipe_recv_whole(to, (struct message_header){2, PIPE_WHOLE_BYTES}, ends->payload));
-        assert_true(pipe_recv_whole(to, header, ends->payload));
+        assert_true(fifo_send_whole(from, header, pattern));
+        assert_false(fifo_recv_whole(to, (struct message_header){2, FIFO_WHOLE_BYTES}, ends->payload));
+        assert_true(fifo_recv_whole(to, header, ends->payload));
     }
     free(memory);
 }
 
-static void the_stager_changes_its_way_after_two_trials(void **state)
+static void the_copier_changes_its_way_after_two_trials(void **state)
 {
     (void)state;
     static const struct {
@@ -186,23 +186,23 @@ static void the_stager_changes_its_way_after_two_trials(void **state)
         bool uncached;
     } trials[] = {{4000, false}, {300, false}, {4000, false}, {4000, true}, {300, true}, {4000, true},
                   {500, true},   {500, false}, {500, false},  {800, false}, {800, true}};
-    struct stager stager = {0};
+    struct copier copier = {0};
     for (size_t i = 0; i < COUNT_OF(trials); i++) {
-        stager_judge(&stager, trials[i].cached_ns, 250);
-        assert_int_equal(stager.uncached, trials[i].uncached);
+        copier_judge(&copier, trials[i].cached_ns, 250);
+        assert_int_equal(copier.uncached, trials[i].uncached);
     }
 }
 
-static void the_stager_copies_exactly_in_every_state(void **state)
+static void the_copier_copies_exactly_in_every_state(void **state)
 {
     (void)state;
     static char copy[LONGEST], wanted[LONGEST];
     uint64_t seed = 1;
     for (int i = 0; i < 2000; i++) {
-        struct stager stager = {best_copier(), .until_trial = i & 1, .uncached = i & 2};
+        struct copier copier = {best_copier(), .until_trial = i & 1, .uncached = i & 2};
         size_t bytes = random_below(&seed, 40000), at = random_below(&seed, 200), span = at + bytes + 200;
         const char *from = pattern + random_below(&seed, SHIFTS);
-        stager_copy(&stager, copy + at, from, bytes);
+        copier_copy(&copier, copy + at, from, bytes);
         memcpy(wanted + at, from, bytes);
         assert_true(memcmp(copy, wanted, span) == 0);
     }
@@ -217,7 +217,7 @@ int main(void)
                                        cmocka_unit_test(offers_and_staged_steps_mix),
                                        cmocka_unit_test(an_offer_gives_what_is_asked_until_it_is_withdrawn),
                                        cmocka_unit_test(a_reply_goes_in_the_slot_that_was_read),
-                                       cmocka_unit_test(the_stager_changes_its_way_after_two_trials),
-                                       cmocka_unit_test(the_stager_copies_exactly_in_every_state)};
+                                       cmocka_unit_test(the_copier_changes_its_way_after_two_trials),
+                                       cmocka_unit_test(the_copier_copies_exactly_in_every_state)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

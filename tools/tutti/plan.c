@@ -124,7 +124,7 @@ static void print_choice(const struct request *request, const struct selector *s
 {
     char text[PLAN_TEXT_BYTES];
     struct cut cut = plan_cut(plan, bytes, false);
-    struct tally tally = plan_tally(plan);
+    struct cost_terms terms = plan_cost_terms(plan);
     struct volume volume = plan_volume(plan, &(struct role){request->rank}, bytes);
     printf("algorithm: %s\n", algorithm_name(plan->algorithm));
     printf("schedule: %s\n",
@@ -134,7 +134,7 @@ static void print_choice(const struct request *request, const struct selector *s
     printf("bytes sent by rank %d: %" PRIu64 ", in %" PRIu64 " messages\n", request->rank, volume.bytes,
            volume.messages);
     printf("predicted time: %.1f us (a prediction from the %s model, not a measurement)\n",
-           (double)plan_predict_ns(plan, &tally, &selector->fabric, bytes) / MICROSECOND,
+           (double)plan_predict_ns(plan, &terms, &selector->fabric, bytes) / MICROSECOND,
            medium_models[selector->fabric.medium[request->nhosts > 1 ? BETWEEN_HOSTS : WITHIN_HOST]].name);
     if (request->nhosts == 1 && !selector_is_forced(selector, plan->kind) && !request->settings.shm_disable)
         puts(
@@ -145,16 +145,16 @@ static void print_choice(const struct request *request, const struct selector *s
 static void print_alternatives(const struct request *request, struct selector *selector, const struct plan *chosen,
                                size_t bytes)
 {
-    struct menu *menu;
-    must(selector_menu(selector, request->kind, &menu));
+    struct candidates *candidates;
+    must(selector_candidates(selector, request->kind, &candidates));
     printf("\nalternatives:\n  %8s %9s %14s %14s  %s\n", "rounds", "segments", "bytes sent", "predicted us", "plan");
-    for (int i = 0; i < menu->catalog.count; i++) {
-        const struct plan *plan = &menu->catalog.plans[i];
+    for (int i = 0; i < candidates->table.count; i++) {
+        const struct plan *plan = &candidates->table.plans[i];
         char text[PLAN_TEXT_BYTES];
         if (plan != chosen && plan_suits(plan, bytes))
             printf("  %8d %9zu %14" PRIu64 " %14.1f  %s%s\n", plan->nrounds, plan_cut(plan, bytes, false).nsegments,
                    plan_volume(plan, &(struct role){request->rank}, bytes).bytes,
-                   (double)plan_predict_ns(plan, &menu->tallies[i], &selector->fabric, bytes) / MICROSECOND,
+                   (double)plan_predict_ns(plan, &candidates->terms[i], &selector->fabric, bytes) / MICROSECOND,
                    plan_describe(plan, text), plan->on_request ? " (only on request)" : "");
     }
 }

@@ -1,4 +1,4 @@
-/* Shows what the ranks on this machine are doing. It reads their journals, so it needs nothing from the ranks. */
+/* Shows what the ranks on this machine are doing. It reads their recorders, so it needs nothing from the ranks. */
 #include "commands.h"
 #include "common/tool.h"
 #include "diag/snapshot.h"
@@ -15,7 +15,7 @@
 enum { RANKS_LISTED = 8 };
 
 struct seen_rank {
-    struct journal_label label;
+    struct recorder_label label;
     struct snapshot *snapshot;
     char process_state; /* as in /proc/PID/stat; 0 if there is no such process */
 };
@@ -47,7 +47,7 @@ static char process_state(int pid)
     return name_end && name_end[1] && name_end[2] != 'Z' ? name_end[2] : 0;
 }
 
-static void add_rank(struct census *census, struct journal *copy)
+static void add_rank(struct census *census, struct recorder *copy)
 {
     struct seen_rank rank = {.label = copy->label, .process_state = process_state(copy->label.pid)};
     if (tolower(rank.process_state) == 't')
@@ -62,23 +62,23 @@ static void add_rank(struct census *census, struct journal *copy)
 }
 
 /* It copies rather than maps, so that a file that changes size can do no harm. */
-static void read_journals(struct census *census, int fd, off_t size, const char *path)
+static void read_recorders(struct census *census, int fd, off_t size, const char *path)
 {
-    struct journal first;
+    struct recorder first;
     if (pread(fd, &first, sizeof first, 0) != sizeof first || first.version == 0)
         return;
-    if (first.version != JOURNAL_VERSION) {
+    if (first.version != RECORDER_VERSION) {
         printf("%s is a journal of version %u, and this program reads version %d.\n", path, first.version,
-               JOURNAL_VERSION);
+               RECORDER_VERSION);
         return;
     }
     int nranks = first.label.nranks;
-    if (nranks < 1 || journal_bytes(nranks) > (size_t)size)
+    if (nranks < 1 || recorder_bytes(nranks) > (size_t)size)
         return;
-    ssize_t bytes = (ssize_t)journal_bytes(nranks);
-    struct journal *copy = aligned_alloc(CACHE_LINE, bytes);
+    ssize_t bytes = (ssize_t)recorder_bytes(nranks);
+    struct recorder *copy = aligned_alloc(CACHE_LINE, bytes);
     for (int local = 0; copy && local < first.label.nlocal && pread(fd, copy, bytes, local * bytes) == bytes; local++)
-        if (copy->version == JOURNAL_VERSION && copy->label.nranks == nranks)
+        if (copy->version == RECORDER_VERSION && copy->label.nranks == nranks)
             add_rank(census, copy);
     free(copy);
 }
@@ -108,7 +108,7 @@ static void take_census(struct census *census, const char *pid)
         int fd = open(found.gl_pathv[i], O_RDONLY | O_NONBLOCK | O_CLOEXEC);
         struct stat file;
         if (fd >= 0 && fstat(fd, &file) == 0 && file.st_uid == geteuid() && is_new(census, file.st_ino))
-            read_journals(census, fd, file.st_size, found.gl_pathv[i]);
+            read_recorders(census, fd, file.st_size, found.gl_pathv[i]);
         if (fd >= 0)
             close(fd);
     }
@@ -117,14 +117,14 @@ static void take_census(struct census *census, const char *pid)
 
 static int compare_ranks(const void *first, const void *second)
 {
-    const struct journal_label *a = first, *b = second;
+    const struct recorder_label *a = first, *b = second;
     return a->job != b->job ? (a->job > b->job) - (a->job < b->job) : (a->rank > b->rank) - (a->rank < b->rank);
 }
 
 static bool waits_for(const struct seen_rank *rank, const struct seen_rank *other)
 {
     for (uint64_t index = rank->snapshot->completed + 1; index <= rank->snapshot->group_end; index++) {
-        const struct journal_entry *call = snapshot_entry(rank->snapshot, index);
+        const struct recorder_entry *call = snapshot_entry(rank->snapshot, index);
         bool partner = kind_is_transfer(call->kind) ? call->peer == other->label.rank : entry_can_wait(call);
         if (partner && rank != other && !snapshot_has_reached(other->snapshot, rank->label.rank, call))
             return true;
@@ -158,8 +158,8 @@ static void print_rank(const struct seen_rank *rank, const struct seen_rank *tea
     print_state(rank);
 
     char text[ENTRY_TEXT_BYTES];
-    const struct journal_entry *last = snapshot_entry(snapshot, snapshot->completed);
-    const struct journal_entry *current = snapshot_entry(snapshot, snapshot->completed + 1);
+    const struct recorder_entry *last = snapshot_entry(snapshot, snapshot->completed);
+    const struct recorder_entry *current = snapshot_entry(snapshot, snapshot->completed + 1);
     if (last)
         printf("    last:      %s\n", entry_describe_numbered(last, text));
     if (current)

@@ -28,7 +28,7 @@ struct queue {
     struct task task;
 };
 
-struct relay_job {
+struct proxy_job {
     struct call *calls;
     size_t ncalls, steps;
     struct queue *queues;
@@ -36,7 +36,7 @@ struct relay_job {
     struct host_rank **ranks;
     size_t nranks;
 
-    struct relay_desk *desk;
+    struct proxy_desk *desk;
     size_t ordered, acknowledged;
 };
 
@@ -52,7 +52,7 @@ static size_t staging_offset(size_t transfer_queue, int nranks)
     return PARCELS * (parcel_bytes(false, nranks) + transfer_queue * parcel_bytes(true, nranks));
 }
 
-size_t relay_staging_bytes(int nranks)
+size_t proxy_staging_bytes(int nranks)
 {
     return staging_offset((size_t)nranks * 2 * TRANSFER_LANES, nranks);
 }
@@ -67,7 +67,7 @@ static bool unloads(const struct call *call)
     return call->count && call_writes(call, call->host->team->rank);
 }
 
-static void add_queue(struct relay_job *job, const struct call *first, const struct call *end, char *staging)
+static void add_queue(struct proxy_job *job, const struct call *first, const struct call *end, char *staging)
 {
     struct queue *queue = &job->queues[job->nqueues++];
     *queue = (struct queue){.first = first, .end = end};
@@ -80,14 +80,14 @@ static void add_queue(struct relay_job *job, const struct call *first, const str
     }
 }
 
-ncclResult_t relay_job_create(const struct call *calls, size_t ncalls, char *(*staging_of)(const struct host_rank *),
-                              struct relay_job **created)
+ncclResult_t proxy_job_create(const struct call *calls, size_t ncalls, char *(*staging_of)(const struct host_rank *),
+                              struct proxy_job **created)
 {
     size_t each = sizeof(struct call) + sizeof(struct queue) + sizeof(struct host_rank *);
-    struct relay_job *job = malloc(sizeof *job + ncalls * each);
+    struct proxy_job *job = malloc(sizeof *job + ncalls * each);
     if (!job)
         return fail_errno("cannot allocate a group of %zu calls", ncalls);
-    *job = (struct relay_job){.calls = (struct call *)(job + 1), .ncalls = ncalls};
+    *job = (struct proxy_job){.calls = (struct call *)(job + 1), .ncalls = ncalls};
     job->queues = (struct queue *)(job->calls + ncalls);
     job->ranks = (struct host_rank **)(job->queues + ncalls);
     memcpy(job->calls, calls, ncalls * sizeof *calls);
@@ -107,38 +107,38 @@ ncclResult_t relay_job_create(const struct call *calls, size_t ncalls, char *(*s
     return ncclSuccess;
 }
 
-void relay_job_destroy(struct relay_job *job)
+void proxy_job_destroy(struct proxy_job *job)
 {
     free(job);
 }
 
-size_t relay_job_steps(const struct relay_job *job)
+size_t proxy_job_steps(const struct proxy_job *job)
 {
     return job->steps;
 }
 
-struct host_rank *const *relay_job_ranks(const struct relay_job *job, size_t *nranks)
+struct host_rank *const *proxy_job_ranks(const struct proxy_job *job, size_t *nranks)
 {
     *nranks = job->nranks;
     return job->ranks;
 }
 
-static bool slot_is_idle(struct relay_desk *desk, size_t step)
+static bool slot_is_idle(struct proxy_desk *desk, size_t step)
 {
     /* Acquire: the kernel's copies come before the stream's write. */
-    return !atomic_load_explicit(&desk->slots[step % RELAY_ORDERS].ready, memory_order_acquire);
+    return !atomic_load_explicit(&desk->slots[step % PROXY_ORDERS].ready, memory_order_acquire);
 }
 
-static void give_order(struct relay_desk *desk, size_t step, const struct relay_order *order)
+static void give_order(struct proxy_desk *desk, size_t step, const struct proxy_order *order)
 {
-    desk->slots[step % RELAY_ORDERS].order = *order;
+    desk->slots[step % PROXY_ORDERS].order = *order;
     /* Release: the order and the staged bytes come before the flag. */
-    atomic_store_explicit(&desk->slots[step % RELAY_ORDERS].ready, 1, memory_order_release);
+    atomic_store_explicit(&desk->slots[step % PROXY_ORDERS].ready, 1, memory_order_release);
 }
 
-static bool order_copy(struct relay_job *job, struct parcel *parcel, const struct relay_order *order)
+static bool order_copy(struct proxy_job *job, struct parcel *parcel, const struct proxy_order *order)
 {
-    if (job->ordered - job->acknowledged == RELAY_ORDERS)
+    if (job->ordered - job->acknowledged == PROXY_ORDERS)
         return false;
     give_order(job->desk, job->ordered, order);
     parcel->needs_steps = ++job->ordered;
@@ -158,7 +158,7 @@ static struct call staged_call(const struct call *slice, char *memory)
     return staged;
 }
 
-static bool load(struct relay_job *job, struct queue *queue)
+static bool load(struct proxy_job *job, struct queue *queue)
 {
     size_t index = queue->loaded % PARCELS;
     struct parcel *parcel = &queue->parcels[index];
@@ -170,7 +170,7 @@ static bool load(struct relay_job *job, struct queue *queue)
     parcel->slice = slice_of(queue->call, queue->slice);
     parcel->staged = staged_call(slice, queue->staging + index * parcel_bytes(kind_is_transfer(slice->kind), nranks));
     size_t bytes = call_bytes(slice);
-    struct relay_order order = {{
+    struct proxy_order order = {{
         {(char *)staged->send, slice->send, bytes, slice->stride, bytes, kind_sends_blocks(slice->kind) ? nranks : 1},
         {(char *)staged->bias, slice->bias, .bytes = bytes, .rows = slice->bias != NULL},
         {(char *)staged->premultiplier.address, slice->premultiplier.address, .bytes = element_bytes(slice->type),
@@ -186,7 +186,7 @@ static bool load(struct relay_job *job, struct queue *queue)
     return true;
 }
 
-static enum progress run(const struct relay_job *job, struct queue *queue)
+static enum progress run(const struct proxy_job *job, struct queue *queue)
 {
     struct parcel *parcel = &queue->parcels[queue->ran % PARCELS];
     if (queue->ran == queue->loaded || job->acknowledged < parcel->needs_steps)
@@ -208,21 +208,21 @@ static bool overwrites_unsent(const struct queue *receives, const struct call *s
     return sends->call < send || (sends->call == send && slice_of(send, sends->slice).send <= slice->recv);
 }
 
-static bool unload(struct relay_job *job, struct queue *queue)
+static bool unload(struct proxy_job *job, struct queue *queue)
 {
     struct parcel *parcel = &queue->parcels[queue->unloaded % PARCELS];
     const struct call *slice = &parcel->slice;
     if (queue->unloaded == queue->ran || overwrites_unsent(queue, slice))
         return false;
     size_t bytes = call_bytes(slice), rows = kind_receives_blocks(slice->kind) ? slice->host->team->nranks : 1;
-    struct relay_order order = {{{slice->recv, parcel->staged.recv, slice->stride, bytes, bytes, rows}}};
+    struct proxy_order order = {{{slice->recv, parcel->staged.recv, slice->stride, bytes, bytes, rows}}};
     if (unloads(slice) && !order_copy(job, parcel, &order))
         return false;
     queue->unloaded++;
     return true;
 }
 
-static enum progress advance(struct relay_job *job)
+static enum progress advance(struct proxy_job *job)
 {
     bool moved = false, done = true;
     for (; job->acknowledged < job->ordered && slot_is_idle(job->desk, job->acknowledged); moved = true)
@@ -240,7 +240,7 @@ static enum progress advance(struct relay_job *job)
     return done ? PROGRESS_DONE : moved ? PROGRESS_MOVED : PROGRESS_STALLED;
 }
 
-size_t relay_job_run(struct relay_job *job, struct relay_desk *desk)
+size_t proxy_job_run(struct proxy_job *job, struct proxy_desk *desk)
 {
     job->desk = desk;
     job->ordered = job->acknowledged = 0;
@@ -266,7 +266,7 @@ size_t relay_job_run(struct relay_job *job, struct relay_desk *desk)
     return job->ordered;
 }
 
-void relay_pause(uint64_t *since)
+void proxy_pause(uint64_t *since)
 {
     uint64_t now = now_ns();
     *since = *since ?: now;
@@ -278,13 +278,13 @@ void relay_pause(uint64_t *since)
         nanosleep(&(struct timespec){.tv_nsec = (long)sleep}, NULL);
 }
 
-void relay_job_finish(const struct relay_job *job, struct relay_desk *desk, size_t ordered)
+void proxy_job_finish(const struct proxy_job *job, struct proxy_desk *desk, size_t ordered)
 {
     /* The last turn waits for the last step's acknowledgement, after which the stream needs no pinned memory. */
     for (size_t step = ordered; step <= job->steps + 1; step++) {
         for (uint64_t since = 0; !slot_is_idle(desk, MIN(step, job->steps));)
-            relay_pause(&since);
+            proxy_pause(&since);
         if (step <= job->steps)
-            give_order(desk, step, &(struct relay_order){0});
+            give_order(desk, step, &(struct proxy_order){0});
     }
 }

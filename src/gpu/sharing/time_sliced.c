@@ -51,7 +51,7 @@ static void request(struct gpu_rank *rank, struct script *script, const struct j
 {
     struct letter *letter = &rank_arena(rank, leader)->requests[job->rank];
     struct seat *seat = device_seat(rank, job->rank);
-    write_word(script, &letter->stamp, job->stamp + request_seal(job->send_as, job->recv_as));
+    write_word(script, &letter->signature, job->signature + request_seal(job->send_as, job->recv_as));
     /* Each write takes a microsecond, and the buffers are often as before. Replays would change them unseen. */
     typeof(*rank->requested) *last = &rank->requested[leader];
     if (rank->order.records || last->send != job->send_as)
@@ -98,7 +98,7 @@ static reference advanced(reference place, size_t bytes)
     return place > STAGED ? place + bytes : place;
 }
 
-ncclResult_t turns_collective(struct gpu_rank *rank, void *stream)
+ncclResult_t time_sliced_collective(struct gpu_rank *rank, void *stream)
 {
     struct job whole;
     TRY(job_for_collective(rank, &whole));
@@ -112,7 +112,7 @@ ncclResult_t turns_collective(struct gpu_rank *rank, void *stream)
         job.bias = job.bias ? job.bias + at : NULL;
         job.send_as = advanced(job.send_as, at);
         job.recv_as = advanced(job.recv_as, at);
-        job.stamp += at; /* after a failure, a rank may be rounds ahead of its leader */
+        job.signature += at; /* after a failure, a rank may be rounds ahead of its leader */
         at += job.bytes;
         TRY(enqueue_round(rank, job, at == whole.bytes ? whole.completes : 0, stream));
     } while (at < whole.bytes);
@@ -120,10 +120,10 @@ ncclResult_t turns_collective(struct gpu_rank *rank, void *stream)
     return ncclSuccess;
 }
 
-/* A stream cannot wait for whichever peer is first, but it can wait for a bell that all of them ring. Each launch does
- * what has become possible, and there is one for every event, with one to spare for a stale ring. The last launch
- * waits for whatever is left, which is nothing unless the bell has also rung for later calls. */
-ncclResult_t turns_transfers(struct gpu_rank *rank, void *stream)
+/* A stream cannot wait for whichever peer is first, but it can wait for a doorbell that all of them ring. Each launch
+ * does what has become possible, and there is one for every event, with one to spare for a stale ring. The last launch
+ * waits for whatever is left, which is nothing unless the doorbell has also rung for later calls. */
+ncclResult_t time_sliced_transfers(struct gpu_rank *rank, void *stream)
 {
     struct launch launch = {.njobs = 1};
     struct uploader uploader;
@@ -132,10 +132,10 @@ ncclResult_t turns_transfers(struct gpu_rank *rank, void *stream)
     TRY(job_for_transfers(rank, &launch.job, &launch, &uploader, &events));
     TRY(uploader_flush(&uploader));
 
-    /* The bell is silenced before the kernel looks, so that no ring is lost. */
+    /* The doorbell is silenced before the kernel looks, so that no ring is lost. */
     struct script answer = {0};
-    wait_at(&answer, &device_seat(rank, launch.job.rank)->bell, OPEN_TO_OWNER);
-    set_door(&answer, &device_seat(rank, launch.job.rank)->bell, SHUT);
+    wait_at(&answer, &device_seat(rank, launch.job.rank)->doorbell, OPEN_TO_OWNER);
+    set_door(&answer, &device_seat(rank, launch.job.rank)->doorbell, SHUT);
     uint64_t completes = launch.job.completes;
     for (size_t step = 0, last = events ? events + 1 : 0; step <= last; step++) {
         if (step)

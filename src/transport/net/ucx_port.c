@@ -38,7 +38,7 @@ void ucx_port_enter(struct ucx_port *port)
     port->in_use = true;
     /* The caller may use up the event that would have woken the helper. */
     if (port->helper_sleeps)
-        bell_ring(&port->helper_bell, port->helper_bell.name);
+        doorbell_ring(&port->helper_doorbell, port->helper_doorbell.name);
     port->helper_sleeps = false;
 }
 
@@ -47,14 +47,14 @@ static bool drive(struct ucx_port *port)
 {
     if (!ucx.ucp_worker_progress(port->worker))
         return ucx.ucp_worker_arm(port->worker) != UCS_ERR_BUSY;
-    bell_ring(port->bell, port->bell->name);
+    doorbell_ring(port->doorbell, port->doorbell->name);
     return false;
 }
 
 static void *help(void *argument)
 {
     struct ucx_port *port = argument;
-    struct pollfd events[] = {{port->helper_bell.fd, POLLIN}, {port->event_fd, POLLIN}};
+    struct pollfd events[] = {{port->helper_doorbell.fd, POLLIN}, {port->event_fd, POLLIN}};
     pthread_mutex_lock(&port->lock);
     while (!port->helper_must_end) {
         bool in_use = port->in_use, sleeps = !in_use && drive(port);
@@ -62,7 +62,7 @@ static void *help(void *argument)
         port->helper_sleeps = sleeps;
         pthread_mutex_unlock(&port->lock);
         if (poll(events, 1 + sleeps, sleeps ? -1 : in_use) > 0 && events[0].revents)
-            bell_silence(&port->helper_bell);
+            doorbell_silence(&port->helper_doorbell);
         pthread_mutex_lock(&port->lock);
     }
     pthread_mutex_unlock(&port->lock);
@@ -164,13 +164,13 @@ static ncclResult_t start(const struct settings *settings, struct ucx_port *port
     if (status != UCS_OK || (status = start_worker(port)) != UCS_OK)
         return fail(ncclSystemError, "UCX cannot start: %s. Check UCX_TLS and UCX_NET_DEVICES, or set NCCL_NET=Socket",
                     ucx.ucs_status_string(status));
-    TRY(bell_open(&port->helper_bell));
+    TRY(doorbell_open(&port->helper_doorbell));
     TRY(thread_start(&port->helper, "tutti-ucx", help, port));
     port->has_helper = true;
     return ncclSuccess;
 }
 
-ncclResult_t ucx_port_open(const struct settings *settings, const struct bell *bell, struct ucx_port **port)
+ncclResult_t ucx_port_open(const struct settings *settings, const struct doorbell *doorbell, struct ucx_port **port)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, load);
@@ -179,7 +179,7 @@ ncclResult_t ucx_port_open(const struct settings *settings, const struct bell *b
     struct ucx_port *made = malloc(sizeof *made);
     if (!made)
         return fail_errno("cannot allocate a UCX port");
-    *made = (struct ucx_port){PTHREAD_MUTEX_INITIALIZER, .bell = bell, .pid = getpid()};
+    *made = (struct ucx_port){PTHREAD_MUTEX_INITIALIZER, .doorbell = doorbell, .pid = getpid()};
     ncclResult_t result = start(settings, made);
     if (result != ncclSuccess) {
         ucx_port_close(made, false);
@@ -218,7 +218,7 @@ void ucx_port_close(struct ucx_port *port, bool flushing)
         SLIST_REMOVE_HEAD(&port->links, entry);
         free(link);
     }
-    bell_close(&port->helper_bell);
+    doorbell_close(&port->helper_doorbell);
     free(port);
 }
 

@@ -58,8 +58,8 @@ struct ucx_port {
     int event_fd;
     SLIST_HEAD(, ucx_link) links;
 
-    const struct bell *bell;
-    struct bell helper_bell;
+    const struct doorbell *doorbell;
+    struct doorbell helper_doorbell;
     pthread_t helper;
     bool has_helper, helper_sleeps, helper_must_end;
     bool in_use; /* since the helper last looked */

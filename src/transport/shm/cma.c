@@ -3,12 +3,12 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
-struct remote remote_of_self(const uint64_t *random)
+struct cma_peer cma_of_self(const uint64_t *random)
 {
-    return (struct remote){getpid(), random, *random};
+    return (struct cma_peer){getpid(), random, *random};
 }
 
-bool remote_read(const struct remote *peer, void *to, const void *from, size_t bytes)
+bool cma_read(const struct cma_peer *peer, void *to, const void *from, size_t bytes)
 {
     uint64_t seal;
     struct iovec here[] = {{&seal, sizeof seal}, {to, bytes}};

@@ -7,17 +7,17 @@
 #include <sys/types.h>
 
 /* The kernel must pin each page, so this pays only once staging would crowd a core's cache. */
-enum { REMOTE_FROM_BYTES = 256 * 1024 };
+enum { CMA_FROM_BYTES = 256 * 1024 };
 
 /* What a rank tells its peers. A process id may mean another process to them, in another namespace or after the rank's
  * death, so each read also fetches a random number from the rank's private memory. */
-struct remote {
+struct cma_peer {
     pid_t pid;
     const uint64_t *seal_at;
     uint64_t seal;
 };
 
-struct remote remote_of_self(const uint64_t *random);
+struct cma_peer cma_of_self(const uint64_t *random);
 
 /* False if the kernel refuses or the process is another. `to` may then hold anything. */
-bool remote_read(const struct remote *peer, void *to, const void *from, size_t bytes);
+bool cma_read(const struct cma_peer *peer, void *to, const void *from, size_t bytes);

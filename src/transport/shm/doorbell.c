@@ -14,7 +14,7 @@ static socklen_t address_of(uint64_t name, struct sockaddr_un *address)
     return offsetof(struct sockaddr_un, sun_path) + 1 + length;
 }
 
-ncclResult_t bell_open(struct bell *bell)
+ncclResult_t doorbell_open(struct doorbell *doorbell)
 {
     uint64_t name;
     if (getrandom(&name, sizeof name, 0) != sizeof name)
@@ -30,28 +30,28 @@ ncclResult_t bell_open(struct bell *bell)
         close(fd);
         return ncclSystemError;
     }
-    *bell = (struct bell){.fd = fd, .name = name};
+    *doorbell = (struct doorbell){.fd = fd, .name = name};
     return ncclSuccess;
 }
 
-void bell_close(struct bell *bell)
+void doorbell_close(struct doorbell *doorbell)
 {
-    if (bell->name)
-        close(bell->fd);
-    bell->name = 0;
+    if (doorbell->name)
+        close(doorbell->fd);
+    doorbell->name = 0;
 }
 
-void bell_ring(const struct bell *from, uint64_t name)
+void doorbell_ring(const struct doorbell *from, uint64_t name)
 {
     struct sockaddr_un address;
     socklen_t length = address_of(name, &address);
-    /* A full queue has been rung already, and a missing bell has nobody to wake. */
+    /* A full queue has been rung already, and a missing doorbell has nobody to wake. */
     sendto(from->fd, "", 1, MSG_NOSIGNAL, (struct sockaddr *)&address, length);
 }
 
-void bell_silence(const struct bell *bell)
+void doorbell_silence(const struct doorbell *doorbell)
 {
     char ring;
-    while (recv(bell->fd, &ring, 1, 0) >= 0)
+    while (recv(doorbell->fd, &ring, 1, 0) >= 0)
         ;
 }

@@ -6,32 +6,32 @@
 #include "transport/shm/ring.h"
 #include "transport/shm/sleepers.h"
 
-enum { PIPE_WHOLE_BYTES = 4096 };
+enum { FIFO_WHOLE_BYTES = 4096 };
 
-struct pipe_end {
+struct fifo_end {
     struct ring *ring;
     uint64_t steps, turns; /* the notices and the slots passed so far */
 };
 
-struct pipe {
+struct fifo {
     struct link link;
     size_t slot_bytes;
-    struct pipe_end out, in;
+    struct fifo_end out, in;
     struct ring_writer writer;
     struct ring *rings[2];        /* in an order that both ends share, since they trade slots */
     uint8_t slot_for[RING_SLOTS]; /* by outgoing turn; slots are numbered through both rings */
     unsigned kept;                /* so many of the next turns have a slot that this end has read */
     bool streaming;               /* a long message is coming in */
-    struct stager stager;
+    struct copier copier;
     size_t taken; /* of the step being read */
     struct sleepers *sleepers;
-    const struct bell *bell;
+    const struct doorbell *doorbell;
     int peer;
 
     /* The owner sets these three. */
-    bool lends;                  /* the message being sent may be offered, not staged; no piece is then empty */
-    bool delivers_uncached;      /* the message being received would not stay in the cache */
-    const struct remote *remote; /* the peer */
+    bool lends;                    /* the message being sent may be offered, not staged; no piece is then empty */
+    bool delivers_uncached;        /* the message being received would not stay in the cache */
+    const struct cma_peer *remote; /* the peer */
 
     struct offer *offer;    /* this end's, until it is over */
     size_t offer_moved;     /* of its bytes, those reported as sent */
@@ -39,29 +39,29 @@ struct pipe {
     bool refused;
 };
 
-/* The zeroed shared memory that one pipe between every two of a host's ranks needs. */
-size_t pipes_bytes(int nlocal);
+/* The zeroed shared memory that one FIFO between every two of a host's ranks needs. */
+size_t fifos_bytes(int nlocal);
 
 /* Sets up this rank's end; the peer need not have. Ranks are local ranks. */
-void pipe_open(struct pipe *pipe, void *pipes, int nlocal, int rank, int peer, struct sleepers *sleepers,
-               const struct bell *bell, uncached_copier *copy_uncached);
+void fifo_open(struct fifo *fifo, void *fifos, int nlocal, int rank, int peer, struct sleepers *sleepers,
+               const struct doorbell *doorbell, uncached_copier *copy_uncached);
 
 /* For a sender that gives up: the peer makes no more use of its buffer. */
-static inline void pipe_withdraw(struct pipe *pipe)
+static inline void fifo_withdraw(struct fifo *fifo)
 {
-    if (pipe->offer)
-        offer_withdraw(pipe->offer);
+    if (fifo->offer)
+        offer_withdraw(fifo->offer);
 }
 
 /* The next step that the peer has written, or NULL. */
-static inline struct notice *pipe_arrival(const struct pipe *pipe)
+static inline struct notice *fifo_arrival(const struct fifo *fifo)
 {
-    struct notice *notice = ring_notice(pipe->in.ring, pipe->in.steps + 1);
+    struct notice *notice = ring_notice(fifo->in.ring, fifo->in.steps + 1);
     /* Acquire: pairs with the sender's release. */
-    return atomic_load_explicit(&notice->step, memory_order_acquire) == pipe->in.steps + 1 ? notice : NULL;
+    return atomic_load_explicit(&notice->step, memory_order_acquire) == fifo->in.steps + 1 ? notice : NULL;
 }
 
-/* Short cuts for a message of up to PIPE_WHOLE_BYTES, which put the same bytes in the stream as the link's methods.
+/* Short cuts for a message of up to FIFO_WHOLE_BYTES, which put the same bytes in the stream as the link's methods.
  * They move all of it, or else nothing. A receive needs an arrival, and takes only a message with the same header. */
-bool pipe_send_whole(struct pipe *pipe, struct message_header header, const void *payload);
-bool pipe_recv_whole(struct pipe *pipe, struct message_header header, void *payload);
+bool fifo_send_whole(struct fifo *fifo, struct message_header header, const void *payload);
+bool fifo_recv_whole(struct fifo *fifo, struct message_header header, void *payload);

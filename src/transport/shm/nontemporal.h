@@ -8,25 +8,25 @@
 #include "base/util.h"
 #include <string.h>
 
-enum { STAGER_FROM_BYTES = 4096 };
+enum { COPIER_FROM_BYTES = 4096 };
 
 typedef void uncached_copier(void *to, const void *from, size_t bytes);
 
-struct stager {
+struct copier {
     uncached_copier *copy_uncached;
     size_t until_trial; /* bytes */
     bool uncached, doubted;
 };
 
-void stager_copy_large(struct stager *stager, char *to, const char *from, size_t bytes);
+void copier_copy_large(struct copier *copier, char *to, const char *from, size_t bytes);
 
-static inline void stager_copy(struct stager *stager, char *to, const char *from, size_t bytes)
+static inline void copier_copy(struct copier *copier, char *to, const char *from, size_t bytes)
 {
-    if (bytes < STAGER_FROM_BYTES)
+    if (bytes < COPIER_FROM_BYTES)
         memcpy(to, from, bytes);
     else
-        stager_copy_large(stager, to, from, bytes);
+        copier_copy_large(copier, to, from, bytes);
 }
 
 /* Takes the times of a trial, in which each way copied as much as the other. */
-void stager_judge(struct stager *stager, uint64_t cached_ns, uint64_t uncached_ns);
+void copier_judge(struct copier *copier, uint64_t cached_ns, uint64_t uncached_ns);

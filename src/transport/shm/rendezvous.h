@@ -37,14 +37,14 @@ static inline void offer_withdraw(struct offer *offer)
 }
 
 /* Takes up to `most` bytes, and says how many. If the sender cannot be read, it refuses the offer. */
-static inline size_t offer_take(struct offer *offer, const struct remote *sender, void *to, size_t most)
+static inline size_t offer_take(struct offer *offer, const struct cma_peer *sender, void *to, size_t most)
 {
     uint64_t taken = offer_state(offer);
     if (offer_is_over(offer, taken))
         return 0;
     /* In parts, so that the sender sees progress and the receiver's other work goes on. */
     size_t bytes = MIN(MIN(most, offer->bytes - taken), MIB);
-    bool copied = remote_read(sender, to, offer->start + taken, bytes);
+    bool copied = cma_read(sender, to, offer->start + taken, bytes);
     /* Release: the copy comes before the count. */
     bool counts = atomic_compare_exchange_strong_explicit(
         &offer->state, &taken, taken + (copied ? bytes : OFFER_REFUSED), memory_order_release, memory_order_relaxed);

@@ -15,13 +15,13 @@ struct notice {
     uint64_t detail;
     union {
         char data[NOTICE_BYTES];
-        struct offer offer; /* in a pipe */
+        struct offer offer; /* in a FIFO */
     };
 };
 
 struct ring {
     _Alignas(2 * CACHE_LINE) _Atomic uint64_t finished; /* the steps that a reader is done with */
-    uint8_t handed_back[RING_SLOTS];                    /* by turn: the slot that a pipe's writer may use next */
+    uint8_t handed_back[RING_SLOTS];                    /* by turn: the slot that a FIFO's writer may use next */
     _Alignas(2 * CACHE_LINE) _Atomic uint64_t combined; /* for the board of one host's collectives */
     _Alignas(2 * CACHE_LINE) struct notice notices[RING_NOTICES];
     char slots[];

@@ -10,7 +10,7 @@
 
 struct sleepers {
     _Atomic int count;
-    _Atomic uint64_t bells[]; /* by local rank: the bell's name while asleep and not yet rung, else 0 */
+    _Atomic uint64_t doorbells[]; /* by local rank: the doorbell's name while asleep and not yet rung, else 0 */
 };
 
 static inline size_t sleepers_bytes(int nlocal)
@@ -19,28 +19,28 @@ static inline size_t sleepers_bytes(int nlocal)
 }
 
 /* Sequentially consistent, so that the sleeper's next look at its data comes after this. */
-static inline void sleepers_enter(struct sleepers *sleepers, int local_rank, const struct bell *bell)
+static inline void sleepers_enter(struct sleepers *sleepers, int local_rank, const struct doorbell *doorbell)
 {
-    atomic_store(&sleepers->bells[local_rank], bell->name);
+    atomic_store(&sleepers->doorbells[local_rank], doorbell->name);
     atomic_fetch_add(&sleepers->count, 1);
 }
 
 static inline void sleepers_leave(struct sleepers *sleepers, int local_rank)
 {
-    atomic_store(&sleepers->bells[local_rank], 0);
+    atomic_store(&sleepers->doorbells[local_rank], 0);
     atomic_fetch_sub(&sleepers->count, 1);
 }
 
 /* Wakes whoever sleeps among `count` local ranks from `first`. */
-static inline void sleepers_wake(struct sleepers *sleepers, int first, int count, const struct bell *from)
+static inline void sleepers_wake(struct sleepers *sleepers, int first, int count, const struct doorbell *from)
 {
     /* Keeps the compiler, if not the processor, from reading the table before the data is stored. */
     atomic_signal_fence(memory_order_seq_cst);
     if (!atomic_load_explicit(&sleepers->count, memory_order_relaxed))
         return;
     for (int rank = first; rank < first + count; rank++) {
-        uint64_t name = atomic_load(&sleepers->bells[rank]) ? atomic_exchange(&sleepers->bells[rank], 0) : 0;
+        uint64_t name = atomic_load(&sleepers->doorbells[rank]) ? atomic_exchange(&sleepers->doorbells[rank], 0) : 0;
         if (name)
-            bell_ring(from, name);
+            doorbell_ring(from, name);
     }
 }
