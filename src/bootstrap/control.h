@@ -140,6 +140,7 @@ bool excuse_is_known(const struct team_control *control, const struct excuse *ex
 void gossip_start(struct team_control *control);
 enum verdict gossip_admit(struct team_control *control, struct connection *connection);
 void gossip_spread(struct team_control *control, enum news_kind kind, int to, const void *body, size_t size);
+void gossip_send_hint(struct team_control *control, int to, const void *body, size_t size);
 /* The graph's connection to `peer` that this rank made, or that the peer did; NULL if there is none. */
 struct connection *gossip_find(const struct team_control *control, int peer, bool calling);
 /* The next note or departure that on_note has not seen, which the caller frees. */

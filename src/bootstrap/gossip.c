@@ -137,15 +137,19 @@ void gossip_spread(struct team_control *control, enum news_kind kind, int to, co
     int rank = control->team->rank;
     if (!control->records || control->has_left)
         return;
-    if (to != EVERYONE) {
-        const struct peer *peer = &control->peers[to];
-        struct frame reply = {FRAME_NEWS, .news = {0, rank, to, kind}, .body = body, .size = size};
-        bool asked = peer->via_at && now_ns() - peer->via_at < REPLY_TIME;
-        if (pass_reply(control, &reply, to) || (asked && pass_reply(control, &reply, peer->via)))
-            return;
-    }
+    if (to != EVERYONE && control->peers[to].via_at && now_ns() - control->peers[to].via_at < REPLY_TIME &&
+        pass_reply(control, &(struct frame){FRAME_NEWS, .news = {0, rank, to, kind}, .body = body, .size = size},
+                   control->peers[to].via))
+        return;
     struct news_head news = {kind == NEWS_LEFT ? LAST_SEQUENCE : control->peers[rank].sequence + 1, rank, to, kind};
     hear(control, &(struct frame){FRAME_NEWS, .news = news, .body = body, .size = size}, rank);
+}
+
+void gossip_send_hint(struct team_control *control, int to, const void *body, size_t size)
+{
+    struct frame frame = {FRAME_NEWS, .news = {0, control->team->rank, to, NEWS_NOTE}, .body = body, .size = size};
+    if (to == EVERYONE || !pass_reply(control, &frame, to))
+        gossip_spread(control, NEWS_NOTE, to, body, size);
 }
 
 struct kept *gossip_next_note(struct team_control *control)

@@ -116,6 +116,14 @@ void team_send_note(struct team *team, int peer, const void *note, size_t size)
     service_unlock();
 }
 
+void team_send_hint(struct team *team, int peer, const void *note, size_t size)
+{
+    service_lock();
+    if (is_served(team->control) && size && size <= TEAM_NOTE_BYTES)
+        gossip_send_hint(team->control, peer, note, size);
+    service_unlock();
+}
+
 void control_pass_failure(const struct team_control *control, struct connection *connection)
 {
     struct frame frame = frame_with_text(FRAME_FAILURE, control->remote_code, control->remote_text);

@@ -122,10 +122,12 @@ ncclResult_t team_link(struct team *team, int peer, enum lane lane, struct link 
 
 /* Notes are small messages between ranks' background threads, to one peer or EVERYONE else. They still flow after the
  * team has failed, and those sent before team_destroy arrive before the news that their sender has left.
- * The exceptions take one path only, so they may be overtaken, or lost with a rank on the way: a note to a neighbour in
- * the graph, and a reply, sent to one peer within a second of its note to everyone.
+ * The exception is a reply, sent to one peer within a second of its note to everyone: that goes back the way the note
+ * came, so it may be overtaken, or lost with a rank on the way.
  * `on_note` must not block; `size` 0 is that news. NULL removes it, and waits for any call of it to return. */
 void team_send_note(struct team *team, int peer, const void *note, size_t size);
+/* A note that may be overtaken. To a neighbour in the graph it costs one message, not a flood. */
+void team_send_hint(struct team *team, int peer, const void *note, size_t size);
 void team_on_note(struct team *team, void (*on_note)(struct team *team, int from, const void *note, size_t size));
 
 /* Writes "rank 2 (node7, pid 4410)". */

@@ -37,7 +37,7 @@ static void send_snapshot(struct team *team, int peer, uint64_t round, int histo
     if (note) {
         *note = (struct note){.type = NOTE_ANSWER, .round = round};
         memcpy(note + 1, snapshot, snapshot_bytes(snapshot));
-        team_send_note(team, peer, note, sizeof *note + snapshot_bytes(snapshot));
+        team_send_hint(team, peer, note, sizeof *note + snapshot_bytes(snapshot));
     }
     free(note);
     free(snapshot);
@@ -111,7 +111,7 @@ uint64_t inquiry_ask(struct team *team, int peer)
     note.round = ++team->watchdog->rounds;
     pthread_mutex_unlock(&team->watchdog->lock);
     if (peer == EVERYONE ? team->nhosts > 1 : !is_local(team, peer))
-        team_send_note(team, peer, &note, sizeof note);
+        team_send_hint(team, peer, &note, sizeof note);
     return note.round;
 }
 

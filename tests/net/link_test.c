@@ -80,22 +80,23 @@ static ncclResult_t run_flows(struct team *team, struct flow *flows, int count, 
     }
 }
 
-static ncclResult_t swap_on_both_lanes(struct teams *teams, struct team *team)
+static ncclResult_t swap_on_all_lanes(struct teams *teams, struct team *team)
 {
     (void)teams;
     struct link *links[LANES];
     struct flow flows[2 * LANES];
     for (int lane = 0; lane < LANES; lane++)
-        TRY(await_link(team, lane ^ team->rank, &links[lane ^ team->rank]));
+        TRY(await_link(team, (lane + team->rank) % LANES, &links[(lane + team->rank) % LANES]));
     char *received = malloc((size_t)LANES * STREAM_BYTES);
     for (size_t lane = 0; lane < LANES; lane++) {
-        flows[2 * lane] = (struct flow){links[lane], true, streams[team->rank ^ lane], .size = STREAM_BYTES, lane + 1};
+        flows[2 * lane] =
+            (struct flow){links[lane], true, streams[(team->rank + lane) % 2], .size = STREAM_BYTES, lane + 1};
         flows[2 * lane + 1] =
             (struct flow){links[lane], false, received + lane * STREAM_BYTES, .size = STREAM_BYTES, 7};
     }
     ncclResult_t result = run_flows(team, flows, COUNT_OF(flows), 20000);
     for (size_t lane = 0; lane < LANES && result == ncclSuccess; lane++)
-        if (memcmp(received + lane * STREAM_BYTES, streams[!team->rank ^ lane], STREAM_BYTES) != 0)
+        if (memcmp(received + lane * STREAM_BYTES, streams[(!team->rank + lane) % 2], STREAM_BYTES) != 0)
             result = ncclInternalError;
     free(received);
     return result;
@@ -114,7 +115,7 @@ static void bytes_arrive_in_order(void **state)
 {
     const struct kind *kind = *state;
     start(kind);
-    teams_run(&all, swap_on_both_lanes);
+    teams_run(&all, swap_on_all_lanes);
     teams_expect(&all, ncclSuccess, NULL);
     struct link *link = NULL;
     assert_int_equal(team_link(all.at[0], 1, LANE_TRANSFER, &link), ncclSuccess);

@@ -52,6 +52,11 @@ static void bystander_of_a_mismatch(struct rank *rank, int unused)
     }
     for (int i = 0; i < COUNT && rank->rank == 0 && result == ncclSuccess; i++)
         REQUIRE(rank, data[i] == 1, "success, but element %d is %d", i, data[i]);
+    while (result == ncclSuccess) {
+        sleep_seconds(0.01);
+        MUST(rank, ncclCommGetAsyncError(rank->comm, &result));
+    }
+    REQUIRE(rank, result == ncclInvalidUsage, "the mismatch gave %s", ncclGetErrorString(result));
 }
 
 /* The ranks make a window and a sum in opposite orders, so only rank 1 offers its buffer for the sum. */
