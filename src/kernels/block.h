@@ -109,7 +109,7 @@ DEVICE size_t longest_move(const struct block *block, int count)
 /* What to do with the block's planned moves. Only a lone one may have several sources or destinations. */
 struct work {
     int count, nsources, ndestinations;
-    bool folds; /* rather than copies */
+    bool reduces; /* rather than copies */
     uint8_t op;
     bool scaled; /* by the block's factor */
 };
@@ -143,7 +143,7 @@ DEVICE void perform(struct block *block, struct work work)
         size_t length = block->lengths[i];
         if (!length)
             continue;
-        if (work.folds)
+        if (work.reduces)
             combine((struct reduction){job->type, work.op, job->nranks, 0}, operands,
                     length >> __builtin_ctz(element_bytes(job->type)), threads);
         else if ((operands.ndestinations -= operands.destinations[work.ndestinations - 1] == operands.sources[0]))

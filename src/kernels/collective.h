@@ -96,7 +96,7 @@ DEVICE struct work plan_share(struct block *block, int worker, int workers)
     /* The source's own output comes last, where it can be dropped if the call is in place. */
     FOR_EACH(i, ndestinations)
         block->destinations[i] = output_of(block, to_all ? rank_after(job, from, 1 + i) : to, worker) + at;
-    return (struct work){1, nsources, ndestinations, .folds = kind_reduces(kind), .op = job->op};
+    return (struct work){1, nsources, ndestinations, .reduces = kind_reduces(kind), .op = job->op};
 }
 
 /* Brings the input to the rank's staging, where peers can read it. */
@@ -112,7 +112,7 @@ DEVICE struct work plan_input(struct block *block)
         return copies(count);
     if (is_last_thread())
         block->factor = factor_of(job);
-    return (struct work){count, 1, 1, .folds = true, .op = OP_SUM, .scaled = true};
+    return (struct work){count, 1, 1, .reduces = true, .op = OP_SUM, .scaled = true};
 }
 
 /* Brings the result to the output, unless it was written there, and adds any bias. */
@@ -129,7 +129,7 @@ DEVICE struct work plan_output(struct block *block)
         return copies(count);
     if (is_last_thread())
         block->sources[1] = job->bias + block->span.at;
-    return (struct work){1, 2, 1, .folds = true, .op = OP_SUM};
+    return (struct work){1, 2, 1, .reduces = true, .op = OP_SUM};
 }
 
 DEVICE bool anyone_stages(const struct block *block)

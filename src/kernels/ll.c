@@ -69,13 +69,13 @@ OUTLINED uint64_t premultiplied(const struct job *job, uint64_t pack)
 {
     struct reduction how = {.type = job->type, .op = OP_SUM};
     uint64_t factor = factor_of(job);
-    return fold_finish(how, &factor, fold_start(how, pack));
+    return acc_finish(how, &factor, acc_start(how, pack));
 }
 
 OUTLINED uint64_t biased(enum element type, uint64_t pack, uint64_t bias)
 {
     struct reduction how = {.type = type, .op = OP_SUM};
-    return fold_finish(how, NULL, fold_next(how, fold_start(how, pack), bias));
+    return acc_finish(how, NULL, acc_next(how, acc_start(how, pack), bias));
 }
 
 DEVICE void push(const struct block *block, struct pack_place place)
@@ -138,19 +138,19 @@ DEVICE bool take_packs(const struct block *block, char *slot, int count, uint64_
     return arrived;
 }
 
-DEVICE fold_bits fold_in(struct reduction how, fold_bits fold, uint64_t pack, bool first)
+DEVICE acc_bits acc_add(struct reduction how, acc_bits acc, uint64_t pack, bool first)
 {
     if (!AS_COMMON_SUM(how))
-        return first ? fold_start(how, pack) : fold_next(how, fold, pack);
-    struct fold sum = first ? common_nothing() : fold_from_bits(fold);
-    return fold_to_bits(FOR_COMMON_SHAPE(how.type, common_add(shape, sum, pack)));
+        return first ? acc_start(how, pack) : acc_next(how, acc, pack);
+    struct accumulator sum = first ? common_nothing() : acc_from_bits(acc);
+    return acc_to_bits(FOR_COMMON_SHAPE(how.type, common_add(shape, sum, pack)));
 }
 
-DEVICE uint64_t fold_out(struct reduction how, fold_bits fold)
+DEVICE uint64_t acc_total(struct reduction how, acc_bits acc)
 {
     if (AS_COMMON_SUM(how) && how.op == OP_SUM)
-        return (uint64_t)FOR_COMMON_SHAPE(how.type, fold_narrow(shape, 0, fold_from_bits(fold)));
-    return fold_finish(how, NULL, fold);
+        return (uint64_t)FOR_COMMON_SHAPE(how.type, acc_narrow(shape, 0, acc_from_bits(acc)));
+    return acc_finish(how, NULL, acc);
 }
 
 DEVICE bool unpack(const struct block *block, struct pack_place place)
@@ -161,14 +161,14 @@ DEVICE bool unpack(const struct block *block, struct pack_place place)
     int count = from_root ? 1 : job->nranks;
     char *slot = first_slot(block, job->rank, place) + (from_root ? job->root * INBOX_BYTES : 0);
     uint64_t packs[SENDERS_AT_ONCE] = {0};
-    fold_bits fold = {0};
+    acc_bits acc = {0};
     NO_UNROLL
     for (int i = 0; i < count; i++, slot += INBOX_BYTES) {
         if (i % SENDERS_AT_ONCE == 0 && !take_packs(block, slot, count - i, packs))
             return false;
         store16_volatile(slot, (vector16){0});
         if (reduces)
-            fold = fold_in(how, fold, packs[0], i == 0);
+            acc = acc_add(how, acc, packs[0], i == 0);
         else
             store_pack(job->recv + i * job->stride, place, packs[0]);
         /* Indexing them by a variable would take them out of the registers. */
@@ -177,7 +177,7 @@ DEVICE bool unpack(const struct block *block, struct pack_place place)
             packs[next - 1] = packs[next];
     }
     if (reduces) {
-        uint64_t result = fold_out(how, fold);
+        uint64_t result = acc_total(how, acc);
         store_pack(job->recv, place, job->bias ? biased(how.type, result, load_pack(job->bias, place)) : result);
     }
     return true;

@@ -8,19 +8,19 @@
 
 enum { SUM_BATCH = 2, SUM_PACKS = 2 * SUM_BATCH, COPY_BATCH = 4 };
 
-DEVICE void sums_add(enum shape shape, struct fold *sums, const vector16 *vectors)
+DEVICE void sums_add(enum shape shape, struct accumulator *sums, const vector16 *vectors)
 {
     UNROLL
     for (int i = 0; i < SUM_PACKS; i++)
         sums[i] = common_add(shape, sums[i], pack_of(vectors[i / 2], i % 2));
 }
 
-DEVICE void sums_narrow(enum shape shape, const struct fold *sums, vector16 *vectors)
+DEVICE void sums_narrow(enum shape shape, const struct accumulator *sums, vector16 *vectors)
 {
     UNROLL
     for (int i = 0; i < SUM_BATCH; i++)
         vectors[i] =
-            vector_of((uint64_t)fold_narrow(shape, 0, sums[2 * i]), (uint64_t)fold_narrow(shape, 0, sums[2 * i + 1]));
+            vector_of((uint64_t)acc_narrow(shape, 0, sums[2 * i]), (uint64_t)acc_narrow(shape, 0, sums[2 * i + 1]));
 }
 
 /* The common sums. Sources are loaded in pairs. */
@@ -31,7 +31,7 @@ DEVICE void sum_vectors(struct reduction how, struct operands operands, struct v
         if (operands.prefetches)
             batch_prefetch(batch, SUM_BATCH, operands, span);
         vector16 even[SUM_BATCH], odd[SUM_BATCH];
-        struct fold sums[SUM_PACKS];
+        struct accumulator sums[SUM_PACKS];
         UNROLL
         for (int i = 0; i < SUM_PACKS; i++)
             sums[i] = common_nothing();
@@ -57,7 +57,7 @@ DEVICE void sum_vectors(struct reduction how, struct operands operands, struct v
         } else if (how.op == OP_AVG) {
             UNROLL
             for (int i = 0; i < SUM_PACKS; i++)
-                sums[i] = fold_divide(SHAPE_FLOAT16, how, sums[i]);
+                sums[i] = acc_divide(SHAPE_FLOAT16, how, sums[i]);
         }
         FOR_COMMON_SHAPE(type, sums_narrow(shape, sums, even));
         batch_store(batch, SUM_BATCH, operands.destinations, operands.ndestinations, even);
@@ -76,13 +76,13 @@ DEVICE void sum_element(struct reduction how, struct operands operands, size_t a
     else if (how.op == OP_AVG)
         sum /= (float)how.divisor;
     lanes first = {float_to_bits(sum)};
-    struct fold fold = {{first}};
-    store_elements(operands, at, bytes, (uint64_t)FOR_COMMON_SHAPE(how.type, fold_narrow(shape, 0, fold)));
+    struct accumulator acc = {{first}};
+    store_elements(operands, at, bytes, (uint64_t)FOR_COMMON_SHAPE(how.type, acc_narrow(shape, 0, acc)));
 }
 
-/* Any reduction. Each source is loaded while the one before it is folded. */
-DEVICE void fold_vectors(struct reduction how, struct operands operands, struct vector_span span,
-                         struct threads threads)
+/* Any reduction. Each source is loaded while the one before it is reduced. */
+DEVICE void reduce_any_vectors(struct reduction how, struct operands operands, struct vector_span span,
+                               struct threads threads)
 {
     const void *const *sources = operands.sources;
     int nsources = operands.nsources;
@@ -92,32 +92,32 @@ DEVICE void fold_vectors(struct reduction how, struct operands operands, struct 
         unsigned shift = batch_load(batch, 1, sources[0], &vector, &spill);
         unsigned next_shift = batch_load(batch, 1, sources[nsources > 1], &next, &next_spill);
         batch_shift(1, &vector, &spill, shift);
-        fold_bits low = fold_start(how, pack_of(vector, 0)), high = fold_start(how, pack_of(vector, 1));
+        acc_bits low = acc_start(how, pack_of(vector, 0)), high = acc_start(how, pack_of(vector, 1));
         NO_UNROLL
         for (int s = 1; s < nsources; s++) {
             vector = next;
             batch_shift(1, &vector, &next_spill, next_shift);
             if (s + 1 < nsources)
                 next_shift = batch_load(batch, 1, sources[s + 1], &next, &next_spill);
-            low = fold_next_in_loop(how, low, pack_of(vector, 0));
-            high = fold_next_in_loop(how, high, pack_of(vector, 1));
+            low = acc_next_in_loop(how, low, pack_of(vector, 0));
+            high = acc_next_in_loop(how, high, pack_of(vector, 1));
         }
-        vector = vector_of(fold_finish(how, operands.factor, low), fold_finish(how, operands.factor, high));
+        vector = vector_of(acc_finish(how, operands.factor, low), acc_finish(how, operands.factor, high));
         batch_store(batch, 1, operands.destinations, operands.ndestinations, &vector);
     }
 }
 
-DEVICE void fold_element(struct reduction how, struct operands operands, size_t at)
+DEVICE void reduce_one_element(struct reduction how, struct operands operands, size_t at)
 {
     unsigned bytes = element_bytes(how.type);
-    fold_bits fold = fold_start(how, load_element(operands.sources[0], at, bytes));
+    acc_bits acc = acc_start(how, load_element(operands.sources[0], at, bytes));
     NO_UNROLL
     for (int s = 1; s < operands.nsources; s++)
-        fold = fold_next(how, fold, load_element(operands.sources[s], at, bytes));
-    store_elements(operands, at, bytes, fold_finish(how, operands.factor, fold));
+        acc = acc_next(how, acc, load_element(operands.sources[s], at, bytes));
+    store_elements(operands, at, bytes, acc_finish(how, operands.factor, acc));
 }
 
-/* Folds one or more sources, in order, into every destination. */
+/* Reduces one or more sources, in order, into every destination. */
 DEVICE void combine(struct reduction how, struct operands operands, size_t count, struct threads threads)
 {
     unsigned bytes_each = element_bytes(how.type);
@@ -126,12 +126,12 @@ DEVICE void combine(struct reduction how, struct operands operands, size_t count
         if (AS_COMMON_SUM(how))
             sum_element(how, operands, at);
         else
-            fold_element(how, operands, at);
+            reduce_one_element(how, operands, at);
     }
     if (AS_COMMON_SUM(how))
         sum_vectors(how, operands, span, threads);
     else
-        fold_vectors(how, operands, span, threads);
+        reduce_any_vectors(how, operands, span, threads);
 }
 
 /* Copies the first source to every destination. */

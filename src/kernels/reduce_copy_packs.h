@@ -1,5 +1,5 @@
-/* Reductions in registers, on packs of 8 bytes. The common sums are inlined. All else is fold_start, fold_next for each
- * further source in order, and fold_finish, which share one copy of most of their code, so that a module is quick to
+/* Reductions in registers, on packs of 8 bytes. The common sums are inlined. All else is acc_start, acc_next for each
+ * further source in order, and acc_finish, which share one copy of most of their code, so that a module is quick to
  * load. */
 #pragma once
 
@@ -10,10 +10,10 @@
 #include "reduce/lanes.h"
 
 #define NATIVE_FLOAT16
-DEVICE struct fold float16_widen(lanes packed)
+DEVICE struct accumulator float16_widen(lanes packed)
 {
-    return (struct fold){{(lanes)(lanes_f32){half_to_float(packed[0]), half_to_float(packed[1])},
-                          (lanes)(lanes_f32){half_to_float(packed[0] >> 16), half_to_float(packed[1] >> 16)}}};
+    return (struct accumulator){{(lanes)(lanes_f32){half_to_float(packed[0]), half_to_float(packed[1])},
+                                 (lanes)(lanes_f32){half_to_float(packed[0] >> 16), half_to_float(packed[1] >> 16)}}};
 }
 
 DEVICE lanes float16_narrow(lanes first, lanes second)
@@ -56,70 +56,69 @@ DEVICE float common_element(enum element type, uint32_t bits)
 }
 
 /* Adding -0 changes nothing. */
-DEVICE struct fold common_nothing(void)
+DEVICE struct accumulator common_nothing(void)
 {
     lanes zeros = (lanes)(lanes_f32){-0.0F, -0.0F};
-    return (struct fold){{zeros, zeros}};
+    return (struct accumulator){{zeros, zeros}};
 }
 
-DEVICE struct fold common_add(enum shape shape, struct fold sum, uint64_t pack)
+DEVICE struct accumulator common_add(enum shape shape, struct accumulator sum, uint64_t pack)
 {
-    return fold_apply(shape, (struct reduction){.op = OP_SUM}, sum, fold_widen(shape, 0, (lanes)pack));
+    return acc_apply(shape, (struct reduction){.op = OP_SUM}, sum, acc_widen(shape, 0, (lanes)pack));
 }
 
-DEVICE struct fold common_scale(struct fold fold, float factor)
+DEVICE struct accumulator common_scale(struct accumulator acc, float factor)
 {
-    return (struct fold){{(lanes)((lanes_f32)fold.part[0] * factor), (lanes)((lanes_f32)fold.part[1] * factor)}};
+    return (struct accumulator){{(lanes)((lanes_f32)acc.part[0] * factor), (lanes)((lanes_f32)acc.part[1] * factor)}};
 }
 
-/* A struct fold as a vector, which a call passes in registers. No such call leaves the module. */
+/* A struct accumulator as a vector, which a call passes in registers. No such call leaves the module. */
 #pragma clang diagnostic ignored "-Wpsabi"
-typedef uint32_t fold_bits __attribute__((vector_size(sizeof(struct fold))));
+typedef uint32_t acc_bits __attribute__((vector_size(sizeof(struct accumulator))));
 
-DEVICE fold_bits fold_to_bits(struct fold fold)
+DEVICE acc_bits acc_to_bits(struct accumulator acc)
 {
-    return __builtin_shufflevector(__builtin_shufflevector(fold.part[0], fold.part[1], 0, 1, 2, 3),
-                                   __builtin_shufflevector(fold.part[2], fold.part[3], 0, 1, 2, 3), 0, 1, 2, 3, 4, 5, 6,
+    return __builtin_shufflevector(__builtin_shufflevector(acc.part[0], acc.part[1], 0, 1, 2, 3),
+                                   __builtin_shufflevector(acc.part[2], acc.part[3], 0, 1, 2, 3), 0, 1, 2, 3, 4, 5, 6,
                                    7);
 }
 
-DEVICE struct fold fold_from_bits(fold_bits bits)
+DEVICE struct accumulator acc_from_bits(acc_bits bits)
 {
-    return (struct fold){{{bits[0], bits[1]}, {bits[2], bits[3]}, {bits[4], bits[5]}, {bits[6], bits[7]}}};
+    return (struct accumulator){{{bits[0], bits[1]}, {bits[2], bits[3]}, {bits[4], bits[5]}, {bits[6], bits[7]}}};
 }
 
-OUTLINED fold_bits any_fold_widen(enum element type, uint64_t pack)
+OUTLINED acc_bits any_acc_widen(enum element type, uint64_t pack)
 {
-    return fold_to_bits(fold_widen(shape_of(type), type, (lanes)pack));
+    return acc_to_bits(acc_widen(shape_of(type), type, (lanes)pack));
 }
 
-OUTLINED fold_bits any_fold_apply(enum element type, enum reduce_op op, fold_bits fold, fold_bits next)
+OUTLINED acc_bits any_acc_apply(enum element type, enum reduce_op op, acc_bits acc, acc_bits next)
 {
-    return fold_to_bits(fold_apply(shape_of(type), (struct reduction){.type = type, .op = op}, fold_from_bits(fold),
-                                   fold_from_bits(next)));
+    return acc_to_bits(
+        acc_apply(shape_of(type), (struct reduction){.type = type, .op = op}, acc_from_bits(acc), acc_from_bits(next)));
 }
 
-OUTLINED fold_bits any_fold_divide(enum element type, int divisor, fold_bits fold)
+OUTLINED acc_bits any_acc_divide(enum element type, int divisor, acc_bits acc)
 {
-    return fold_to_bits(
-        fold_divide(shape_of(type), (struct reduction){type, OP_AVG, divisor, 0}, fold_from_bits(fold)));
+    return acc_to_bits(acc_divide(shape_of(type), (struct reduction){type, OP_AVG, divisor, 0}, acc_from_bits(acc)));
 }
 
-OUTLINED uint64_t any_fold_narrow(enum element type, fold_bits fold)
+OUTLINED uint64_t any_acc_narrow(enum element type, acc_bits acc)
 {
-    return (uint64_t)fold_narrow(shape_of(type), type, fold_from_bits(fold));
+    return (uint64_t)acc_narrow(shape_of(type), type, acc_from_bits(acc));
 }
 
-DEVICE fold_bits fold_start(struct reduction how, uint64_t pack)
+DEVICE acc_bits acc_start(struct reduction how, uint64_t pack)
 {
     if (shape_of(how.type) > SHAPE_FLOAT32)
-        return any_fold_widen(how.type, pack);
-    return fold_to_bits((struct fold){{(lanes)pack}});
+        return any_acc_widen(how.type, pack);
+    return acc_to_bits((struct accumulator){{(lanes)pack}});
 }
 
-DEVICE fold_bits fold_next(struct reduction how, fold_bits fold, uint64_t pack)
+DEVICE acc_bits acc_next(struct reduction how, acc_bits acc, uint64_t pack)
 {
-    return any_fold_apply(how.type, how.op, fold, fold_start(how, pack));
+    return any_acc_apply(how.type, how.op, acc, acc_start(how, pack));
 }
 
 /* Elements of 4 or 8 bytes, whose arithmetic costs less than a call. */
@@ -128,27 +127,26 @@ DEVICE bool is_plain(enum shape shape)
     return shape >= SHAPE_INT32 && shape <= SHAPE_FLOAT32;
 }
 
-DEVICE fold_bits fold_next_in_loop(struct reduction how, fold_bits fold, uint64_t pack)
+DEVICE acc_bits acc_next_in_loop(struct reduction how, acc_bits acc, uint64_t pack)
 {
     enum shape shape = shape_of(how.type);
     if (is_plain(shape))
-        return fold_to_bits(fold_apply(shape, how, fold_from_bits(fold), (struct fold){{(lanes)pack}}));
-    return fold_next(how, fold, pack);
+        return acc_to_bits(acc_apply(shape, how, acc_from_bits(acc), (struct accumulator){{(lanes)pack}}));
+    return acc_next(how, acc, pack);
 }
 
-OUTLINED fold_bits any_fold_scale(enum element type, uint64_t factor, fold_bits fold)
+OUTLINED acc_bits any_acc_scale(enum element type, uint64_t factor, acc_bits acc)
 {
-    return fold_next((struct reduction){.type = type, .op = OP_PROD}, fold, element_repeated(type, factor));
+    return acc_next((struct reduction){.type = type, .op = OP_PROD}, acc, element_repeated(type, factor));
 }
 
 /* Scaling and division are apart because they make calls, for which a linked function must save registers. */
-DEVICE uint64_t fold_finish(struct reduction how, const uint64_t *factor, fold_bits fold)
+DEVICE uint64_t acc_finish(struct reduction how, const uint64_t *factor, acc_bits acc)
 {
     if (factor)
-        fold = any_fold_scale(how.type, *factor, fold);
+        acc = any_acc_scale(how.type, *factor, acc);
     else if (how.op == OP_AVG)
-        fold = any_fold_divide(how.type, how.divisor, fold);
+        acc = any_acc_divide(how.type, how.divisor, acc);
     enum shape shape = shape_of(how.type);
-    return is_plain(shape) ? (uint64_t)fold_narrow(shape, how.type, fold_from_bits(fold))
-                           : any_fold_narrow(how.type, fold);
+    return is_plain(shape) ? (uint64_t)acc_narrow(shape, how.type, acc_from_bits(acc)) : any_acc_narrow(how.type, acc);
 }

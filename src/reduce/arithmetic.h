@@ -92,7 +92,7 @@ OUTLINED uint64_t integers_divide(enum element type, uint64_t packed, uint32_t d
 DEFINE_FLOAT_APPLY(float32_apply, lanes_f32) // NOLINT(misc-redundant-expression)
 DEFINE_FLOAT_APPLY(float64_apply, lanes_f64) // NOLINT(misc-redundant-expression)
 
-INLINED struct fold fold_widen(enum shape shape, enum element type, lanes packed)
+INLINED struct accumulator acc_widen(enum shape shape, enum element type, lanes packed)
 {
     if (shape == SHAPE_FLOAT16)
         return float16_widen(packed);
@@ -100,25 +100,26 @@ INLINED struct fold fold_widen(enum shape shape, enum element type, lanes packed
         return bfloat16_widen(packed);
     if (shape == SHAPE_FLOAT8)
         return float8_widen(type, packed);
-    return (struct fold){{packed}};
+    return (struct accumulator){{packed}};
 }
 
-INLINED struct fold fold_apply(enum shape shape, struct reduction how, struct fold fold, struct fold next)
+INLINED struct accumulator acc_apply(enum shape shape, struct reduction how, struct accumulator acc,
+                                     struct accumulator next)
 {
     if (shape <= SHAPE_INT64) {
-        fold.part[0] = integer_apply(shape, how, fold.part[0], next.part[0]);
+        acc.part[0] = integer_apply(shape, how, acc.part[0], next.part[0]);
     } else if (shape == SHAPE_FLOAT64) {
-        fold.part[0] = float64_apply(how.op, fold.part[0], next.part[0]);
+        acc.part[0] = float64_apply(how.op, acc.part[0], next.part[0]);
     } else {
-        fold.part[0] = float32_apply(how.op, fold.part[0], next.part[0]);
+        acc.part[0] = float32_apply(how.op, acc.part[0], next.part[0]);
         if (shape > SHAPE_FLOAT32)
-            fold.part[1] = float32_apply(how.op, fold.part[1], next.part[1]);
+            acc.part[1] = float32_apply(how.op, acc.part[1], next.part[1]);
         if (shape == SHAPE_FLOAT8) {
-            fold.part[2] = float32_apply(how.op, fold.part[2], next.part[2]);
-            fold.part[3] = float32_apply(how.op, fold.part[3], next.part[3]);
+            acc.part[2] = float32_apply(how.op, acc.part[2], next.part[2]);
+            acc.part[3] = float32_apply(how.op, acc.part[3], next.part[3]);
         }
     }
-    return fold;
+    return acc;
 }
 
 /* divisor / 2^headroom */
@@ -127,48 +128,48 @@ INLINED double float_divisor(struct reduction how)
     return how.divisor * ((lanes_f64)(lanes_u64){(1023ULL - how.headroom) << 52})[0];
 }
 
-INLINED struct fold fold_divide(enum shape shape, struct reduction how, struct fold fold)
+INLINED struct accumulator acc_divide(enum shape shape, struct reduction how, struct accumulator acc)
 {
     if (shape <= SHAPE_INT64) {
-        lanes_u64 packed = (lanes_u64)fold.part[0];
+        lanes_u64 packed = (lanes_u64)acc.part[0];
         for (int i = 0; i < LANES_BYTES / 8; i++)
             packed[i] = integers_divide(how.type, packed[i], how.divisor);
-        fold.part[0] = (lanes)packed;
+        acc.part[0] = (lanes)packed;
     } else if (shape == SHAPE_FLOAT64) {
-        fold.part[0] = (lanes)((lanes_f64)fold.part[0] / float_divisor(how));
+        acc.part[0] = (lanes)((lanes_f64)acc.part[0] / float_divisor(how));
     } else {
         float divisor = (float)float_divisor(how);
-        fold.part[0] = (lanes)((lanes_f32)fold.part[0] / divisor);
+        acc.part[0] = (lanes)((lanes_f32)acc.part[0] / divisor);
         if (shape > SHAPE_FLOAT32)
-            fold.part[1] = (lanes)((lanes_f32)fold.part[1] / divisor);
+            acc.part[1] = (lanes)((lanes_f32)acc.part[1] / divisor);
         if (shape == SHAPE_FLOAT8) {
-            fold.part[2] = (lanes)((lanes_f32)fold.part[2] / divisor);
-            fold.part[3] = (lanes)((lanes_f32)fold.part[3] / divisor);
+            acc.part[2] = (lanes)((lanes_f32)acc.part[2] / divisor);
+            acc.part[3] = (lanes)((lanes_f32)acc.part[3] / divisor);
         }
     }
-    return fold;
+    return acc;
 }
 
-INLINED lanes fold_narrow(enum shape shape, enum element type, struct fold fold)
+INLINED lanes acc_narrow(enum shape shape, enum element type, struct accumulator acc)
 {
-    lanes_f64 doubles = (lanes_f64)fold.part[0];
+    lanes_f64 doubles = (lanes_f64)acc.part[0];
     switch (shape) {
     case SHAPE_FLOAT64:
         return CHOOSE(doubles == doubles, doubles, (lanes_i64){0} + INT64_MAX); // NOLINT(misc-redundant-expression)
     case SHAPE_FLOAT32:
-        return float32_canonical(fold.part[0]);
+        return float32_canonical(acc.part[0]);
     case SHAPE_FLOAT16:
-        return halves_canonical(fold, float16_narrow(fold.part[0], fold.part[1]), 0x7c00);
+        return halves_canonical(acc, float16_narrow(acc.part[0], acc.part[1]), 0x7c00);
     case SHAPE_BFLOAT16:
-        return halves_canonical(fold, bfloat16_narrow(fold.part[0], fold.part[1]), 0x7f80);
+        return halves_canonical(acc, bfloat16_narrow(acc.part[0], acc.part[1]), 0x7f80);
     case SHAPE_FLOAT8:
-        return float8_narrow(type, fold);
+        return float8_narrow(type, acc);
     default:
-        return fold.part[0];
+        return acc.part[0];
     }
 }
 
-INLINED lanes fold_result(enum shape shape, struct reduction how, struct fold fold)
+INLINED lanes acc_result(enum shape shape, struct reduction how, struct accumulator acc)
 {
-    return fold_narrow(shape, how.type, how.op == OP_AVG ? fold_divide(shape, how, fold) : fold);
+    return acc_narrow(shape, how.type, how.op == OP_AVG ? acc_divide(shape, how, acc) : acc);
 }

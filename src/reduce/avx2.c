@@ -4,17 +4,17 @@
 #include <immintrin.h>
 
 #define NATIVE_FLOAT16
-INLINED struct fold float16_widen(lanes packed)
+INLINED struct accumulator float16_widen(lanes packed)
 {
-    return (struct fold){{(lanes)_mm256_cvtph_ps(_mm256_castsi256_si128((__m256i)packed)),
-                          (lanes)_mm256_cvtph_ps(_mm256_extracti128_si256((__m256i)packed, 1))}};
+    return (struct accumulator){{(lanes)_mm256_cvtph_ps(_mm256_castsi256_si128((__m256i)packed)),
+                                 (lanes)_mm256_cvtph_ps(_mm256_extracti128_si256((__m256i)packed, 1))}};
 }
 
 #define FLOAT16_IN_HALVES
-INLINED struct fold float16_load(const void *from)
+INLINED struct accumulator float16_load(const void *from)
 {
     const __m128i_u *halves = from;
-    return (struct fold){{(lanes)_mm256_cvtph_ps(halves[0]), (lanes)_mm256_cvtph_ps(halves[1])}};
+    return (struct accumulator){{(lanes)_mm256_cvtph_ps(halves[0]), (lanes)_mm256_cvtph_ps(halves[1])}};
 }
 
 INLINED lanes float16_narrow(lanes first, lanes second)

@@ -17,9 +17,9 @@ typedef uint64_t lanes_u64 __attribute__((vector_size(LANES_BYTES)));
 typedef float lanes_f32 __attribute__((vector_size(LANES_BYTES)));
 typedef double lanes_f64 __attribute__((vector_size(LANES_BYTES)));
 
-/* A vector's elements while they are being combined. Narrow floats become float32 and so fill two or four parts, in
+/* A vector's elements while they are being reduced. Narrow floats become float32 and so fill two or four parts, in
  * whatever order is cheapest to undo. Other types fill the first part as they are. */
-struct fold {
+struct accumulator {
     lanes part[4];
 };
 

@@ -22,13 +22,13 @@ INLINED lanes load_vector(const void *base, size_t offset)
 }
 
 /* A level that converts float16 a half of a vector at a time defines this, and float16_load(). */
-INLINED struct fold load_fold(enum shape shape, enum element type, const void *base, size_t offset)
+INLINED struct accumulator load_acc(enum shape shape, enum element type, const void *base, size_t offset)
 {
 #ifdef FLOAT16_IN_HALVES
     if (shape == SHAPE_FLOAT16)
         return float16_load((const char *)base + offset);
 #endif
-    return fold_widen(shape, type, load_vector(base, offset));
+    return acc_widen(shape, type, load_vector(base, offset));
 }
 
 /* Up to 8 bytes, in registers and touching no byte beyond them: the next cache line may be a peer's. */
@@ -68,10 +68,10 @@ INLINED void reduce_few(enum shape shape, struct reduction how, const void *cons
                         void *also, size_t at, size_t end)
 {
     for (; at < end; at += 8) {
-        struct fold fold = fold_widen(shape, how.type, load_few(sources[0], at, end - at));
+        struct accumulator acc = acc_widen(shape, how.type, load_few(sources[0], at, end - at));
         for (int s = 1; s < nsources; s++)
-            fold = fold_apply(shape, how, fold, fold_widen(shape, how.type, load_few(sources[s], at, end - at)));
-        lanes result = fold_result(shape, how, fold);
+            acc = acc_apply(shape, how, acc, acc_widen(shape, how.type, load_few(sources[s], at, end - at)));
+        lanes result = acc_result(shape, how, acc);
         store_few(out, at, end - at, result);
         if (also)
             store_few(also, at, end - at, result);
@@ -95,10 +95,10 @@ INLINED void reduce_vectors(enum shape shape, struct reduction how, const void *
     for (; at < end; at += LANES_BYTES) {
         if (at < prefetch_end && at % CACHE_LINE < LANES_BYTES)
             prefetch_operands(sources, nsources, uncached ? NULL : out, also, at + PREFETCH_AHEAD);
-        struct fold fold = load_fold(shape, how.type, sources[0], at);
+        struct accumulator acc = load_acc(shape, how.type, sources[0], at);
         for (int s = 1; s < nsources; s++)
-            fold = fold_apply(shape, how, fold, load_fold(shape, how.type, sources[s], at));
-        lanes result = fold_result(shape, how, fold);
+            acc = acc_apply(shape, how, acc, load_acc(shape, how.type, sources[s], at));
+        lanes result = acc_result(shape, how, acc);
         if (uncached)
             store_uncached(out + at, result);
         else

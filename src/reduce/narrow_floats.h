@@ -54,10 +54,10 @@ INLINED lanes float32_canonical(lanes value)
 #define MAY_HOLD_NAN(first, second) ((void)(first), (void)(second), true)
 #endif
 
-/* For both 16-bit types, whose conversion of `fold` to `packed` may have given any NaN. */
-INLINED lanes halves_canonical(struct fold fold, lanes packed, int16_t infinity)
+/* For both 16-bit types, whose conversion of `acc` to `packed` may have given any NaN. */
+INLINED lanes halves_canonical(struct accumulator acc, lanes packed, int16_t infinity)
 {
-    if (!MAY_HOLD_NAN(fold.part[0], fold.part[1]))
+    if (!MAY_HOLD_NAN(acc.part[0], acc.part[1]))
         return packed;
     return CHOOSE((lanes_i16)(packed & 0x7fff7fff) > infinity, lanes_of(0x7fff7fff), packed);
 }
@@ -106,10 +106,10 @@ INLINED lanes float_encode(struct float_format format, lanes value)
 }
 
 #ifndef NATIVE_FLOAT16
-INLINED struct fold float16_widen(lanes packed)
+INLINED struct accumulator float16_widen(lanes packed)
 {
     struct float_format format = float16_format();
-    return (struct fold){{float_decode(format, packed), float_decode(format, packed >> 16)}};
+    return (struct accumulator){{float_decode(format, packed), float_decode(format, packed >> 16)}};
 }
 
 INLINED lanes float16_narrow(lanes first, lanes second)
@@ -119,9 +119,9 @@ INLINED lanes float16_narrow(lanes first, lanes second)
 }
 #endif
 
-INLINED struct fold bfloat16_widen(lanes packed)
+INLINED struct accumulator bfloat16_widen(lanes packed)
 {
-    return (struct fold){{packed << 16, packed & 0xffff0000}};
+    return (struct accumulator){{packed << 16, packed & 0xffff0000}};
 }
 
 #ifndef NATIVE_BFLOAT16
@@ -138,16 +138,16 @@ INLINED lanes bfloat16_narrow(lanes first, lanes second)
 }
 #endif
 
-INLINED struct fold float8_widen(enum element type, lanes packed)
+INLINED struct accumulator float8_widen(enum element type, lanes packed)
 {
     struct float_format format = float8_format(type);
-    return (struct fold){{float_decode(format, packed), float_decode(format, packed >> 8),
-                          float_decode(format, packed >> 16), float_decode(format, packed >> 24)}};
+    return (struct accumulator){{float_decode(format, packed), float_decode(format, packed >> 8),
+                                 float_decode(format, packed >> 16), float_decode(format, packed >> 24)}};
 }
 
-INLINED lanes float8_narrow(enum element type, struct fold fold)
+INLINED lanes float8_narrow(enum element type, struct accumulator acc)
 {
     struct float_format format = float8_format(type);
-    return float_encode(format, fold.part[0]) | float_encode(format, fold.part[1]) << 8 |
-           float_encode(format, fold.part[2]) << 16 | float_encode(format, fold.part[3]) << 24;
+    return float_encode(format, acc.part[0]) | float_encode(format, acc.part[1]) << 8 |
+           float_encode(format, acc.part[2]) << 16 | float_encode(format, acc.part[3]) << 24;
 }

@@ -4,10 +4,10 @@
 #include <arm_neon.h>
 
 #define NATIVE_FLOAT16
-INLINED struct fold float16_widen(lanes packed)
+INLINED struct accumulator float16_widen(lanes packed)
 {
     float16x8_t halves = (float16x8_t)packed;
-    return (struct fold){{(lanes)vcvt_f32_f16(vget_low_f16(halves)), (lanes)vcvt_high_f32_f16(halves)}};
+    return (struct accumulator){{(lanes)vcvt_f32_f16(vget_low_f16(halves)), (lanes)vcvt_high_f32_f16(halves)}};
 }
 
 INLINED lanes float16_narrow(lanes first, lanes second)

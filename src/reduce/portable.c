@@ -17,5 +17,5 @@ const struct reduce_kernels reduce_portable = {"portable", reduce, scale, copy_u
 
 uint64_t element_from_float(enum element type, float value)
 {
-    return fold_narrow(shape_of(type), type, (struct fold){{(lanes)(lanes_f32){value}}})[0];
+    return acc_narrow(shape_of(type), type, (struct accumulator){{(lanes)(lanes_f32){value}}})[0];
 }

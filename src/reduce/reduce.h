@@ -6,7 +6,7 @@
 
 struct reduce_kernels {
     const char *name;
-    /* Folds one or more sources into `out` and, unless it is NULL, `also`. Either may be one of the sources.
+    /* Reduces one or more sources into `out` and, unless it is NULL, `also`. Either may be one of the sources.
      * Pointers need only the element's alignment. With `uncached`, stores to `out` may bypass the cache. */
     void (*reduce)(struct reduction how, const void *const *sources, int nsources, void *out, void *also, size_t count,
                    bool uncached);

@@ -1,5 +1,5 @@
 /* What a reduction computes. Every vector width, and the GPU kernels, give the same bits:
- * - Sources are folded from first to last. Types narrower than float32 accumulate in float32 and round once, to even.
+ * - Sources are reduced from first to last. Types narrower than float32 accumulate in float32 and round once, to even.
  * - Integers wrap. fp8 saturates, infinities included. In min and max a NaN loses to a number, and -0 is below +0.
  * - Every NaN result is the type's one canonical NaN: all bits but the sign, or in an FNUZ type only the sign.
  * On a CPU this assumes the default floating-point mode: round to nearest, and keep subnormals. */
