@@ -1,14 +1,9 @@
 /* Set-up collectives. The exchange is Bruck's all-gather: in round k a rank sends all that it holds to rank + 2^k. */
 #include "bootstrap/control.h"
-#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
-#define OWN_KEY (UINT64_C(1) << 63)
 /* A rank that is kept waiting calls the roll. Those that have come as far answer, at most once in ANSWER_LIFE. */
 #define ROLL_CALL_TIME (400 * MILLISECOND)
 #define ANSWER_LIFE SECOND
@@ -126,58 +121,4 @@ ncclResult_t bootstrap_allgather(struct team *team, const void *mine, void *all,
                bytes_each);
     free(held);
     return result == ncclSuccess ? ncclSuccess : team_check(team);
-}
-
-/* The seals keep any rank from shrinking the memory under the others. */
-static ncclResult_t create_shared(const char *name, size_t bytes, int *fd)
-{
-    *fd = memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING);
-    if (*fd < 0 || ftruncate(*fd, bytes) != 0 ||
-        fcntl(*fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0)
-        return fail_errno("cannot make %zu bytes of shared memory", bytes);
-    return ncclSuccess;
-}
-
-/* A host's first rank makes the memory. It offers it before one barrier, and may withdraw it after a second. */
-static ncclResult_t share(struct team *team, uint64_t key, const char *name, size_t bytes, void **memory, int *fd)
-{
-    if (team->local_rank == 0) {
-        TRY(create_shared(name, bytes, fd));
-        if (team->nlocal > 1)
-            TRY(team_offer_fd(team, key, *fd));
-    }
-    TRY(bootstrap_allgather(team, NULL, NULL, 0));
-    if (team->local_rank != 0)
-        TRY(team_fetch_fd(team, team->local_ranks[0], key, fd));
-    struct stat status;
-    if (*fd < 0 || fstat(*fd, &status) != 0 || (size_t)status.st_size != bytes)
-        return fail(ncclInvalidUsage, "the ranks of a host disagree on the size of the shared memory \"%s\"", name);
-    *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, *fd, 0);
-    if (*memory == MAP_FAILED)
-        return fail_errno("cannot map %zu bytes of shared memory", bytes);
-    return bootstrap_allgather(team, NULL, NULL, 0);
-}
-
-ncclResult_t exchange_map_shared(struct team *team, const char *name, size_t bytes, void **memory, int *fd)
-{
-    uint64_t key = OWN_KEY | team->control->step;
-    void *mapped = MAP_FAILED;
-    ncclResult_t result = share(team, key, name, MAX(bytes, 1), &mapped, fd);
-    team_withdraw_fd(team, key);
-    if (result == ncclSuccess) {
-        *memory = mapped;
-        return ncclSuccess;
-    }
-    if (mapped != MAP_FAILED)
-        munmap(mapped, MAX(bytes, 1));
-    return team_fail(team, result, "%s", error_text());
-}
-
-ncclResult_t team_map_shared(struct team *team, const char *name, size_t bytes, void **memory)
-{
-    int fd = -1;
-    ncclResult_t result = exchange_map_shared(team, name, bytes, memory, &fd);
-    if (fd >= 0)
-        close(fd);
-    return result;
 }

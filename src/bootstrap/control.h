@@ -147,8 +147,7 @@ struct connection *gossip_find(const struct team_control *control, int peer, boo
 struct kept *gossip_next_note(struct team_control *control);
 void gossip_leave(struct team_control *control);
 
-/* exchange.c. exchange_map_shared is team_map_shared, but leaves the descriptor open; it takes the lock itself. */
-ncclResult_t exchange_map_shared(struct team *team, const char *name, size_t bytes, void **memory, int *fd);
+/* allgather.c */
 void exchange_hear_roll_call(struct team_control *control, const struct frame *frame);
 
 /* network.c. Only network_link runs under the lock; network_open is a set-up collective. */

@@ -2,6 +2,7 @@
  */
 #include "base/log.h"
 #include "bootstrap/control.h"
+#include "mem/shared.h"
 #include "topo/identity.h"
 #include <inttypes.h>
 #include <sched.h>
@@ -369,8 +370,8 @@ static ncclResult_t join(struct team *team, const ncclUniqueId *id)
     TRY(team_check(team));
     TRY(network_open(team));
     void *recorders;
-    TRY(exchange_map_shared(team, "tutti-journal", team->nlocal * recorder_bytes(team->nranks), &recorders,
-                            &team->control->recorder_fd));
+    TRY(shared_memory_map(team, "tutti-journal", team->nlocal * recorder_bytes(team->nranks), &recorders,
+                          &team->control->recorder_fd));
     team->recorders = recorders;
     team->recorder = recorder_at(team->recorders, team->nranks, team->local_rank);
     return ncclSuccess;

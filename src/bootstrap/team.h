@@ -107,8 +107,6 @@ void team_tick_unless_ticking(struct team *team);
 
 /* Set-up collectives: all ranks call them in the same order, one at a time. They block, and end if the team fails. */
 ncclResult_t bootstrap_allgather(struct team *team, const void *mine, void *all, size_t bytes_each);
-/* Zeroed memory that a host's ranks share; a page costs nothing until touched. The caller unmaps it. */
-ncclResult_t team_map_shared(struct team *team, const char *name, size_t bytes, void **memory);
 
 /* Hands descriptors to ranks on this host. An offer keeps a duplicate until it is withdrawn; a fetch waits for the
  * offer, and needs nothing from the peer's application threads. Keys with the top bit set are the team's own. */

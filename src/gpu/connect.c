@@ -1,6 +1,7 @@
 /* How a team's GPU ranks choose a path and map each other. Every choice is made from what all of them have reported. */
 #include "base/log.h"
 #include "gpu/rank.h"
+#include "mem/shared.h"
 #include <string.h>
 
 enum {
@@ -148,7 +149,7 @@ static ncclResult_t open_home(struct gpu_rank *rank)
 {
     struct team *team = rank->team;
     struct job *blank = &rank->blank;
-    TRY(team_map_shared(team, "tutti-gpu", sizeof *rank->common, (void **)&rank->common));
+    TRY(shared_memory_map(team, "tutti-gpu", sizeof *rank->common, (void **)&rank->common, NULL));
     TRY(runtime_register_host(&rank->gpu, rank->board, sizeof *rank->board, (void **)&blank->board));
 
     size_t arena_bytes = round_up(sizeof(struct arena), 4 * KIB);

@@ -1,5 +1,6 @@
 #include "host/rank.h"
 #include "base/log.h"
+#include "mem/shared.h"
 #include "topo/cache.h"
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -15,7 +16,7 @@ static ncclResult_t share_memory(struct host_rank *rank)
     size_t board = team->nhosts == 1 ? round_up(board_bytes(team->nlocal), 4 * KIB) : 0;
     size_t fifos = fifos_bytes(team->nlocal);
     rank->shared_bytes = head + board + LANES * fifos;
-    TRY(team_map_shared(team, "tutti-data", rank->shared_bytes, &rank->shared));
+    TRY(shared_memory_map(team, "tutti-data", rank->shared_bytes, &rank->shared, NULL));
 
     /* The input takes the other half. */
     rank->uncached_from = MAX(cache_share(LAST_CACHE_DIRECTORY, sysconf(_SC_NPROCESSORS_ONLN), team->nlocal) / 2, MIB);

@@ -1,6 +1,7 @@
 /* The life of windows after registration. An application may deregister a window while its calls wait for a dead peer,
  * so nothing here waits: a thread, the reaper, unmaps each window when the last rank is done with it. */
 #include "mem/allocation.h"
+#include "mem/shared.h"
 #include "mem/window_state.h"
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -40,7 +41,7 @@ ncclResult_t windows_open(struct team *team, struct window_mapper *mapper)
     team->windows = windows;
     if (team->settings.shm_disable)
         return ncclSuccess;
-    return team_map_shared(team, "tutti-windows", team->nlocal * windows->seat_bytes, (void **)&windows->seats);
+    return shared_memory_map(team, "tutti-windows", team->nlocal * windows->seat_bytes, (void **)&windows->seats, NULL);
 }
 
 static void destroy(struct windows *windows)

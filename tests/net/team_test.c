@@ -1,4 +1,5 @@
 /* Membership, through team.h. */
+#include "mem/shared.h"
 #include "net/census.h"
 #include "net/teams.h"
 #include <stdlib.h>
@@ -53,7 +54,7 @@ static ncclResult_t count_in_shared_memory(struct teams *teams, struct team *tea
 {
     (void)teams;
     _Atomic int *count;
-    TRY(team_map_shared(team, "test", GIB, (void **)&count));
+    TRY(shared_memory_map(team, "test", GIB, (void **)&count, NULL));
     ++*count;
     TRY(bootstrap_allgather(team, NULL, NULL, 0));
     bool right = *count == team->nlocal;
