@@ -5,7 +5,7 @@
  * A receiver clears what it has read. The sender uses that inbox again two meetings later, and the meeting between is
  * in a later kernel of the receiver's. */
 #include "kernels/barrier.h"
-#include "kernels/engine.h"
+#include "kernels/launch.h"
 
 enum { PACK_BYTES = 8, SENDERS_AT_ONCE = 4 };
 

@@ -2,7 +2,7 @@
 #define AS_COMMON_SUM(how) false
 #define STEP OUTLINED /* this is the module that the first run waits for */
 #include "kernels/collective.h"
-#include "kernels/engine.h"
+#include "kernels/launch.h"
 
 DEVICE enum outcome run_task(struct block *block)
 {

@@ -1,7 +1,7 @@
 /* Collectives that only copy, and the common sums. */
 #define AS_COMMON_SUM(how) true
 #include "kernels/collective.h"
-#include "kernels/engine.h"
+#include "kernels/launch.h"
 
 DEVICE enum outcome run_task(struct block *block)
 {

@@ -1,5 +1,5 @@
 /* Sends and receives. */
-#include "kernels/engine.h"
+#include "kernels/launch.h"
 #include "kernels/transfer.h"
 
 DEVICE enum outcome run_task(struct block *block)
