@@ -19,7 +19,7 @@ struct report {
     bool can_reserve, can_wait;
 };
 
-struct survey {
+struct team_report {
     struct report reports[GPU_MAX_RANKS];
     int most_sharers;
     bool one_process, one_context, processes_share, process_has_several, can_reserve, can_wait;
@@ -35,15 +35,15 @@ static bool must_proxy(const struct team *team)
            (team->nranks > 1 && (settings->shm_disable || settings->p2p_disable));
 }
 
-/* Finds a size of block that suits every engine, and how many such blocks a processor is sure to hold. */
+/* Finds a size of block that suits every kernel, and how many such blocks a processor is sure to hold. */
 static ncclResult_t size_blocks(struct gpu_rank *rank, int *resident)
 {
     rank->threads = THREADS;
-    for (int i = 0; i < ENGINES; i++)
-        rank->threads = MIN(rank->threads, rank->engines[i].max_threads);
-    for (int i = 0; i < ENGINES; i++) {
+    for (int i = 0; i < KERNELS; i++)
+        rank->threads = MIN(rank->threads, rank->kernels[i].max_threads);
+    for (int i = 0; i < KERNELS; i++) {
         int blocks;
-        TRY(runtime_occupancy(&rank->gpu, &rank->engines[i], rank->threads, &blocks));
+        TRY(runtime_occupancy(&rank->gpu, &rank->kernels[i], rank->threads, &blocks));
         *resident = i ? MIN(*resident, blocks) : blocks;
     }
     return ncclSuccess;
@@ -66,45 +66,45 @@ static ncclResult_t write_report(struct gpu_rank *rank, int max_blocks, struct r
     return report->can_reserve ? runtime_virtual_granularity(gpu, &report->granularity) : ncclSuccess;
 }
 
-static void sum_up(const struct team *team, struct survey *survey)
+static void sum_up(const struct team *team, struct team_report *all)
 {
-    survey->one_process = survey->one_context = survey->can_reserve = survey->can_wait = true;
+    all->one_process = all->one_context = all->can_reserve = all->can_wait = true;
     for (int i = 0; i < team->nranks; i++) {
-        const struct report *report = &survey->reports[i];
+        const struct report *report = &all->reports[i];
         int sharers = 1;
         for (int j = 0; j < i; j++) {
-            bool same_gpu = memcmp(report->uuid, survey->reports[j].uuid, sizeof report->uuid) == 0;
+            bool same_gpu = memcmp(report->uuid, all->reports[j].uuid, sizeof report->uuid) == 0;
             bool same_process = team->members[i].process == team->members[j].process;
             sharers += same_gpu;
-            survey->one_process &= same_process;
-            survey->one_context &= same_process && report->gpu.context == survey->reports[j].gpu.context;
-            survey->processes_share |= same_gpu && !same_process;
-            survey->process_has_several |= same_process;
+            all->one_process &= same_process;
+            all->one_context &= same_process && report->gpu.context == all->reports[j].gpu.context;
+            all->processes_share |= same_gpu && !same_process;
+            all->process_has_several |= same_process;
         }
-        survey->most_sharers = MAX(survey->most_sharers, sharers);
-        survey->can_reserve &= report->can_reserve;
-        survey->can_wait &= report->can_wait;
+        all->most_sharers = MAX(all->most_sharers, sharers);
+        all->can_reserve &= report->can_reserve;
+        all->can_wait &= report->can_wait;
     }
 }
 
 /* Ranks of one process may share a stream, where one's wait would block the other, so they do not take turns. */
-static enum gpu_path choose_path(const struct team *team, const struct survey *survey)
+static enum gpu_path choose_path(const struct team *team, const struct team_report *all)
 {
     enum gpu_path wanted = team->settings.gpu_path;
-    if (team->nranks == 1 || !survey->can_wait || wanted == GPU_PATH_SPIN)
+    if (team->nranks == 1 || !all->can_wait || wanted == GPU_PATH_SPIN)
         return GPU_PATH_SPIN;
-    bool turns = wanted == GPU_PATH_TIME_SLICED || (survey->processes_share && !survey->process_has_several);
+    bool turns = wanted == GPU_PATH_TIME_SLICED || (all->processes_share && !all->process_has_several);
     return turns ? GPU_PATH_TIME_SLICED : GPU_PATH_SPIN;
 }
 
 /* Spinning blocks must all be resident. By default they take a processor each, which leaves room for another team. */
-static void choose_sizes(struct gpu_rank *rank, const struct survey *survey)
+static void choose_sizes(struct gpu_rank *rank, const struct team_report *all)
 {
     const struct team *team = rank->team;
     bool alone = rank->path == GPU_PATH_TIME_SLICED || team->nranks == 1;
-    int sharers = alone ? 1 : survey->most_sharers, usual = GPU_MAX_BLOCKS, most = GPU_MAX_BLOCKS, asked = 0;
+    int sharers = alone ? 1 : all->most_sharers, usual = GPU_MAX_BLOCKS, most = GPU_MAX_BLOCKS, asked = 0;
     for (int i = 0; i < team->nranks; i++) {
-        const struct report *report = &survey->reports[i];
+        const struct report *report = &all->reports[i];
         most = MIN(most, report->resident_blocks / sharers);
         if (!alone)
             usual = MIN(usual, sharers > 1 ? report->processors / sharers : LINK_BLOCKS);
@@ -125,16 +125,16 @@ static ncclResult_t all_agree(struct team *team, bool mine, bool *all)
     return ncclSuccess;
 }
 
-static ncclResult_t choose_reach(struct gpu_rank *rank, const struct survey *survey)
+static ncclResult_t choose_reach(struct gpu_rank *rank, const struct team_report *all)
 {
-    if (rank->path == GPU_PATH_TIME_SLICED || !survey->one_process)
+    if (rank->path == GPU_PATH_TIME_SLICED || !all->one_process)
         return ncclSuccess;
     rank->reach = REACH_ALL;
-    if (survey->one_context)
+    if (all->one_context)
         return ncclSuccess;
     bool enabled = true;
     for (int i = 0; i < rank->team->nranks; i++) {
-        const struct gpu_device *peer = &survey->reports[i].gpu;
+        const struct gpu_device *peer = &all->reports[i].gpu;
         if (peer->context != rank->gpu.context)
             enabled = enabled && peer->ordinal != rank->gpu.ordinal &&
                       runtime_can_access_peer(&rank->gpu, peer->ordinal) &&
@@ -148,9 +148,9 @@ static ncclResult_t choose_reach(struct gpu_rank *rank, const struct survey *sur
 static ncclResult_t open_home(struct gpu_rank *rank)
 {
     struct team *team = rank->team;
-    struct job *blank = &rank->blank;
+    struct work *blank = &rank->blank;
     TRY(shared_memory_map(team, "tutti-gpu", sizeof *rank->common, (void **)&rank->common, NULL));
-    TRY(runtime_register_host(&rank->gpu, rank->board, sizeof *rank->board, (void **)&blank->board));
+    TRY(runtime_register_host(&rank->gpu, rank->page, sizeof *rank->page, (void **)&blank->page));
 
     size_t arena_bytes = round_up(sizeof(struct arena), 4 * KIB);
     rank->home.part_bytes = round_up(arena_bytes + 2 * rank->staging_bytes, MAX(rank->granularity, 2 * MIB));
@@ -162,14 +162,14 @@ static ncclResult_t open_home(struct gpu_rank *rank)
     blank->arena_stride = blank->staging_stride = rank->home.stride;
     blank->distant = rank->reach != REACH_ALL;
     blank->time_sliced = rank->path == GPU_PATH_TIME_SLICED;
-    blank->lends = rank->reach != REACH_NONE;
+    blank->shares_buffers = rank->reach != REACH_NONE;
 
     struct arena *arena = rank_arena(rank, team->rank);
-    TRY(runtime_fill(&rank->gpu, arena->trial, 0, (char *)&arena->desks[rank->max_blocks] - (char *)arena->trial,
+    TRY(runtime_fill(&rank->gpu, arena->trial, 0, (char *)&arena->states[rank->max_blocks] - (char *)arena->trial,
                      rank->stream));
     /* A kernel's first launch may wait for the whole GPU, so it must not come while a peer's kernel waits for it. */
-    for (enum engine engine = 0; engine < ENGINES; engine++)
-        TRY(launch_jobs(rank, engine, &(struct launch){.njobs = 1}, 1, rank->stream));
+    for (enum kernel_id id = 0; id < KERNELS; id++)
+        TRY(launch_work(rank, id, &(struct launch){.nworks = 1}, 1, rank->stream));
     return runtime_stream_synchronize(&rank->gpu, rank->stream);
 }
 
@@ -234,20 +234,20 @@ ncclResult_t connect_peers(struct gpu_rank *rank, int max_blocks)
     if (must_proxy(team))
         return ncclSuccess;
     struct report report;
-    struct survey survey = {0};
+    struct team_report all = {0};
     TRY(write_report(rank, max_blocks, &report));
-    TRY(bootstrap_allgather(team, &report, survey.reports, sizeof report));
-    sum_up(team, &survey);
-    rank->path = choose_path(team, &survey);
-    rank->home.scattered = !survey.can_reserve;
-    rank->identity = hash_mix(team->job, survey.reports[0].nonce) >> 1 | 1;
-    rank->blank = (struct job){.rank = team->rank, .nranks = team->nranks};
+    TRY(bootstrap_allgather(team, &report, all.reports, sizeof report));
+    sum_up(team, &all);
+    rank->path = choose_path(team, &all);
+    rank->home.scattered = !all.can_reserve;
+    rank->identity = hash_mix(team->job, all.reports[0].nonce) >> 1 | 1;
+    rank->blank = (struct work){.rank = team->rank, .nranks = team->nranks};
     for (int i = 0; i < team->nranks && rank->path == GPU_PATH_SPIN; i++)
         if (i != team->rank && team->members[i].process == team->members[team->rank].process &&
-            survey.reports[i].gpu.context == rank->gpu.context)
+            all.reports[i].gpu.context == rank->gpu.context)
             rank->neighbours |= 1U << i;
-    pace_check_queues(rank);
-    choose_sizes(rank, &survey);
-    TRY(choose_reach(rank, &survey));
+    launch_barrier_check_queues(rank);
+    choose_sizes(rank, &all);
+    TRY(choose_reach(rank, &all));
     return map_peers(rank);
 }

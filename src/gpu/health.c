@@ -8,10 +8,10 @@ static void stop_everyone(void *context)
 {
     struct gpu_rank *rank = context;
     /* Sequentially consistent: the stop is there to be found before any stream gets through. */
-    __atomic_store_n(&rank->board->stopped, 1, __ATOMIC_SEQ_CST);
-    for (struct seat *seat = rank->board->seats; seat < rank->board->seats + rank->blank.nranks; seat++) {
-        __atomic_store_n(&seat->turn.broken, 1, __ATOMIC_SEQ_CST);
-        __atomic_store_n(&seat->doorbell.broken, 1, __ATOMIC_SEQ_CST);
+    __atomic_store_n(&rank->page->stopped, 1, __ATOMIC_SEQ_CST);
+    for (struct rank_status *status = rank->page->ranks; status < rank->page->ranks + rank->blank.nranks; status++) {
+        __atomic_store_n(&status->turn.broken, 1, __ATOMIC_SEQ_CST);
+        __atomic_store_n(&status->doorbell.broken, 1, __ATOMIC_SEQ_CST);
     }
 }
 
@@ -20,7 +20,7 @@ static bool diagnose_any_mismatch(const struct gpu_rank *rank)
     struct team *team = rank->team;
     for (int i = 0; i < team->nranks; i++) {
         int finder = (team->rank + i) % team->nranks;
-        uint64_t mismatch = __atomic_load_n(&rank->board->seats[finder].mismatch, __ATOMIC_RELAXED);
+        uint64_t mismatch = __atomic_load_n(&rank->page->ranks[finder].mismatch, __ATOMIC_RELAXED);
         if (!mismatch)
             continue;
         if (finder == team->rank)
@@ -36,12 +36,12 @@ void gpu_poll(struct gpu_rank *rank)
 {
     struct team *team = rank->team;
     /* Acquire: a kernel's report, before its stop. */
-    if (rank->proxy || !__atomic_load_n(&rank->board->stopped, __ATOMIC_ACQUIRE) || team->failure ||
+    if (rank->proxy || !__atomic_load_n(&rank->page->stopped, __ATOMIC_ACQUIRE) || team->failure ||
         diagnose_any_mismatch(rank))
         return;
     /* Another rank has failed, and its reason is on the way. */
     for (uint64_t since = now_ns(); !team->failure && now_ns() - since < NEWS_TIME;)
-        nap(since);
+        back_off(since);
     team_fail(team, ncclRemoteError, "another rank has stopped the communicator's GPU work");
 }
 
@@ -50,7 +50,7 @@ static void fetch_progress(const struct gpu_rank *rank)
 {
     int self = rank->blank.rank;
     if (rank->path == GPU_PATH_SPIN && runtime_stream_query(&rank->gpu, rank->stream) == ncclSuccess)
-        runtime_copy(&rank->gpu, &device_seat(rank, self)->fetched, &rank_arena(rank, self)->completed,
+        runtime_copy(&rank->gpu, &device_status(rank, self)->fetched, &rank_arena(rank, self)->completed,
                      sizeof(uint64_t), rank->stream);
 }
 
@@ -74,7 +74,7 @@ static uint64_t fresh_completed(struct gpu_rank *rank, uint64_t launched)
         return known;
     sem_post(&rank->fetch_wanted);
     for (uint64_t since = now_ns(); rank_completed(rank) == known && now_ns() - since < MILLISECOND;)
-        nap(since);
+        back_off(since);
     return rank_completed(rank);
 }
 
@@ -86,10 +86,10 @@ static void follow_gpu(void *context)
     uint64_t submitted = rank->submitted, launched = rank->launched, completed = fresh_completed(rank, launched);
     recorder_complete(recorder, MAX(completed >= launched ? submitted : completed, recorder->completed));
 
-    const struct seat *seat = &rank->board->seats[rank->blank.rank];
-    uint64_t waiting = __atomic_load_n(&seat->waiting, __ATOMIC_RELAXED);
-    if (__atomic_load_n(&seat->turn.open, __ATOMIC_RELAXED) & (OPEN_TO_LEADER | BEING_SERVED))
-        waiting = with_peer(__atomic_load_n(&rank->board->last_round, __ATOMIC_RELAXED), SOME_PEER);
+    const struct rank_status *status = &rank->page->ranks[rank->blank.rank];
+    uint64_t waiting = __atomic_load_n(&status->waiting, __ATOMIC_RELAXED);
+    if (__atomic_load_n(&status->turn.open, __ATOMIC_RELAXED) & (OPEN_TO_LEADER | BEING_SERVED))
+        waiting = with_peer(__atomic_load_n(&rank->page->last_round, __ATOMIC_RELAXED), SOME_PEER);
     int peer = peer_in(waiting) == SOME_PEER ? WAITING_FOR_SOMEONE : peer_in(waiting);
     recorder_wait(recorder, waiting && waiting == rank->last_waiting ? peer : WAITING_FOR_NOBODY);
     rank->last_waiting = waiting;
@@ -137,7 +137,7 @@ ncclResult_t gpu_drain(struct gpu_rank *rank)
     struct visit visit;
     TRY(visit_begin(&rank->gpu, &visit));
     for (uint64_t since = now_ns(), healthy = since; !rank_is_idle(rank) && now_ns() - healthy < ABORT_TIME;
-         nap(since)) {
+         back_off(since)) {
         gpu_poll(rank);
         if (!rank->team->failure)
             healthy = now_ns();

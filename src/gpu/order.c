@@ -48,9 +48,10 @@ ncclResult_t order_begin(struct gpu_rank *rank, void *stream)
         TRY(enter_capture(rank));
     if ((order->records || !follows) && rank_completed(rank) < order->unrecorded) {
         int self = rank->blank.rank;
-        /* Only the arena's count is always up to date for ranks that spin, and only the seat's for the others. */
+        /* Only the arena's count is always up to date for ranks that spin, and only the status page's for the others.
+         */
         uint64_t *completed =
-            rank->path == GPU_PATH_SPIN ? &rank_arena(rank, self)->completed : &device_seat(rank, self)->completed;
+            rank->path == GPU_PATH_SPIN ? &rank_arena(rank, self)->completed : &device_status(rank, self)->completed;
         struct stream_value wait = {VALUE_WAIT_AT_LEAST, order->unrecorded, completed, .wide = true};
         TRY(runtime_stream_values(&rank->gpu, stream, &wait, 1));
     }

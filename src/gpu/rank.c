@@ -4,9 +4,9 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
-/* Unpinning a board waits for the whole GPU, and so for other communicators' kernels. It is put off until there are
- * no others, or until this many boards have piled up. Closing a scattered home waits too; being large, it counts
- * as several boards. */
+/* Unpinning a status page waits for the whole GPU, and so for other communicators' kernels. It is put off until there
+ * are no others, or until this many status pages have piled up. Closing a scattered home waits too; being large, it
+ * counts as several status pages. */
 enum { MOST_LINGERING = 256, SCATTERED_WEIGHT = 8 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -45,13 +45,13 @@ static bool release_unused(struct gpu_rank *rank, bool unpin)
         windows_release(rank->windows);
         rank->windows = NULL;
     }
-    if (idle && unpin && rank->blank.board) {
-        runtime_unregister_host(&rank->gpu, rank->board);
+    if (idle && unpin && rank->blank.page) {
+        runtime_unregister_host(&rank->gpu, rank->page);
         /* That has waited for the application's own kernels too. */
         resources_destroy_all(rank);
     }
     visit_end(&rank->gpu, visit);
-    return idle && (unpin || !rank->blank.board);
+    return idle && (unpin || !rank->blank.page);
 }
 
 static void linger(struct gpu_rank *rank)
@@ -78,24 +78,24 @@ static void sweep(int newly_open)
             linger(rank);
             continue;
         }
-        if (rank->board)
+        if (rank->page)
             munmap(rank->common, sizeof *rank->common);
         free(rank);
     }
 }
 
-static ncclResult_t load_engine(const struct gpu_device *gpu, enum engine engine, struct gpu_kernel *kernel)
+static ncclResult_t load_kernel(const struct gpu_device *gpu, enum kernel_id id, struct gpu_kernel *kernel)
 {
-    static const char *const names[ENGINES][2] = {[ENGINE_PUSHES] = {"ll", "push_jobs"},
-                                                  [ENGINE_SUMS] = {"sums", "sum_jobs"},
-                                                  [ENGINE_FOLDS] = {"reductions", "fold_jobs"},
-                                                  [ENGINE_TRANSFERS] = {"transfers", "transfer_jobs"}};
-    return runtime_kernel(gpu, names[engine][0], names[engine][1], kernel);
+    static const char *const names[KERNELS][2] = {[KERNEL_LL] = {"ll", "run_ll"},
+                                                  [KERNEL_SUMS] = {"sums", "run_sums"},
+                                                  [KERNEL_REDUCTIONS] = {"reductions", "run_reductions"},
+                                                  [KERNEL_TRANSFERS] = {"transfers", "run_p2p"}};
+    return runtime_kernel(gpu, names[id][0], names[id][1], kernel);
 }
 
 struct loader {
     const struct gpu_device *gpu;
-    enum engine engine;
+    enum kernel_id id;
     pthread_t thread;
 };
 
@@ -106,7 +106,7 @@ static void *load_ahead(void *argument)
     struct gpu_kernel kernel;
     GPU_VISIT(loader->gpu);
     if (visit.result == ncclSuccess)
-        (void)load_engine(loader->gpu, loader->engine, &kernel);
+        (void)load_kernel(loader->gpu, loader->id, &kernel);
     return NULL;
 }
 
@@ -118,18 +118,18 @@ static ncclResult_t load_in_order(struct gpu_rank *rank)
     TRY(runtime_kernel(&rank->gpu, "proxy", "proxy_flag", &other));
     TRY(runtime_kernel(&rank->gpu, "signals", "step_signal", &other));
     TRY(runtime_kernel(&rank->gpu, "upload", "upload", &rank->upload));
-    for (enum engine engine = 0; engine < ENGINES; engine++)
-        TRY(load_engine(&rank->gpu, engine, &rank->engines[engine]));
+    for (enum kernel_id id = 0; id < KERNELS; id++)
+        TRY(load_kernel(&rank->gpu, id, &rank->kernels[id]));
     return ncclSuccess;
 }
 
 /* With a cold cache the driver compiles each module, so the large ones get a thread each. */
 static ncclResult_t load_kernels(struct gpu_rank *rank)
 {
-    struct loader loaders[ENGINES];
-    enum engine started = 0;
-    for (; started < ENGINES; started++) {
-        loaders[started] = (struct loader){.gpu = &rank->gpu, .engine = started};
+    struct loader loaders[KERNELS];
+    enum kernel_id started = 0;
+    for (; started < KERNELS; started++) {
+        loaders[started] = (struct loader){.gpu = &rank->gpu, .id = started};
         if (thread_start(&loaders[started].thread, "tutti-load", load_ahead, &loaders[started]) != ncclSuccess)
             break;
     }

@@ -1,4 +1,4 @@
-/* A GPU rank, and what the files of this engine ask of each other. */
+/* A GPU rank, and what the files of this kernel ask of each other. */
 #pragma once
 
 #include "gpu/proxy/proxy.h"
@@ -9,7 +9,7 @@
 #include <semaphore.h>
 
 /* Which of the application's buffers peers can use in place. */
-enum reach { REACH_NONE, REACH_ALLOCATIONS, REACH_ALL };
+enum buffer_reach { REACH_NONE, REACH_ALLOCATIONS, REACH_ALL };
 
 /* Staging that was added when a call needed it. */
 struct growth {
@@ -27,7 +27,7 @@ static inline bool stream_is_default(const void *stream)
 }
 
 /* How far a rank's thread has got in launching eager calls. */
-struct pace {
+struct launch_counts {
     _Alignas(CACHE_LINE) _Atomic uint64_t reached; /* the collective that it is about to launch, or the last */
     _Atomic uint64_t collectives;
     void *_Atomic stream;
@@ -36,8 +36,8 @@ struct pace {
 
 /* Host memory that the team shares. */
 struct common {
-    struct board board;
-    struct pace paces[GPU_MAX_RANKS];
+    struct status_page page;
+    struct launch_counts counts[GPU_MAX_RANKS];
 };
 
 /* Keeps a rank's launches in order, whatever their streams and graphs. */
@@ -83,8 +83,8 @@ struct gpu_rank {
     struct share share;
 
     /* The same on all ranks. */
-    uint64_t identity; /* unlike the job's number, it differs between teams of one process that had equal ids */
-    enum reach reach;
+    uint64_t identity; /* unlike the work's number, it differs between teams of one process that had equal ids */
+    enum buffer_reach reach;
     int max_blocks;
     size_t granularity;
     size_t staging_bytes; /* for collectives, in the home region; as much again is split into a lane for each peer */
@@ -94,7 +94,7 @@ struct gpu_rank {
     struct {
         reference send, recv;
     } requested[GPU_MAX_RANKS]; /* what this rank's last request to each leader named */
-    struct gpu_kernel engines[ENGINES], upload;
+    struct gpu_kernel kernels[KERNELS], upload;
     int threads;
     void *stream;       /* for set-up, and for fetching progress */
     struct region home; /* arena, staging, lanes */
@@ -104,11 +104,11 @@ struct gpu_rank {
     _Atomic size_t grown_bytes, suspendable_bytes;
     union {
         struct common *common;
-        struct board *board;
+        struct status_page *page;
     };
     uint32_t neighbours; /* a bit for each other rank that spins on this GPU in this process */
     uint64_t impatience;
-    struct job blank; /* what all this rank's jobs have in common */
+    struct work blank; /* what all this rank's work descriptors have in common */
 
     _Atomic uint64_t launched;  /* the `completed` that the last eager launch will set */
     _Atomic uint64_t submitted; /* the last call that has been enqueued, captured or found empty */
@@ -124,25 +124,25 @@ static inline struct arena *rank_arena(const struct gpu_rank *rank, int owner)
     return (struct arena *)region_part(&rank->home, owner);
 }
 
-/* The seat's address for the GPU. */
-static inline struct seat *device_seat(const struct gpu_rank *rank, int owner)
+/* The status's address for the GPU. */
+static inline struct rank_status *device_status(const struct gpu_rank *rank, int owner)
 {
-    return &rank->blank.board->seats[owner];
+    return &rank->blank.page->ranks[owner];
 }
 
 /* Acquire: the kernel's last accesses, before the host frees anything. */
 static inline uint64_t rank_completed(const struct gpu_rank *rank)
 {
-    if (!rank->board)
+    if (!rank->page)
         return 0;
-    const struct seat *seat = &rank->board->seats[rank->blank.rank];
-    uint64_t told = __atomic_load_n(&seat->completed, __ATOMIC_ACQUIRE),
-             fetched = __atomic_load_n(&seat->fetched, __ATOMIC_ACQUIRE);
+    const struct rank_status *status = &rank->page->ranks[rank->blank.rank];
+    uint64_t told = __atomic_load_n(&status->completed, __ATOMIC_ACQUIRE),
+             fetched = __atomic_load_n(&status->fetched, __ATOMIC_ACQUIRE);
     return MAX(told, fetched);
 }
 
 /* Sleeps for a small part of the time that has passed. */
-static inline void nap(uint64_t since)
+static inline void back_off(uint64_t since)
 {
     uint64_t passed = now_ns() - since;
     nanosleep(&(struct timespec){.tv_nsec = (long)MIN(passed / 8 + MICROSECOND, MILLISECOND)}, NULL);
@@ -189,13 +189,13 @@ ncclResult_t order_begin(struct gpu_rank *rank, void *stream);
 ncclResult_t order_end(struct gpu_rank *rank, void *stream);
 
 /* pace.c */
-void pace_check_queues(const struct gpu_rank *rank);
+void launch_barrier_check_queues(const struct gpu_rank *rank);
 /* These go in order, the first two before a share's launches. Each is called for all ranks of a team before
- * the next. pace_gather says whether a neighbour that is not in `batch` uses the share's stream. */
-void pace_arrive(struct gpu_rank *rank);
-bool pace_gather(struct gpu_rank *rank, uint32_t batch);
-void pace_count(struct gpu_rank *rank);
-void pace_leave(struct gpu_rank *rank);
+ * the next. launch_barrier_gather says whether a neighbour that is not in `batch` uses the share's stream. */
+void launch_barrier_arrive(struct gpu_rank *rank);
+bool launch_barrier_gather(struct gpu_rank *rank, uint32_t batch);
+void launch_barrier_count(struct gpu_rank *rank);
+void launch_barrier_leave(struct gpu_rank *rank);
 
 /* staging.c */
 struct staging {
@@ -221,12 +221,12 @@ ncclResult_t uploader_flush(struct uploader *uploader);
 
 size_t transfer_slice(const struct gpu_rank *rank, size_t bytes);
 /* These take the next collective, or all the transfers, from the rank's share. Transfers go in `launch` if it is not
- * NULL and they fit. `events` is how often the job can have to wait for a peer. */
-ncclResult_t job_for_collective(struct gpu_rank *rank, struct job *job);
-ncclResult_t job_for_transfers(struct gpu_rank *rank, struct job *job, struct launch *launch, struct uploader *uploader,
-                               size_t *events);
-enum engine engine_for(const struct job *job);
-ncclResult_t launch_jobs(struct gpu_rank *rank, enum engine engine, const struct launch *launch, int blocks,
+ * NULL and they fit. `events` is how often the work can have to wait for a peer. */
+ncclResult_t work_for_collective(struct gpu_rank *rank, struct work *work);
+ncclResult_t work_for_transfers(struct gpu_rank *rank, struct work *work, struct launch *launch,
+                                struct uploader *uploader, size_t *events);
+enum kernel_id kernel_for(const struct work *work);
+ncclResult_t launch_work(struct gpu_rank *rank, enum kernel_id id, const struct launch *launch, int blocks,
                          void *stream);
 
 /* turns.c: these enqueue what the two above take. */

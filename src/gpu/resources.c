@@ -98,7 +98,7 @@ ncclResult_t resources_create(struct gpu_rank *rank, size_t bytes, ncclDevComm *
     comm->resourceWindow = resources->window;
     comm->resourceWindow_inlined.lsaFlatBase = resources->region.base;
     comm->resourceWindow_inlined.stride4G = resources->region.stride >> 32;
-    comm->abortFlag = &rank->blank.board->stopped;
+    comm->abortFlag = &rank->blank.page->stopped;
     pthread_mutex_lock(&lock);
     resources->next = rank->resources;
     rank->resources = resources;

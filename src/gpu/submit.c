@@ -95,7 +95,7 @@ static ncclResult_t gather_batch(struct gpu_rank *batch)
     FOR_BATCH(rank, batch)
         members |= 1U << rank->blank.rank;
     FOR_BATCH(rank, batch)
-        shares_stream |= pace_gather(rank, members);
+        shares_stream |= launch_barrier_gather(rank, members);
     if (shares_stream && !batch->order.side_stream)
         TRY(runtime_stream_create(&batch->gpu, &batch->order.side_stream));
     if (shares_stream)
@@ -128,7 +128,7 @@ static ncclResult_t end_batch(struct gpu_rank *batch)
 {
     FOR_BATCH(rank, batch) {
         TRY(order_end(rank, batch->share.stream));
-        pace_count(rank);
+        launch_barrier_count(rank);
     }
     return ncclSuccess;
 }
@@ -137,7 +137,7 @@ static ncclResult_t end_batch(struct gpu_rank *batch)
 static ncclResult_t leave_batch(struct gpu_rank *batch)
 {
     FOR_BATCH(rank, batch)
-        pace_leave(rank);
+        launch_barrier_leave(rank);
     return join_streams(batch, batch->share.stream, true);
 }
 
@@ -151,29 +151,29 @@ static ncclResult_t spin(struct gpu_rank *batch, bool transfers)
     struct launch launch;
     struct uploader uploader;
     uploader_start(&uploader, batch, batch->share.stream);
-    int blocks = 0, njobs = 0;
-    enum engine engine = ENGINE_PUSHES;
+    int blocks = 0, nworks = 0;
+    enum kernel_id id = KERNEL_LL;
     FOR_BATCH(rank, batch)
-        njobs += has_work(rank, transfers);
-    launch.njobs = 0;
+        nworks += has_work(rank, transfers);
+    launch.nworks = 0;
     FOR_BATCH(rank, batch) {
         if (!has_work(rank, transfers))
             continue;
-        struct job *job = &launch.job, *uploaded = &rank_arena(rank, rank->blank.rank)->job;
+        struct work *work = &launch.work, *uploaded = &rank_arena(rank, rank->blank.rank)->work;
         size_t events;
-        TRY(transfers ? job_for_transfers(rank, job, njobs == 1 ? &launch : NULL, &uploader, &events)
-                      : job_for_collective(rank, job));
-        if (njobs > 1) {
-            TRY(uploader_add(&uploader, uploaded, job, sizeof *job));
-            launch.jobs[launch.njobs] = uploaded;
+        TRY(transfers ? work_for_transfers(rank, work, nworks == 1 ? &launch : NULL, &uploader, &events)
+                      : work_for_collective(rank, work));
+        if (nworks > 1) {
+            TRY(uploader_add(&uploader, uploaded, work, sizeof *work));
+            launch.works[launch.nworks] = uploaded;
         }
-        launch.njobs++;
-        blocks = MAX(blocks, job->blocks);
-        engine = MAX(engine, engine_for(job));
-        rank->share.completes = job->completes;
+        launch.nworks++;
+        blocks = MAX(blocks, work->blocks);
+        id = MAX(id, kernel_for(work));
+        rank->share.completes = work->completes;
     }
     TRY(uploader_flush(&uploader));
-    TRY(launch_jobs(batch, engine, &launch, blocks * njobs, batch->share.stream));
+    TRY(launch_work(batch, id, &launch, blocks * nworks, batch->share.stream));
     FOR_BATCH(rank, batch)
         if (rank->share.completes)
             atomic_store_explicit(&rank->launched, rank->share.completes, memory_order_release);
@@ -241,7 +241,7 @@ static ncclResult_t form_batches(struct call *calls, struct call *end, struct gp
         if (share->next == share->end)
             continue;
         TRY(on_gpu(rank, look_at_share));
-        pace_arrive(rank);
+        launch_barrier_arrive(rank);
         if (joins_batch(rank, last)) {
             last->share.next_in_batch = rank;
         } else {

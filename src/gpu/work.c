@@ -1,11 +1,11 @@
-/* Turns calls into the kernel's jobs. Whatever shapes a job follows from what all ranks agree on. */
+/* Turns calls into the kernel's work descriptors. Whatever shapes one follows from what all ranks agree on. */
 #include "gpu/rank.h"
 #include "kernels/common_sum.h"
 #include <stdlib.h>
 #include <string.h>
 
 /* Less than this is not worth another block. */
-static const size_t BLOCK_BYTES = 8 * KIB, PUSH_BLOCK_BYTES = 2 * KIB;
+static const size_t BLOCK_BYTES = 8 * KIB, LL_BLOCK_BYTES = 2 * KIB;
 /* With slices this long on every processor, the data comes from memory and not the cache. The loads that fit a block's
  * registers are then too few for the fastest memory. Between GPUs, a prefetch might cross the link in vain. */
 static const size_t PREFETCH_BYTES = 256 * KIB;
@@ -84,53 +84,53 @@ static size_t least_slice(const struct gpu_rank *rank, enum call_kind kind)
 }
 
 /* Cuts a collective's bytes among blocks. Pushing sends everything twice to everyone, which costs more over a link. */
-static void spread(const struct gpu_rank *rank, struct job *job)
+static void cut_into_slices(const struct gpu_rank *rank, struct work *work)
 {
-    int push_blocks = MIN(INBOXES / job->nranks, rank->max_blocks);
-    job->pushes = rank->path == GPU_PATH_SPIN && job->nranks > 1 &&
-                  job->bytes <= push_blocks * (job->distant ? PUSH_BLOCK_BYTES : PUSH_BYTES);
-    job->slice = job->pushes ? slice_for(job->bytes, PUSH_BLOCK_BYTES, push_blocks)
-                             : slice_for(job->bytes, least_slice(rank, job->kind), rank->max_blocks);
-    job->blocks = job->bytes ? divide_up(job->bytes, job->slice) : 1;
-    job->prefetches = !job->distant && job->slice >= PREFETCH_BYTES;
+    int ll_blocks = MIN(INBOXES / work->nranks, rank->max_blocks);
+    work->is_ll = rank->path == GPU_PATH_SPIN && work->nranks > 1 &&
+                  work->bytes <= ll_blocks * (work->distant ? LL_BLOCK_BYTES : LL_BYTES);
+    work->slice = work->is_ll ? slice_for(work->bytes, LL_BLOCK_BYTES, ll_blocks)
+                              : slice_for(work->bytes, least_slice(rank, work->kind), rank->max_blocks);
+    work->blocks = work->bytes ? divide_up(work->bytes, work->slice) : 1;
+    work->prefetches = !work->distant && work->slice >= PREFETCH_BYTES;
 }
 
-ncclResult_t job_for_collective(struct gpu_rank *rank, struct job *job)
+ncclResult_t work_for_collective(struct gpu_rank *rank, struct work *work)
 {
     const struct call *call = rank->share.next;
     struct staging staging;
     TRY(staging_for(rank, call, true, &staging));
-    *job = rank->blank;
-    job->staging = staging.base;
-    job->staging_stride = staging.stride;
-    job->kind = call->kind;
-    job->type = call->type;
-    job->op = call->op;
-    job->root = call->peer;
-    job->signature = call->signature;
-    job->index = call->index;
-    job->completes = completed_after(rank, call->index);
-    job->bytes = call_bytes(call);
-    job->stride = call->stride;
-    job->send = job->bytes && call_reads(call, job->rank) ? call->send : NULL;
-    job->recv = job->bytes && call_writes(call, job->rank) ? call->recv : NULL;
-    job->bias = call->bias;
-    job->premultiplier = call->premultiplier;
-    job->task = TASK_MEET;
-    spread(rank, job);
-    job->piece = staging.bytes / job->blocks / staged_pieces(call->kind, job->nranks) / GRAIN * GRAIN;
-    if (job->pushes) {
-        job->send_as = job->send ? STAGED : 0;
-        job->recv_as = job->recv ? STAGED : 0;
+    *work = rank->blank;
+    work->staging = staging.base;
+    work->staging_stride = staging.stride;
+    work->kind = call->kind;
+    work->type = call->type;
+    work->op = call->op;
+    work->root = call->peer;
+    work->signature = call->signature;
+    work->index = call->index;
+    work->completes = completed_after(rank, call->index);
+    work->bytes = call_bytes(call);
+    work->stride = call->stride;
+    work->send = work->bytes && call_reads(call, work->rank) ? call->send : NULL;
+    work->recv = work->bytes && call_writes(call, work->rank) ? call->recv : NULL;
+    work->bias = call->bias;
+    work->premultiplier = call->premultiplier;
+    work->task = TASK_COLLECTIVE;
+    cut_into_slices(rank, work);
+    work->piece = staging.bytes / work->blocks / staged_pieces(call->kind, work->nranks) / GRAIN * GRAIN;
+    if (work->is_ll) {
+        work->send_as = work->send ? STAGED : 0;
+        work->recv_as = work->recv ? STAGED : 0;
         return ncclSuccess;
     }
-    size_t all_blocks = job->bytes + (job->nranks - 1) * job->stride;
-    bool overwritten = call->kind == CALL_ALL_TO_ALL && job->send == job->recv;
-    job->send_as = call->premultiplier.present || overwritten
-                       ? STAGED
-                       : refer_to(rank, job->send, kind_sends_blocks(call->kind) ? all_blocks : job->bytes);
-    job->recv_as =
-        call->bias ? STAGED : refer_to(rank, job->recv, kind_receives_blocks(call->kind) ? all_blocks : job->bytes);
+    size_t all_blocks = work->bytes + (work->nranks - 1) * work->stride;
+    bool overwritten = call->kind == CALL_ALL_TO_ALL && work->send == work->recv;
+    work->send_as = call->premultiplier.present || overwritten
+                        ? STAGED
+                        : refer_to(rank, work->send, kind_sends_blocks(call->kind) ? all_blocks : work->bytes);
+    work->recv_as =
+        call->bias ? STAGED : refer_to(rank, work->recv, kind_receives_blocks(call->kind) ? all_blocks : work->bytes);
     return ncclSuccess;
 }
 
@@ -140,13 +140,13 @@ size_t transfer_slice(const struct gpu_rank *rank, size_t bytes)
     return slice_for(bytes, MIN(BLOCK_BYTES, first_slot), rank->max_blocks);
 }
 
-static ncclResult_t describe_transfer(struct gpu_rank *rank, const struct call *call, struct transfer *transfer)
+static ncclResult_t describe_transfer(struct gpu_rank *rank, const struct call *call, struct p2p_work *transfer)
 {
     struct staging staging;
     TRY(staging_for(rank, call, true, &staging));
     bool sends = call->kind == CALL_SEND;
     size_t bytes = call_bytes(call);
-    *transfer = (struct transfer){
+    *transfer = (struct p2p_work){
         .buffer = sends ? (char *)call->send : call->recv,
         .staging = staging.base,
         .bytes = bytes,
@@ -169,52 +169,52 @@ static bool continues_channel(const struct call *call, const struct call *first)
 }
 
 /* The calls are sorted by channel. In the list, the channels' heads come first and then the rest in that order. */
-ncclResult_t job_for_transfers(struct gpu_rank *rank, struct job *job, struct launch *launch, struct uploader *uploader,
-                               size_t *events)
+ncclResult_t work_for_transfers(struct gpu_rank *rank, struct work *work, struct launch *launch,
+                                struct uploader *uploader, size_t *events)
 {
     const struct call *first = rank->share.transfers, *end = rank->share.end;
     if (end - first > GPU_MAX_TRANSFERS)
         return fail(ncclInvalidUsage, "a group has %td sends and receives of one GPU rank; the limit is %d",
                     end - first, GPU_MAX_TRANSFERS);
-    *job = rank->blank;
-    job->task = TASK_TRANSFERS;
-    job->listed = !launch || end - first > INLINE_TRANSFERS;
+    *work = rank->blank;
+    work->task = TASK_TRANSFERS;
+    work->listed = !launch || end - first > INLINE_TRANSFERS;
     for (const struct call *call = first; call < end; call++) {
-        job->nchannels += !continues_channel(call, first);
-        job->completes = rank->share.capture.graph ? 0 : MAX(job->completes, call->index);
+        work->nchannels += !continues_channel(call, first);
+        work->completes = rank->share.capture.graph ? 0 : MAX(work->completes, call->index);
     }
-    if (job->completes && first > rank->share.calls)
-        job->completes = MAX(job->completes, first[-1].index);
+    if (work->completes && first > rank->share.calls)
+        work->completes = MAX(work->completes, first[-1].index);
 
     *events = 0;
-    unsigned heads = 0, rest = job->nchannels;
+    unsigned heads = 0, rest = work->nchannels;
     for (const struct call *call = first; call < end; call++) {
-        struct transfer transfer;
+        struct p2p_work transfer;
         TRY(describe_transfer(rank, call, &transfer));
         unsigned place = continues_channel(call, first) ? rest++ : heads++;
         transfer.next = call + 1 < end && continues_channel(call + 1, first) ? rest : 0;
-        job->blocks = MAX(job->blocks, MAX(1, divide_up(transfer.bytes, transfer.slice)));
-        if (call->peer != job->rank)
+        work->blocks = MAX(work->blocks, MAX(1, divide_up(transfer.bytes, transfer.slice)));
+        if (call->peer != work->rank)
             *events += divide_up(transfer.slice, transfer.slot_bytes);
-        if (job->listed)
-            TRY(uploader_add(uploader, &rank_arena(rank, job->rank)->transfers[place], &transfer, sizeof transfer));
+        if (work->listed)
+            TRY(uploader_add(uploader, &rank_arena(rank, work->rank)->transfers[place], &transfer, sizeof transfer));
         else
             launch->transfers[place] = transfer;
     }
     return ncclSuccess;
 }
 
-enum engine engine_for(const struct job *job)
+enum kernel_id kernel_for(const struct work *work)
 {
-    if (job->task == TASK_TRANSFERS)
-        return ENGINE_TRANSFERS;
-    if (job->pushes)
-        return ENGINE_PUSHES;
-    return kind_reduces(job->kind) && !is_common_sum(job->type, job->op) ? ENGINE_FOLDS : ENGINE_SUMS;
+    if (work->task == TASK_TRANSFERS)
+        return KERNEL_TRANSFERS;
+    if (work->is_ll)
+        return KERNEL_LL;
+    return kind_reduces(work->kind) && !is_common_sum(work->type, work->op) ? KERNEL_REDUCTIONS : KERNEL_SUMS;
 }
 
-ncclResult_t launch_jobs(struct gpu_rank *rank, enum engine engine, const struct launch *launch, int blocks,
+ncclResult_t launch_work(struct gpu_rank *rank, enum kernel_id id, const struct launch *launch, int blocks,
                          void *stream)
 {
-    return runtime_launch(&rank->gpu, &rank->engines[engine], blocks, rank->threads, launch, stream);
+    return runtime_launch(&rank->gpu, &rank->kernels[id], blocks, rank->threads, launch, stream);
 }

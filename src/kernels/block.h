@@ -9,24 +9,24 @@ enum { MOST_MOVES = 2 * TRANSFER_LANES * GPU_MAX_RANKS };
 enum outcome { OUTCOME_DONE, OUTCOME_PAUSED, OUTCOME_FAILED };
 
 /* Bytes of the call, counted within one rank's block where a buffer has several. */
-struct span {
+struct extent {
     size_t at, length;
 };
 
 /* In shared memory. What is kept here takes no registers from the loops that move data. */
 struct block {
-    struct job job;
-    struct span span; /* in hand */
-    size_t end;       /* of the block's slice */
-    struct transfer transfers[INLINE_TRANSFERS];
-    struct progress progress[MOST_MOVES];
+    struct work work;
+    struct extent span; /* in hand */
+    size_t end;         /* of the block's slice */
+    struct p2p_work transfers[INLINE_TRANSFERS];
+    struct channel_progress progress[MOST_MOVES];
     reference sends[GPU_MAX_RANKS], recvs[GPU_MAX_RANKS];
     const void *sources[MOST_MOVES];
     void *destinations[MOST_MOVES];
     size_t lengths[MOST_MOVES];
     uint64_t factor; /* of a premultiplied input */
     uint64_t epoch;
-    unsigned number; /* among its job's blocks */
+    unsigned number; /* among its rank's blocks */
     bool halted;     /* a thread has found that the others wait in vain */
 };
 
@@ -50,29 +50,30 @@ DEVICE size_t smaller(size_t a, size_t b)
     return a < b ? a : b;
 }
 
-DEVICE int64_t distance_to(const struct job *job, int rank, size_t stride)
+DEVICE int64_t distance_to(const struct work *work, int rank, size_t stride)
 {
-    return __builtin_expect(stride != 0, 1) ? (int64_t)(rank * stride) : ((struct arena *)job->arenas)->distances[rank];
+    return __builtin_expect(stride != 0, 1) ? (int64_t)(rank * stride)
+                                            : ((struct arena *)work->arenas)->distances[rank];
 }
 
-DEVICE struct arena *arena_in(const struct job *job, int rank)
+DEVICE struct arena *arena_in(const struct work *work, int rank)
 {
-    return (struct arena *)(job->arenas + distance_to(job, rank, job->arena_stride));
+    return (struct arena *)(work->arenas + distance_to(work, rank, work->arena_stride));
 }
 
 DEVICE struct arena *arena_of(const struct block *block, int rank)
 {
-    return arena_in(&block->job, rank);
+    return arena_in(&block->work, rank);
 }
 
-DEVICE struct desk *desk_of(const struct block *block, int rank)
+DEVICE struct block_state *state_of(const struct block *block, int rank)
 {
-    return &arena_of(block, rank)->desks[block->number];
+    return &arena_of(block, rank)->states[block->number];
 }
 
-DEVICE struct seat *own_seat(const struct block *block)
+DEVICE struct rank_status *own_status(const struct block *block)
 {
-    return &block->job.board->seats[block->job.rank];
+    return &block->work.page->ranks[block->work.rank];
 }
 
 /* For any reference but STAGED. */
@@ -80,7 +81,7 @@ DEVICE char *address_of(const struct block *block, reference place, int owner)
 {
     if (!(place & IN_WINDOW))
         return (char *)place;
-    struct window_view view = arena_of(block, block->job.rank)->windows[(place ^ IN_WINDOW) >> WINDOW_OFFSET_BITS];
+    struct window_view view = arena_of(block, block->work.rank)->windows[(place ^ IN_WINDOW) >> WINDOW_OFFSET_BITS];
     return view.base + owner * view.stride + place % (UINT64_C(1) << WINDOW_OFFSET_BITS);
 }
 
@@ -91,10 +92,10 @@ DEVICE void plan_move(struct block *block, int i, const void *source, void *dest
     block->lengths[i] = length;
 }
 
-DEVICE uint64_t factor_of(const struct job *job)
+DEVICE uint64_t factor_of(const struct work *work)
 {
-    const char *address = job->premultiplier.address;
-    return address ? load_element(address, 0, element_bytes(job->type)) : job->premultiplier.bits;
+    const char *address = work->premultiplier.address;
+    return address ? load_element(address, 0, element_bytes(work->type)) : work->premultiplier.bits;
 }
 
 DEVICE size_t longest_move(const struct block *block, int count)
@@ -107,47 +108,47 @@ DEVICE size_t longest_move(const struct block *block, int count)
 }
 
 /* What to do with the block's planned moves. Only a lone one may have several sources or destinations. */
-struct work {
+struct step {
     int count, nsources, ndestinations;
     bool reduces; /* rather than copies */
     uint8_t op;
     bool scaled; /* by the block's factor */
 };
 
-DEVICE struct work copies(int count)
+DEVICE struct step copies(int count)
 {
-    return (struct work){count, 1, 1, false, 0, false};
+    return (struct step){count, 1, 1, false, 0, false};
 }
 
 /* Short moves go side by side, so that their latencies overlap. */
-DEVICE void perform(struct block *block, struct work work)
+DEVICE void perform(struct block *block, struct step step)
 {
     block_sync();
-    unsigned crew = block_threads(), crews = 1, number = 0;
-    if (work.count > 1 && longest_move(block, work.count) * work.count <= 64 * block_threads()) {
-        crew = (block_threads() / wave_lanes() / work.count ?: 1) * wave_lanes();
-        crews = block_threads() / crew;
-        number = thread_index() / crew;
+    unsigned workers = block_threads(), ngroups = 1, number = 0;
+    if (step.count > 1 && longest_move(block, step.count) * step.count <= 64 * block_threads()) {
+        workers = (block_threads() / wave_lanes() / step.count ?: 1) * wave_lanes();
+        ngroups = block_threads() / workers;
+        number = thread_index() / workers;
     }
-    struct threads threads = {thread_index() - number * crew, crew};
+    struct threads threads = {thread_index() - number * workers, workers};
     NO_UNROLL
-    for (int i = number < crews ? (int)number : work.count; i < work.count; i += crews) {
+    for (int i = number < ngroups ? (int)number : step.count; i < step.count; i += ngroups) {
         struct operands operands = {&block->sources[i],
                                     &block->destinations[i],
-                                    work.nsources,
-                                    work.ndestinations,
+                                    step.nsources,
+                                    step.ndestinations,
                                     0,
-                                    work.scaled ? &block->factor : NULL,
-                                    work.nsources > 1 && block->job.prefetches};
-        const struct job *job = &block->job;
+                                    step.scaled ? &block->factor : NULL,
+                                    step.nsources > 1 && block->work.prefetches};
+        const struct work *work = &block->work;
         size_t length = block->lengths[i];
         if (!length)
             continue;
-        if (work.reduces)
-            combine((struct reduction){job->type, work.op, job->nranks, 0}, operands,
-                    length >> __builtin_ctz(element_bytes(job->type)), threads);
-        else if ((operands.ndestinations -= operands.destinations[work.ndestinations - 1] == operands.sources[0]))
-            combine_copy(operands, length, threads);
+        if (step.reduces)
+            reduce_copy((struct reduction){work->type, step.op, work->nranks, 0}, operands,
+                        length >> __builtin_ctz(element_bytes(work->type)), threads);
+        else if ((operands.ndestinations -= operands.destinations[step.ndestinations - 1] == operands.sources[0]))
+            copy_bytes(operands, length, threads);
     }
     block_sync();
 }
@@ -155,44 +156,44 @@ DEVICE void perform(struct block *block, struct work work)
 /* Orders all that the block read and wrote before its last barrier ahead of this thread's next stores. */
 DEVICE void publish(const struct block *block)
 {
-    if (block->job.distant)
+    if (block->work.distant)
         fence(system);
     else
         fence(device);
 }
 
-DEVICE uint64_t letter_text(uint64_t word)
+DEVICE uint64_t flag_value(uint64_t word)
 {
-    return word % (UINT64_C(1) << LETTER_BITS);
+    return word % (UINT64_C(1) << FLAG_BITS);
 }
 
-DEVICE void post(struct letter *box, uint64_t number, struct letter letter)
+DEVICE void post_flag(struct flag *box, uint64_t number, struct flag flag)
 {
-    store_relaxed(&box->signature, number << LETTER_BITS | letter_text(letter.signature), system);
-    store_relaxed(&box->send, number << LETTER_BITS | letter.send, system);
-    store_relaxed(&box->recv, number << LETTER_BITS | letter.recv, system);
+    store_relaxed(&box->signature, number << FLAG_BITS | flag_value(flag.signature), system);
+    store_relaxed(&box->send, number << FLAG_BITS | flag.send, system);
+    store_relaxed(&box->recv, number << FLAG_BITS | flag.recv, system);
 }
 
-/* Whether the letter with that number has come. If so, what its writer published is visible. */
-DEVICE bool collect(const struct letter *box, uint64_t number, struct letter *letter)
+/* Whether the flag with that number has come. If so, what its writer published is visible. */
+DEVICE bool read_flag(const struct flag *box, uint64_t number, struct flag *flag)
 {
-    uint64_t seal = number << LETTER_BITS;
-    letter->send = load_relaxed(&box->send, system) ^ seal;
-    letter->recv = load_relaxed(&box->recv, system) ^ seal;
-    letter->signature = load_acquire(&box->signature, system) ^ seal;
-    return (letter->send | letter->recv | letter->signature) >> LETTER_BITS == 0;
+    uint64_t seal = number << FLAG_BITS;
+    flag->send = load_relaxed(&box->send, system) ^ seal;
+    flag->recv = load_relaxed(&box->recv, system) ^ seal;
+    flag->signature = load_acquire(&box->signature, system) ^ seal;
+    return (flag->send | flag->recv | flag->signature) >> FLAG_BITS == 0;
 }
 
 DEVICE bool has_failed(const struct block *block)
 {
-    return load_relaxed(&arena_of(block, block->job.rank)->failed, system);
+    return load_relaxed(&arena_of(block, block->work.rank)->failed, system);
 }
 
 /* After the team has stopped, signatures are stale and prove nothing. */
 DEVICE void report_mismatch(const struct block *block, int peer, uint64_t index)
 {
-    if (!load_relaxed(&block->job.board->stopped, system))
-        store_relaxed(&own_seat(block)->mismatch, with_peer(index, peer), system);
+    if (!load_relaxed(&block->work.page->stopped, system))
+        store_relaxed(&own_status(block)->mismatch, with_peer(index, peer), system);
 }
 
 /* Reads of host memory queue up, a microsecond each, so only a wait that has lasted looks there. The first block
@@ -205,12 +206,12 @@ DEVICE uint64_t polls_per_look(const struct block *block)
 OUTLINED bool look_at_host(const struct block *block, int peer, uint64_t position)
 {
     if (block->number == 0) {
-        uint64_t completed = load_relaxed(&arena_of(block, block->job.rank)->completed, device);
-        if (completed > load_relaxed(&own_seat(block)->completed, system))
-            store_relaxed(&own_seat(block)->completed, completed, system);
-        store_relaxed(&own_seat(block)->waiting, with_peer(position, peer), system);
+        uint64_t completed = load_relaxed(&arena_of(block, block->work.rank)->completed, device);
+        if (completed > load_relaxed(&own_status(block)->completed, system))
+            store_relaxed(&own_status(block)->completed, completed, system);
+        store_relaxed(&own_status(block)->waiting, with_peer(position, peer), system);
     }
-    return !load_relaxed(&block->job.board->stopped, system);
+    return !load_relaxed(&block->work.page->stopped, system);
 }
 
 /* Follows each poll that found nothing; false if the wait must end. `position` changes whenever the rank moves. */
@@ -223,6 +224,6 @@ DEVICE bool keep_waiting(const struct block *block, uint64_t *polls, int peer, u
 DEVICE void end_waiting(const struct block *block, uint64_t *polls)
 {
     if (*polls >= polls_per_look(block) && block->number == 0)
-        store_relaxed(&own_seat(block)->waiting, 0, system);
+        store_relaxed(&own_status(block)->waiting, 0, system);
     *polls = 0;
 }

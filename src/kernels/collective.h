@@ -9,35 +9,35 @@
 
 DEVICE char *staged_piece(const struct block *block, int rank, int piece)
 {
-    const struct job *job = &block->job;
-    size_t first = block->number * staged_pieces(job->kind, job->nranks);
-    return job->staging + distance_to(job, rank, job->staging_stride) + (first + piece) * job->piece;
+    const struct work *work = &block->work;
+    size_t first = block->number * staged_pieces(work->kind, work->nranks);
+    return work->staging + distance_to(work, rank, work->staging_stride) + (first + piece) * work->piece;
 }
 
 /* The part of a rank's input that is meant for `receiver`. */
 DEVICE char *staged_input(const struct block *block, int rank, int receiver)
 {
-    enum call_kind kind = block->job.kind;
+    enum call_kind kind = block->work.kind;
     return staged_piece(block, rank, kind_sends_blocks(kind) ? receiver : kind_receives_blocks(kind) ? rank : 0);
 }
 
 /* The part of a rank's output that comes from `sender`. */
 DEVICE char *staged_output(const struct block *block, int rank, int sender)
 {
-    enum call_kind kind = block->job.kind;
+    enum call_kind kind = block->work.kind;
     if (kind == CALL_ALL_TO_ALL)
-        return staged_piece(block, rank, block->job.nranks + sender);
+        return staged_piece(block, rank, block->work.nranks + sender);
     return staged_piece(block, rank, kind_receives_blocks(kind) ? sender : kind_sends_blocks(kind) ? rank : 0);
 }
 
 DEVICE size_t input_offset(const struct block *block, int receiver)
 {
-    return block->span.at + (kind_sends_blocks(block->job.kind) ? receiver * block->job.stride : 0);
+    return block->span.at + (kind_sends_blocks(block->work.kind) ? receiver * block->work.stride : 0);
 }
 
 DEVICE size_t output_offset(const struct block *block, int sender)
 {
-    return block->span.at + (kind_receives_blocks(block->job.kind) ? sender * block->job.stride : 0);
+    return block->span.at + (kind_receives_blocks(block->work.kind) ? sender * block->work.stride : 0);
 }
 
 DEVICE const char *input_of(const struct block *block, int rank, int receiver)
@@ -54,9 +54,9 @@ DEVICE char *output_of(const struct block *block, int rank, int sender)
     return address_of(block, block->recvs[rank], rank) + output_offset(block, sender);
 }
 
-DEVICE int rank_after(const struct job *job, int rank, int steps)
+DEVICE int rank_after(const struct work *work, int rank, int steps)
 {
-    return rank + steps - (rank + steps < job->nranks ? 0 : job->nranks);
+    return rank + steps - (rank + steps < work->nranks ? 0 : work->nranks);
 }
 
 /* These have one result, of which every rank makes a part. */
@@ -66,22 +66,22 @@ DEVICE bool kind_is_divided(enum call_kind kind)
 }
 
 /* The work that falls to `worker`, which is one of `workers` for the kinds that are divided. */
-DEVICE struct work plan_share(struct block *block, int worker, int workers)
+DEVICE struct step plan_share(struct block *block, int worker, int workers)
 {
-    const struct job *job = &block->job;
-    enum call_kind kind = job->kind;
-    int nranks = job->nranks;
+    const struct work *work = &block->work;
+    enum call_kind kind = work->kind;
+    int nranks = work->nranks;
     if (kind == CALL_ALL_TO_ALL) {
         FOR_EACH(i, nranks) {
-            int peer = rank_after(job, worker, i);
+            int peer = rank_after(work, worker, i);
             plan_move(block, i, input_of(block, worker, peer), output_of(block, peer, worker), block->span.length);
         }
         return copies(nranks);
     }
 
     bool to_all = kind == CALL_ALL_REDUCE || kind == CALL_ALL_GATHER || kind == CALL_BROADCAST;
-    int from = kind == CALL_BROADCAST || kind == CALL_SCATTER ? job->root : worker;
-    int to = kind == CALL_REDUCE || kind == CALL_GATHER ? job->root : worker;
+    int from = kind == CALL_BROADCAST || kind == CALL_SCATTER ? work->root : worker;
+    int to = kind == CALL_REDUCE || kind == CALL_GATHER ? work->root : worker;
     int nsources = kind_reduces(kind) ? nranks : 1, ndestinations = to_all ? nranks : 1;
     size_t at = 0, length = block->span.length;
     if (kind_is_divided(kind)) {
@@ -95,47 +95,48 @@ DEVICE struct work plan_share(struct block *block, int worker, int workers)
     }
     /* The source's own output comes last, where it can be dropped if the call is in place. */
     FOR_EACH(i, ndestinations)
-        block->destinations[i] = output_of(block, to_all ? rank_after(job, from, 1 + i) : to, worker) + at;
-    return (struct work){1, nsources, ndestinations, .reduces = kind_reduces(kind), .op = job->op};
+        block->destinations[i] = output_of(block, to_all ? rank_after(work, from, 1 + i) : to, worker) + at;
+    return (struct step){1, nsources, ndestinations, .reduces = kind_reduces(kind), .op = work->op};
 }
 
 /* Brings the input to the rank's staging, where peers can read it. */
-DEVICE struct work plan_input(struct block *block)
+DEVICE struct step plan_input(struct block *block)
 {
-    const struct job *job = &block->job;
-    if (job->send_as != STAGED || (job->task != TASK_MEET && job->task != TASK_STAGE_IN))
+    const struct work *work = &block->work;
+    if (work->send_as != STAGED || (work->task != TASK_COLLECTIVE && work->task != TASK_STAGE_IN))
         return copies(0);
-    int count = kind_sends_blocks(job->kind) ? job->nranks : 1;
+    int count = kind_sends_blocks(work->kind) ? work->nranks : 1;
     FOR_EACH(i, count)
-        plan_move(block, i, job->send + input_offset(block, i), staged_input(block, job->rank, i), block->span.length);
-    if (!job->premultiplier.present)
+        plan_move(block, i, work->send + input_offset(block, i), staged_input(block, work->rank, i),
+                  block->span.length);
+    if (!work->premultiplier.present)
         return copies(count);
     if (is_last_thread())
-        block->factor = factor_of(job);
-    return (struct work){count, 1, 1, .reduces = true, .op = OP_SUM, .scaled = true};
+        block->factor = factor_of(work);
+    return (struct step){count, 1, 1, .reduces = true, .op = OP_SUM, .scaled = true};
 }
 
 /* Brings the result to the output, unless it was written there, and adds any bias. */
-DEVICE struct work plan_output(struct block *block)
+DEVICE struct step plan_output(struct block *block)
 {
-    const struct job *job = &block->job;
-    if (job->recv_as != STAGED || (job->task != TASK_MEET && job->task != TASK_STAGE_OUT))
+    const struct work *work = &block->work;
+    if (work->recv_as != STAGED || (work->task != TASK_COLLECTIVE && work->task != TASK_STAGE_OUT))
         return copies(0);
-    int count = kind_receives_blocks(job->kind) ? job->nranks : 1;
+    int count = kind_receives_blocks(work->kind) ? work->nranks : 1;
     FOR_EACH(i, count)
-        plan_move(block, i, staged_output(block, job->rank, i), job->recv + output_offset(block, i),
+        plan_move(block, i, staged_output(block, work->rank, i), work->recv + output_offset(block, i),
                   block->span.length);
-    if (!job->bias)
+    if (!work->bias)
         return copies(count);
     if (is_last_thread())
-        block->sources[1] = job->bias + block->span.at;
-    return (struct work){1, 2, 1, .reduces = true, .op = OP_SUM};
+        block->sources[1] = work->bias + block->span.at;
+    return (struct step){1, 2, 1, .reduces = true, .op = OP_SUM};
 }
 
 DEVICE bool anyone_stages(const struct block *block)
 {
     bool stages = false;
-    FOR_EACH(rank, block->job.nranks)
+    FOR_EACH(rank, block->work.nranks)
         stages |= block->sends[rank] == STAGED || block->recvs[rank] == STAGED;
     return block_any(stages);
 }
@@ -150,32 +151,32 @@ DEVICE void take_span(struct block *block, size_t skip, size_t most)
     size_t at = block->span.at + skip;
     block_sync();
     if (thread_index() == 0)
-        block->span = (struct span){at, smaller(most, block->end - at)};
+        block->span = (struct extent){at, smaller(most, block->end - at)};
     block_sync();
 }
 
 /* The stream has waited for every peer's request. */
 DEVICE bool read_requests(struct block *block)
 {
-    const struct job *job = &block->job;
-    const struct letter *requests = arena_of(block, job->rank)->requests;
+    const struct work *work = &block->work;
+    const struct flag *requests = arena_of(block, work->rank)->requests;
     bool well = !is_last_thread() || !has_failed(block);
-    FOR_EACH(peer, job->nranks) {
-        struct letter request = requests[peer];
+    FOR_EACH(peer, work->nranks) {
+        struct flag request = requests[peer];
         request.signature -= request_seal(request.send, request.recv);
-        well &= note_letter(block, peer, peer == job->rank ? own_letter(job) : request);
+        well &= accept_flag(block, peer, peer == work->rank ? own_flag(work) : request);
     }
     return !block_any(!well);
 }
 
-/* TASK_MEET is all of a round. Ranks that take turns run its parts as separate launches, and the leader
+/* TASK_COLLECTIVE is all of a round. Ranks that take turns run its parts as separate launches, and the leader
  * does every rank's share. */
 DEVICE int count_shares(const struct block *block)
 {
-    const struct job *job = &block->job;
-    if (job->task == TASK_LEAD && block->span.length)
-        return kind_is_divided(job->kind) ? 1 : job->nranks;
-    return job->task == TASK_MEET;
+    const struct work *work = &block->work;
+    if (work->task == TASK_LEAD && block->span.length)
+        return kind_is_divided(work->kind) ? 1 : work->nranks;
+    return work->task == TASK_COLLECTIVE;
 }
 
 /* A module that defines this as OUTLINED compiles a quarter sooner, and takes 2 microseconds longer a call. */
@@ -185,25 +186,25 @@ DEVICE int count_shares(const struct block *block)
 
 enum { INPUT_STEP = -1 };
 
-STEP struct work plan_step(struct block *block, int step)
+STEP struct step plan_step(struct block *block, int number)
 {
-    const struct job *job = &block->job;
-    if (step == INPUT_STEP)
+    const struct work *work = &block->work;
+    if (number == INPUT_STEP)
         return plan_input(block);
-    if (step == count_shares(block))
+    if (number == count_shares(block))
         return plan_output(block);
-    return plan_share(block, job->task == TASK_LEAD ? step : job->rank, job->task == TASK_LEAD ? 1 : job->nranks);
+    return plan_share(block, work->task == TASK_LEAD ? number : work->rank, work->task == TASK_LEAD ? 1 : work->nranks);
 }
 
-STEP bool meet_after(struct block *block, int step)
+STEP bool barrier_after(struct block *block, int number)
 {
-    const struct job *job = &block->job;
-    if (job->task == TASK_LEAD)
-        return step != INPUT_STEP || read_requests(block);
-    if (job->task != TASK_MEET || step > 0)
+    const struct work *work = &block->work;
+    if (work->task == TASK_LEAD)
+        return number != INPUT_STEP || read_requests(block);
+    if (work->task != TASK_COLLECTIVE || number > 0)
         return true;
     /* What earlier kernels wrote needs no publishing. */
-    return meet(block, step != INPUT_STEP || job->send_as == STAGED || job->recv_as == STAGED);
+    return barrier(block, number != INPUT_STEP || work->send_as == STAGED || work->recv_as == STAGED);
 }
 
 /* A round's steps are the input, the shares and the output. They are a loop so that the kernel holds one copy of
@@ -211,13 +212,13 @@ STEP bool meet_after(struct block *block, int step)
 DEVICE bool run_round(struct block *block)
 {
     NO_UNROLL
-    for (int step = INPUT_STEP; step <= count_shares(block); step++) {
-        struct work work = plan_step(block, step);
-        if (work.count)
-            perform(block, work);
-        if (!meet_after(block, step))
+    for (int number = INPUT_STEP; number <= count_shares(block); number++) {
+        struct step step = plan_step(block, number);
+        if (step.count)
+            perform(block, step);
+        if (!barrier_after(block, number))
             return false;
-        if (step == INPUT_STEP && bytes_after_span(block) && !anyone_stages(block))
+        if (number == INPUT_STEP && bytes_after_span(block) && !anyone_stages(block))
             take_span(block, 0, SIZE_MAX);
     }
     return true;
@@ -225,7 +226,7 @@ DEVICE bool run_round(struct block *block)
 
 DEVICE enum outcome run_collective(struct block *block)
 {
-    for (; run_round(block); take_span(block, block->span.length, block->job.piece))
+    for (; run_round(block); take_span(block, block->span.length, block->work.piece))
         if (!bytes_after_span(block))
             return OUTCOME_DONE;
     return OUTCOME_FAILED;

@@ -1,8 +1,8 @@
-/* Small collectives. Each thread pushes a pack of its input to every rank that needs it, and makes that pack of the
- * output from what it finds in its own inboxes. The call's signature travels beside the data, so there is no fence, and
- * the one meeting goes on at the same time.
+/* The LL (low latency) protocol, for small collectives. Each thread pushes a pack of its input to every rank that needs
+ * it, and makes that pack of the output from what it finds in its own inboxes. The call's signature travels beside the
+ * data, so there is no fence, and the one barrier goes on at the same time.
  *
- * A receiver clears what it has read. The sender uses that inbox again two meetings later, and the meeting between is
+ * A receiver clears what it has read. The sender uses that inbox again two barriers later, and the barrier between is
  * in a later kernel of the receiver's. */
 #include "kernels/barrier.h"
 #include "kernels/launch.h"
@@ -46,29 +46,29 @@ DEVICE void store_pack(char *buffer, struct pack_place place, uint64_t pack)
         store_element(buffer, place.at, PACK_BYTES, pack);
 }
 
-/* Each half of a parcel arrives whole, with half of a pack and half of the signature. It is never all zeros. */
-DEVICE vector16 parcel_of(const struct job *job, uint64_t pack)
+/* Each half of a line arrives whole, with half of a pack and half of the signature. It is never all zeros. */
+DEVICE vector16 line_of(const struct work *work, uint64_t pack)
 {
-    return (vector16){pack, job->signature << 1 | 1, pack >> 32, job->signature >> 30 | 1};
+    return (vector16){pack, work->signature << 1 | 1, pack >> 32, work->signature >> 30 | 1};
 }
 
-DEVICE bool is_of_this_call(const struct job *job, vector16 parcel)
+DEVICE bool is_of_this_call(const struct work *work, vector16 line)
 {
-    vector16 wanted = parcel_of(job, 0);
-    return parcel[1] == wanted[1] && parcel[3] == wanted[3];
+    vector16 wanted = line_of(work, 0);
+    return line[1] == wanted[1] && line[3] == wanted[3];
 }
 
-/* Where rank 0's parcel goes. The other senders' follow, an inbox apart. */
+/* Where rank 0's line goes. The other senders' follow, an inbox apart. */
 DEVICE char *first_slot(const struct block *block, int receiver, struct pack_place place)
 {
-    char *inbox = arena_of(block, receiver)->inboxes[block->epoch % 2][block->number * block->job.nranks];
+    char *inbox = arena_of(block, receiver)->inboxes[block->epoch % 2][block->number * block->work.nranks];
     return inbox + 2 * (place.at - block->span.at);
 }
 
-OUTLINED uint64_t premultiplied(const struct job *job, uint64_t pack)
+OUTLINED uint64_t premultiplied(const struct work *work, uint64_t pack)
 {
-    struct reduction how = {.type = job->type, .op = OP_SUM};
-    uint64_t factor = factor_of(job);
+    struct reduction how = {.type = work->type, .op = OP_SUM};
+    uint64_t factor = factor_of(work);
     return acc_finish(how, &factor, acc_start(how, pack));
 }
 
@@ -80,33 +80,33 @@ OUTLINED uint64_t biased(enum element type, uint64_t pack, uint64_t bias)
 
 DEVICE void push(const struct block *block, struct pack_place place)
 {
-    const struct job *job = &block->job;
-    bool to_root = kind_is_to_root(job->kind);
-    int first = to_root ? job->root : 0, end = to_root ? first + 1 : job->nranks;
+    const struct work *work = &block->work;
+    bool to_root = kind_is_to_root(work->kind);
+    int first = to_root ? work->root : 0, end = to_root ? first + 1 : work->nranks;
     uint64_t pack = 0;
     NO_UNROLL
     for (int peer = first; peer < end; peer++) {
-        if (peer == first || kind_sends_blocks(job->kind)) {
-            pack = load_pack(job->send + (peer - first) * job->stride, place);
-            pack = job->premultiplier.present ? premultiplied(job, pack) : pack;
+        if (peer == first || kind_sends_blocks(work->kind)) {
+            pack = load_pack(work->send + (peer - first) * work->stride, place);
+            pack = work->premultiplier.present ? premultiplied(work, pack) : pack;
         }
-        store16_volatile(first_slot(block, peer, place) + job->rank * INBOX_BYTES, parcel_of(job, pack));
+        store16_volatile(first_slot(block, peer, place) + work->rank * INBOX_BYTES, line_of(work, pack));
     }
 }
 
 OUTLINED bool all_have_posted(const struct block *block)
 {
     uint64_t epoch = block->epoch + 1;
-    const struct letter *boxes = desk_of(block, block->job.rank)->meetings[epoch % 2];
-    struct letter letter;
+    const struct flag *boxes = state_of(block, block->work.rank)->barrier_flags[epoch % 2];
+    struct flag flag;
     NO_UNROLL
-    for (int peer = 0; peer < block->job.nranks; peer++)
-        if (peer != block->job.rank && !collect(&boxes[peer], epoch, &letter))
+    for (int peer = 0; peer < block->work.nranks; peer++)
+        if (peer != block->work.rank && !read_flag(&boxes[peer], epoch, &flag))
             return false;
     return true;
 }
 
-/* The threads that read the letters see to a late or wrong peer. So this wait counts only once every letter has come:
+/* The threads that read the flags see to a late or wrong peer. So this wait counts only once every flag has come:
  * a peer can still fail after it has posted. */
 DEVICE bool keep_polling(const struct block *block, uint64_t *polls)
 {
@@ -123,15 +123,15 @@ DEVICE bool take_packs(const struct block *block, char *slot, int count, uint64_
     uint64_t polls = 0;
     bool arrived;
     do {
-        vector16 parcels[SENDERS_AT_ONCE];
+        vector16 lines[SENDERS_AT_ONCE];
         UNROLL
         for (int i = 0; i < SENDERS_AT_ONCE; i++)
-            parcels[i] = i < count ? load16_volatile(slot + i * INBOX_BYTES) : parcel_of(&block->job, 0);
+            lines[i] = i < count ? load16_volatile(slot + i * INBOX_BYTES) : line_of(&block->work, 0);
         arrived = true;
         UNROLL
         for (int i = 0; i < SENDERS_AT_ONCE; i++) {
-            arrived &= is_of_this_call(&block->job, parcels[i]);
-            packs[i] = (uint64_t)(lanes){parcels[i][0], parcels[i][2]};
+            arrived &= is_of_this_call(&block->work, lines[i]);
+            packs[i] = (uint64_t)(lanes){lines[i][0], lines[i][2]};
         }
     } while (!arrived && keep_polling(block, &polls));
     end_waiting(block, &polls);
@@ -155,11 +155,11 @@ DEVICE uint64_t acc_total(struct reduction how, acc_bits acc)
 
 DEVICE bool unpack(const struct block *block, struct pack_place place)
 {
-    const struct job *job = &block->job;
-    struct reduction how = {job->type, job->op, job->nranks, 0};
-    bool from_root = kind_is_from_root(job->kind), reduces = kind_reduces(job->kind);
-    int count = from_root ? 1 : job->nranks;
-    char *slot = first_slot(block, job->rank, place) + (from_root ? job->root * INBOX_BYTES : 0);
+    const struct work *work = &block->work;
+    struct reduction how = {work->type, work->op, work->nranks, 0};
+    bool from_root = kind_is_from_root(work->kind), reduces = kind_reduces(work->kind);
+    int count = from_root ? 1 : work->nranks;
+    char *slot = first_slot(block, work->rank, place) + (from_root ? work->root * INBOX_BYTES : 0);
     uint64_t packs[SENDERS_AT_ONCE] = {0};
     acc_bits acc = {0};
     NO_UNROLL
@@ -170,7 +170,7 @@ DEVICE bool unpack(const struct block *block, struct pack_place place)
         if (reduces)
             acc = acc_add(how, acc, packs[0], i == 0);
         else
-            store_pack(job->recv + i * job->stride, place, packs[0]);
+            store_pack(work->recv + i * work->stride, place, packs[0]);
         /* Indexing them by a variable would take them out of the registers. */
         UNROLL
         for (int next = 1; next < SENDERS_AT_ONCE; next++)
@@ -178,7 +178,7 @@ DEVICE bool unpack(const struct block *block, struct pack_place place)
     }
     if (reduces) {
         uint64_t result = acc_total(how, acc);
-        store_pack(job->recv, place, job->bias ? biased(how.type, result, load_pack(job->bias, place)) : result);
+        store_pack(work->recv, place, work->bias ? biased(how.type, result, load_pack(work->bias, place)) : result);
     }
     return true;
 }
@@ -192,23 +192,23 @@ DEVICE struct pack_place place_of(const struct block *block, int pack)
 /* A thread has read all of its packs before it writes any, so the call may be in place. */
 DEVICE enum outcome run_task(struct block *block)
 {
-    const struct job *job = &block->job;
+    const struct work *work = &block->work;
     int npacks = (int)((block->end - block->span.at + PACK_BYTES - 1) / PACK_BYTES);
     uint64_t epoch = next_epoch(block);
-    post_letters(block, epoch, false);
-    FOR_EACH(pack, job->send ? npacks : 0)
+    post_flags(block, epoch, false);
+    FOR_EACH(pack, work->send ? npacks : 0)
         push(block, place_of(block, pack));
-    bool well = read_letters(block, epoch);
+    bool well = read_flags(block, epoch);
     if (!well)
         *(volatile bool *)&block->halted = true;
     /* Where lanes go in step, those that halt must do so before the others begin to wait. */
     wave_sync(UINT64_MAX >> (64 - wave_lanes()));
-    FOR_EACH(pack, job->recv ? npacks : 0)
+    FOR_EACH(pack, work->recv ? npacks : 0)
         well = well && unpack(block, place_of(block, pack));
     return block_any(!well) ? OUTCOME_FAILED : OUTCOME_DONE;
 }
 
-KERNEL(push_jobs, struct launch, launch)
+KERNEL(run_ll, struct launch, launch)
 {
-    run_jobs(launch);
+    run_launch(launch);
 }

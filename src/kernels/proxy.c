@@ -19,7 +19,7 @@ KERNEL(proxy_copy, struct proxy_copy_arguments, args)
         for (uint64_t row = block_index() % gangs; row < copy->rows; row += gangs) {
             const void *from = copy->from + row * copy->from_pitch;
             void *to = copy->to + row * copy->to_pitch;
-            combine_copy((struct operands){&from, &to, 1, 1, 0, NULL, false}, copy->bytes, threads);
+            copy_bytes((struct operands){&from, &to, 1, 1, 0, NULL, false}, copy->bytes, threads);
         }
     }
 }

@@ -1,7 +1,7 @@
 /* Reduces, scales and copies memory with a range of up to 2^24 threads, which need no barrier and may span blocks.
  *
  * The loops are inlined, since a linked function that needs many registers saves them all at each call. A kernel should
- * call `combine` and `combine_copy` from one place each, or it will be slow to compile. */
+ * call `reduce_copy` and `copy_bytes` from one place each, or it will be slow to compile. */
 #pragma once
 
 #include "kernels/reduce_copy_access.h"
@@ -118,7 +118,7 @@ DEVICE void reduce_one_element(struct reduction how, struct operands operands, s
 }
 
 /* Reduces one or more sources, in order, into every destination. */
-DEVICE void combine(struct reduction how, struct operands operands, size_t count, struct threads threads)
+DEVICE void reduce_copy(struct reduction how, struct operands operands, size_t count, struct threads threads)
 {
     unsigned bytes_each = element_bytes(how.type);
     struct vector_span span = vector_span_of(operands, count * bytes_each);
@@ -135,7 +135,7 @@ DEVICE void combine(struct reduction how, struct operands operands, size_t count
 }
 
 /* Copies the first source to every destination. */
-DEVICE void combine_copy(struct operands operands, size_t bytes, struct threads threads)
+DEVICE void copy_bytes(struct operands operands, size_t bytes, struct threads threads)
 {
     const char *source = operands.sources[0];
     operands.nsources = 1;

@@ -9,7 +9,7 @@ DEVICE enum outcome run_task(struct block *block)
     return run_collective(block);
 }
 
-KERNEL(fold_jobs, struct launch, launch)
+KERNEL(run_reductions, struct launch, launch)
 {
-    run_jobs(launch);
+    run_launch(launch);
 }

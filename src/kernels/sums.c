@@ -8,7 +8,7 @@ DEVICE enum outcome run_task(struct block *block)
     return run_collective(block);
 }
 
-KERNEL(sum_jobs, struct launch, launch)
+KERNEL(run_sums, struct launch, launch)
 {
-    run_jobs(launch);
+    run_launch(launch);
 }

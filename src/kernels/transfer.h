@@ -7,44 +7,45 @@
 /* What a look at the channels found, as a set. */
 enum { FOUND_WORK = 1, FOUND_WAIT = 2, FOUND_FAULT = 4 };
 
-DEVICE const struct transfer *transfer_at(const struct block *block, int i)
+DEVICE const struct p2p_work *transfer_at(const struct block *block, int i)
 {
-    return block->job.listed ? &arena_of(block, block->job.rank)->transfers[i] : &block->transfers[i];
+    return block->work.listed ? &arena_of(block, block->work.rank)->transfers[i] : &block->transfers[i];
 }
 
-DEVICE struct progress *saved_progress(const struct block *block, int channel)
+DEVICE struct channel_progress *saved_progress(const struct block *block, int channel)
 {
-    const struct transfer *head = transfer_at(block, channel);
-    return &desk_of(block, block->job.rank)->progress[head->lane][head->peer][head->sends];
+    const struct p2p_work *head = transfer_at(block, channel);
+    return &state_of(block, block->work.rank)->progress[head->lane][head->peer][head->sends];
 }
 
-DEVICE size_t bytes_left(const struct block *block, const struct transfer *transfer, const struct progress *progress)
+DEVICE size_t bytes_left(const struct block *block, const struct p2p_work *transfer,
+                         const struct channel_progress *progress)
 {
     return smaller(transfer->slice, transfer->bytes - block->number * transfer->slice) - progress->moved;
 }
 
-DEVICE void next_transfer(const struct transfer *transfer, struct progress *progress)
+DEVICE void next_transfer(const struct p2p_work *transfer, struct channel_progress *progress)
 {
     progress->current = transfer->next ? transfer->next : -1;
     progress->moved = 0;
 }
 
-DEVICE void offer(const struct block *block, const struct transfer *transfer, struct progress *progress)
+DEVICE void offer(const struct block *block, const struct p2p_work *transfer, struct channel_progress *progress)
 {
-    post(&desk_of(block, transfer->peer)->offers[transfer->lane][block->job.rank], ++progress->pieces,
-         (struct letter){transfer->signature, transfer->as, 0});
+    post_flag(&state_of(block, transfer->peer)->offers[transfer->lane][block->work.rank], ++progress->pieces,
+              (struct flag){transfer->signature, transfer->as, 0});
     progress->offered = progress->owes_ring = true;
 }
 
 /* Takes a channel as far as one thread can, and plans the copy that it needs next. */
 DEVICE int poll_channel(struct block *block, int channel)
 {
-    struct progress *progress = &block->progress[channel];
-    const struct desk *desk = desk_of(block, block->job.rank);
+    struct channel_progress *progress = &block->progress[channel];
+    const struct block_state *state = state_of(block, block->work.rank);
     int found = 0;
     block->lengths[channel] = 0;
     while (progress->current >= 0) {
-        const struct transfer *transfer = transfer_at(block, progress->current);
+        const struct p2p_work *transfer = transfer_at(block, progress->current);
         size_t at = block->number * transfer->slice;
         if (at && at >= transfer->bytes) {
             next_transfer(transfer, progress);
@@ -55,20 +56,20 @@ DEVICE int poll_channel(struct block *block, int channel)
         char *slot = transfer->staging + (size_t)block->number * transfer->slot_bytes;
 
         if (!transfer->sends) {
-            struct letter letter;
-            if (!collect(&desk->offers[transfer->lane][transfer->peer], progress->pieces + 1, &letter))
+            struct flag flag;
+            if (!read_flag(&state->offers[transfer->lane][transfer->peer], progress->pieces + 1, &flag))
                 return found | FOUND_WAIT;
-            if (letter.signature != letter_text(transfer->signature)) {
+            if (flag.signature != flag_value(transfer->signature)) {
                 report_mismatch(block, transfer->peer, transfer->index);
                 return FOUND_FAULT;
             }
-            if (letter.send == STAGED)
+            if (flag.send == STAGED)
                 plan_move(block, channel, slot, transfer->buffer + at, piece);
             else
-                plan_move(block, channel, address_of(block, letter.send, transfer->peer) + at, transfer->buffer + at,
+                plan_move(block, channel, address_of(block, flag.send, transfer->peer) + at, transfer->buffer + at,
                           left);
         } else if (progress->offered) {
-            if (load_acquire(&desk->receipts[transfer->lane][transfer->peer], system) != progress->pieces)
+            if (load_acquire(&state->receipts[transfer->lane][transfer->peer], system) != progress->pieces)
                 return found | FOUND_WAIT;
             progress->offered = false;
             if (transfer->as != STAGED || left == 0)
@@ -88,8 +89,8 @@ DEVICE int poll_channel(struct block *block, int channel)
 
 DEVICE void announce_copy(struct block *block, int channel)
 {
-    struct progress *progress = &block->progress[channel];
-    const struct transfer *transfer = transfer_at(block, progress->current);
+    struct channel_progress *progress = &block->progress[channel];
+    const struct p2p_work *transfer = transfer_at(block, progress->current);
     progress->ready = false;
     progress->moved += block->lengths[channel];
     if (transfer->sends) {
@@ -98,7 +99,7 @@ DEVICE void announce_copy(struct block *block, int channel)
         return;
     }
     /* No fence: the stores before the last barrier needed the loads of the piece to have ended. */
-    store_relaxed(&desk_of(block, transfer->peer)->receipts[transfer->lane][block->job.rank], ++progress->pieces,
+    store_relaxed(&state_of(block, transfer->peer)->receipts[transfer->lane][block->work.rank], ++progress->pieces,
                   system);
     progress->owes_ring = true;
     if (bytes_left(block, transfer, progress) == 0)
@@ -107,29 +108,30 @@ DEVICE void announce_copy(struct block *block, int channel)
 
 DEVICE void ring_peers(struct block *block)
 {
-    FOR_EACH_APART(channel, block->job.nchannels) {
+    FOR_EACH_APART(channel, block->work.nchannels) {
         int peer = transfer_at(block, channel)->peer;
         /* The offer or receipt comes before the doorbell that wakes its reader. */
-        if (block->progress[channel].owes_ring && peer != block->job.rank)
-            store_release(&block->job.board->seats[peer].doorbell.open, OPEN_TO_OWNER, system);
+        if (block->progress[channel].owes_ring && peer != block->work.rank)
+            store_release(&block->work.page->ranks[peer].doorbell.open, OPEN_TO_OWNER, system);
         block->progress[channel].owes_ring = false;
     }
 }
 
 DEVICE enum outcome run_transfers(struct block *block)
 {
-    const struct job *job = &block->job;
-    FOR_EACH_APART(channel, job->nchannels) {
-        struct progress saved = *saved_progress(block, channel);
-        block->progress[channel] = job->resumes ? saved : (struct progress){.pieces = saved.pieces, .current = channel};
+    const struct work *work = &block->work;
+    FOR_EACH_APART(channel, work->nchannels) {
+        struct channel_progress saved = *saved_progress(block, channel);
+        block->progress[channel] =
+            work->resumes ? saved : (struct channel_progress){.pieces = saved.pieces, .current = channel};
     }
     enum outcome outcome;
     uint64_t polls = 0;
     for (;;) {
         int found = is_last_thread() && has_failed(block) ? FOUND_FAULT : 0;
-        FOR_EACH_APART(channel, job->nchannels) {
+        FOR_EACH_APART(channel, work->nchannels) {
             found |= poll_channel(block, channel);
-            const struct progress *progress = &block->progress[channel];
+            const struct channel_progress *progress = &block->progress[channel];
             if (found == FOUND_WAIT &&
                 !keep_waiting(block, &polls, transfer_at(block, channel)->peer, progress->pieces))
                 found = FOUND_FAULT;
@@ -140,22 +142,22 @@ DEVICE enum outcome run_transfers(struct block *block)
         }
         if (block_any(found & FOUND_WORK)) {
             end_waiting(block, &polls);
-            perform(block, copies(job->nchannels));
-            FOR_EACH_APART(channel, job->nchannels)
+            perform(block, copies(work->nchannels));
+            FOR_EACH_APART(channel, work->nchannels)
                 if (block->progress[channel].ready)
                     announce_copy(block, channel);
             /* A send to this rank itself must be seen by the next look, which may be the last. */
             block_sync();
             continue;
         }
-        if (job->time_sliced)
+        if (work->time_sliced)
             ring_peers(block);
         outcome = block_any(found & FOUND_WAIT) ? OUTCOME_PAUSED : OUTCOME_DONE;
-        if (outcome == OUTCOME_DONE || job->yields)
+        if (outcome == OUTCOME_DONE || work->yields)
             break;
     }
     end_waiting(block, &polls);
-    FOR_EACH_APART(channel, job->nchannels)
+    FOR_EACH_APART(channel, work->nchannels)
         *saved_progress(block, channel) = block->progress[channel];
     return outcome;
 }

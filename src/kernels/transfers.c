@@ -7,7 +7,7 @@ DEVICE enum outcome run_task(struct block *block)
     return run_transfers(block);
 }
 
-KERNEL(transfer_jobs, struct launch, launch)
+KERNEL(run_p2p, struct launch, launch)
 {
-    run_jobs(launch);
+    run_launch(launch);
 }

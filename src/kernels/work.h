@@ -1,4 +1,4 @@
-/* What the host tells the collective kernel, and the memory through which ranks' kernels meet. */
+/* What the host tells the collective kernel, and the memory through which ranks' kernels synchronise. */
 #pragma once
 
 #include "base/call.h"
@@ -8,8 +8,8 @@ enum {
     GPU_MAX_BLOCKS = 256,
     GPU_MAX_TRANSFERS = 16384, /* of one rank in one group */
     GRAIN = 512,               /* work is cut at multiples of this many bytes: what 32 lanes move at once */
-    PUSH_BYTES = 4096,         /* the most for one block of a small collective */
-    INBOX_BYTES = 2 * PUSH_BYTES,
+    LL_BYTES = 4096,           /* the most for one block of a small collective */
+    INBOX_BYTES = 2 * LL_BYTES,
     INBOXES = 128, /* each such block takes one for every rank */
 };
 
@@ -24,14 +24,14 @@ struct window_view {
     size_t stride;
 };
 
-/* Each word's top byte is the letter's number, so the words may arrive in any order. */
-struct letter {
+/* Each word's top byte is the flag's number, so the words may arrive in any order. */
+struct flag {
     _Alignas(32) uint64_t signature;
     reference send, recv;
 };
-enum { LETTER_BITS = 56 };
+enum { FLAG_BITS = 56 };
 
-/* A failure opens the doors, and a leader may then find a request half written. So a request's signature is offset by
+/* A failure opens the gates, and a leader may then find a request half written. So a request's signature is offset by
  * this much, and fits only the buffers that it was written with. */
 static inline uint64_t request_seal(reference send, reference recv)
 {
@@ -39,29 +39,29 @@ static inline uint64_t request_seal(reference send, reference recv)
 }
 
 enum task {
-    TASK_MEET,      /* any collective */
-    TASK_TRANSFERS, /* a group's sends and receives */
+    TASK_COLLECTIVE, /* any collective */
+    TASK_TRANSFERS,  /* a group's sends and receives */
     /* The parts of one round of a collective, for ranks that take turns. */
     TASK_STAGE_IN,
     TASK_LEAD,
     TASK_STAGE_OUT,
 };
 
-/* The kernels that run jobs. They are separate modules so that the driver can compile them side by side. */
-enum engine {
-    ENGINE_PUSHES, /* small collectives */
-    ENGINE_SUMS,   /* collectives that only copy, and the common sums */
-    ENGINE_FOLDS,  /* any collective */
-    ENGINE_TRANSFERS,
-    ENGINES
+/* The kernels that run work descriptors. They are separate modules so that the driver can compile them side by side. */
+enum kernel_id {
+    KERNEL_LL,         /* small collectives */
+    KERNEL_SUMS,       /* collectives that only copy, and the common sums */
+    KERNEL_REDUCTIONS, /* any collective */
+    KERNEL_TRANSFERS,
+    KERNELS
 };
 
 /* One rank's part of a launch. */
-struct job {
+struct work {
     char *arenas; /* rank r's is at r * arena_stride, as its staging is at r * staging_stride; but see `distances` */
     char *staging;
     size_t arena_stride, staging_stride;
-    struct board *board;
+    struct status_page *page;
     uint64_t completes; /* unless 0, what the rank's `completed` becomes */
 
     const char *send; /* NULL if not read */
@@ -80,15 +80,15 @@ struct job {
     bool listed;       /* they are in the arena, not in the launch */
     bool resumes;      /* an earlier launch has begun them */
     bool yields;       /* return rather than wait, and ring the rank's own doorbell if all is done */
-    bool pushes; /* it suits ENGINE_PUSHES. The others can run it too, since a launch may hold calls that differ. */
+    bool is_ll;        /* it suits KERNEL_LL. The others can run it too, since a launch may hold calls that differ. */
     bool prefetches;
     bool time_sliced;
-    bool distant; /* some rank is in another context */
-    bool lends;   /* peers touch buffers that the application may free once this kernel has ended */
+    bool distant;        /* some rank is in another context */
+    bool shares_buffers; /* peers touch buffers that the application may free once this kernel has ended */
 };
 
 /* A channel is the chain of a group's sends to, or receives from, one peer on one lane. */
-struct transfer {
+struct p2p_work {
     char *buffer;
     reference as;  /* of a send */
     char *staging; /* the sender's, for this peer: a slot for each block */
@@ -103,11 +103,11 @@ struct transfer {
 enum { INLINE_TRANSFERS = 8 };
 
 struct launch {
-    struct job job;
-    uint64_t njobs; /* if more than 1, they are in their ranks' arenas and take blocks in rotation */
+    struct work work;
+    uint64_t nworks; /* if more than 1, they are in their ranks' arenas and take blocks in rotation */
     union {
-        struct transfer transfers[INLINE_TRANSFERS];
-        const struct job *jobs[GPU_MAX_RANKS];
+        struct p2p_work transfers[INLINE_TRANSFERS];
+        const struct work *works[GPU_MAX_RANKS];
     };
 };
 
@@ -122,7 +122,7 @@ struct upload {
 };
 
 /* How far one block has got with a channel. */
-struct progress {
+struct channel_progress {
     uint64_t pieces; /* since the communicator began */
     size_t moved;    /* of the block's slice of the current transfer */
     int current;     /* -1 once the channel is done */
@@ -130,35 +130,35 @@ struct progress {
 };
 
 /* A block deals only with the same block of its peers. */
-struct desk {
-    _Alignas(128) uint64_t epoch; /* meetings so far; kept here so that graphs and eager calls count alike */
-    uint64_t borrowing;           /* it may be using peers' buffers */
-    struct progress progress[TRANSFER_LANES][GPU_MAX_RANKS][2];
+struct block_state {
+    _Alignas(128) uint64_t epoch; /* barriers so far; kept here so that graphs and eager calls count alike */
+    uint64_t using_peers;         /* it may be using peers' buffers */
+    struct channel_progress progress[TRANSFER_LANES][GPU_MAX_RANKS][2];
     /* Written by peers. */
-    struct letter meetings[2][GPU_MAX_RANKS]; /* by the epoch's parity, since a peer may be one meeting ahead */
-    struct letter offers[TRANSFER_LANES][GPU_MAX_RANKS];
+    struct flag barrier_flags[2][GPU_MAX_RANKS]; /* by the epoch's parity, since a peer may be one barrier ahead */
+    struct flag offers[TRANSFER_LANES][GPU_MAX_RANKS];
     uint64_t receipts[TRANSFER_LANES][GPU_MAX_RANKS];
 };
 
 /* The start of a rank's device memory, which all its peers map. */
 struct arena {
-    struct transfer transfers[GPU_MAX_TRANSFERS];
+    struct p2p_work transfers[GPU_MAX_TRANSFERS];
     struct window_view windows[GPU_MAX_WINDOWS];
     int64_t distances[GPU_MAX_RANKS]; /* where the strides are 0, from `arenas` to each rank's */
-    struct job job;
+    struct work work;
     /* The rest starts as zeros. */
     uint64_t trial[GPU_MAX_RANKS];
-    struct letter requests[GPU_MAX_RANKS];               /* to the rank that leads a round */
+    struct flag requests[GPU_MAX_RANKS];                 /* to the rank that leads a round */
     uint32_t failed;                                     /* some rank's kernel has given up */
     uint64_t completed;                                  /* the index of the last eager call to end */
     uint32_t departures;                                 /* of this launch's blocks */
     _Alignas(128) char inboxes[2][INBOXES][INBOX_BYTES]; /* by the parity of the block's epoch */
-    struct desk desks[GPU_MAX_BLOCKS];
+    struct block_state states[GPU_MAX_BLOCKS];
 };
 
-/* A stream waits until a door is open to it. Ranks write the low half; a failure opens the high half to all, for good.
+/* A stream waits until a gate is open to it. Ranks write the low half; a failure opens the high half to all, for good.
  */
-union door {
+union gate {
     uint64_t whole;
     struct {
         uint32_t open, broken;
@@ -167,21 +167,21 @@ union door {
 enum { SHUT = 0, OPEN_TO_OWNER = 1, OPEN_TO_LEADER = 2, BEING_SERVED = 4 };
 
 /* A rank's state, where hosts can see it. A peer is in the low byte, plus 1. */
-struct seat {
+struct rank_status {
     _Alignas(64) uint64_t completed; /* as in the arena, when a kernel or stream last said so */
     uint64_t fetched;                /* the same, when the host last asked */
     uint64_t waiting;                /* for that peer; the rest changes as the rank moves */
     uint64_t mismatch;               /* with that peer; the rest is the call's index */
-    union door turn; /* a rank opens it to the leader on arriving, and the leader to the rank when done */
-    union door doorbell;
+    union gate turn; /* a rank opens it to the leader on arriving, and the leader to the rank when done */
+    union gate doorbell;
 };
 enum { SOME_PEER = 254 };
 
 /* Pinned host memory that all ranks share. */
-struct board {
+struct status_page {
     uint32_t stopped;
     uint64_t last_round; /* when ranks that take turns last moved */
-    struct seat seats[GPU_MAX_RANKS];
+    struct rank_status ranks[GPU_MAX_RANKS];
 };
 
 static inline uint64_t with_peer(uint64_t rest, int peer)

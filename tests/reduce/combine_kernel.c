@@ -1,4 +1,4 @@
-/* Each of combine.h's functions behind one kernel. */
+/* Each of reduce_copy.h's functions behind one kernel. */
 #include "job.h"
 #include "kernels/reduce_copy.h"
 
@@ -21,7 +21,7 @@ KERNEL(run_job, struct job, job)
                                 job->offset,       job->kind == JOB_SCALE ? &job->factor : NULL,
                                 job->nsources > 1};
     if (job->kind == JOB_COPY)
-        combine_copy(operands, job->count * element_bytes(job->how.type), threads);
+        copy_bytes(operands, job->count * element_bytes(job->how.type), threads);
     else
-        combine(job->how, operands, job->count, threads);
+        reduce_copy(job->how, operands, job->count, threads);
 }

@@ -9,8 +9,8 @@
 enum { COPY_BLOCKS = 16 };
 
 /* A job that a stream or a graph may yet start. */
-struct ticket {
-    struct ticket *next;
+struct proxy_ticket {
+    struct proxy_ticket *next;
     uint32_t number;
     bool captured, discarded;
     struct proxy_job *job;
@@ -23,8 +23,8 @@ struct ticket {
 struct proxy {
     struct proxy *next;
     struct gpu_device gpu;
-    struct proxy_desk *desk; /* the staging follows it */
-    uint64_t desk_id;
+    struct proxy_control *control; /* the staging follows it */
+    uint64_t control_id;
     size_t staging_bytes;
     struct gpu_kernel copy, flag;
     struct gpu_properties properties;
@@ -32,7 +32,7 @@ struct proxy {
     bool claimed;
     struct host_rank *host; /* NULL once closed */
     size_t tickets_naming, eager_tickets, running;
-    struct ticket *tickets; /* those that this proxy's thread runs, oldest first */
+    struct proxy_ticket *tickets; /* those that this proxy's thread runs, oldest first */
     uint32_t last_number;
     pthread_cond_t has_tickets;
 };
@@ -51,12 +51,12 @@ static struct proxy *proxy_of(const struct host_rank *host)
 
 static char *staging_of(const struct host_rank *host)
 {
-    return (char *)(proxy_of(host)->desk + 1);
+    return (char *)(proxy_of(host)->control + 1);
 }
 
 static void free_discarded(struct proxy *proxy)
 {
-    for (struct ticket **place = &proxy->tickets, *ticket; (ticket = *place);) {
+    for (struct proxy_ticket **place = &proxy->tickets, *ticket; (ticket = *place);) {
         if (!ticket->discarded) {
             place = &ticket->next;
             continue;
@@ -73,7 +73,7 @@ static void free_discarded(struct proxy *proxy)
 }
 
 /* Called with the lock held, which it drops while it works. */
-static void run_ticket(struct proxy *proxy, struct ticket *ticket)
+static void run_ticket(struct proxy *proxy, struct proxy_ticket *ticket)
 {
     bool open = true;
     for (size_t i = 0; i < ticket->nproxies; i++)
@@ -85,13 +85,13 @@ static void run_ticket(struct proxy *proxy, struct ticket *ticket)
             team_fail(each->host->team, ncclInvalidUsage, "a group ran after one of its communicators was destroyed");
     }
     pthread_mutex_unlock(&lock);
-    size_t ordered = open ? proxy_job_run(ticket->job, proxy->desk) : 0;
+    size_t ordered = open ? proxy_job_run(ticket->job, proxy->control) : 0;
     pthread_mutex_lock(&lock);
     for (size_t i = 0; i < ticket->nproxies; i++)
         ticket->proxies[i]->running--;
     pthread_cond_broadcast(&ticket_ended);
     pthread_mutex_unlock(&lock);
-    proxy_job_finish(ticket->job, proxy->desk, ordered);
+    proxy_job_finish(ticket->job, proxy->control, ordered);
     pthread_mutex_lock(&lock);
     ticket->discarded |= !ticket->captured;
 }
@@ -108,15 +108,15 @@ static void *serve(void *argument)
             idle_since = 0;
             continue;
         }
-        uint32_t number = atomic_load(&proxy->desk->started);
+        uint32_t number = atomic_load(&proxy->control->started);
         if (!number) {
             pthread_mutex_unlock(&lock);
             proxy_pause(&idle_since);
             pthread_mutex_lock(&lock);
             continue;
         }
-        atomic_store(&proxy->desk->started, 0);
-        struct ticket *ticket = proxy->tickets;
+        atomic_store(&proxy->control->started, 0);
+        struct proxy_ticket *ticket = proxy->tickets;
         while (ticket && ticket->number != number)
             ticket = ticket->next;
         if (ticket)
@@ -141,10 +141,10 @@ static struct proxy *claim_idle_proxy(const struct gpu_device *gpu, size_t stagi
 }
 
 /* A reset of the device frees the memory, and the next context may have the same address. */
-static uint64_t desk_id_now(const struct proxy *proxy)
+static uint64_t control_id_now(const struct proxy *proxy)
 {
     struct pointer_info info;
-    return runtime_pointer_info(&proxy->gpu, proxy->desk, &info) == ncclSuccess ? info.id : 0;
+    return runtime_pointer_info(&proxy->gpu, proxy->control, &info) == ncclSuccess ? info.id : 0;
 }
 
 static ncclResult_t set_up(struct proxy *proxy)
@@ -154,9 +154,9 @@ static ncclResult_t set_up(struct proxy *proxy)
     TRY(runtime_kernel(gpu, "proxy", "proxy_copy", &proxy->copy));
     TRY(runtime_kernel(gpu, "proxy", "proxy_flag", &proxy->flag));
     void *pinned;
-    TRY(runtime_alloc(gpu, MEMORY_PINNED, sizeof *proxy->desk + proxy->staging_bytes, &pinned));
-    proxy->desk = memset(pinned, 0, sizeof *proxy->desk);
-    proxy->desk_id = desk_id_now(proxy);
+    TRY(runtime_alloc(gpu, MEMORY_PINNED, sizeof *proxy->control + proxy->staging_bytes, &pinned));
+    proxy->control = memset(pinned, 0, sizeof *proxy->control);
+    proxy->control_id = control_id_now(proxy);
     pthread_t thread;
     TRY(thread_start(&thread, "tutti-relay", serve, proxy));
     pthread_detach(thread);
@@ -167,7 +167,7 @@ static ncclResult_t claim_proxy(const struct gpu_device *gpu, size_t staging_byt
 {
     /* One whose memory has gone stays claimed for good. */
     while ((*claimed = claim_idle_proxy(gpu, staging_bytes)))
-        if (desk_id_now(*claimed) == (*claimed)->desk_id)
+        if (control_id_now(*claimed) == (*claimed)->control_id)
             return ncclSuccess;
     struct proxy *proxy = malloc(sizeof *proxy);
     if (!proxy)
@@ -176,7 +176,7 @@ static ncclResult_t claim_proxy(const struct gpu_device *gpu, size_t staging_byt
         .gpu = *gpu, .staging_bytes = staging_bytes, .claimed = true, .has_tickets = PTHREAD_COND_INITIALIZER};
     ncclResult_t result = set_up(proxy);
     if (result != ncclSuccess) {
-        runtime_free(gpu, MEMORY_PINNED, proxy->desk);
+        runtime_free(gpu, MEMORY_PINNED, proxy->control);
         free(proxy);
         return result;
     }
@@ -234,25 +234,25 @@ void proxy_close(struct proxy *proxy)
 }
 
 static ncclResult_t issue_ticket(struct proxy *proxy, const struct call *calls, size_t ncalls, bool captured,
-                                 struct ticket **issued)
+                                 struct proxy_ticket **issued)
 {
     struct proxy_job *job;
     TRY(proxy_job_create(calls, ncalls, staging_of, &job));
     size_t nranks;
     struct host_rank *const *ranks = proxy_job_ranks(job, &nranks);
-    struct ticket *ticket = malloc(sizeof *ticket + nranks * sizeof(struct proxy *));
+    struct proxy_ticket *ticket = malloc(sizeof *ticket + nranks * sizeof(struct proxy *));
     if (!ticket) {
         proxy_job_destroy(job);
         return fail_errno("cannot allocate a group of %zu calls", ncalls);
     }
     proxy->last_number = proxy->last_number + 1 ?: 1;
-    *ticket = (struct ticket){.number = proxy->last_number, .captured = captured, .job = job, .nproxies = nranks};
+    *ticket = (struct proxy_ticket){.number = proxy->last_number, .captured = captured, .job = job, .nproxies = nranks};
     for (size_t i = 0; i < nranks; i++) {
         ticket->proxies[i] = proxy_of(ranks[i]);
         ticket->proxies[i]->tickets_naming++;
         ticket->proxies[i]->eager_tickets += !captured;
     }
-    struct ticket **place = &proxy->tickets;
+    struct proxy_ticket **place = &proxy->tickets;
     while (*place)
         place = &(*place)->next;
     *issued = *place = ticket;
@@ -263,7 +263,7 @@ static ncclResult_t issue_ticket(struct proxy *proxy, const struct call *calls, 
 static void discard(void *ticket)
 {
     pthread_mutex_lock(&lock);
-    ((struct ticket *)ticket)->discarded = true;
+    ((struct proxy_ticket *)ticket)->discarded = true;
     pthread_mutex_unlock(&lock);
 }
 
@@ -282,7 +282,7 @@ static ncclResult_t enqueue_flag(struct proxy *proxy, _Atomic uint32_t *flag, bo
 /* The last step copies nothing: it only waits for the job's end. */
 ncclResult_t proxy_enqueue_step(struct proxy *proxy, struct proxy_steps *steps)
 {
-    typeof(*proxy->desk->slots) *slot = &proxy->desk->slots[steps->next++ % PROXY_ORDERS];
+    typeof(*proxy->control->slots) *slot = &proxy->control->slots[steps->next++ % PROXY_ORDERS];
     TRY(enqueue_flag(proxy, &slot->ready, true, 1, steps->stream, steps->captured));
     if (steps->next < steps->count)
         TRY(runtime_launch(&proxy->gpu, &proxy->copy, COPY_BLOCKS, MIN(PROXY_THREADS, proxy->copy.max_threads),
@@ -310,7 +310,7 @@ ncclResult_t proxy_submit(struct proxy *proxy, struct call *calls, size_t ncalls
 {
     queues_sort(calls, ncalls);
     TRY(copy_to_self(proxy, calls, ncalls, stream));
-    struct ticket *ticket;
+    struct proxy_ticket *ticket;
     pthread_mutex_lock(&lock);
     ncclResult_t result = issue_ticket(proxy, calls, ncalls, graph != NULL, &ticket);
     pthread_mutex_unlock(&lock);
@@ -320,7 +320,7 @@ ncclResult_t proxy_submit(struct proxy *proxy, struct call *calls, size_t ncalls
     if (graph)
         result = runtime_graph_attach(&proxy->gpu, graph, discard, ticket);
     bool graph_owns_ticket = graph && result == ncclSuccess;
-    result = result ?: enqueue_flag(proxy, &proxy->desk->started, false, ticket->number, stream, graph != NULL);
+    result = result ?: enqueue_flag(proxy, &proxy->control->started, false, ticket->number, stream, graph != NULL);
     if (result != ncclSuccess && !graph_owns_ticket)
         discard(ticket);
     TRY(result);

@@ -11,7 +11,7 @@
 enum { PROXY_ORDERS = 8 };
 
 /* In pinned memory. A job's step i uses slot i % PROXY_ORDERS. */
-struct proxy_desk {
+struct proxy_control {
     _Alignas(CACHE_LINE) _Atomic uint32_t started; /* the stream writes a job's number here, and the thread clears it */
     struct {
         _Alignas(CACHE_LINE) _Atomic uint32_t ready; /* the thread sets it, and the stream clears it */
@@ -35,9 +35,9 @@ struct host_rank *const *proxy_job_ranks(const struct proxy_job *job, size_t *nr
 
 /* Once the stream has started the job: does its work, or as much as it can before a team fails. Gives the number of
  * steps ordered. */
-size_t proxy_job_run(struct proxy_job *job, struct proxy_desk *desk);
+size_t proxy_job_run(struct proxy_job *job, struct proxy_control *control);
 /* Lets the stream through the remaining steps. It touches no rank. */
-void proxy_job_finish(const struct proxy_job *job, struct proxy_desk *desk, size_t ordered);
+void proxy_job_finish(const struct proxy_job *job, struct proxy_control *control, size_t ordered);
 
 /* Pauses between two looks at memory that a stream will write. `since` is 0 at first. */
 void proxy_pause(uint64_t *since);

@@ -16,12 +16,12 @@ static const uint64_t STAGGER = 3 * MICROSECOND / 2;
     for (uint32_t left = (rank)->neighbours, peer; left && ((peer) = __builtin_ctz(left), true); left &= left - 1)
 // NOLINTEND(bugprone-macro-parentheses)
 
-static struct pace *pace_of(const struct gpu_rank *rank, unsigned owner)
+static struct launch_counts *counts_of(const struct gpu_rank *rank, unsigned owner)
 {
-    return &rank->common->paces[owner];
+    return &rank->common->counts[owner];
 }
 
-static bool is_paced(const struct gpu_rank *rank)
+static bool has_barrier(const struct gpu_rank *rank)
 {
     return rank->neighbours && !rank->share.capture.graph;
 }
@@ -40,11 +40,11 @@ static void await_count(struct gpu_rank *rank, unsigned peer, const _Atomic uint
         if (now - since < BUSY_TIME)
             sched_yield();
         else
-            nap(since);
+            back_off(since);
     }
 }
 
-void pace_check_queues(const struct gpu_rank *rank)
+void launch_barrier_check_queues(const struct gpu_rank *rank)
 {
     bool cuda = rank->gpu.kind == DEVICE_CUDA;
     const char *name = cuda ? "CUDA_DEVICE_MAX_CONNECTIONS" : "GPU_MAX_HW_QUEUES", *value = getenv(name);
@@ -56,24 +56,24 @@ void pace_check_queues(const struct gpu_rank *rank)
                    nranks, queues, name, nranks);
 }
 
-void pace_arrive(struct gpu_rank *rank)
+void launch_barrier_arrive(struct gpu_rank *rank)
 {
-    if (!is_paced(rank))
+    if (!has_barrier(rank))
         return;
-    struct pace *own = pace_of(rank, rank->blank.rank);
+    struct launch_counts *own = counts_of(rank, rank->blank.rank);
     own->stream = rank->share.stream;
     own->reached = own->collectives + (rank->share.next < rank->share.transfers);
 }
 
-bool pace_gather(struct gpu_rank *rank, uint32_t batch)
+bool launch_barrier_gather(struct gpu_rank *rank, uint32_t batch)
 {
-    if (!is_paced(rank))
+    if (!has_barrier(rank))
         return false;
-    const struct pace *own = pace_of(rank, rank->blank.rank);
+    const struct launch_counts *own = counts_of(rank, rank->blank.rank);
     void *stream = rank->share.stream;
     bool shared = false;
     FOR_EACH_NEIGHBOUR(peer, rank) {
-        const struct pace *other = pace_of(rank, peer);
+        const struct launch_counts *other = counts_of(rank, peer);
         if (own->reached > own->collectives)
             await_count(rank, peer, &other->reached, own->reached);
         shared |= !(batch >> peer & 1) &&
@@ -88,25 +88,25 @@ bool pace_gather(struct gpu_rank *rank, uint32_t batch)
     return shared;
 }
 
-void pace_count(struct gpu_rank *rank)
+void launch_barrier_count(struct gpu_rank *rank)
 {
-    if (!is_paced(rank))
+    if (!has_barrier(rank))
         return;
-    struct pace *own = pace_of(rank, rank->blank.rank);
+    struct launch_counts *own = counts_of(rank, rank->blank.rank);
     for (const struct call *call = rank->share.transfers; call < rank->share.end; call++)
         (call->kind == CALL_SEND ? own->sent : own->received)[call->peer]++;
     own->reached = own->collectives += rank->share.collectives;
 }
 
-void pace_leave(struct gpu_rank *rank)
+void launch_barrier_leave(struct gpu_rank *rank)
 {
-    if (!is_paced(rank))
+    if (!has_barrier(rank))
         return;
     unsigned self = rank->blank.rank;
-    const struct pace *own = pace_of(rank, self);
+    const struct launch_counts *own = counts_of(rank, self);
     rank->impatience -= MIN(rank->impatience, PATIENCE_REGAINED);
     FOR_EACH_NEIGHBOUR(peer, rank) {
-        const struct pace *other = pace_of(rank, peer);
+        const struct launch_counts *other = counts_of(rank, peer);
         await_count(rank, peer, &other->collectives, own->collectives);
         if (rank->share.transfers == rank->share.end)
             continue;

@@ -1,5 +1,5 @@
 /* Processes that share a GPU take turns on it, and a kernel that spins keeps its turn for milliseconds. So here streams
- * do the waiting, at doors in host memory. Every wait is for a constant, so a graph can replay it. */
+ * do the waiting, at gates in host memory. Every wait is for a constant, so a graph can replay it. */
 #include "gpu/rank.h"
 
 /* Stream operations that go to the driver in one call. */
@@ -13,15 +13,15 @@ static void write_word(struct script *script, uint64_t *word, uint64_t value)
     script->values[script->count++] = (struct stream_value){VALUE_WRITE, value, word, .wide = true};
 }
 
-static void set_door(struct script *script, union door *door, uint32_t open)
+static void set_gate(struct script *script, union gate *gate, uint32_t open)
 {
-    script->values[script->count++] = (struct stream_value){VALUE_WRITE, open, &door->open};
+    script->values[script->count++] = (struct stream_value){VALUE_WRITE, open, &gate->open};
 }
 
-static void wait_at(struct script *script, union door *door, uint32_t open)
+static void wait_at(struct script *script, union gate *gate, uint32_t open)
 {
-    union door passable = {.open = open, .broken = 1};
-    script->values[script->count++] = (struct stream_value){VALUE_WAIT_ANY_BIT, passable.whole, door, .wide = true};
+    union gate passable = {.open = open, .broken = 1};
+    script->values[script->count++] = (struct stream_value){VALUE_WAIT_ANY_BIT, passable.whole, gate, .wide = true};
 }
 
 static ncclResult_t play(const struct gpu_rank *rank, const struct script *script, void *stream)
@@ -29,13 +29,13 @@ static ncclResult_t play(const struct gpu_rank *rank, const struct script *scrip
     return runtime_stream_values(&rank->gpu, stream, script->values, script->count);
 }
 
-static ncclResult_t launch_task(struct gpu_rank *rank, const struct job *job, enum task task, uint64_t completes,
+static ncclResult_t launch_task(struct gpu_rank *rank, const struct work *work, enum task task, uint64_t completes,
                                 void *stream)
 {
-    struct launch launch = {*job, .njobs = 1};
-    launch.job.task = task;
-    launch.job.completes = completes;
-    return launch_jobs(rank, engine_for(job), &launch, job->blocks, stream);
+    struct launch launch = {*work, .nworks = 1};
+    launch.work.task = task;
+    launch.work.completes = completes;
+    return launch_work(rank, kernel_for(work), &launch, work->blocks, stream);
 }
 
 /* The leader needs no further turn to go on to its next round, so passing the lead around saves one switch a round.
@@ -47,50 +47,50 @@ static int next_leader(struct gpu_rank *rank)
     return (int)(rank->rounds++ % rank->blank.nranks);
 }
 
-static void request(struct gpu_rank *rank, struct script *script, const struct job *job, int leader)
+static void request(struct gpu_rank *rank, struct script *script, const struct work *work, int leader)
 {
-    struct letter *letter = &rank_arena(rank, leader)->requests[job->rank];
-    struct seat *seat = device_seat(rank, job->rank);
-    write_word(script, &letter->signature, job->signature + request_seal(job->send_as, job->recv_as));
+    struct flag *flag = &rank_arena(rank, leader)->requests[work->rank];
+    struct rank_status *status = device_status(rank, work->rank);
+    write_word(script, &flag->signature, work->signature + request_seal(work->send_as, work->recv_as));
     /* Each write takes a microsecond, and the buffers are often as before. Replays would change them unseen. */
     typeof(*rank->requested) *last = &rank->requested[leader];
-    if (rank->order.records || last->send != job->send_as)
-        write_word(script, &letter->send, last->send = job->send_as);
-    if (rank->order.records || last->recv != job->recv_as)
-        write_word(script, &letter->recv, last->recv = job->recv_as);
-    set_door(script, &seat->turn, OPEN_TO_LEADER);
-    wait_at(script, &seat->turn, OPEN_TO_OWNER);
+    if (rank->order.records || last->send != work->send_as)
+        write_word(script, &flag->send, last->send = work->send_as);
+    if (rank->order.records || last->recv != work->recv_as)
+        write_word(script, &flag->recv, last->recv = work->recv_as);
+    set_gate(script, &status->turn, OPEN_TO_LEADER);
+    wait_at(script, &status->turn, OPEN_TO_OWNER);
 }
 
 /* Every rank stages its input and sends the leader a request; the leader's kernel does the work of all. */
-static ncclResult_t enqueue_round(struct gpu_rank *rank, struct job job, uint64_t completes, void *stream)
+static ncclResult_t enqueue_round(struct gpu_rank *rank, struct work work, uint64_t completes, void *stream)
 {
     int leader = next_leader(rank);
-    bool leads = leader == job.rank;
-    if (leads && !job.premultiplier.present && !(job.kind == CALL_ALL_TO_ALL && job.send == job.recv))
-        job.send_as = (reference)job.send;
-    if (leads && !job.bias)
-        job.recv_as = (reference)job.recv;
-    if (job.send_as == STAGED)
-        TRY(launch_task(rank, &job, TASK_STAGE_IN, 0, stream));
+    bool leads = leader == work.rank;
+    if (leads && !work.premultiplier.present && !(work.kind == CALL_ALL_TO_ALL && work.send == work.recv))
+        work.send_as = (reference)work.send;
+    if (leads && !work.bias)
+        work.recv_as = (reference)work.recv;
+    if (work.send_as == STAGED)
+        TRY(launch_task(rank, &work, TASK_STAGE_IN, 0, stream));
 
     struct script script = {0};
-    bool stages_out = job.recv_as == STAGED;
+    bool stages_out = work.recv_as == STAGED;
     if (leads) {
         /* Nobody waits for this, but it shows the host that the rank is waiting. */
-        set_door(&script, &device_seat(rank, leader)->turn, OPEN_TO_LEADER);
-        for (int peer = 0; peer < job.nranks; peer++)
+        set_gate(&script, &device_status(rank, leader)->turn, OPEN_TO_LEADER);
+        for (int peer = 0; peer < work.nranks; peer++)
             if (peer != leader)
-                wait_at(&script, &device_seat(rank, peer)->turn, OPEN_TO_LEADER);
+                wait_at(&script, &device_status(rank, peer)->turn, OPEN_TO_LEADER);
     } else {
-        request(rank, &script, &job, leader);
+        request(rank, &script, &work, leader);
         if (completes && !stages_out)
-            write_word(&script, &device_seat(rank, job.rank)->completed, completes);
+            write_word(&script, &device_status(rank, work.rank)->completed, completes);
     }
     TRY(play(rank, &script, stream));
     if (leads)
-        TRY(launch_task(rank, &job, TASK_LEAD, stages_out ? 0 : completes, stream));
-    return stages_out ? launch_task(rank, &job, TASK_STAGE_OUT, completes, stream) : ncclSuccess;
+        TRY(launch_task(rank, &work, TASK_LEAD, stages_out ? 0 : completes, stream));
+    return stages_out ? launch_task(rank, &work, TASK_STAGE_OUT, completes, stream) : ncclSuccess;
 }
 
 static reference advanced(reference place, size_t bytes)
@@ -100,21 +100,21 @@ static reference advanced(reference place, size_t bytes)
 
 ncclResult_t time_sliced_collective(struct gpu_rank *rank, void *stream)
 {
-    struct job whole;
-    TRY(job_for_collective(rank, &whole));
+    struct work whole;
+    TRY(work_for_collective(rank, &whole));
     size_t at = 0;
     do {
-        struct job job = whole;
-        job.bytes = MIN(whole.bytes - at, whole.piece * whole.blocks);
-        job.slice = MIN(whole.slice, round_up(divide_up(job.bytes, whole.blocks), GRAIN));
-        job.send = job.send ? job.send + at : NULL;
-        job.recv = job.recv ? job.recv + at : NULL;
-        job.bias = job.bias ? job.bias + at : NULL;
-        job.send_as = advanced(job.send_as, at);
-        job.recv_as = advanced(job.recv_as, at);
-        job.signature += at; /* after a failure, a rank may be rounds ahead of its leader */
-        at += job.bytes;
-        TRY(enqueue_round(rank, job, at == whole.bytes ? whole.completes : 0, stream));
+        struct work work = whole;
+        work.bytes = MIN(whole.bytes - at, whole.piece * whole.blocks);
+        work.slice = MIN(whole.slice, round_up(divide_up(work.bytes, whole.blocks), GRAIN));
+        work.send = work.send ? work.send + at : NULL;
+        work.recv = work.recv ? work.recv + at : NULL;
+        work.bias = work.bias ? work.bias + at : NULL;
+        work.send_as = advanced(work.send_as, at);
+        work.recv_as = advanced(work.recv_as, at);
+        work.signature += at; /* after a failure, a rank may be rounds ahead of its leader */
+        at += work.bytes;
+        TRY(enqueue_round(rank, work, at == whole.bytes ? whole.completes : 0, stream));
     } while (at < whole.bytes);
     rank->launched = MAX(rank->launched, whole.completes);
     return ncclSuccess;
@@ -125,25 +125,25 @@ ncclResult_t time_sliced_collective(struct gpu_rank *rank, void *stream)
  * waits for whatever is left, which is nothing unless the doorbell has also rung for later calls. */
 ncclResult_t time_sliced_transfers(struct gpu_rank *rank, void *stream)
 {
-    struct launch launch = {.njobs = 1};
+    struct launch launch = {.nworks = 1};
     struct uploader uploader;
     size_t events;
     uploader_start(&uploader, rank, stream);
-    TRY(job_for_transfers(rank, &launch.job, &launch, &uploader, &events));
+    TRY(work_for_transfers(rank, &launch.work, &launch, &uploader, &events));
     TRY(uploader_flush(&uploader));
 
     /* The doorbell is silenced before the kernel looks, so that no ring is lost. */
     struct script answer = {0};
-    wait_at(&answer, &device_seat(rank, launch.job.rank)->doorbell, OPEN_TO_OWNER);
-    set_door(&answer, &device_seat(rank, launch.job.rank)->doorbell, SHUT);
-    uint64_t completes = launch.job.completes;
+    wait_at(&answer, &device_status(rank, launch.work.rank)->doorbell, OPEN_TO_OWNER);
+    set_gate(&answer, &device_status(rank, launch.work.rank)->doorbell, SHUT);
+    uint64_t completes = launch.work.completes;
     for (size_t step = 0, last = events ? events + 1 : 0; step <= last; step++) {
         if (step)
             TRY(play(rank, &answer, stream));
-        launch.job.resumes = step > 0;
-        launch.job.yields = step < last;
-        launch.job.completes = step < last ? 0 : completes;
-        TRY(launch_jobs(rank, ENGINE_TRANSFERS, &launch, launch.job.blocks, stream));
+        launch.work.resumes = step > 0;
+        launch.work.yields = step < last;
+        launch.work.completes = step < last ? 0 : completes;
+        TRY(launch_work(rank, KERNEL_TRANSFERS, &launch, launch.work.blocks, stream));
     }
     rank->launched = MAX(rank->launched, completes);
     return ncclSuccess;

@@ -33,7 +33,7 @@ KERNEL(lsa_all_reduce, struct lsa_all_reduce, args)
             peers->sources, peers->destinations, team.nRanks, team.nRanks, first * element_bytes(args->how.type), NULL,
             false};
         struct threads grid = {block_index() * block_threads() + thread_index(), grid_blocks() * block_threads()};
-        combine(args->how, operands, share < args->count - first ? share : args->count - first, grid);
+        reduce_copy(args->how, operands, share < args->count - first ? share : args->count - first, grid);
     }
     ncclLsaBarrierSessionSync(&barrier, block, __ATOMIC_ACQ_REL);
 }
