@@ -217,7 +217,7 @@ static ncclResult_t map_peers(struct gpu_rank *rank)
                  rank->team->rank);
         region_close(&rank->home, &rank->gpu);
         rank->path = GPU_PATH_PROXY;
-        rank->neighbours = 0;
+        rank->barrier.neighbours = 0;
         return ncclSuccess;
     }
     log_info(LOG_INIT, "rank %d: GPU path %s on %s, at most %d blocks of %d threads, %zu MiB of GPU memory%s",
@@ -245,7 +245,7 @@ ncclResult_t connect_peers(struct gpu_rank *rank, int max_blocks)
     for (int i = 0; i < team->nranks && rank->path == GPU_PATH_SPIN; i++)
         if (i != team->rank && team->members[i].process == team->members[team->rank].process &&
             all.reports[i].gpu.context == rank->gpu.context)
-            rank->neighbours |= 1U << i;
+            rank->barrier.neighbours |= 1U << i;
     launch_barrier_check_queues(rank);
     choose_sizes(rank, &all);
     TRY(choose_reach(rank, &all));

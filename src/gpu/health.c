@@ -1,4 +1,3 @@
-/* What passes between kernels and the team: faults, progress, and the order to stop. */
 #include "diag/diagnose.h"
 #include "gpu/rank.h"
 
@@ -58,7 +57,7 @@ static void fetch_progress(const struct gpu_rank *rank)
 static void *fetch_on_request(void *argument)
 {
     struct gpu_rank *rank = argument;
-    for (struct visit visit; sem_wait(&rank->fetch_wanted), rank->has_fetcher;) {
+    for (struct visit visit; sem_wait(&rank->health.fetch_wanted), rank->health.has_fetcher;) {
         if (visit_begin(&rank->gpu, &visit) == ncclSuccess) {
             fetch_progress(rank);
             visit_end(&rank->gpu, visit);
@@ -70,9 +69,9 @@ static void *fetch_on_request(void *argument)
 static uint64_t fresh_completed(struct gpu_rank *rank, uint64_t launched)
 {
     uint64_t known = rank_completed(rank);
-    if (known >= launched || !rank->has_fetcher)
+    if (known >= launched || !rank->health.has_fetcher)
         return known;
-    sem_post(&rank->fetch_wanted);
+    sem_post(&rank->health.fetch_wanted);
     for (uint64_t since = now_ns(); rank_completed(rank) == known && now_ns() - since < MILLISECOND;)
         back_off(since);
     return rank_completed(rank);
@@ -91,17 +90,17 @@ static void follow_gpu(void *context)
     if (__atomic_load_n(&status->turn.open, __ATOMIC_RELAXED) & (OPEN_TO_LEADER | BEING_SERVED))
         waiting = with_peer(__atomic_load_n(&rank->page->last_round, __ATOMIC_RELAXED), SOME_PEER);
     int peer = peer_in(waiting) == SOME_PEER ? WAITING_FOR_SOMEONE : peer_in(waiting);
-    recorder_wait(recorder, waiting && waiting == rank->last_waiting ? peer : WAITING_FOR_NOBODY);
-    rank->last_waiting = waiting;
+    recorder_wait(recorder, waiting && waiting == rank->health.last_waiting ? peer : WAITING_FOR_NOBODY);
+    rank->health.last_waiting = waiting;
 }
 
 ncclResult_t health_start(struct gpu_rank *rank)
 {
     if (rank->path == GPU_PATH_SPIN) {
-        sem_init(&rank->fetch_wanted, 0, 0);
-        rank->has_fetcher = true;
-        ncclResult_t result = thread_start(&rank->fetcher, "tutti-gpu", fetch_on_request, rank);
-        rank->has_fetcher = result == ncclSuccess;
+        sem_init(&rank->health.fetch_wanted, 0, 0);
+        rank->health.has_fetcher = true;
+        ncclResult_t result = thread_start(&rank->health.fetcher, "tutti-gpu", fetch_on_request, rank);
+        rank->health.has_fetcher = result == ncclSuccess;
         TRY(result);
     }
     team_observe(rank->team, &(struct team_observer){stop_everyone, follow_gpu, rank});
@@ -111,9 +110,9 @@ ncclResult_t health_start(struct gpu_rank *rank)
 void health_stop(struct gpu_rank *rank)
 {
     team_observe(rank->team, NULL);
-    if (atomic_exchange(&rank->has_fetcher, false)) {
-        sem_post(&rank->fetch_wanted);
-        pthread_join(rank->fetcher, NULL);
+    if (atomic_exchange(&rank->health.has_fetcher, false)) {
+        sem_post(&rank->health.fetch_wanted);
+        pthread_join(rank->health.fetcher, NULL);
     }
 }
 

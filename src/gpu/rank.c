@@ -13,19 +13,6 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct gpu_rank *closed;
 static int nopen, nclosed;
 
-ncclResult_t visit_begin(const struct gpu_device *gpu, struct visit *visit)
-{
-    TRY(runtime_enter(gpu, &visit->context));
-    visit->mode = runtime_swap_capture_mode(gpu, CAPTURE_RELAXED);
-    return ncclSuccess;
-}
-
-void visit_end(const struct gpu_device *gpu, struct visit visit)
-{
-    runtime_swap_capture_mode(gpu, visit.mode);
-    runtime_leave(gpu, visit.context);
-}
-
 /* Returns whether the rank now holds nothing. */
 static bool release_unused(struct gpu_rank *rank, bool unpin)
 {
@@ -188,8 +175,7 @@ void gpu_close(struct gpu_rank *rank)
         health_stop(rank);
     loans_retract(rank);
     region_withdraw(&rank->home, rank->team);
-    for (const struct growth *growth = rank->growths; growth; growth = growth->next)
-        region_withdraw(&growth->region, rank->team);
+    staging_withdraw(rank);
     rank->team = NULL;
     linger(rank);
     sweep(-1);
@@ -207,10 +193,10 @@ ncclResult_t gpu_suspend(struct gpu_rank *rank)
 
 size_t gpu_memory_bytes(const struct gpu_rank *rank)
 {
-    return rank->home.part_bytes + rank->grown_bytes;
+    return rank->home.part_bytes + rank->grown.bytes;
 }
 
 size_t gpu_suspendable_bytes(const struct gpu_rank *rank)
 {
-    return rank->suspendable_bytes;
+    return rank->grown.suspendable_bytes;
 }

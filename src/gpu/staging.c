@@ -1,9 +1,21 @@
-/* Where buffers stand in when peers cannot reach them. Ranks that spin make do with the staging that they start with.
+/* Ranks that spin make do with the staging that they start with.
  * For ranks that take turns each round costs a switch of the GPU, so they add staging in sizes that are a factor of
  * four apart. Which one a call uses follows from its size alone, so the ranks agree without a message. */
 #include "base/log.h"
 #include "gpu/rank.h"
 #include <stdlib.h>
+
+struct growth {
+    struct growth *next;
+    struct region region;
+    bool captured; /* a graph may use it */
+};
+
+size_t transfer_slice(const struct gpu_rank *rank, size_t bytes)
+{
+    size_t first_slot = rank->staging_bytes / rank->blank.nranks / rank->max_blocks / GRAIN * GRAIN;
+    return slice_for(bytes, MIN(BLOCK_BYTES, first_slot), rank->max_blocks);
+}
 
 /* The smallest size that holds `wanted`, else the largest. Together the sizes stay within `budget`. */
 static size_t size_to_use(const struct gpu_rank *rank, size_t wanted, size_t initial, size_t budget)
@@ -26,12 +38,12 @@ static size_t owned_bytes(const struct gpu_rank *rank, const struct growth *grow
 static void count_growths(struct gpu_rank *rank)
 {
     size_t all = 0, suspendable = 0;
-    for (const struct growth *growth = rank->growths; growth; growth = growth->next) {
+    for (const struct growth *growth = rank->grown.list; growth; growth = growth->next) {
         all += owned_bytes(rank, growth);
         suspendable += growth->captured ? 0 : owned_bytes(rank, growth);
     }
-    rank->grown_bytes = all;
-    rank->suspendable_bytes = suspendable;
+    rank->grown.bytes = all;
+    rank->grown.suspendable_bytes = suspendable;
 }
 
 static ncclResult_t grow(struct gpu_rank *rank, struct region wanted, struct growth **grown)
@@ -39,8 +51,8 @@ static ncclResult_t grow(struct gpu_rank *rank, struct region wanted, struct gro
     struct growth *growth = malloc(sizeof *growth);
     if (!growth)
         return fail_errno("cannot allocate a record of staging");
-    *growth = (struct growth){rank->growths, wanted};
-    *grown = rank->growths = growth;
+    *growth = (struct growth){rank->grown.list, wanted};
+    *grown = rank->grown.list = growth;
     TRY(region_open(&growth->region, rank->team, &rank->gpu));
     if (owned_bytes(rank, growth))
         log_info(LOG_ALLOC, "rank %d: %zu MiB more of GPU staging", rank->team->rank, wanted.part_bytes / MIB);
@@ -49,7 +61,7 @@ static ncclResult_t grow(struct gpu_rank *rank, struct region wanted, struct gro
 
 static ncclResult_t use_growth(struct gpu_rank *rank, struct region wanted, bool attach, struct staging *staging)
 {
-    struct growth *growth = rank->growths;
+    struct growth *growth = rank->grown.list;
     while (growth && growth->region.key != wanted.key)
         growth = growth->next;
     struct visit visit;
@@ -89,15 +101,21 @@ ncclResult_t staging_for(struct gpu_rank *rank, const struct call *call, bool at
     if (size == staging->bytes)
         return ncclSuccess;
     uint64_t name = transfer ? LANES * (sender * nranks + receiver) + call_lane(call) : 0;
-    uint64_t key = hash_mix(hash_mix(hash_mix(rank->identity, rank->suspensions), size), name) >> 1;
+    uint64_t key = hash_mix(hash_mix(hash_mix(rank->identity, rank->grown.shrinks), size), name) >> 1;
     struct region region = {
         .part_bytes = size, .first_owner = transfer ? sender : 0, .nowners = transfer ? 1 : nranks, .key = key};
     return use_growth(rank, region, attach, staging);
 }
 
+void staging_withdraw(const struct gpu_rank *rank)
+{
+    for (const struct growth *growth = rank->grown.list; growth; growth = growth->next)
+        region_withdraw(&growth->region, rank->team);
+}
+
 void staging_shrink(struct gpu_rank *rank, bool all)
 {
-    for (struct growth **place = &rank->growths, *growth; (growth = *place);) {
+    for (struct growth **place = &rank->grown.list, *growth; (growth = *place);) {
         if (growth->captured && !all) {
             place = &growth->next;
             continue;
@@ -109,6 +127,6 @@ void staging_shrink(struct gpu_rank *rank, bool all)
         free(growth);
     }
     /* A peer that has yet to shrink must not hand out its old part for a new region. */
-    rank->suspensions++;
+    rank->grown.shrinks++;
     count_growths(rank);
 }

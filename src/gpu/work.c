@@ -1,11 +1,9 @@
-/* Turns calls into the kernel's work descriptors. Whatever shapes one follows from what all ranks agree on. */
+/* Whatever shapes a work descriptor follows from what all ranks agree on. */
 #include "gpu/rank.h"
 #include "kernels/common_sum.h"
 #include <stdlib.h>
 #include <string.h>
 
-/* Less than this is not worth another block. */
-static const size_t BLOCK_BYTES = 8 * KIB, LL_BLOCK_BYTES = 2 * KIB;
 /* With slices this long on every processor, the data comes from memory and not the cache. The loads that fit a block's
  * registers are then too few for the fastest memory. Between GPUs, a prefetch might cross the link in vain. */
 static const size_t PREFETCH_BYTES = 256 * KIB;
@@ -70,11 +68,6 @@ static uint64_t completed_after(struct gpu_rank *rank, uint64_t index)
     return index;
 }
 
-static size_t slice_for(size_t bytes, size_t least, int blocks)
-{
-    return round_up(MAX(least, divide_up(bytes, blocks)), GRAIN);
-}
-
 static size_t least_slice(const struct gpu_rank *rank, enum call_kind kind)
 {
     bool blocked = kind_sends_blocks(kind) || kind_receives_blocks(kind);
@@ -132,12 +125,6 @@ ncclResult_t work_for_collective(struct gpu_rank *rank, struct work *work)
     work->recv_as =
         call->bias ? STAGED : refer_to(rank, work->recv, kind_receives_blocks(call->kind) ? all_blocks : work->bytes);
     return ncclSuccess;
-}
-
-size_t transfer_slice(const struct gpu_rank *rank, size_t bytes)
-{
-    size_t first_slot = rank->staging_bytes / rank->blank.nranks / rank->max_blocks / GRAIN * GRAIN;
-    return slice_for(bytes, MIN(BLOCK_BYTES, first_slot), rank->max_blocks);
 }
 
 static ncclResult_t describe_transfer(struct gpu_rank *rank, const struct call *call, struct p2p_work *transfer)

@@ -2,25 +2,9 @@
 #include "gpu/driver/driver.h"
 #include "base/log.h"
 #include "base/util.h"
-#include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <unistd.h>
-
-void driver_resolve(void *library, void *entries, size_t bytes)
-{
-    struct {
-        const char *name;
-        void *call;
-    } entry;
-    for (char *at = entries; at < (char *)entries + bytes; at += sizeof entry) {
-        memcpy(&entry, at, sizeof entry);
-        if (entry.name && !entry.call)
-            entry.call = dlsym(library, entry.name);
-        memcpy(at, &entry, sizeof entry);
-    }
-}
 
 void driver_failed(const struct gpu_device *gpu, const char *name, int status)
 {

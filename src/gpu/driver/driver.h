@@ -2,6 +2,8 @@
 #pragma once
 
 #include "gpu/driver/runtime.h"
+#include <dlfcn.h>
+#include <string.h>
 
 /* An entry point. It is looked up by name, unless the vendor's file gives a function that adapts it. A name that the
  * library lacks is an error only when called. */
@@ -129,7 +131,19 @@ struct driver {
 extern struct driver cuda_driver, hip_driver;
 
 /* `entries` is a struct of ENTRY fields. */
-void driver_resolve(void *library, void *entries, size_t bytes);
+static inline void driver_resolve(void *library, void *entries, size_t bytes)
+{
+    struct {
+        const char *name;
+        void *call;
+    } entry;
+    for (char *at = entries; at < (char *)entries + bytes; at += sizeof entry) {
+        memcpy(&entry, at, sizeof entry);
+        if (entry.name && !entry.call)
+            entry.call = dlsym(library, entry.name);
+        memcpy(at, &entry, sizeof entry);
+    }
+}
 
 #define INVOKE(entry, ...) ((entry).call ? (entry).call(__VA_ARGS__) : STATUS_NOT_FOUND)
 

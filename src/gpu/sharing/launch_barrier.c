@@ -12,8 +12,9 @@ static const uint64_t MOST_PATIENCE = SECOND, PATIENCE_REGAINED = 100 * MICROSEC
 static const uint64_t STAGGER = 3 * MICROSECOND / 2;
 
 // NOLINTBEGIN(bugprone-macro-parentheses)
-#define FOR_EACH_NEIGHBOUR(peer, rank) \
-    for (uint32_t left = (rank)->neighbours, peer; left && ((peer) = __builtin_ctz(left), true); left &= left - 1)
+#define FOR_EACH_NEIGHBOUR(peer, rank)                                                                   \
+    for (uint32_t left = (rank)->barrier.neighbours, peer; left && ((peer) = __builtin_ctz(left), true); \
+         left &= left - 1)
 // NOLINTEND(bugprone-macro-parentheses)
 
 static struct launch_counts *counts_of(const struct gpu_rank *rank, unsigned owner)
@@ -23,18 +24,18 @@ static struct launch_counts *counts_of(const struct gpu_rank *rank, unsigned own
 
 static bool has_barrier(const struct gpu_rank *rank)
 {
-    return rank->neighbours && !rank->share.capture.graph;
+    return rank->barrier.neighbours && !rank->share.capture.graph;
 }
 
 static void await_count(struct gpu_rank *rank, unsigned peer, const _Atomic uint64_t *count, uint64_t wanted)
 {
     for (uint64_t since = 0; *count < wanted && !rank->team->failure;) {
-        uint64_t now = now_ns(), patience = MOST_PATIENCE - rank->impatience;
+        uint64_t now = now_ns(), patience = MOST_PATIENCE - rank->barrier.shortened_by;
         since = since ?: now;
         if (now - since > patience) {
-            if (rank->impatience == 0)
+            if (rank->barrier.shortened_by == 0)
                 log_warn("rank %d goes on without rank %u, which shares its GPU and process", rank->team->rank, peer);
-            rank->impatience += patience / 2;
+            rank->barrier.shortened_by += patience / 2;
             return;
         }
         if (now - since < BUSY_TIME)
@@ -49,8 +50,8 @@ void launch_barrier_check_queues(const struct gpu_rank *rank)
     bool cuda = rank->gpu.kind == DEVICE_CUDA;
     const char *name = cuda ? "CUDA_DEVICE_MAX_CONNECTIONS" : "GPU_MAX_HW_QUEUES", *value = getenv(name);
     long queues = value ? strtol(value, NULL, 10) : cuda ? 8 : 4;
-    int nranks = 1 + __builtin_popcount(rank->neighbours);
-    if (rank->neighbours && nranks > queues && __builtin_ctz(rank->neighbours) > rank->team->rank)
+    int nranks = 1 + __builtin_popcount(rank->barrier.neighbours);
+    if (rank->barrier.neighbours && nranks > queues && __builtin_ctz(rank->barrier.neighbours) > rank->team->rank)
         log_notice("%d ranks of this process share a GPU that has %ld queues. Unless one thread drives them all in "
                    "groups, they may wait for each other for ever: set %s=%d",
                    nranks, queues, name, nranks);
@@ -80,9 +81,10 @@ bool launch_barrier_gather(struct gpu_rank *rank, uint32_t batch)
                   (stream_is_default(stream) || (stream == other->stream && (uintptr_t)stream != PER_THREAD_STREAM));
     }
     /* Threads that reach the driver's lock together put each other to sleep. */
-    uint64_t delay = own->reached > own->collectives
-                         ? STAGGER * __builtin_popcount(rank->neighbours & ~batch & ((1U << rank->blank.rank) - 1))
-                         : 0;
+    uint64_t delay =
+        own->reached > own->collectives
+            ? STAGGER * __builtin_popcount(rank->barrier.neighbours & ~batch & ((1U << rank->blank.rank) - 1))
+            : 0;
     for (uint64_t since = delay ? now_ns() : 0; delay && now_ns() - since < delay;)
         ;
     return shared;
@@ -104,7 +106,7 @@ void launch_barrier_leave(struct gpu_rank *rank)
         return;
     unsigned self = rank->blank.rank;
     const struct launch_counts *own = counts_of(rank, self);
-    rank->impatience -= MIN(rank->impatience, PATIENCE_REGAINED);
+    rank->barrier.shortened_by -= MIN(rank->barrier.shortened_by, PATIENCE_REGAINED);
     FOR_EACH_NEIGHBOUR(peer, rank) {
         const struct launch_counts *other = counts_of(rank, peer);
         await_count(rank, peer, &other->collectives, own->collectives);

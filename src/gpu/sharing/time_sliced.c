@@ -44,7 +44,7 @@ static int next_leader(struct gpu_rank *rank)
 {
     if (windows_made_before(rank->team, UINT64_MAX) || rank->share.capture.graph)
         return 0;
-    return (int)(rank->rounds++ % rank->blank.nranks);
+    return (int)(rank->time_slicing.rounds++ % rank->blank.nranks);
 }
 
 static void request(struct gpu_rank *rank, struct script *script, const struct work *work, int leader)
@@ -53,7 +53,7 @@ static void request(struct gpu_rank *rank, struct script *script, const struct w
     struct rank_status *status = device_status(rank, work->rank);
     write_word(script, &flag->signature, work->signature + request_seal(work->send_as, work->recv_as));
     /* Each write takes a microsecond, and the buffers are often as before. Replays would change them unseen. */
-    typeof(*rank->requested) *last = &rank->requested[leader];
+    typeof(*rank->time_slicing.requested) *last = &rank->time_slicing.requested[leader];
     if (rank->order.records || last->send != work->send_as)
         write_word(script, &flag->send, last->send = work->send_as);
     if (rank->order.records || last->recv != work->recv_as)
