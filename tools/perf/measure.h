@@ -1,7 +1,7 @@
 /* Times and checks one test. All workers call these together. */
 #pragma once
 
-#include "crew.h"
+#include "workers.h"
 
 /* The distance between the two places that -E alternates between. */
 #define ROTATION_BYTES (192 * MIB)

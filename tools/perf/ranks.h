@@ -1,7 +1,7 @@
 /* Creates and destroys ranks: their devices, communicators and buffers. */
 #pragma once
 
-#include "crew.h"
+#include "workers.h"
 
 /* Of each of a rank's two buffers. */
 size_t ranks_buffer_bytes(void);

@@ -1,4 +1,4 @@
-#include "crew.h"
+#include "workers.h"
 #include "common/job.h"
 #include "options.h"
 #include <stdlib.h>
