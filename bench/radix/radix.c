@@ -13,7 +13,7 @@ static const char usage[] = "Usage: radix_bench [-e] [-i CALLS] RANKS...\n"
                             "  -e        only exact radices\n"
                             "  -i CALLS  how many calls to time (default 50)\n";
 
-enum { BLOCK_BYTES = 1024 };
+enum { CHUNK_BYTES = 1024 };
 
 static const struct {
     const char *name, *algorithm, *radix;
@@ -34,19 +34,19 @@ static char byte_of(size_t offset)
 static void run_rank(struct rank *rank, int nranks)
 {
     struct trial *trial = rank->job->context;
-    size_t total = (size_t)rank->nranks * BLOCK_BYTES;
-    char block[BLOCK_BYTES], *all = allocate(total, 1);
-    for (size_t i = 0; i < BLOCK_BYTES; i++)
-        block[i] = byte_of((size_t)rank->rank * BLOCK_BYTES + i);
+    size_t total = (size_t)rank->nranks * CHUNK_BYTES;
+    char chunk[CHUNK_BYTES], *all = allocate(total, 1);
+    for (size_t i = 0; i < CHUNK_BYTES; i++)
+        chunk[i] = byte_of((size_t)rank->rank * CHUNK_BYTES + i);
     /* The first call connects. */
-    MUST(rank, ncclAllGather(block, all, BLOCK_BYTES, ncclUint8, rank->comm, NULL));
+    MUST(rank, ncclAllGather(chunk, all, CHUNK_BYTES, ncclUint8, rank->comm, NULL));
     memset(all, 0, total);
     job_barrier(rank, nranks);
 
     wire_start_counting();
-    MUST(rank, ncclAllGather(block, all, BLOCK_BYTES, ncclUint8, rank->comm, NULL));
+    MUST(rank, ncclAllGather(chunk, all, CHUNK_BYTES, ncclUint8, rank->comm, NULL));
     struct wire_traffic seen = wire_stop_counting();
-    struct wire_traffic planned = expect_all_gather(rank->nranks, rank->rank, BLOCK_BYTES).traffic;
+    struct wire_traffic planned = expect_all_gather(rank->nranks, rank->rank, CHUNK_BYTES).traffic;
     REQUIRE(rank, seen.rounds == planned.rounds && seen.messages == planned.messages && seen.bytes == planned.bytes,
             "%ld rounds, %ld messages and %zu bytes on the wire, but %ld, %ld and %zu in the plan", seen.rounds,
             seen.messages, seen.bytes, planned.rounds, planned.messages, planned.bytes);
@@ -56,7 +56,7 @@ static void run_rank(struct rank *rank, int nranks)
 
     double start = seconds_now();
     for (int i = 0; i < trial->ncalls; i++)
-        MUST(rank, ncclAllGather(block, all, BLOCK_BYTES, ncclUint8, rank->comm, NULL));
+        MUST(rank, ncclAllGather(chunk, all, CHUNK_BYTES, ncclUint8, rank->comm, NULL));
     if (rank->rank == 0)
         *trial = (struct trial){trial->ncalls, seen, (seconds_now() - start) * 1e6 / trial->ncalls};
     free(all);
@@ -84,7 +84,7 @@ int main(int argc, char **argv)
         "With more ranks than cores, the measured time is the processors' total work, and not a network's latency.\n\n"
         "| Ranks | Schedule | Plan | Rounds | Messages | Bytes | Predicted µs | Measured µs |\n"
         "|---|---|---|---|---|---|---|---|\n",
-        BLOCK_BYTES);
+        CHUNK_BYTES);
     for (int i = optind; i < argc; i++) {
         int nranks = (int)parse_integer("RANKS", argv[i], 2, HARNESS_MAX_RANKS);
         for (size_t s = 0; s < nschedules; s++) {
@@ -93,7 +93,7 @@ int main(int argc, char **argv)
             fflush(stdout);
             if (job_run(&(struct job){nranks, .hosts = "1", .seconds = 150, .body = run_rank, .context = trial}))
                 return 1;
-            struct expectation expectation = expect_all_gather(nranks, 0, BLOCK_BYTES);
+            struct expectation expectation = expect_all_gather(nranks, 0, CHUNK_BYTES);
             printf("| %d | %s | %s | %ld | %ld | %zu | %.0f | %.0f |\n", nranks, schedules[s].name,
                    expectation.schedule, trial->traffic.rounds, trial->traffic.messages, trial->traffic.bytes,
                    expectation.microseconds, trial->microseconds);

@@ -20,4 +20,4 @@ struct expectation {
 };
 
 /* For an all-gather with a host for each rank, under the settings in the environment. */
-struct expectation expect_all_gather(int nranks, int rank, size_t block_bytes);
+struct expectation expect_all_gather(int nranks, int rank, size_t chunk_bytes);

@@ -10,13 +10,13 @@
 #include <string.h>
 #include <unistd.h>
 
-enum level { LEVEL_NONE, LEVEL_VERSION, LEVEL_WARN, LEVEL_INFO };
+enum log_level { LEVEL_NONE, LEVEL_VERSION, LEVEL_WARN, LEVEL_INFO };
 enum { LINE_BYTES = 2 * ERROR_TEXT_BYTES };
 
 _Atomic unsigned log_topics;
 _Atomic int log_device;
 _Thread_local bool log_is_muted;
-static _Atomic enum level level;
+static _Atomic enum log_level level;
 static _Atomic int destination = STDOUT_FILENO;
 static pthread_once_t started = PTHREAD_ONCE_INIT;
 
@@ -68,7 +68,7 @@ bool path_expand(const char *pattern, char *path, size_t size)
     return used < size;
 }
 
-static enum level parse_level(const char *text)
+static enum log_level parse_level(const char *text)
 {
     static const char *const names[] = {"NONE", "VERSION", "WARN", "INFO", "ABORT", "TRACE"};
     for (size_t i = 0; i < COUNT_OF(names); i++)

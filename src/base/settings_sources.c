@@ -12,7 +12,7 @@
 
 enum { LONGEST_NAME = 64, LARGEST_FILE = 64 * 1024, MOST_TYPOS = 3 };
 
-struct span {
+struct substring {
     const char *start;
     size_t length;
 };
@@ -27,7 +27,7 @@ __attribute__((format(printf, 2, 3))) static void complain(struct setting_texts 
 }
 
 /* Levenshtein's distance, in any case. `name` is at most LONGEST_NAME long. */
-static int typos_between(struct span name, const char *known)
+static int typos_between(struct substring name, const char *known)
 {
     int row[LONGEST_NAME + 1];
     for (size_t i = 0; i <= name.length; i++)
@@ -43,14 +43,14 @@ static int typos_between(struct span name, const char *known)
     return row[name.length];
 }
 
-static void complain_of_name(struct setting_texts *texts, struct span name, const char *origin)
+static void complain_of_name(struct setting_texts *texts, struct substring name, const char *origin)
 {
     const size_t prefix = strlen("TUTTI_");
     const char *nearest = NULL;
     int fewest = MOST_TYPOS + 1;
     name.length = MIN(name.length, LONGEST_NAME);
     /* Only what follows the prefixes is compared, so that TUTTI_DEBUG finds NCCL_DEBUG. */
-    struct span stem = {name.start + prefix, name.length - prefix};
+    struct substring stem = {name.start + prefix, name.length - prefix};
     for (int i = 0; i < SETTINGS; i++) {
         int typos = typos_between(stem, strchr(settings_table[i].name, '_') + 1);
         if (typos < fewest && 2 * (size_t)typos < stem.length) {
@@ -65,16 +65,16 @@ static void complain_of_name(struct setting_texts *texts, struct span name, cons
         complain(texts, "`tutti env` lists them.\n");
 }
 
-static struct span trim(const char *start, const char *end)
+static struct substring trim(const char *start, const char *end)
 {
     while (start < end && isspace((unsigned char)*start))
         start++;
     while (start < end && isspace((unsigned char)end[-1]))
         end--;
-    return (struct span){start, end - start};
+    return (struct substring){start, end - start};
 }
 
-static void take_value(struct setting_text *text, struct span value, const char *origin)
+static void take_value(struct setting_text *text, struct substring value, const char *origin)
 {
     *text = (struct setting_text){.origin = origin, .too_long = value.length >= sizeof text->value};
     if (!text->too_long)
@@ -86,7 +86,7 @@ static void scan_line(struct setting_texts *texts, const char *line, const char 
     const char *equals = memchr(line, '=', end - line);
     if (!equals)
         return;
-    struct span name = trim(line, equals), value = trim(equals + 1, end);
+    struct substring name = trim(line, equals), value = trim(equals + 1, end);
     const struct setting *setting = setting_named(name.start, name.length);
     if (setting)
         take_value(&texts->at[setting - settings_table], value, origin);

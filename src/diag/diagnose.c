@@ -9,14 +9,14 @@ static void pause_briefly(void)
 }
 
 /* Fails the team if the recorders known so far show a cause. */
-static bool find_cause(struct team *team, uint64_t round, bool desertion_too)
+static bool find_cause(struct team *team, uint64_t round, bool departures_too)
 {
     struct survey survey;
     char text[ERROR_TEXT_BYTES];
     if (!team->failure && inquiry_survey(team, round, &survey)) {
         if (verdict_mismatch(&survey, text))
             team_fail(team, ncclInvalidUsage, "%s", text);
-        else if (desertion_too && verdict_deserted(&survey, text))
+        else if (departures_too && verdict_rank_left(&survey, text))
             team_fail(team, ncclRemoteError, "%s", text);
         survey_free(&survey);
     }

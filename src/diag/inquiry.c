@@ -2,8 +2,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { LEAST_HISTORY = 8, HISTORY_OF_TEAM = 8 * RECORDER_ENTRIES, MOST_TALLIES = 1024 };
-enum { FAREWELL_HISTORY = 4, FAREWELL_TALLIES = 64 };
+enum { LEAST_HISTORY = 8, HISTORY_OF_TEAM = 8 * RECORDER_ENTRIES, MOST_PEERS = 1024 };
+enum { FINAL_HISTORY = 4, FINAL_PEERS = 64 };
 /* The rounds of answers that no question called for. */
 #define UNASKED 0
 #define LEFT_FOR_GOOD UINT64_MAX
@@ -16,7 +16,7 @@ struct note {
 };
 
 _Static_assert(sizeof(struct note) + sizeof(struct snapshot) + RECORDER_ENTRIES * sizeof(struct recorder_entry) +
-                       MOST_TALLIES * sizeof(struct snapshot_tally) <=
+                       MOST_PEERS * sizeof(struct snapshot_counts) <=
                    TEAM_NOTE_BYTES,
                "a snapshot fits a note");
 
@@ -30,9 +30,9 @@ static int history_for(int nranks)
     return MAX(LEAST_HISTORY, MIN(RECORDER_ENTRIES, HISTORY_OF_TEAM / nranks));
 }
 
-static void send_snapshot(struct team *team, int peer, uint64_t round, int history, int most_tallies)
+static void send_snapshot(struct team *team, int peer, uint64_t round, int history, int most_peers)
 {
-    struct snapshot *snapshot = snapshot_take(team->recorder, team->nranks, history, most_tallies, STOPPED_AFTER);
+    struct snapshot *snapshot = snapshot_take(team->recorder, team->nranks, history, most_peers, STOPPED_AFTER);
     struct note *note = snapshot ? malloc(sizeof *note + snapshot_bytes(snapshot)) : NULL;
     if (note) {
         *note = (struct note){.type = NOTE_ANSWER, .round = round};
@@ -74,7 +74,7 @@ static void on_note(struct team *team, int from, const void *bytes, size_t size)
         team->recorders->host_inquired_at = now_ns();
         if (from < team->rank)
             team->watchdog->lower_rank_asked_at = now_ns();
-        send_snapshot(team, from, note.round, (int)MIN(note.history, RECORDER_ENTRIES), MOST_TALLIES);
+        send_snapshot(team, from, note.round, (int)MIN(note.history, RECORDER_ENTRIES), MOST_PEERS);
     } else if (note.type == NOTE_ANSWER) {
         keep_answer(team, from, note.round,
                     snapshot_copy((const char *)bytes + sizeof note, size - sizeof note, team->nranks));
@@ -89,10 +89,10 @@ void inquiry_open(struct watchdog *watchdog)
     team_on_note(watchdog->team, on_note);
 }
 
-void inquiry_farewell(struct team *team)
+void inquiry_send_final(struct team *team)
 {
     if (team->nhosts > 1)
-        send_snapshot(team, EVERYONE, LEFT_FOR_GOOD, FAREWELL_HISTORY, FAREWELL_TALLIES);
+        send_snapshot(team, EVERYONE, LEFT_FOR_GOOD, FINAL_HISTORY, FINAL_PEERS);
 }
 
 void inquiry_close(struct watchdog *watchdog)

@@ -46,7 +46,7 @@ struct watchdog {
 
 void inquiry_open(struct watchdog *watchdog);
 /* Tells the other hosts how far this rank got. It comes before the news that the rank has left. */
-void inquiry_farewell(struct team *team);
+void inquiry_send_final(struct team *team);
 void inquiry_close(struct watchdog *watchdog);
 
 /* Asks one rank for its whole recorder, or EVERYONE for a share that shrinks as the team grows. Gives the round. */

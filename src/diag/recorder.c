@@ -44,7 +44,7 @@ static uint64_t collective_signature(uint64_t previous, const struct call *call)
 }
 
 /* The last word of an entry, built in a register: a load from several narrow stores would stall. */
-static uint64_t last_word(const struct call *call, bool starts_group)
+static uint64_t packed_fields(const struct call *call, bool starts_group)
 {
     _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the fields are laid out from the low byte up");
     return (uint32_t)call->peer | (uint64_t)call->kind << 32 | (uint64_t)call->type << 40 | entry_op(call) << 48 |
@@ -58,7 +58,7 @@ static void set_milestone(struct recorder *recorder, const struct call *call, ui
     atomic_store_explicit(&words[0], 0, memory_order_relaxed);
     atomic_store_explicit(&words[1], call->signature, memory_order_release);
     atomic_store_explicit(&words[2], call->count, memory_order_release);
-    atomic_store_explicit(&words[3], last_word(call, false), memory_order_release);
+    atomic_store_explicit(&words[3], packed_fields(call, false), memory_order_release);
     atomic_store_explicit(&words[0], sequence, memory_order_release);
 }
 
@@ -70,8 +70,8 @@ void recorder_add(struct team *team, struct call *call)
         sequence = atomic_load_explicit(&recorder->collectives, memory_order_relaxed);
         call->signature = hash_mix(recorder->last_signature, call_bytes(call));
     } else if (kind_is_transfer(call->kind)) {
-        struct recorder_tally *tally = &recorder->tallies[call->peer];
-        sequence = count_one(call->kind == CALL_SEND ? &tally->sent : &tally->received);
+        struct peer_counts *counts = &recorder->counts[call->peer];
+        sequence = count_one(call->kind == CALL_SEND ? &counts->sent : &counts->received);
         call->signature = call_bytes(call);
     } else {
         sequence = atomic_load_explicit(&recorder->collectives, memory_order_relaxed) + 1;
@@ -87,7 +87,7 @@ void recorder_add(struct team *team, struct call *call)
     atomic_store_explicit(&words[0], sequence, memory_order_release);
     atomic_store_explicit(&words[1], call->signature, memory_order_release);
     atomic_store_explicit(&words[2], call->count, memory_order_release);
-    atomic_store_explicit(&words[3], last_word(call, !recorder->group_open), memory_order_release);
+    atomic_store_explicit(&words[3], packed_fields(call, !recorder->group_open), memory_order_release);
     recorder->group_open = true;
     /* Release: the entry, before the count that covers it. */
     atomic_store_explicit(&recorder->issued, call->index, memory_order_release);

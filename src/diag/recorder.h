@@ -8,7 +8,7 @@
 
 enum { RECORDER_VERSION = 2, RECORDER_ENTRIES = 1024, RECORDER_MILESTONES = 12, RECORDER_PREMULSUM = OPS };
 enum { WAITING_FOR_NOBODY = -1, WAITING_FOR_SOMEONE = -2 };
-enum standing { STANDING_MEMBER, STANDING_FAILED, STANDING_LEFT };
+enum recorder_state { RANK_ACTIVE, RANK_FAILED, RANK_LEFT };
 
 struct recorder_entry {
     uint64_t sequence; /* among the collectives, or among the sends to, or receives from, one peer; from 1 */
@@ -36,7 +36,7 @@ struct recorder_label {
 
 struct recorder {
     _Atomic uint32_t version; /* 0 until the label is written */
-    _Atomic uint32_t standing;
+    _Atomic uint32_t state;
     struct recorder_label label;
     _Atomic uint64_t heartbeat;              /* when the watchdog last ran, which it does not in a stopped process */
     _Atomic uint64_t stalled_ns, stalled_at; /* how long the watchdog has seen the rank at this position */
@@ -46,7 +46,7 @@ struct recorder {
     _Alignas(CACHE_LINE) _Atomic uint64_t issued; /* calls recorded; call i is at entries[i % RECORDER_ENTRIES] */
     _Atomic uint64_t completed;                   /* every call up to this index has ended */
     _Atomic uint64_t collectives;                 /* of the calls issued */
-    _Atomic uint64_t naps;                        /* how often the rank has begun to wait */
+    _Atomic uint64_t waits;                       /* how often the rank has begun to wait */
     _Atomic int waiting_for;                      /* a rank that it needs next, or WAITING_FOR_* */
     bool group_open;
     uint64_t last_signature;
@@ -56,15 +56,15 @@ struct recorder {
     /* Milestone m is the last collective whose sequence is a multiple of 4^m and no higher power. So two ranks have
      * one in common however far apart they are, and however many sends have passed through `entries`. */
     _Atomic uint64_t milestones[RECORDER_MILESTONES][RECORDER_ENTRY_WORDS];
-    struct recorder_tally {
+    struct peer_counts {
         _Atomic uint64_t sent, received;
-    } tallies[]; /* by peer */
+    } counts[]; /* by peer */
 };
 
 /* Recorders grow with the team, so an array of them is indexed with recorder_at. */
 static inline size_t recorder_bytes(int nranks)
 {
-    return round_up(sizeof(struct recorder) + (size_t)nranks * sizeof(struct recorder_tally), 2 * CACHE_LINE);
+    return round_up(sizeof(struct recorder) + (size_t)nranks * sizeof(struct peer_counts), 2 * CACHE_LINE);
 }
 
 static inline struct recorder *recorder_at(const struct recorder *recorders, int nranks, int local_rank)
@@ -103,8 +103,8 @@ static inline void recorder_wait(struct recorder *recorder, int peer)
 {
     if (atomic_load_explicit(&recorder->waiting_for, memory_order_relaxed) == peer)
         return;
-    uint64_t naps = atomic_load_explicit(&recorder->naps, memory_order_relaxed);
-    atomic_store_explicit(&recorder->naps, naps + 1, memory_order_relaxed);
+    uint64_t waits = atomic_load_explicit(&recorder->waits, memory_order_relaxed);
+    atomic_store_explicit(&recorder->waits, waits + 1, memory_order_relaxed);
     atomic_store_explicit(&recorder->waiting_for, peer, memory_order_relaxed);
 }
 

@@ -5,15 +5,15 @@
 #include <stdlib.h>
 #include <string.h>
 
-static struct snapshot_tally *tallies_of(const struct snapshot *snapshot)
+static struct snapshot_counts *counts_of(const struct snapshot *snapshot)
 {
-    return (struct snapshot_tally *)(snapshot->entries + snapshot->nentries);
+    return (struct snapshot_counts *)(snapshot->entries + snapshot->nentries);
 }
 
 size_t snapshot_bytes(const struct snapshot *snapshot)
 {
     return sizeof *snapshot + snapshot->nentries * sizeof(struct recorder_entry) +
-           snapshot->ntallies * sizeof(struct snapshot_tally);
+           snapshot->npeers * sizeof(struct snapshot_counts);
 }
 
 const struct recorder_entry *snapshot_entry(const struct snapshot *snapshot, uint64_t index)
@@ -23,14 +23,14 @@ const struct recorder_entry *snapshot_entry(const struct snapshot *snapshot, uin
     return &snapshot->entries[snapshot->nentries - 1 - (snapshot->issued - index)];
 }
 
-static int compare_peers(const void *peer, const void *tally)
+static int compare_peers(const void *peer, const void *counts)
 {
-    return compare_integers(*(const int *)peer, ((const struct snapshot_tally *)tally)->peer);
+    return compare_integers(*(const int *)peer, ((const struct snapshot_counts *)counts)->peer);
 }
 
-static struct snapshot_tally *find_tally(const struct snapshot *snapshot, int peer)
+static struct snapshot_counts *find_counts(const struct snapshot *snapshot, int peer)
 {
-    return bsearch(&peer, tallies_of(snapshot), snapshot->ntallies, sizeof(struct snapshot_tally), compare_peers);
+    return bsearch(&peer, counts_of(snapshot), snapshot->npeers, sizeof(struct snapshot_counts), compare_peers);
 }
 
 /* From the newest back, since the writer overtakes the oldest first. */
@@ -43,17 +43,17 @@ static void copy_entries(struct snapshot *snapshot, const struct recorder *recor
     snapshot->nentries = count;
 }
 
-static void copy_tallies(struct snapshot *snapshot, const struct recorder *recorder, int nranks, uint32_t most)
+static void copy_counts(struct snapshot *snapshot, const struct recorder *recorder, int nranks, uint32_t most)
 {
-    snapshot->all_tallies = true;
-    for (int peer = 0; peer < nranks && snapshot->all_tallies; peer++) {
-        struct snapshot_tally tally = {recorder->tallies[peer].sent, recorder->tallies[peer].received, peer};
-        if (tally.sent == 0 && tally.received == 0)
+    snapshot->all_peers = true;
+    for (int peer = 0; peer < nranks && snapshot->all_peers; peer++) {
+        struct snapshot_counts counts = {recorder->counts[peer].sent, recorder->counts[peer].received, peer};
+        if (counts.sent == 0 && counts.received == 0)
             continue;
-        if (snapshot->ntallies == most)
-            snapshot->all_tallies = false;
+        if (snapshot->npeers == most)
+            snapshot->all_peers = false;
         else
-            tallies_of(snapshot)[snapshot->ntallies++] = tally;
+            counts_of(snapshot)[snapshot->npeers++] = counts;
     }
 }
 
@@ -71,44 +71,44 @@ static void discount_after(struct snapshot *snapshot, uint64_t reached)
 {
     const struct recorder_entry *entry;
     for (uint64_t index = snapshot->issued; index > reached && (entry = snapshot_entry(snapshot, index)); index--) {
-        struct snapshot_tally *tally = entry_is_message(entry) ? find_tally(snapshot, entry->peer) : NULL;
-        if (tally)
-            *(entry->kind == CALL_SEND ? &tally->sent : &tally->received) = entry->sequence - 1;
+        struct snapshot_counts *counts = entry_is_message(entry) ? find_counts(snapshot, entry->peer) : NULL;
+        if (counts)
+            *(entry->kind == CALL_SEND ? &counts->sent : &counts->received) = entry->sequence - 1;
         else if (!entry_is_message(entry))
             snapshot->collectives = entry->sequence - 1;
     }
 }
 
-struct snapshot *snapshot_take(const struct recorder *recorder, int nranks, int history, int most_tallies,
+struct snapshot *snapshot_take(const struct recorder *recorder, int nranks, int history, int most_peers,
                                uint64_t stopped_after)
 {
     if (recorder->version != RECORDER_VERSION)
         return NULL;
     struct snapshot head = {0};
-    head.standing = (uint8_t)recorder->standing;
+    head.state = (uint8_t)recorder->state;
     head.completed = recorder->completed;
     head.issued = recorder->issued;
     head.completed = MIN(head.completed, head.issued);
     head.collectives = recorder->collectives;
     uint64_t heartbeat = recorder->heartbeat, now = now_ns(), silence = now > heartbeat ? now - heartbeat : 0;
-    head.stopped = head.standing != STANDING_LEFT && silence > stopped_after;
+    head.stopped = head.state != RANK_LEFT && silence > stopped_after;
     head.waiting = recorder->waiting_for != WAITING_FOR_NOBODY;
 
     uint32_t wanted = (uint32_t)MIN(head.issued - head.completed + history, RECORDER_ENTRIES);
-    uint32_t most = MIN(nranks, most_tallies);
+    uint32_t most = MIN(nranks, most_peers);
     struct snapshot *snapshot =
-        calloc(1, sizeof head + wanted * sizeof(struct recorder_entry) + most * sizeof(struct snapshot_tally));
+        calloc(1, sizeof head + wanted * sizeof(struct recorder_entry) + most * sizeof(struct snapshot_counts));
     if (!snapshot)
         return NULL;
     *snapshot = head;
     recorder_read_milestones(recorder, snapshot->milestones);
     copy_entries(snapshot, recorder, wanted);
-    copy_tallies(snapshot, recorder, nranks, most);
+    copy_counts(snapshot, recorder, nranks, most);
     snapshot->group_end = find_group_end(snapshot);
-    discount_after(snapshot, head.stopped || head.standing == STANDING_LEFT ? head.completed : snapshot->group_end);
+    discount_after(snapshot, head.stopped || head.state == RANK_LEFT ? head.completed : snapshot->group_end);
 
     /* The watchdog's figure is out of date if the rank has moved since. It is cleared before the position changes. */
-    if (head.standing == STANDING_LEFT)
+    if (head.state == RANK_LEFT)
         snapshot->stalled_ns = silence;
     else if (recorder->stalled_at == recorder_position(recorder))
         snapshot->stalled_ns = recorder->stalled_ns;
@@ -143,10 +143,10 @@ bool snapshot_has_reached(const struct snapshot *snapshot, int caller, const str
 {
     if (!entry_is_message(call))
         return snapshot->collectives >= call->sequence;
-    const struct snapshot_tally *tally = find_tally(snapshot, caller);
-    if (!tally)
-        return !snapshot->all_tallies;
-    return (call->kind == CALL_SEND ? tally->received : tally->sent) >= call->sequence;
+    const struct snapshot_counts *counts = find_counts(snapshot, caller);
+    if (!counts)
+        return !snapshot->all_peers;
+    return (call->kind == CALL_SEND ? counts->received : counts->sent) >= call->sequence;
 }
 
 static void describe_after(const struct recorder_entry *entry, char text[ENTRY_TEXT_BYTES], int length)

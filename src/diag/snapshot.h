@@ -3,7 +3,7 @@
 
 #include "diag/recorder.h"
 
-struct snapshot_tally {
+struct snapshot_counts {
     uint64_t sent, received;
     int64_t peer;
 };
@@ -14,13 +14,13 @@ struct snapshot {
     uint64_t group_end;   /* the index of that group's last call; `completed` if it is too old for the recorder */
     uint64_t collectives; /* reached */
     uint64_t stalled_ns;  /* since it last moved, whether or not a call is pending */
-    uint32_t nentries, ntallies;
-    uint8_t standing;
-    uint8_t stopped;     /* its watchdog has not run lately */
-    uint8_t waiting;     /* its engine cannot move */
-    uint8_t all_tallies; /* a peer with no tally has had no transfer */
+    uint32_t nentries, npeers;
+    uint8_t state;
+    uint8_t stopped;   /* its watchdog has not run lately */
+    uint8_t waiting;   /* its engine cannot move */
+    uint8_t all_peers; /* a peer with no counts has had no transfer */
     struct recorder_entry milestones[RECORDER_MILESTONES];
-    /* The last calls issued, followed by the tallies of the transfers reached, in ascending order of peer. */
+    /* The last calls issued, followed by the counts of the transfers reached, in ascending order of peer. */
     struct recorder_entry entries[];
 };
 
@@ -29,7 +29,7 @@ struct snapshot {
 
 /* It holds the pending calls and `history` before them, as far as the recorder does. NULL if out of memory, or if the
  * recorder is not open yet. The caller frees it. */
-struct snapshot *snapshot_take(const struct recorder *recorder, int nranks, int history, int most_tallies,
+struct snapshot *snapshot_take(const struct recorder *recorder, int nranks, int history, int most_peers,
                                uint64_t stopped_after);
 size_t snapshot_bytes(const struct snapshot *snapshot);
 /* A copy of a snapshot from elsewhere, or NULL if it is not sound. */
@@ -52,7 +52,7 @@ bool snapshot_has_reached(const struct snapshot *snapshot, int caller, const str
 static inline uint64_t recorder_position(const struct recorder *recorder)
 {
     uint64_t completed = recorder->completed;
-    return 2 * (completed + recorder->naps) + (recorder->issued > completed);
+    return 2 * (completed + recorder->waits) + (recorder->issued > completed);
 }
 
 /* An empty collective waits for nobody. */

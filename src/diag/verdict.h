@@ -14,7 +14,7 @@ struct survey {
 /* Two ranks made different calls. Transfers are compared only with this rank's. */
 bool verdict_mismatch(const struct survey *survey, char text[ERROR_TEXT_BYTES]);
 /* A pending call of this rank needs one that has left. */
-bool verdict_deserted(const struct survey *survey, char text[ERROR_TEXT_BYTES]);
+bool verdict_rank_left(const struct survey *survey, char text[ERROR_TEXT_BYTES]);
 /* This rank waits only for ranks that can never move. */
 bool verdict_deadlock(const struct survey *survey, char text[ERROR_TEXT_BYTES]);
 /* This rank is kept waiting, and not merely by its own earlier work. */

@@ -4,7 +4,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-struct witness {
+struct rank_call {
     int rank;
     const struct recorder_entry *call;
 };
@@ -35,27 +35,27 @@ static bool calls_agree(const struct recorder_entry *a, const struct recorder_en
            (!kind_reduces(a->kind) || (a->type == b->type && a->op == b->op));
 }
 
-static int compare_witnesses(const void *left, const void *right)
+static int compare_rank_calls(const void *left, const void *right)
 {
-    const struct witness *a = left, *b = right;
+    const struct rank_call *a = left, *b = right;
     return compare_integers((int64_t)a->call->sequence, (int64_t)b->call->sequence) ?: a->rank - b->rank;
 }
 
 /* Signatures differ from the first difference on, so the earliest pair that differs is the cause. */
-static bool find_differing_collectives(const struct survey *survey, struct witness pair[2])
+static bool find_differing_collectives(const struct survey *survey, struct rank_call pair[2])
 {
     size_t most = 1, count = 0;
     for (int rank = 0; rank < survey->team->nranks; rank++)
         most += survey->of[rank] ? RECORDER_MILESTONES + survey->of[rank]->nentries : 0;
-    struct witness *all = malloc(most * sizeof *all);
+    struct rank_call *all = malloc(most * sizeof *all);
     if (!all)
         return false;
     const struct recorder_entry *call;
     for (int rank = 0; rank < survey->team->nranks; rank++)
         for (uint32_t i = 0; (call = snapshot_call(survey->of[rank], i)); i++)
             if (call->sequence && !kind_is_transfer(call->kind))
-                all[count++] = (struct witness){rank, call};
-    qsort(all, count, sizeof *all, compare_witnesses);
+                all[count++] = (struct rank_call){rank, call};
+    qsort(all, count, sizeof *all, compare_rank_calls);
 
     bool found = false;
     for (size_t i = 0; i < count && !found; i++) {
@@ -68,24 +68,24 @@ static bool find_differing_collectives(const struct survey *survey, struct witne
     return found;
 }
 
-static void say_witness(char text[ERROR_TEXT_BYTES], const struct survey *survey, struct witness witness)
+static void say_rank_call(char text[ERROR_TEXT_BYTES], const struct survey *survey, struct rank_call made)
 {
-    say_rank(text, survey->team, witness.rank);
-    say(text, "%s", entry_describe(witness.call, (char[ENTRY_TEXT_BYTES]){0}));
-    if (kind_is_transfer(witness.call->kind)) {
-        say(text, " (%zu bytes)", entry_bytes(witness.call));
+    say_rank(text, survey->team, made.rank);
+    say(text, "%s", entry_describe(made.call, (char[ENTRY_TEXT_BYTES]){0}));
+    if (kind_is_transfer(made.call->kind)) {
+        say(text, " (%zu bytes)", entry_bytes(made.call));
         return;
     }
     int alike = 0;
     for (int rank = 0; rank < survey->team->nranks; rank++) {
-        const struct recorder_entry *call = find_call(survey->of[rank], witness.rank, witness.call);
-        alike += rank != witness.rank && call && call->signature == witness.call->signature;
+        const struct recorder_entry *call = find_call(survey->of[rank], made.rank, made.call);
+        alike += rank != made.rank && call && call->signature == made.call->signature;
     }
     if (alike > 0)
         say(text, " (like %d other%s)", alike, alike > 1 ? "s" : "");
 }
 
-static bool find_differing_transfers(const struct survey *survey, struct witness pair[2])
+static bool find_differing_transfers(const struct survey *survey, struct rank_call pair[2])
 {
     int rank = survey->team->rank;
     const struct snapshot *own = survey->of[rank];
@@ -95,8 +95,8 @@ static bool find_differing_transfers(const struct survey *survey, struct witness
         bool sending = call->kind == CALL_SEND;
         const struct recorder_entry *other = find_call(survey->of[call->peer], rank, call);
         if (other && other->signature != call->signature) {
-            pair[!sending] = (struct witness){rank, call};
-            pair[sending] = (struct witness){call->peer, other};
+            pair[!sending] = (struct rank_call){rank, call};
+            pair[sending] = (struct rank_call){call->peer, other};
             return true;
         }
     }
@@ -105,7 +105,7 @@ static bool find_differing_transfers(const struct survey *survey, struct witness
 
 bool verdict_mismatch(const struct survey *survey, char text[ERROR_TEXT_BYTES])
 {
-    struct witness pair[2];
+    struct rank_call pair[2];
     if (!find_differing_collectives(survey, pair) && !find_differing_transfers(survey, pair))
         return false;
     bool transfer = kind_is_transfer(pair[0].call->kind);
@@ -116,8 +116,8 @@ bool verdict_mismatch(const struct survey *survey, char text[ERROR_TEXT_BYTES])
                                                   : "operation",
         pair[0].call->sequence);
     say_communicator(text, survey->team);
-    say_witness(text, survey, pair[0]);
-    say_witness(text, survey, pair[1]);
+    say_rank_call(text, survey, pair[0]);
+    say_rank_call(text, survey, pair[1]);
     say(text, transfer ? "\n  A receive must be as large as its send, and no larger."
                        : "\n  Every rank must make the same collective calls in the same order.");
     return true;

@@ -21,7 +21,7 @@ static struct partners partners_of(const struct survey *survey, const struct rec
 
 static bool has_left(const struct snapshot *snapshot)
 {
-    return snapshot && snapshot->standing == STANDING_LEFT;
+    return snapshot && snapshot->state == RANK_LEFT;
 }
 
 /* The recorder's counts tell even of calls that it no longer holds. */
@@ -29,8 +29,8 @@ static bool owes_a_call(const struct survey *survey, int peer)
 {
     const struct recorder *recorder = survey->team->recorder;
     const struct recorder_entry latest[] = {{.kind = CALL_BARRIER, .sequence = recorder->collectives},
-                                            {.kind = CALL_SEND, .sequence = recorder->tallies[peer].sent},
-                                            {.kind = CALL_RECV, .sequence = recorder->tallies[peer].received}};
+                                            {.kind = CALL_SEND, .sequence = recorder->counts[peer].sent},
+                                            {.kind = CALL_RECV, .sequence = recorder->counts[peer].received}};
     bool owes = false;
     for (size_t i = 0; i < COUNT_OF(latest); i++)
         owes |= latest[i].sequence > 0 && !snapshot_has_reached(survey->of[peer], survey->team->rank, &latest[i]);
@@ -61,8 +61,8 @@ static bool needs_off_record(const struct survey *survey, int peer)
            (team->recorder->waiting_for == peer || all_wait_or_have_left(survey));
 }
 
-static void say_deserted(char text[ERROR_TEXT_BYTES], const struct survey *survey, int peer,
-                         const struct recorder_entry *call)
+static void say_rank_left(char text[ERROR_TEXT_BYTES], const struct survey *survey, int peer,
+                          const struct recorder_entry *call)
 {
     text[0] = 0;
     say(text, "a rank left ");
@@ -76,7 +76,7 @@ static void say_deserted(char text[ERROR_TEXT_BYTES], const struct survey *surve
     say(text, "\n  A rank must make all its calls before it destroys the communicator or exits.");
 }
 
-bool verdict_deserted(const struct survey *survey, char text[ERROR_TEXT_BYTES])
+bool verdict_rank_left(const struct survey *survey, char text[ERROR_TEXT_BYTES])
 {
     const struct team *team = survey->team;
     const struct snapshot *own = survey->of[team->rank];
@@ -85,14 +85,14 @@ bool verdict_deserted(const struct survey *survey, char text[ERROR_TEXT_BYTES])
         struct partners partners = partners_of(survey, call);
         for (int peer = partners.first; peer < partners.end; peer++) {
             if (has_left(survey->of[peer]) && !snapshot_has_reached(survey->of[peer], team->rank, call)) {
-                say_deserted(text, survey, peer, call);
+                say_rank_left(text, survey, peer, call);
                 return true;
             }
         }
     }
     for (int peer = 0; peer < team->nranks; peer++) {
         if (peer != team->rank && has_left(survey->of[peer]) && needs_off_record(survey, peer)) {
-            say_deserted(text, survey, peer, NULL);
+            say_rank_left(text, survey, peer, NULL);
             return true;
         }
     }
@@ -102,7 +102,7 @@ bool verdict_deserted(const struct survey *survey, char text[ERROR_TEXT_BYTES])
 /* The ranks that this one waits for, directly or through others. */
 struct chain {
     int count;
-    struct link_in_chain {
+    struct waiting_rank {
         int rank;
         const struct recorder_entry *unmet; /* a call of its own that some rank has not reached, or NULL */
         bool certain;                       /* its group cannot end until an unmet call is met */
@@ -138,7 +138,7 @@ static bool follow_call(const struct survey *survey, struct chain *chain, int ca
 }
 
 /* A send, or a rooted collective, can end before all its partners reach it, and the recorder does not say if it has. */
-static void follow_rank(const struct survey *survey, struct chain *chain, struct link_in_chain *link)
+static void follow_rank(const struct survey *survey, struct chain *chain, struct waiting_rank *link)
 {
     const struct snapshot *snapshot = survey->of[link->rank];
     if (!snapshot || snapshot->stopped || has_left(snapshot))

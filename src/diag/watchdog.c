@@ -60,7 +60,7 @@ static void judge(struct watchdog *watchdog, uint64_t round, bool everyone_asked
     char text[ERROR_TEXT_BYTES];
     if (verdict_mismatch(&survey, text) || (everyone_asked && verdict_deadlock(&survey, text))) {
         team_fail(team, ncclInvalidUsage, "%s", text);
-    } else if (verdict_deserted(&survey, text)) {
+    } else if (verdict_rank_left(&survey, text)) {
         team_fail(team, ncclRemoteError, "%s", text);
     } else if (everyone_asked && (timed_out || warning_is_due(watchdog, stalled_ns)) && verdict_late(&survey, text)) {
         if (timed_out)
@@ -124,11 +124,11 @@ static void tick(struct watchdog *watchdog)
     inquiry_publish(watchdog);
     diagnose_audit(team);
 
-    uint32_t member = STANDING_MEMBER;
+    uint32_t member = RANK_ACTIVE;
     if (team->failure)
-        atomic_compare_exchange_strong(&recorder->standing, &member, STANDING_FAILED);
+        atomic_compare_exchange_strong(&recorder->state, &member, RANK_FAILED);
     uint64_t position = recorder_position(recorder);
-    bool pending = recorder->standing == STANDING_MEMBER &&
+    bool pending = recorder->state == RANK_ACTIVE &&
                    (recorder->completed < recorder->issued || recorder->waiting_for != WAITING_FOR_NOBODY);
     if (pending != (watchdog->stall.began != 0) || position != recorder->stalled_at) {
         watchdog->stall = (struct stall){.began = pending ? now : 0};
@@ -172,8 +172,8 @@ static void *run_watchdogs(void *unused)
 static void leave(struct team *team)
 {
     team->recorder->heartbeat = now_ns();
-    team->recorder->standing = team->failure ? STANDING_FAILED : STANDING_LEFT;
-    inquiry_farewell(team);
+    team->recorder->state = team->failure ? RANK_FAILED : RANK_LEFT;
+    inquiry_send_final(team);
 }
 
 /* A process may exit without destroying its communicators, and its peers must still learn how far it got. */

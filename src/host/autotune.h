@@ -14,14 +14,14 @@ enum { AUTOTUNE_SIZES = 8, AUTOTUNE_TRIAL = 3, AUTOTUNE_SHORTEST_PERIOD = 8, AUT
 
 /* Starts as zeros. */
 struct autotune {
-    struct heat {
-        _Atomic bool by_kernel; /* for the next exchange; the only field that the higher rank looks at */
+    struct autotune_bucket {
+        _Atomic bool by_cma; /* for the next exchange; the only field that the higher rank looks at */
         uint8_t doublings;
         uint16_t exchanges;        /* of this period */
         float best_ns_per_byte[2]; /* by way */
-    } heats[AUTOTUNE_SIZES];       /* by power of two */
+    } buckets[AUTOTUNE_SIZES];     /* by power of two */
 };
 
-bool autotune_favours_kernel(const struct autotune *autotune, size_t bytes);
+bool autotune_favours_cma(const struct autotune *autotune, size_t bytes);
 /* For an exchange that went the favoured way. */
 void autotune_record(struct autotune *autotune, size_t bytes, uint64_t ns);

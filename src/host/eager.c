@@ -43,8 +43,8 @@ static bool try_receive(const struct call *call)
 
 static bool try_collective(const struct call *call)
 {
-    return call_is_on_board(call) && !call_is_empty(call) && call_bytes(call) < DIRECT_FROM_BYTES && !call->bias &&
-           may_skip_queue(call) && board_run(call->host, call);
+    return call_uses_shm(call) && !call_is_empty(call) && call_bytes(call) < DIRECT_FROM_BYTES && !call->bias &&
+           may_skip_queue(call) && shm_collective_run(call->host, call);
 }
 
 size_t eager_run(struct call *calls, size_t ncalls)

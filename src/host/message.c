@@ -14,10 +14,10 @@ static ncclResult_t find_link(struct host_rank *rank, const struct message *mess
     if (!fifo->link.methods) {
         fifo_open(fifo, rank->fifo_memory[lane], team->nlocal, team->local_rank, team->members[peer].local_rank,
                   rank->sleepers, &team->doorbell, rank->kernels->copy_uncached);
-        fifo->remote = &rank->remotes[fifo->peer];
+        fifo->cma_peer = &rank->cma_peers[fifo->peer];
     }
     if (message->sending)
-        fifo->lends = message->lends;
+        fifo->allows_cma = message->allows_cma;
     else
         fifo->delivers_uncached = pieces_bytes(message->pieces, message->npieces) >= rank->uncached_from;
     *link = &fifo->link;
@@ -40,7 +40,7 @@ static int remaining_pieces(struct message *message, size_t end, struct iovec re
     return count;
 }
 
-enum progress message_advance(struct host_rank *rank, struct message *message)
+enum host_progress message_advance(struct host_rank *rank, struct message *message)
 {
     struct link *link;
     ncclResult_t result = find_link(rank, message, &link);

@@ -4,7 +4,7 @@
 #include "host/host.h"
 
 /* What one look at a piece of work came to. FAILED means that the team has failed. */
-enum progress { PROGRESS_STALLED, PROGRESS_MOVED, PROGRESS_DONE, PROGRESS_FAILED };
+enum host_progress { PROGRESS_STALLED, PROGRESS_MOVED, PROGRESS_DONE, PROGRESS_FAILED };
 
 enum { MESSAGE_PIECES = 64 };
 
@@ -13,7 +13,7 @@ struct message {
     int peer;
     enum lane lane;
     bool sending;
-    bool lends;                 /* a peer on this host may fetch the pieces itself; see message_abandon */
+    bool allows_cma;            /* a peer on this host may fetch the pieces itself; see message_abandon */
     const struct iovec *pieces; /* at most MESSAGE_PIECES; only their total, and what can move now, is looked at */
     int npieces;
     size_t held_back; /* this many bytes at the end must not move yet */
@@ -31,6 +31,6 @@ static inline size_t message_payload_moved(const struct message *message)
 
 /* Moves what it can without waiting. On one link, only the oldest message of each direction may be advanced.
  * After a stall, the rank wakes when the message can move again. */
-enum progress message_advance(struct host_rank *rank, struct message *message);
+enum host_progress message_advance(struct host_rank *rank, struct message *message);
 /* For a message that has failed, before its buffer can change. */
 void message_abandon(struct host_rank *rank, const struct message *message);

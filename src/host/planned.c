@@ -14,7 +14,7 @@ enum direction { SENDING, RECEIVING, DIRECTIONS };
 /* A transfer under way, as one message. */
 struct flow {
     const struct transfer *transfer;
-    int posted_blocks;
+    int posted_chunks;
     size_t posted_bytes;
     struct message message;
     struct iovec pieces[MESSAGE_PIECES];
@@ -30,7 +30,7 @@ struct area {
 struct track {
     bool running;
     size_t segment;
-    size_t block_bytes;
+    size_t chunk_bytes;
     size_t bytes_left; /* in a sliced buffer, from the segment's start */
     struct area areas[BUFFERS];
 
@@ -95,33 +95,33 @@ bool planned_is_forced(const struct planned *planned, enum call_kind kind)
 static struct iovec locate(const struct planned *planned, const struct track *track, const struct span *span, int i)
 {
     const struct area *area = &track->areas[span->buffer];
-    size_t block = span_block(span, i), bytes = track->block_bytes;
+    size_t chunk = span_chunk(span, i), bytes = track->chunk_bytes;
     if (kind_is_sliced(planned->call->kind))
-        bytes = MIN(bytes, track->bytes_left - MIN(track->bytes_left, block * bytes));
+        bytes = MIN(bytes, track->bytes_left - MIN(track->bytes_left, chunk * bytes));
     if (!bytes)
         return (struct iovec){0};
     if (span->buffer == BUFFER_INBOX)
-        block = (size_t)span->slot * span->count + i;
-    return (struct iovec){area->start + (area->order ? (size_t)area->order[block] : block) * area->pitch, bytes};
+        chunk = (size_t)span->slot * span->count + i;
+    return (struct iovec){area->start + (area->order ? (size_t)area->order[chunk] : chunk) * area->pitch, bytes};
 }
 
-/* Gives the message the next of its blocks. If they lie in more pieces than it can hold, the first and last piece only
- * stand for the bytes before and after them. Sliced buffers, whose blocks differ in size, never lie in so many. */
-static void post_blocks(const struct planned *planned, const struct track *track, struct flow *flow)
+/* Gives the message the next of its chunks. If they lie in more pieces than it can hold, the first and last piece only
+ * stand for the bytes before and after them. Sliced buffers, whose chunks differ in size, never lie in so many. */
+static void post_chunks(const struct planned *planned, const struct track *track, struct flow *flow)
 {
     const struct span *span = &flow->transfer->span;
     struct iovec *next = flow->pieces;
     if (flow->posted_bytes)
         *next++ = (struct iovec){NULL, flow->posted_bytes};
-    while (flow->posted_blocks < span->count && track->block_bytes && next < flow->pieces + MESSAGE_PIECES - 1) {
-        struct iovec piece = locate(planned, track, span, flow->posted_blocks++);
+    while (flow->posted_chunks < span->count && track->chunk_bytes && next < flow->pieces + MESSAGE_PIECES - 1) {
+        struct iovec piece = locate(planned, track, span, flow->posted_chunks++);
         flow->posted_bytes += piece.iov_len;
         if (next > flow->pieces && (uintptr_t)next[-1].iov_base + next[-1].iov_len == (uintptr_t)piece.iov_base)
             next[-1].iov_len += piece.iov_len;
         else if (piece.iov_len)
             *next++ = piece;
     }
-    flow->message.held_back = (span->count - flow->posted_blocks) * track->block_bytes;
+    flow->message.held_back = (span->count - flow->posted_chunks) * track->chunk_bytes;
     if (flow->message.held_back)
         *next++ = (struct iovec){NULL, flow->message.held_back};
     flow->message.npieces = (int)(next - flow->pieces);
@@ -135,41 +135,41 @@ static void post_transfers(const struct planned *planned, struct track *track, e
     for (int i = 0; i < count; i++) {
         struct flow *flow = &track->flows[direction][i];
         flow->transfer = &transfers[i];
-        flow->posted_blocks = 0;
+        flow->posted_chunks = 0;
         flow->posted_bytes = 0;
         flow->message = (struct message){.call = planned->call,
                                          .peer = transfers[i].peer,
                                          .lane = LANE_COLLECTIVE,
                                          .sending = direction == SENDING,
                                          .pieces = flow->pieces};
-        post_blocks(planned, track, flow);
+        post_chunks(planned, track, flow);
     }
 }
 
-static void fold_blocks(const struct planned *planned, const struct track *track, const struct fold *fold)
+static void reduce_chunks(const struct planned *planned, const struct track *track, const struct reduce_step *reduce)
 {
     const struct call *call = planned->call;
     const void **sources = planned->workspace->sources;
     struct reduction how = {.type = call->type,
-                            .op = call->op == OP_AVG && !fold->completes ? OP_SUM : call->op,
+                            .op = call->op == OP_AVG && !reduce->completes ? OP_SUM : call->op,
                             .divisor = planned->team->nranks,
                             .headroom = planned->headroom};
-    for (int i = 0; i < fold->out.count; i++) {
-        struct iovec out = locate(planned, track, &fold->out, i);
+    for (int i = 0; i < reduce->out.count; i++) {
+        struct iovec out = locate(planned, track, &reduce->out, i);
         if (!out.iov_len)
             continue;
-        for (int source = 0; source < fold->nsources; source++) {
-            size_t slot = source - (source > fold->own_at);
-            sources[source] = source == fold->own_at ? locate(planned, track, &fold->own, i).iov_base
-                                                     : track->areas[BUFFER_INBOX].start +
-                                                           (slot * fold->out.count + i) * track->block_bytes;
+        for (int source = 0; source < reduce->nsources; source++) {
+            size_t slot = source - (source > reduce->own_at);
+            sources[source] = source == reduce->own_at ? locate(planned, track, &reduce->own, i).iov_base
+                                                       : track->areas[BUFFER_INBOX].start +
+                                                             (slot * reduce->out.count + i) * track->chunk_bytes;
         }
-        planned->kernels->reduce(how, sources, fold->nsources, out.iov_base, NULL,
+        planned->kernels->reduce(how, sources, reduce->nsources, out.iov_base, NULL,
                                  out.iov_len / element_bytes(call->type), false);
     }
 }
 
-static void copy_blocks(const struct planned *planned, const struct track *track, const struct copy *copy)
+static void copy_chunks(const struct planned *planned, const struct track *track, const struct copy *copy)
 {
     for (int i = 0; i < copy->to.count; i++) {
         struct iovec from = locate(planned, track, &copy->from, i), to = locate(planned, track, &copy->to, i);
@@ -189,25 +189,25 @@ static void scale_input(const struct planned *planned, struct track *track, stru
     const struct call *call = planned->call;
     const void *factor = call->premultiplier.address ? call->premultiplier.address : &call->premultiplier.bits;
     struct reduction shrink = {.type = call->type, .op = OP_AVG, .divisor = 1 << planned->headroom};
-    struct span all = {.buffer = BUFFER_INPUT, .count = planned->plan->nblocks, .wrap = planned->plan->nblocks};
-    for (int block = 0; block < all.count; block++) {
-        struct iovec in = locate(planned, track, &all, block);
+    struct span all = {.buffer = BUFFER_INPUT, .count = planned->plan->nchunks, .wrap = planned->plan->nchunks};
+    for (int chunk = 0; chunk < all.count; chunk++) {
+        struct iovec in = locate(planned, track, &all, chunk);
         size_t count = in.iov_len / element_bytes(call->type);
         if (count && call->premultiplier.present)
-            planned->kernels->scale(call->type, in.iov_base, factor, scaled.start + block * scaled.pitch, count);
+            planned->kernels->scale(call->type, in.iov_base, factor, scaled.start + chunk * scaled.pitch, count);
         else if (count)
-            planned->kernels->reduce(shrink, (const void *[]){in.iov_base}, 1, scaled.start + block * scaled.pitch,
+            planned->kernels->reduce(shrink, (const void *[]){in.iov_base}, 1, scaled.start + chunk * scaled.pitch,
                                      NULL, count, false);
     }
     track->areas[BUFFER_INPUT] = scaled;
 }
 
-static struct area user_area(const struct planned *planned, const void *buffer, size_t offset, bool block_each)
+static struct area user_area(const struct planned *planned, const void *buffer, size_t offset, bool chunk_each)
 {
     struct area area = {.start = buffer ? (char *)buffer + offset : NULL};
     if (kind_is_sliced(planned->call->kind))
-        area.pitch = planned->cut.block_bytes;
-    else if (block_each)
+        area.pitch = planned->cut.chunk_bytes;
+    else if (chunk_each)
         area = (struct area){area.start, planned->call->stride, planned->plan->order};
     return area;
 }
@@ -217,20 +217,20 @@ static void start_segment(const struct planned *planned, struct track *track, si
     const struct call *call = planned->call;
     const struct plan *plan = planned->plan;
     bool sliced = kind_is_sliced(call->kind);
-    size_t offset = segment * planned->cut.block_bytes * (sliced ? plan->nblocks : 1);
+    size_t offset = segment * planned->cut.chunk_bytes * (sliced ? plan->nchunks : 1);
     track->segment = segment;
     track->next_round = 0;
     track->bytes_left = planned->bytes - offset;
-    track->block_bytes = sliced ? planned->cut.block_bytes : MIN(planned->cut.block_bytes, track->bytes_left);
+    track->chunk_bytes = sliced ? planned->cut.chunk_bytes : MIN(planned->cut.chunk_bytes, track->bytes_left);
 
     char *scratch = planned->workspace->scratch[segment % TRACKS];
-    size_t pitch = track->block_bytes;
+    size_t pitch = track->chunk_bytes;
     track->areas[BUFFER_INPUT] = user_area(planned, call->send, offset, kind_sends_blocks(call->kind));
     track->areas[BUFFER_OUTPUT] = user_area(planned, call->recv, offset, kind_receives_blocks(call->kind));
     track->areas[BUFFER_INBOX] = (struct area){scratch, pitch};
-    track->areas[BUFFER_WORK] = (struct area){scratch + plan->inbox_blocks * pitch, pitch};
+    track->areas[BUFFER_WORK] = (struct area){scratch + plan->inbox_chunks * pitch, pitch};
     if (scales_input(planned)) {
-        struct area staging = {scratch + (plan->inbox_blocks + plan->work_blocks) * pitch, pitch};
+        struct area staging = {scratch + (plan->inbox_chunks + plan->work_chunks) * pitch, pitch};
         scale_input(planned, track, call->kind == CALL_ALL_REDUCE ? track->areas[BUFFER_OUTPUT] : staging);
     }
 }
@@ -301,7 +301,7 @@ void planned_start(struct planned *planned, const struct call *call)
 }
 
 /* Advances the flows of the track whose turn it is, and passes the turn on when they are all done. */
-static enum progress take_turn(struct planned *planned, enum direction direction)
+static enum host_progress take_turn(struct planned *planned, enum direction direction)
 {
     int *turn = &planned->turn[direction];
     if (!planned->workspace->tracks[*turn].running)
@@ -314,14 +314,14 @@ static enum progress take_turn(struct planned *planned, enum direction direction
     for (unsigned left = track->unfinished[direction]; left; left &= left - 1) {
         int i = __builtin_ctz(left);
         struct flow *flow = &track->flows[direction][i];
-        enum progress progress = message_advance(planned->rank, &flow->message);
+        enum host_progress progress = message_advance(planned->rank, &flow->message);
         if (progress == PROGRESS_FAILED)
             return PROGRESS_FAILED;
         moved |= progress != PROGRESS_STALLED;
         if (progress == PROGRESS_DONE)
             track->unfinished[direction] &= ~(1U << i);
         else if (message_payload_moved(&flow->message) == flow->posted_bytes)
-            post_blocks(planned, track, flow);
+            post_chunks(planned, track, flow);
     }
     if (track->unfinished[direction])
         return moved ? PROGRESS_MOVED : PROGRESS_STALLED;
@@ -332,19 +332,19 @@ static enum progress take_turn(struct planned *planned, enum direction direction
 
 static void finish_round(struct planned *planned, struct track *track)
 {
-    if (track->round.fold.nsources)
-        fold_blocks(planned, track, &track->round.fold);
+    if (track->round.reduce.nsources)
+        reduce_chunks(planned, track, &track->round.reduce);
     for (int i = 0; i < track->round.ncopies; i++)
-        copy_blocks(planned, track, &track->round.copies[i]);
+        copy_chunks(planned, track, &track->round.copies[i]);
     start_round(planned, track);
 }
 
-enum progress planned_advance(struct planned *planned)
+enum host_progress planned_advance(struct planned *planned)
 {
     if (!planned->plan)
         return PROGRESS_FAILED;
     /* All that can be sent goes first, so that it travels during the work below. */
-    enum progress progress;
+    enum host_progress progress;
     bool moved = false;
     while ((progress = take_turn(planned, SENDING)) == PROGRESS_DONE)
         moved = true;

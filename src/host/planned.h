@@ -17,4 +17,4 @@ bool planned_is_forced(const struct planned *planned, enum call_kind kind);
 /* One call at a time, which stays in place until it is done, is not empty, and has two ranks or more.
  * It covers the premultiplier, but not the bias. */
 void planned_start(struct planned *planned, const struct call *call);
-enum progress planned_advance(struct planned *planned);
+enum host_progress planned_advance(struct planned *planned);

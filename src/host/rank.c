@@ -10,36 +10,36 @@ static ncclResult_t share_memory(struct host_rank *rank)
 {
     struct team *team = rank->team;
     size_t sleepers = round_up(sleepers_bytes(team->nlocal), CACHE_LINE);
-    size_t remotes = round_up(team->nlocal * sizeof(struct cma_peer), CACHE_LINE);
+    size_t cma_peers = round_up(team->nlocal * sizeof(struct cma_peer), CACHE_LINE);
     size_t autotunes = (size_t)team->nlocal * (team->nlocal - 1) / 2 * sizeof(struct autotune);
-    size_t head = round_up(sleepers + remotes + autotunes + CACHE_LINE, 4 * KIB);
-    size_t board = team->nhosts == 1 ? round_up(board_bytes(team->nlocal), 4 * KIB) : 0;
+    size_t head = round_up(sleepers + cma_peers + autotunes + CACHE_LINE, 4 * KIB);
+    size_t shm = team->nhosts == 1 ? round_up(shm_collective_bytes(team->nlocal), 4 * KIB) : 0;
     size_t fifos = fifos_bytes(team->nlocal);
-    rank->shared_bytes = head + board + LANES * fifos;
+    rank->shared_bytes = head + shm + LANES * fifos;
     TRY(shared_memory_map(team, "tutti-data", rank->shared_bytes, &rank->shared, NULL));
 
     /* The input takes the other half. */
     rank->uncached_from = MAX(cache_share(LAST_CACHE_DIRECTORY, sysconf(_SC_NPROCESSORS_ONLN), team->nlocal) / 2, MIB);
     char *memory = rank->shared;
     rank->sleepers = rank->shared;
-    rank->remotes = (struct cma_peer *)(memory + sleepers);
-    rank->remotes[team->local_rank] = cma_of_self(&team->doorbell.name);
-    rank->autotunes = (struct autotune *)(memory + sleepers + remotes);
+    rank->cma_peers = (struct cma_peer *)(memory + sleepers);
+    rank->cma_peers[team->local_rank] = cma_of_self(&team->doorbell.name);
+    rank->autotunes = (struct autotune *)(memory + sleepers + cma_peers);
     /* Ranks that take turns on the processors would have to wait for each other to run. */
-    rank->lends = team->settings.kernel_copy != KERNEL_COPY_NEVER && !team->oversubscribed && !rank->proxied;
+    rank->allows_cma = team->settings.kernel_copy != KERNEL_COPY_NEVER && !team->oversubscribed && !rank->proxied;
     for (int lane = 0; lane < LANES; lane++)
-        rank->fifo_memory[lane] = memory + head + board + lane * fifos;
+        rank->fifo_memory[lane] = memory + head + shm + lane * fifos;
     rank->fifos = calloc((size_t)team->nlocal * LANES, sizeof *rank->fifos);
     if (!rank->fifos)
         return fail_errno("cannot allocate the links to %d local ranks", team->nlocal);
-    if (!board)
+    if (!shm)
         return ncclSuccess;
 
     for (enum call_kind kind = 0; kind <= CALL_BARRIER; kind++)
-        rank->board_kinds |= (unsigned)!planned_is_forced(rank->planned, kind) << kind;
+        rank->shm_kinds |= (unsigned)!planned_is_forced(rank->planned, kind) << kind;
     if (!rank->proxied)
         TRY(direct_open(rank, (void *)(memory + head - CACHE_LINE), &rank->direct));
-    return board_open(rank, memory + head);
+    return shm_collective_open(rank, memory + head);
 }
 
 static ncclResult_t set_up(struct host_rank *rank)
@@ -76,7 +76,7 @@ void host_close(struct host_rank *rank)
     if (rank->planned)
         planned_close(rank->planned);
     direct_close(rank->direct);
-    board_close(&rank->board);
+    shm_collective_close(&rank->shm);
     if (rank->shared)
         munmap(rank->shared, rank->shared_bytes);
     free(rank->fifos);

@@ -22,9 +22,9 @@ struct host_rank {
     struct team *team;
     const struct reduce_kernels *kernels;
     bool proxied;
-    bool lends;           /* peers may have the kernel copy from this rank's buffers */
-    unsigned board_kinds; /* a bit for each kind of collective that runs on the board; the rest follow their plans */
-    struct board board;
+    bool allows_cma;    /* peers may have the kernel copy from this rank's buffers */
+    unsigned shm_kinds; /* a bit for each kind of collective that runs on the board; the rest follow their plans */
+    struct shm_collective shm;
     struct direct *direct; /* NULL unless there is a board, and no rank is proxied */
     struct planned *planned;
 
@@ -33,7 +33,7 @@ struct host_rank {
     size_t shared_bytes;
     size_t uncached_from; /* an output this large would not stay in the cache anyway */
     struct sleepers *sleepers;
-    struct cma_peer *remotes;   /* by local rank; each writes its own before it sends anything */
+    struct cma_peer *cma_peers; /* by local rank; each writes its own before it sends anything */
     struct autotune *autotunes; /* for the sends of each pair of local ranks */
     char *fifo_memory[LANES];
     struct fifo *fifos; /* by local rank, then lane; opened at first use */
@@ -62,9 +62,9 @@ static inline struct autotune *rank_autotune(const struct host_rank *rank, int p
     return &rank->autotunes[higher * (higher - 1) / 2 + MIN(me, other)];
 }
 
-static inline bool rank_favours_kernel(const struct host_rank *rank, const struct autotune *autotune, size_t bytes)
+static inline bool rank_favours_cma(const struct host_rank *rank, const struct autotune *autotune, size_t bytes)
 {
-    return rank->team->settings.kernel_copy == KERNEL_COPY_ALWAYS || autotune_favours_kernel(autotune, bytes);
+    return rank->team->settings.kernel_copy == KERNEL_COPY_ALWAYS || autotune_favours_cma(autotune, bytes);
 }
 
 static inline bool rank_bypasses_cache(const struct host_rank *rank, const struct call *call)
@@ -72,9 +72,9 @@ static inline bool rank_bypasses_cache(const struct host_rank *rank, const struc
     return call_bytes(call) * (kind_receives_blocks(call->kind) ? rank->team->nranks : 1) >= rank->uncached_from;
 }
 
-static inline bool call_is_on_board(const struct call *call)
+static inline bool call_uses_shm(const struct call *call)
 {
-    return call->host->board_kinds >> call->kind & 1;
+    return call->host->shm_kinds >> call->kind & 1;
 }
 
 /* Fails the teams of recorded calls that cannot run, since peers count on them, with this thread's last error. */

@@ -9,36 +9,36 @@
 
 enum { QUEUES_ON_STACK = 16 };
 
-struct queue {
+struct call_queue {
     struct call *call, *end;
     size_t slice, slices;
     struct call sliced;
-    struct task task;
+    struct host_task task;
     /* Of a receive that this rank times for a autotune, or 0. */
     size_t timed_bytes;
     uint64_t timed_from_ns;
 };
 
-static void start_slice(struct queue *queue)
+static void start_slice(struct call_queue *queue)
 {
     if (queue->slices > 1)
         queue->sliced = slice_of(queue->call, queue->slice);
     task_start(&queue->task, queue->slices > 1 ? &queue->sliced : queue->call);
 }
 
-static void start_call(struct queue *queue)
+static void start_call(struct call_queue *queue)
 {
     queue->slice = queue->timed_bytes = 0;
     queue->slices = queue->call->host->proxied ? slice_count(queue->call) : 1;
     start_slice(queue);
 }
 
-static enum progress advance_queue(struct queue *queue)
+static enum host_progress advance_queue(struct call_queue *queue)
 {
     /* First, since a failed rank may have been left in the middle of an earlier call. */
     if (atomic_load_explicit(&queue->call->host->team->failure, memory_order_relaxed) != ncclSuccess)
         return PROGRESS_FAILED;
-    enum progress progress = task_advance(&queue->task);
+    enum host_progress progress = task_advance(&queue->task);
     if (progress != PROGRESS_DONE)
         return progress;
     if (++queue->slice < queue->slices) {
@@ -54,7 +54,7 @@ static enum progress advance_queue(struct queue *queue)
     return PROGRESS_MOVED;
 }
 
-static size_t bytes_yet_to_leave(const struct queue *sends, const struct queue *receives)
+static size_t bytes_yet_to_leave(const struct call_queue *sends, const struct call_queue *receives)
 {
     const struct call *send = receives->call->swaps_with;
     if (!send || send < sends->call || (send == sends->call && sends->slice > receives->slice))
@@ -65,10 +65,10 @@ static size_t bytes_yet_to_leave(const struct queue *sends, const struct queue *
 }
 
 /* In one direction, two cores stage and fetch side by side, which is faster than one copy by the kernel. */
-static bool is_long_exchange(const struct queue *sends, const struct queue *receives)
+static bool is_long_exchange(const struct call_queue *sends, const struct call_queue *receives)
 {
     const struct call *send = sends->call, *recv = receives->call;
-    if (!send->host->lends || recv == receives->end || recv->host != send->host ||
+    if (!send->host->allows_cma || recv == receives->end || recv->host != send->host ||
         call_channel(recv) != call_channel(send) + 1 || MIN(call_bytes(send), call_bytes(recv)) < CMA_FROM_BYTES ||
         !rank_fifo(send->host, send->peer, call_lane(send)))
         return false;
@@ -77,7 +77,7 @@ static bool is_long_exchange(const struct queue *sends, const struct queue *rece
 }
 
 /* Returns whether the peer should fetch the send. */
-static bool enter_autotune(const struct queue *sends, struct queue *receives)
+static bool autotune_exchange(const struct call_queue *sends, struct call_queue *receives)
 {
     const struct call *send = sends->call;
     size_t bytes = MAX(call_bytes(send), call_bytes(receives->call));
@@ -85,22 +85,23 @@ static bool enter_autotune(const struct queue *sends, struct queue *receives)
         receives->timed_bytes = bytes;
         receives->timed_from_ns = now_ns();
     }
-    return rank_favours_kernel(send->host, rank_autotune(send->host, send->peer), bytes);
+    return rank_favours_cma(send->host, rank_autotune(send->host, send->peer), bytes);
 }
 
-static ncclResult_t run_queues(struct queue *queues, size_t nqueues, struct waiter *waiter)
+static ncclResult_t run_queues(struct call_queue *queues, size_t nqueues, struct waiter *waiter)
 {
     ncclResult_t result = ncclSuccess;
     for (size_t running = nqueues; running;) {
         bool moved = false;
-        for (struct queue *queue = queues; queue < queues + nqueues; queue++) {
+        for (struct call_queue *queue = queues; queue < queues + nqueues; queue++) {
             if (queue->call == queue->end)
                 continue;
             if (queue->call->kind == CALL_RECV && queue > queues)
                 queue->task.message.held_back = bytes_yet_to_leave(queue - 1, queue);
             if (queue->call->kind == CALL_SEND && queue + 1 < queues + nqueues)
-                queue->task.message.lends = is_long_exchange(queue, queue + 1) && enter_autotune(queue, queue + 1);
-            enum progress progress = advance_queue(queue);
+                queue->task.message.allows_cma =
+                    is_long_exchange(queue, queue + 1) && autotune_exchange(queue, queue + 1);
+            enum host_progress progress = advance_queue(queue);
             moved |= progress != PROGRESS_STALLED;
             /* Other communicators' calls go on: their peers count on them. */
             if (progress == PROGRESS_FAILED) {
@@ -130,7 +131,7 @@ static struct call *copy_to_self(struct call *sends, struct call *end)
 }
 
 /* The group's first `nsent` calls are sends that have skipped the queues. */
-static ncclResult_t run_group(struct call *calls, size_t nsent, size_t ncalls, struct queue *queues,
+static ncclResult_t run_group(struct call *calls, size_t nsent, size_t ncalls, struct call_queue *queues,
                               struct host_rank **ranks)
 {
     struct waiter waiter = {.ranks = ranks};
@@ -146,7 +147,7 @@ static ncclResult_t run_group(struct call *calls, size_t nsent, size_t ncalls, s
         }
         if (!waiter.nranks || ranks[waiter.nranks - 1] != call->host)
             ranks[waiter.nranks++] = call->host;
-        struct queue *queue = &queues[nqueues++];
+        struct call_queue *queue = &queues[nqueues++];
         queue->call = call;
         queue->end = call = queue_end(call, end);
         start_call(queue);
@@ -164,7 +165,7 @@ ncclResult_t host_abandon(const struct call *calls, size_t ncalls, ncclResult_t 
 static ncclResult_t run_large_group(struct call *calls, size_t nsent, size_t ncalls)
 {
     size_t left = ncalls - nsent;
-    struct queue *queues = malloc(left * (sizeof *queues + sizeof(struct host_rank *)));
+    struct call_queue *queues = malloc(left * (sizeof *queues + sizeof(struct host_rank *)));
     if (!queues)
         return host_abandon(calls + nsent, left, fail_errno("cannot allocate a group of %zu calls", ncalls));
     ncclResult_t result = run_group(calls, nsent, ncalls, queues, (struct host_rank **)(queues + left));
@@ -174,7 +175,7 @@ static ncclResult_t run_large_group(struct call *calls, size_t nsent, size_t nca
 
 __attribute__((noinline)) static ncclResult_t run_small_group(struct call *calls, size_t nsent, size_t ncalls)
 {
-    struct queue queues[QUEUES_ON_STACK];
+    struct call_queue queues[QUEUES_ON_STACK];
     struct host_rank *ranks[QUEUES_ON_STACK];
     return run_group(calls, nsent, ncalls, queues, ranks);
 }

@@ -8,7 +8,7 @@
 /* How long a failed rank waits for the rest of a running group, before it fails that too. */
 #define GROUP_GRACE (300 * MILLISECOND)
 
-struct ticket {
+struct host_ticket {
     struct turnstile *turnstile;
     struct host_stream *stream; /* one of these two */
     struct host_rank *rank;
@@ -16,16 +16,16 @@ struct ticket {
 };
 
 /* A failure and its text, kept for whoever waits. */
-struct verdict {
+struct kept_error {
     ncclResult_t code;
     char *text;
 };
 
-struct job {
-    struct job *next;
+struct host_job {
+    struct host_job *next;
     struct host_stream *runner; /* NULL if the caller runs it */
-    struct verdict verdict;
-    struct ticket *tickets;
+    struct kept_error error;
+    struct host_ticket *tickets;
     host_function *function; /* runs in place of the one call, whose `send` is its argument */
     size_t ntickets, ncalls;
     struct call calls[];
@@ -38,14 +38,14 @@ struct host_stream {
     bool closing;
 
     /* The first failure stays, as on a GPU stream: later work may have read what the failed call did not write. */
-    struct verdict verdict;
+    struct kept_error error;
     uint64_t failed_mark;
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
 static struct host_stream *streams;
-static struct job *unstarted, **unstarted_end = &unstarted; /* oldest first */
+static struct host_job *unstarted, **unstarted_end = &unstarted; /* oldest first */
 
 /* A forked child has none of the threads that run its parent's streams, or that wait on the condition. */
 static void forget_parents_streams(void)
@@ -66,32 +66,32 @@ __attribute__((constructor)) static void watch_forks(void)
     pthread_atfork(NULL, NULL, forget_parents_streams);
 }
 
-static void keep_first(struct verdict *verdict, ncclResult_t code, const char *text)
+static void keep_first(struct kept_error *error, ncclResult_t code, const char *text)
 {
-    if (code != ncclSuccess && verdict->code == ncclSuccess)
-        *verdict = (struct verdict){code, strdup(text)};
+    if (code != ncclSuccess && error->code == ncclSuccess)
+        *error = (struct kept_error){code, strdup(text)};
 }
 
-static const char *text_of(const struct verdict *verdict)
+static const char *text_of(const struct kept_error *error)
 {
-    return verdict->text ?: "a queued call failed";
+    return error->text ?: "a queued call failed";
 }
 
-static ncclResult_t report(const struct verdict *verdict)
+static ncclResult_t report(const struct kept_error *error)
 {
-    return verdict->code == ncclSuccess ? ncclSuccess : fail(verdict->code, "%s", text_of(verdict));
+    return error->code == ncclSuccess ? ncclSuccess : fail(error->code, "%s", text_of(error));
 }
 
-static void take_ticket(struct job *job, struct host_stream *stream, struct host_rank *rank)
+static void take_ticket(struct host_job *job, struct host_stream *stream, struct host_rank *rank)
 {
     struct turnstile *turnstile = stream ? &stream->turnstile : &rank->turnstile;
     for (size_t i = 0; i < job->ntickets; i++)
         if (job->tickets[i].turnstile == turnstile)
             return;
-    job->tickets[job->ntickets++] = (struct ticket){turnstile, stream, rank, ++turnstile->submitted};
+    job->tickets[job->ntickets++] = (struct host_ticket){turnstile, stream, rank, ++turnstile->submitted};
 }
 
-static bool has_turn(const struct job *job)
+static bool has_turn(const struct host_job *job)
 {
     for (size_t i = 0; i < job->ntickets; i++)
         if (job->tickets[i].turnstile->finished + 1 != job->tickets[i].number)
@@ -100,37 +100,37 @@ static bool has_turn(const struct job *job)
 }
 
 /* Called with the lock held, which it drops while the calls run. Frees the job. */
-static ncclResult_t run_job(struct job *job)
+static ncclResult_t run_job(struct host_job *job)
 {
     while (!has_turn(job))
         pthread_cond_wait(&changed, &lock);
-    struct job **place = &unstarted;
+    struct host_job **place = &unstarted;
     while (*place != job)
         place = &(*place)->next;
     if (!(*place = job->next))
         unstarted_end = place;
-    for (struct ticket *ticket = job->tickets; ticket < job->tickets + job->ntickets; ticket++)
+    for (struct host_ticket *ticket = job->tickets; ticket < job->tickets + job->ntickets; ticket++)
         ticket->turnstile->running = job;
 
     pthread_mutex_unlock(&lock);
     ncclResult_t result = job->function && job->ncalls ? job->function(job->calls->host, job->calls->send)
                                                        : host_run(job->calls, job->ncalls);
     if (result != ncclSuccess)
-        keep_first(&job->verdict, result, error_text());
+        keep_first(&job->error, result, error_text());
     pthread_mutex_lock(&lock);
 
-    for (struct ticket *ticket = job->tickets; ticket < job->tickets + job->ntickets; ticket++) {
+    for (struct host_ticket *ticket = job->tickets; ticket < job->tickets + job->ntickets; ticket++) {
         struct host_stream *stream = ticket->stream;
-        if (stream && stream->verdict.code == ncclSuccess) {
-            keep_first(&stream->verdict, job->verdict.code, text_of(&job->verdict));
+        if (stream && stream->error.code == ncclSuccess) {
+            keep_first(&stream->error, job->error.code, text_of(&job->error));
             stream->failed_mark = ticket->number;
         }
         ticket->turnstile->running = NULL;
         ticket->turnstile->finished = ticket->number;
     }
     pthread_cond_broadcast(&changed);
-    result = report(&job->verdict);
-    free(job->verdict.text);
+    result = report(&job->error);
+    free(job->error.text);
     free(job);
     return result;
 }
@@ -140,7 +140,7 @@ static void *serve(void *argument)
     struct host_stream *stream = argument;
     pthread_mutex_lock(&lock);
     while (!stream->closing) {
-        struct job *job = unstarted;
+        struct host_job *job = unstarted;
         while (job && job->runner != stream)
             job = job->next;
         if (job)
@@ -195,7 +195,7 @@ void host_stream_destroy(struct host_stream *stream)
     pthread_cond_broadcast(&changed);
     pthread_mutex_unlock(&lock);
     pthread_join(stream->thread, NULL);
-    free(stream->verdict.text);
+    free(stream->error.text);
     free(stream);
 }
 
@@ -220,13 +220,13 @@ ncclResult_t host_stream_wait(struct host_stream *stream, uint64_t mark, uint64_
         ;
     ncclResult_t result = ncclInProgress;
     if (stream->turnstile.finished >= mark)
-        result = stream->failed_mark <= mark ? report(&stream->verdict) : ncclSuccess;
+        result = stream->failed_mark <= mark ? report(&stream->error) : ncclSuccess;
     pthread_mutex_unlock(&lock);
     return result;
 }
 
 /* Takes a failed rank out of a job, which may be queued behind another communicator's stuck work. */
-static void withdraw(struct job *job, struct host_rank *rank)
+static void withdraw(struct host_job *job, struct host_rank *rank)
 {
     size_t kept = 0;
     for (size_t i = 0; i < job->ncalls; i++)
@@ -235,19 +235,19 @@ static void withdraw(struct job *job, struct host_rank *rank)
     if (kept == job->ncalls)
         return;
     job->ncalls = kept;
-    struct ticket *ticket = job->tickets;
+    struct host_ticket *ticket = job->tickets;
     while (ticket->turnstile != &rank->turnstile)
         ticket++;
     *ticket = job->tickets[--job->ntickets];
     rank->turnstile.submitted--;
-    keep_first(&job->verdict, rank->team->failure, team_failure_text(rank->team));
+    keep_first(&job->error, rank->team->failure, team_failure_text(rank->team));
     pthread_cond_broadcast(&changed);
 }
 
 /* A rank cannot be taken out of a job that has started, and the job's other communicators may be stuck. */
 static void end_running_job(const struct host_rank *rank)
 {
-    const struct job *job = rank->turnstile.running;
+    const struct host_job *job = rank->turnstile.running;
     for (size_t i = 0; job && i < job->ntickets; i++)
         if (job->tickets[i].rank)
             team_fail(job->tickets[i].rank->team, rank->team->failure,
@@ -267,7 +267,7 @@ void host_drain(struct host_rank *rank)
         if (rank->team->failure == ncclSuccess)
             healthy = now_ns();
         else
-            for (struct job *job = unstarted; job; job = job->next)
+            for (struct host_job *job = unstarted; job; job = job->next)
                 withdraw(job, rank);
         if (rank->team->failure != ncclSuccess && now_ns() - healthy >= GROUP_GRACE)
             end_running_job(rank);
@@ -280,10 +280,12 @@ void host_drain(struct host_rank *rank)
 
 static ncclResult_t submit_job(const struct call *calls, size_t ncalls, host_function *function, size_t argument_bytes)
 {
-    struct job *job = malloc(sizeof *job + ncalls * (sizeof *calls + 2 * sizeof(struct ticket)) + argument_bytes);
+    struct host_job *job =
+        malloc(sizeof *job + ncalls * (sizeof *calls + 2 * sizeof(struct host_ticket)) + argument_bytes);
     if (!job)
         return host_abandon(calls, ncalls, fail_errno("cannot queue a group of %zu calls", ncalls));
-    *job = (struct job){.tickets = (struct ticket *)(job->calls + ncalls), .function = function, .ncalls = ncalls};
+    *job = (struct host_job){
+        .tickets = (struct host_ticket *)(job->calls + ncalls), .function = function, .ncalls = ncalls};
     memcpy(job->calls, calls, ncalls * sizeof *calls);
     if (function)
         job->calls->send = memcpy(job->tickets + 2, calls->send, argument_bytes);

@@ -7,7 +7,7 @@ static bool needs_peers(const struct call *call)
     return !call_is_empty(call) && call->host->team->nranks > 1;
 }
 
-void task_start(struct task *task, const struct call *call)
+void task_start(struct host_task *task, const struct call *call)
 {
     task->call = call;
     if (kind_is_transfer(call->kind)) {
@@ -22,11 +22,11 @@ void task_start(struct task *task, const struct call *call)
     } else if (needs_peers(call)) {
         struct direct *direct = call->host->direct;
         task->direct =
-            call_bytes(call) >= DIRECT_FROM_BYTES && direct && call_is_on_board(call) && direct_start(direct, call);
+            call_bytes(call) >= DIRECT_FROM_BYTES && direct && call_uses_shm(call) && direct_start(direct, call);
         if (task->direct)
             return;
-        if (call_is_on_board(call))
-            board_start(call->host, call);
+        if (call_uses_shm(call))
+            shm_collective_start(call->host, call);
         else
             planned_start(call->host->planned, call);
     }
@@ -41,7 +41,7 @@ static void run_alone(const struct call *call)
         memmove(call->recv, call->send, call_bytes(call));
 }
 
-enum progress task_advance(struct task *task)
+enum host_progress task_advance(struct host_task *task)
 {
     const struct call *call = task->call;
     struct host_rank *rank = call->host;
@@ -49,9 +49,9 @@ enum progress task_advance(struct task *task)
         return message_advance(rank, &task->message);
 
     if (needs_peers(call)) {
-        enum progress progress = task->direct             ? direct_advance(rank->direct)
-                                 : call_is_on_board(call) ? board_advance(rank)
-                                                          : planned_advance(rank->planned);
+        enum host_progress progress = task->direct          ? direct_advance(rank->direct)
+                                      : call_uses_shm(call) ? shm_collective_advance(rank)
+                                                            : planned_advance(rank->planned);
         if (progress != PROGRESS_DONE)
             return progress;
     } else if (call->count) {
@@ -63,7 +63,7 @@ enum progress task_advance(struct task *task)
     return PROGRESS_DONE;
 }
 
-void task_abandon(struct task *task)
+void task_abandon(struct host_task *task)
 {
     if (kind_is_transfer(task->call->kind))
         message_abandon(task->call->host, &task->message);

@@ -3,7 +3,7 @@
 
 #include "host/rank.h"
 
-struct task {
+struct host_task {
     const struct call *call;
     struct message message; /* of a send or receive */
     struct iovec piece;
@@ -11,10 +11,10 @@ struct task {
 };
 
 /* The call stays in place until the task is done, and is not between a rank and itself. */
-void task_start(struct task *task, const struct call *call);
-enum progress task_advance(struct task *task);
+void task_start(struct host_task *task, const struct call *call);
+enum host_progress task_advance(struct host_task *task);
 /* After a failure: peers must not trust what they read from the call's buffers from now on. */
-void task_abandon(struct task *task);
+void task_abandon(struct host_task *task);
 
 /* Orders a group's calls into queues that advance independently: one for each channel of each rank. */
 void queues_sort(struct call *calls, size_t ncalls);

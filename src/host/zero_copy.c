@@ -20,7 +20,7 @@ struct letter {
     uint16_t loan[SIDES];
     const char *address; /* of the input, if the kernel may fetch from it */
 };
-_Static_assert(sizeof(struct letter) <= NOTICE_BYTES, "a letter shares a cache line with the board's flag");
+_Static_assert(sizeof(struct letter) <= CELL_BYTES, "a letter shares a cache line with the board's flag");
 
 /* Every rank has the same table, since all see the same letters. A rank's own entries have only the id. */
 struct loan {
@@ -116,7 +116,7 @@ static ncclResult_t describe_buffer(struct direct *direct, enum side side)
 /* Where each rank stages as much as it fetches. With more ranks, one staged block of an all-gather serves many. */
 static bool suits_kernel(const struct direct *direct, const struct call *call)
 {
-    return direct->rank->lends && direct->rank->team->nranks == 2 && call_bytes(call) >= CMA_FROM_BYTES &&
+    return direct->rank->allows_cma && direct->rank->team->nranks == 2 && call_bytes(call) >= CMA_FROM_BYTES &&
            (call->kind == CALL_ALL_TO_ALL || call->kind == CALL_ALL_GATHER) && !direct->shared->kernel_refused;
 }
 
@@ -139,7 +139,7 @@ static ncclResult_t write_letter(struct direct *direct)
     if (must_be_staged(call))
         return ncclSuccess;
     if (suits_kernel(direct, call) &&
-        (direct->rank->team->rank || rank_favours_kernel(direct->rank, autotune_of(direct), call_bytes(call))))
+        (direct->rank->team->rank || rank_favours_cma(direct->rank, autotune_of(direct), call_bytes(call))))
         direct->mine.address = call->send;
     return describe_buffer(direct, SEND) ?: describe_buffer(direct, RECV);
 }
@@ -160,7 +160,7 @@ static void meet(struct direct *direct, enum phase phase)
                                     .host = call->host,
                                     .index = call->index,
                                     .signature = ~call->signature};
-    board_start(direct->rank, &direct->meeting);
+    shm_collective_start(direct->rank, &direct->meeting);
 }
 
 static bool worth_trying(const struct team *team, const struct call *call)
@@ -182,11 +182,11 @@ static bool letters_agreed(const struct direct *direct, const struct call *call)
     if (windows_made_before(direct->rank->team, call->index))
         return true;
     /* Relaxed: no rank gets a whole ring ahead of the writer before it has acquired the writer's next step. */
-    uint64_t steps = direct->rank->board.steps,
+    uint64_t steps = direct->rank->shm.steps,
              from = atomic_load_explicit(&direct->shared->from_step, memory_order_relaxed);
     struct allocation found;
     if (!from && find_buffer(call, SEND, &found))
-        atomic_compare_exchange_strong(&direct->shared->from_step, &(uint64_t){0}, steps + RING_NOTICES + 1);
+        atomic_compare_exchange_strong(&direct->shared->from_step, &(uint64_t){0}, steps + RING_CELLS + 1);
     return from && steps >= from;
 }
 
@@ -240,7 +240,7 @@ static void turn_to_board(struct direct *direct)
 {
     withdraw_offers(direct);
     direct->phase = PHASE_BOARD;
-    board_start(direct->rank, direct->call);
+    shm_collective_start(direct->rank, direct->call);
 }
 
 static ncclResult_t read_letters(struct direct *direct)
@@ -296,7 +296,7 @@ static void fetch(const struct direct *direct, char *to, int peer, enum side sid
     const struct host_rank *rank = direct->rank;
     if (direct->by_kernel && peer != rank->team->rank) {
         if (!direct->shared->kernel_refused &&
-            !cma_read(&rank->remotes[peer], to, direct->letters[peer].address + offset, bytes))
+            !cma_read(&rank->cma_peers[peer], to, direct->letters[peer].address + offset, bytes))
             direct->shared->kernel_refused = true;
         return;
     }
@@ -315,7 +315,7 @@ static void read_inputs(const struct direct *direct)
     size_t from = offset + (kind_sends_blocks(call->kind) ? me * call->stride : 0);
     char *to = (char *)call->recv + offset;
     if (kind_reduces(call->kind)) {
-        const void **sources = direct->rank->board.sources;
+        const void **sources = direct->rank->shm.sources;
         for (int peer = 0; peer < nranks; peer++)
             sources[peer] = buffer_of(direct, peer, SEND) + from;
         direct->rank->kernels->reduce((struct reduction){call->type, call->op, nranks}, sources, nranks, to, NULL,
@@ -341,14 +341,14 @@ static void read_shares(const struct direct *direct)
     }
 }
 
-static enum progress finish(struct direct *direct)
+static enum host_progress finish(struct direct *direct)
 {
     if (direct->timed_from_ns)
         autotune_record(autotune_of(direct), call_bytes(direct->call), now_ns() - direct->timed_from_ns);
     return PROGRESS_DONE;
 }
 
-enum progress direct_advance(struct direct *direct)
+enum host_progress direct_advance(struct direct *direct)
 {
     struct team *team = direct->rank->team;
     enum phase phase = direct->phase;
@@ -366,7 +366,7 @@ enum progress direct_advance(struct direct *direct)
     if (phase == PHASE_END)
         return direct->shared->abandoned ? PROGRESS_STALLED : finish(direct);
 
-    enum progress progress = board_advance(direct->rank);
+    enum host_progress progress = shm_collective_advance(direct->rank);
     if (progress != PROGRESS_DONE)
         return progress;
     if (phase == PHASE_BOARD)

@@ -27,4 +27,4 @@ void direct_abandon(struct direct *direct);
 /* For a call of DIRECT_FROM_BYTES or more that the board could run. All ranks give the same answer. Unless the kernel
  * may fetch, it is false until they have made a window, or one has passed a registered buffer a few calls earlier. */
 bool direct_start(struct direct *direct, const struct call *call);
-enum progress direct_advance(struct direct *direct);
+enum host_progress direct_advance(struct direct *direct);

@@ -52,7 +52,7 @@ static void report_wait(struct team *team, int sender, int channel, const struct
     char who[RANK_TEXT_BYTES];
     team_describe(team, team->local_ranks[sender], who);
     /* Read before the count: a rank's signals all come before its leaving. */
-    bool left = recorder_at(team->recorders, team->nranks, sender)->standing == STANDING_LEFT;
+    bool left = recorder_at(team->recorders, team->nranks, sender)->state == RANK_LEFT;
     uint64_t wanted = signal->wanted, count = signal->count;
     if (count >= wanted)
         return;

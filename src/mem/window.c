@@ -62,7 +62,7 @@ static bool peers_have_released(const struct windows *windows, const struct wind
     const struct team *team = windows->team;
     for (int peer = 0; peer < team->nlocal; peer++)
         if (window_seat_of(windows, peer)->released[slot->window.slot] < slot->serial &&
-            recorder_at(team->recorders, team->nranks, peer)->standing != STANDING_LEFT)
+            recorder_at(team->recorders, team->nranks, peer)->state != RANK_LEFT)
             return false;
     return true;
 }

@@ -5,24 +5,26 @@
 #define PART_EACH (KIND(ALL_REDUCE) | KIND(ALL_GATHER) | KIND(REDUCE_SCATTER) | KIND(BARRIER))
 #define ROOTED (KIND(BROADCAST) | KIND(REDUCE))
 
-/* A barrier is an all-gather of empty blocks. */
+/* A barrier is an all-gather of empty chunks. */
 static const struct {
     const char *name;
     unsigned kinds;
-    const struct generator *combine, *spread;         /* with a part for each member */
-    const struct generator *combine_one, *spread_one; /* with one part */
+    const struct generator *reduce_scatter, *all_gather; /* with a part for each member */
+    const struct generator *reduce, *broadcast;          /* with one part */
     const struct generator *all_reduce, *gather, *scatter, *all_to_all;
 } algorithms[ALGORITHMS] = {
-    [ALGORITHM_DIRECT] = {"direct", PART_EACH | ROOTED | KIND(GATHER) | KIND(SCATTER), &direct_combine, &direct_spread,
-                          &direct_combine, &direct_spread, &direct_all_reduce, &direct_gather, &direct_scatter},
-    [ALGORITHM_RING] = {"ring", PART_EACH | ROOTED, &ring_combine, &ring_spread, &chain_combine, &chain_spread},
+    [ALGORITHM_DIRECT] = {"direct", PART_EACH | ROOTED | KIND(GATHER) | KIND(SCATTER), &direct_reduce_scatter,
+                          &direct_all_gather, &direct_reduce_scatter, &direct_all_gather, &direct_all_reduce,
+                          &direct_gather, &direct_scatter},
+    [ALGORITHM_RING] = {"ring", PART_EACH | ROOTED, &ring_reduce_scatter, &ring_all_gather, &chain_reduce,
+                        &chain_broadcast},
     [ALGORITHM_KNOMIAL] = {"knomial", KIND(ALL_REDUCE) | ROOTED | KIND(GATHER) | KIND(SCATTER),
-                           .combine_one = &knomial_combine, .spread_one = &knomial_spread, .gather = &knomial_gather,
+                           .reduce = &knomial_reduce, .broadcast = &knomial_broadcast, .gather = &knomial_gather,
                            .scatter = &knomial_scatter},
-    [ALGORITHM_RADIX] = {"radix", PART_EACH, &radix_combine, &radix_spread},
-    [ALGORITHM_CIRCULANT] = {"circulant", PART_EACH, &circulant_combine, &circulant_spread},
+    [ALGORITHM_RADIX] = {"radix", PART_EACH, &radix_reduce_scatter, &radix_all_gather},
+    [ALGORITHM_CIRCULANT] = {"circulant", PART_EACH, &circulant_reduce_scatter, &circulant_all_gather},
     [ALGORITHM_EXCHANGE] = {"exchange", KIND(ALL_REDUCE), .all_reduce = &exchange_all_reduce},
-    [ALGORITHM_BRUCK] = {"bruck", KIND(ALL_GATHER) | KIND(BARRIER) | KIND(ALL_TO_ALL), .spread = &bruck_spread,
+    [ALGORITHM_BRUCK] = {"bruck", KIND(ALL_GATHER) | KIND(BARRIER) | KIND(ALL_TO_ALL), .all_gather = &bruck_all_gather,
                          .all_to_all = &bruck_all_to_all},
     [ALGORITHM_PAIRWISE] = {"pairwise", KIND(ALL_TO_ALL), .all_to_all = &pairwise_all_to_all},
     [ALGORITHM_TWO_LEVEL] = {"twolevel", PART_EACH | ROOTED},
@@ -44,7 +46,7 @@ const char *plan_describe(const struct plan *plan, char text[PLAN_TEXT_BYTES])
     bool two_levels = plan->algorithm == ALGORITHM_TWO_LEVEL;
     if (plan->nrails > 1)
         snprintf(rails, sizeof rails, " on %d rails", plan->nrails);
-    else if (plan->algorithm == ALGORITHM_DIRECT && kind_is_sliced(plan->kind) && plan->nblocks > 1)
+    else if (plan->algorithm == ALGORITHM_DIRECT && kind_is_sliced(plan->kind) && plan->nchunks > 1)
         snprintf(rails, sizeof rails, " in slices");
     snprintf(text, PLAN_TEXT_BYTES, "%s%s%s%s%s", two_levels ? "twolevel " : "", algorithm_name(plan->between_hosts),
              plan->radices.count ? " " : "", radices_text(&plan->radices, radices), rails);
@@ -63,8 +65,8 @@ static void add_stage(struct plan *plan, struct stage stage, const struct genera
 void plan_add_algorithm(struct plan *plan, struct stage stage, bool part_each)
 {
     typeof(&algorithms[0]) algorithm = &algorithms[plan->between_hosts];
-    const struct generator *combine = part_each ? algorithm->combine : algorithm->combine_one;
-    const struct generator *spread = part_each ? algorithm->spread : algorithm->spread_one;
+    const struct generator *reduce_scatter = part_each ? algorithm->reduce_scatter : algorithm->reduce;
+    const struct generator *all_gather = part_each ? algorithm->all_gather : algorithm->broadcast;
     enum buffer input = stage.scope.input, output = stage.scope.output;
     stage.scope.nparts = part_each ? stage.scope.size : 1;
     stage.scope.partial = plan->kind == CALL_ALL_REDUCE ? BUFFER_OUTPUT : BUFFER_WORK;
@@ -74,20 +76,20 @@ void plan_add_algorithm(struct plan *plan, struct stage stage, bool part_each)
     if (plan->kind == CALL_ALL_REDUCE && !part_each && algorithm->all_reduce) {
         add_stage(plan, stage, algorithm->all_reduce, input, output);
     } else if (plan->kind == CALL_ALL_REDUCE) {
-        add_stage(plan, stage, combine, input, output);
-        add_stage(plan, stage, spread, output, output);
+        add_stage(plan, stage, reduce_scatter, input, output);
+        add_stage(plan, stage, all_gather, output, output);
     } else if (plan->kind == CALL_REDUCE && part_each) {
         struct stage unrooted = stage;
         unrooted.rooted = false;
-        add_stage(plan, unrooted, combine, input, BUFFER_WORK);
+        add_stage(plan, unrooted, reduce_scatter, input, BUFFER_WORK);
         add_stage(plan, stage, algorithm->gather, BUFFER_WORK, output);
     } else {
         add_stage(plan, stage,
                   plan->kind == CALL_GATHER       ? algorithm->gather
                   : plan->kind == CALL_SCATTER    ? algorithm->scatter
                   : plan->kind == CALL_ALL_TO_ALL ? algorithm->all_to_all
-                  : kind_reduces(plan->kind)      ? combine
-                                                  : spread,
+                  : kind_reduces(plan->kind)      ? reduce_scatter
+                                                  : all_gather,
                   input, output);
     }
 }
@@ -116,7 +118,7 @@ static void make_plan(struct plan *plan, enum call_kind kind, const struct layou
         plan_add_two_levels(plan, recipe.part_each);
         return;
     }
-    plan->nblocks = recipe.part_each ? layout->nranks : 1;
+    plan->nchunks = recipe.part_each ? layout->nranks : 1;
     plan->in_rank_order = recipe.algorithm == ALGORITHM_DIRECT ||
                           (recipe.algorithm != ALGORITHM_KNOMIAL && recipe.radices.at[0] == layout->nranks);
     struct stage stage = {.scope = {.size = layout->nranks, .input = BUFFER_INPUT, .output = BUFFER_OUTPUT}};
@@ -137,7 +139,7 @@ static void add(const struct filling *filling, struct recipe recipe)
     struct plan *plan = &filling->table->plans[filling->table->count];
     make_plan(plan, filling->kind, filling->layout, filling->two_levels, recipe);
     /* Only a two-level plan on very uneven hosts can need more. */
-    if ((size_t)(plan->work_blocks + plan->inbox_blocks + plan->nblocks) * WIDEST_ELEMENT <= SEGMENT_SCRATCH)
+    if ((size_t)(plan->work_chunks + plan->inbox_chunks + plan->nchunks) * WIDEST_ELEMENT <= SEGMENT_SCRATCH)
         filling->table->count++;
 }
 

@@ -28,7 +28,7 @@ bool algorithm_covers(enum algorithm algorithm, enum call_kind kind);
 const char *plan_describe(const struct plan *plan, char text[PLAN_TEXT_BYTES]);
 
 /* Appends the stages of plan->between_hosts, for the whole job or for rails. `stage` gives what they have in common:
- * the level, the size, the blocks, and where the data comes from and goes. */
+ * the level, the size, the chunks, and where the data comes from and goes. */
 void plan_add_algorithm(struct plan *plan, struct stage stage, bool part_each);
 
 /* The same, with the work within hosts around it. */

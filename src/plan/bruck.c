@@ -1,11 +1,11 @@
 /* The algorithms of Bruck, Ho, Kipnis, Upfal and Weathersby, for any size.
- * All-gather with one radix k, which for empty blocks is the dissemination barrier: log_k(size) phases, rounded up, and
+ * All-gather with one radix k, which for empty chunks is the dissemination barrier: log_k(size) phases, rounded up, and
  * size - 1 parts sent.
  * All-to-all with radix 2: log2(size) rounds of messages, rounded up, each with up to half of the parts. */
 #include "plan/generator.h"
 
 /* A member holds `stride` parts from its own onwards, and fetches those that follow. */
-static void spread(const struct scope *scope, int k, struct round *round)
+static void all_gather(const struct scope *scope, int k, struct round *round)
 {
     int radix = scope->radices.at[0], phase = k / windows(radix), first = 1 + k % windows(radix) * FANOUT;
     int stride = radix_power(radix, phase), me = scope->me;
@@ -41,7 +41,7 @@ static void all_to_all(const struct scope *scope, int k, struct round *round)
     }
 }
 
-static struct needs spread_needs(const struct scope *scope)
+static struct needs all_gather_needs(const struct scope *scope)
 {
     int radix = scope->radices.at[0], earlier = phases_to_reach(scope->size, radix) - 1;
     int last_radix = (scope->size - 1) / radix_power(radix, earlier) + 1;
@@ -54,5 +54,5 @@ static struct needs all_to_all_needs(const struct scope *scope)
         .rounds = 1 + phases_to_reach(scope->size, 2), .inbox_parts = scope->size / 2, .partial = true};
 }
 
-const struct generator bruck_spread = {spread_needs, spread};
+const struct generator bruck_all_gather = {all_gather_needs, all_gather};
 const struct generator bruck_all_to_all = {all_to_all_needs, all_to_all};

@@ -9,7 +9,7 @@ static void skip_idle(const struct scope *scope, int place, int k, struct round 
     round->skip = k >= place ? scope->size - 2 - k : MAX(0, place - 2 - k);
 }
 
-static void spread(const struct scope *scope, int k, struct round *round)
+static void broadcast(const struct scope *scope, int k, struct round *round)
 {
     int place = around(scope, scope->me - scope->root);
     if (k == place - 1)
@@ -21,14 +21,14 @@ static void spread(const struct scope *scope, int k, struct round *round)
     skip_idle(scope, place, k, round);
 }
 
-static void combine(const struct scope *scope, int k, struct round *round)
+static void reduce(const struct scope *scope, int k, struct round *round)
 {
     int place = around(scope, scope->me - scope->root - 1);
     struct span input = parts(scope, scope->input, 0, 1), slot = inbox(scope, 0, 0, 1);
     bool is_root = scope->me == scope->root;
     if (k == place - 1) {
         recv_from(round, scope, around(scope, scope->me - 1), slot);
-        fold_pair(round, input, is_root ? parts(scope, scope->output, 0, 1) : slot, is_root && scope->completes);
+        reduce_pair(round, input, is_root ? parts(scope, scope->output, 0, 1) : slot, is_root && scope->completes);
     }
     if (k == place)
         send_to(round, scope, around(scope, scope->me + 1), k ? slot : input);
@@ -40,5 +40,5 @@ static struct needs needs(const struct scope *scope)
     return (struct needs){.rounds = scope->size - 1, .inbox_parts = 1};
 }
 
-const struct generator chain_combine = {needs, combine};
-const struct generator chain_spread = {needs, spread};
+const struct generator chain_reduce = {needs, reduce};
+const struct generator chain_broadcast = {needs, broadcast};

@@ -9,21 +9,21 @@ static int held(const struct scope *scope, int halvings)
     return ((scope->size - 1) >> halvings) + 1;
 }
 
-static void combine(const struct scope *scope, int k, struct round *round)
+static void reduce_scatter(const struct scope *scope, int k, struct round *round)
 {
     int me = scope->me, kept = held(scope, k + 1), count = held(scope, k) - kept, to = around(scope, me + kept);
     enum buffer from = k == 0 ? scope->input : scope->partial;
     bool last = kept == 1;
     send_to(round, scope, to, parts(scope, from, to, count));
     recv_from(round, scope, around(scope, me - kept), inbox(scope, 0, me, count));
-    fold_pair(round, parts(scope, from, me, count), parts(scope, last ? scope->output : scope->partial, me, count),
-              last && scope->completes);
-    /* The middle one of an odd number is neither sent nor folded. */
+    reduce_pair(round, parts(scope, from, me, count), parts(scope, last ? scope->output : scope->partial, me, count),
+                last && scope->completes);
+    /* The middle one of an odd number is neither sent nor reduced. */
     if (count < kept)
         copy_part(round, scope, from, scope->partial, around(scope, me + count));
 }
 
-static void spread(const struct scope *scope, int k, struct round *round)
+static void all_gather(const struct scope *scope, int k, struct round *round)
 {
     int halvings = phases_to_reach(scope->size, 2) - k, me = scope->me;
     int have = held(scope, halvings), count = held(scope, halvings - 1) - have, from = around(scope, me + have);
@@ -33,16 +33,16 @@ static void spread(const struct scope *scope, int k, struct round *round)
         copy_part(round, scope, scope->input, scope->output, me);
 }
 
-static struct needs spread_needs(const struct scope *scope)
+static struct needs all_gather_needs(const struct scope *scope)
 {
     return (struct needs){.rounds = phases_to_reach(scope->size, 2)};
 }
 
-static struct needs combine_needs(const struct scope *scope)
+static struct needs reduce_scatter_needs(const struct scope *scope)
 {
     return (struct needs){
         .rounds = phases_to_reach(scope->size, 2), .inbox_parts = scope->size / 2, .partial = scope->size > 2};
 }
 
-const struct generator circulant_combine = {combine_needs, combine};
-const struct generator circulant_spread = {spread_needs, spread};
+const struct generator circulant_reduce_scatter = {reduce_scatter_needs, reduce_scatter};
+const struct generator circulant_all_gather = {all_gather_needs, all_gather};

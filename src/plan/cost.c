@@ -7,16 +7,16 @@ const struct medium_model medium_models[MEDIA] = {
     [MEDIUM_GPU] = {"gpu", 4000, 0, 200000, 0, 2000000},
 };
 
-static uint64_t count_blocks(const struct plan *plan, const struct transfer *transfers, int count, int rank,
+static uint64_t count_chunks(const struct plan *plan, const struct transfer *transfers, int count, int rank,
                              enum reach *reach)
 {
-    uint64_t blocks = 0;
+    uint64_t chunks = 0;
     for (int i = 0; i < count; i++) {
-        blocks += transfers[i].span.count;
+        chunks += transfers[i].span.count;
         if (plan->layout->host[transfers[i].peer] != plan->layout->host[rank])
             *reach = BETWEEN_HOSTS;
     }
-    return blocks;
+    return chunks;
 }
 
 /* The first rank of the largest host, as the root, does at least as much as any other. */
@@ -31,15 +31,15 @@ struct cost_terms plan_cost_terms(const struct plan *plan)
         plan_round(plan, &role, k, &round);
         /* A ring goes at the pace of its slowest link. */
         enum reach reach = plan->algorithm == ALGORITHM_RING && layout->nhosts > 1 ? BETWEEN_HOSTS : WITHIN_HOST;
-        uint64_t sent = count_blocks(plan, round.sends, round.nsends, rank, &reach);
-        uint64_t received = count_blocks(plan, round.recvs, round.nrecvs, rank, &reach);
+        uint64_t sent = count_chunks(plan, round.sends, round.nsends, rank, &reach);
+        uint64_t received = count_chunks(plan, round.recvs, round.nrecvs, rank, &reach);
         terms.traffic[reach].rounds += round.nsends || round.nrecvs;
         terms.traffic[reach].messages += MAX(round.nsends, round.nrecvs);
-        terms.traffic[reach].blocks += MAX(sent, received);
-        if (round.fold.nsources)
-            terms.worked_blocks += (uint64_t)round.fold.nsources * round.fold.out.count;
+        terms.traffic[reach].chunks += MAX(sent, received);
+        if (round.reduce.nsources)
+            terms.worked_chunks += (uint64_t)round.reduce.nsources * round.reduce.out.count;
         for (int i = 0; i < round.ncopies; i++)
-            terms.worked_blocks += round.copies[i].to.count;
+            terms.worked_chunks += round.copies[i].to.count;
         terms.idle_rounds += round_is_idle(&round) + round.skip;
         k += round.skip;
     }
@@ -62,10 +62,10 @@ uint64_t plan_predict_ns(const struct plan *plan, const struct cost_terms *terms
                          size_t bytes)
 {
     struct cut cut = plan_cut(plan, bytes, false);
-    uint64_t block_bytes = divide_up(bytes, cut.nsegments * (kind_is_sliced(plan->kind) ? plan->nblocks : 1));
+    uint64_t chunk_bytes = divide_up(bytes, cut.nsegments * (kind_is_sliced(plan->kind) ? plan->nchunks : 1));
     uint64_t waiting = 0, rounds = 0;
     uint64_t working =
-        terms->worked_blocks * block_bytes * 1000 / medium_models[fabric->medium[WITHIN_HOST]].folded_bytes_per_us;
+        terms->worked_chunks * chunk_bytes * 1000 / medium_models[fabric->medium[WITHIN_HOST]].reduced_bytes_per_us;
     for (enum reach reach = 0; reach < REACHES; reach++) {
         const struct traffic *traffic = &terms->traffic[reach];
         const struct medium_model *model = &medium_models[fabric->medium[reach]];
@@ -73,7 +73,7 @@ uint64_t plan_predict_ns(const struct plan *plan, const struct cost_terms *terms
         rounds += traffic->rounds;
         waiting += traffic->rounds * model->latency_ns;
         working += traffic->messages * (model->message_ns + (users - 1) * model->adapter_ns);
-        working += traffic->blocks * block_bytes * users * 1000 / model->bytes_per_us;
+        working += traffic->chunks * chunk_bytes * users * 1000 / model->bytes_per_us;
     }
     /* The first segment also waits out the rounds of others. Later ones run two at a time, which halves the waits. */
     __uint128_t first = (__uint128_t)(waiting + working) * (rounds + terms->idle_rounds) / MAX(1, rounds);
@@ -86,15 +86,15 @@ uint64_t message_predict_ns(enum medium medium, size_t bytes)
     return model->latency_ns + model->message_ns + bytes * 1000 / model->bytes_per_us;
 }
 
-/* A span's bytes in all segments. In a sliced buffer the last segment has some full blocks, and then a short one. */
+/* A span's bytes in all segments. In a sliced buffer the last segment has some full chunks, and then a short one. */
 static uint64_t span_bytes(const struct plan *plan, const struct span *span, struct cut cut, size_t bytes)
 {
     if (!kind_is_sliced(plan->kind))
         return span->count * bytes;
-    size_t earlier = (cut.nsegments - 1) * cut.block_bytes, last = bytes - earlier * plan->nblocks;
+    size_t earlier = (cut.nsegments - 1) * cut.chunk_bytes, last = bytes - earlier * plan->nchunks;
     uint64_t total = span->count * earlier;
     for (int i = 0; i < span->count; i++)
-        total += MIN(cut.block_bytes, last - MIN(last, span_block(span, i) * cut.block_bytes));
+        total += MIN(cut.chunk_bytes, last - MIN(last, span_chunk(span, i) * cut.chunk_bytes));
     return total;
 }
 

@@ -15,18 +15,18 @@ struct fabric {
 struct medium_model {
     const char *name;
     uint64_t latency_ns, message_ns, bytes_per_us;
-    uint64_t adapter_ns;          /* what a message costs the other ranks that share its adapter */
-    uint64_t folded_bytes_per_us; /* of sources */
+    uint64_t adapter_ns;           /* what a message costs the other ranks that share its adapter */
+    uint64_t reduced_bytes_per_us; /* of sources */
 };
 
 extern const struct medium_model medium_models[MEDIA];
 
-/* What the busiest rank does for one segment. Messages and blocks count in each round's busier direction. */
+/* What the busiest rank does for one segment. Messages and chunks count in each round's busier direction. */
 struct cost_terms {
     struct traffic {
-        uint64_t rounds, messages, blocks;
+        uint64_t rounds, messages, chunks;
     } traffic[REACHES];
-    uint64_t worked_blocks; /* folded or copied */
+    uint64_t worked_chunks; /* reduced or copied */
     uint64_t idle_rounds;
 };
 

@@ -1,4 +1,4 @@
-/* Every block goes straight to the member that needs it, FANOUT peers at a time. An owner folds all contributions at
+/* Every chunk goes straight to the member that needs it, FANOUT peers at a time. An owner reduces all contributions at
  * once and in member order, so over the whole job the bits depend on the inputs alone.
  * Rounds: (size - 1) / FANOUT, rounded up. Messages: size - 1. Any size; hosts of different sizes may run it side by
  * side. */
@@ -30,8 +30,8 @@ static bool owns(const struct scope *scope, int member)
     return part_of(scope, member) < scope->nparts;
 }
 
-/* Receives this round's contributions to a part, and folds them all after the last. */
-static void collect(const struct scope *scope, int k, int part, struct round *round)
+/* Receives this round's contributions to a part, and reduces them all after the last. */
+static void reduce_from_all(const struct scope *scope, int k, int part, struct round *round)
 {
     for (int distance = nearest(k); distance < beyond(scope, k); distance++) {
         int from = around(scope, scope->me - distance);
@@ -40,20 +40,20 @@ static void collect(const struct scope *scope, int k, int part, struct round *ro
     if (is_last(scope, k) && scope->size == 1)
         copy_part(round, scope, scope->input, scope->output, part);
     else if (is_last(scope, k))
-        round->fold = (struct fold){.nsources = scope->size,
-                                    .own_at = scope->me,
-                                    .completes = scope->completes,
-                                    .own = parts(scope, scope->input, part, 1),
-                                    .out = parts(scope, scope->output, part, 1)};
+        round->reduce = (struct reduce_step){.nsources = scope->size,
+                                             .own_at = scope->me,
+                                             .completes = scope->completes,
+                                             .own = parts(scope, scope->input, part, 1),
+                                             .out = parts(scope, scope->output, part, 1)};
 }
 
-static void offer(const struct scope *scope, int k, int part, struct round *round)
+static void send_to_all(const struct scope *scope, int k, int part, struct round *round)
 {
     for (int distance = nearest(k); distance < beyond(scope, k); distance++)
         send_to(round, scope, around(scope, scope->me + distance), parts(scope, scope->input, part, 1));
 }
 
-static void combine(const struct scope *scope, int k, struct round *round)
+static void reduce_scatter(const struct scope *scope, int k, struct round *round)
 {
     for (int distance = nearest(k); distance < beyond(scope, k); distance++) {
         int to = around(scope, scope->me + distance);
@@ -61,10 +61,10 @@ static void combine(const struct scope *scope, int k, struct round *round)
             send_to(round, scope, to, parts(scope, scope->input, part_of(scope, to), 1));
     }
     if (owns(scope, scope->me))
-        collect(scope, k, part_of(scope, scope->me), round);
+        reduce_from_all(scope, k, part_of(scope, scope->me), round);
 }
 
-static void spread(const struct scope *scope, int k, struct round *round)
+static void all_gather(const struct scope *scope, int k, struct round *round)
 {
     for (int distance = nearest(k); distance < beyond(scope, k); distance++) {
         int from = around(scope, scope->me - distance);
@@ -73,15 +73,15 @@ static void spread(const struct scope *scope, int k, struct round *round)
     }
     if (!owns(scope, scope->me))
         return;
-    offer(scope, k, part_of(scope, scope->me), round);
+    send_to_all(scope, k, part_of(scope, scope->me), round);
     if (is_last(scope, k))
         copy_part(round, scope, scope->input, scope->output, part_of(scope, scope->me));
 }
 
 static void all_reduce(const struct scope *scope, int k, struct round *round)
 {
-    offer(scope, k, 0, round);
-    collect(scope, k, 0, round);
+    send_to_all(scope, k, 0, round);
+    reduce_from_all(scope, k, 0, round);
 }
 
 /* Part m travels between member m and the root. */
@@ -116,13 +116,13 @@ static struct needs copying_needs(const struct scope *scope)
     return (struct needs){.rounds = windows(scope->size)};
 }
 
-static struct needs folding_needs(const struct scope *scope)
+static struct needs reducing_needs(const struct scope *scope)
 {
     return (struct needs){.rounds = windows(scope->size), .inbox_parts = scope->size - 1};
 }
 
-const struct generator direct_combine = {folding_needs, combine};
-const struct generator direct_spread = {copying_needs, spread};
-const struct generator direct_all_reduce = {folding_needs, all_reduce};
+const struct generator direct_reduce_scatter = {reducing_needs, reduce_scatter};
+const struct generator direct_all_gather = {copying_needs, all_gather};
+const struct generator direct_all_reduce = {reducing_needs, all_reduce};
 const struct generator direct_gather = {copying_needs, gather};
 const struct generator direct_scatter = {copying_needs, scatter};

@@ -1,5 +1,5 @@
 /* All-reduce for small data: recursive doubling with mixed radices. In each phase a member sends its whole sum to
- * radix - 1 peers, and all of them fold the same sources in the same order, so they get the same bits.
+ * radix - 1 peers, and all of them reduction the same sources in the same order, so they get the same bits.
  * Rounds: one a phase. If the radices multiply to less than the size, but at least half of it, the members left over
  * go through partners, in two more rounds. */
 #include "plan/generator.h"
@@ -19,7 +19,7 @@ static void meet_partner(const struct scope *scope, bool before, struct round *r
         recv_from(round, scope, me - core, output);
     } else if (me + core < scope->size && before) {
         recv_from(round, scope, me + core, inbox(scope, 0, 0, 1));
-        fold_pair(round, input, output, false);
+        reduce_pair(round, input, output, false);
     } else if (me + core < scope->size) {
         send_to(round, scope, me + core, output);
     }

@@ -13,7 +13,7 @@ int scope_rank(const struct scope *scope, int member)
 
 static int part_edge(const struct scope *scope, int part)
 {
-    int at = scope->first_block + part * scope->part_blocks;
+    int at = scope->first_chunk + part * scope->part_chunks;
     return scope->edges ? scope->edges[at] : at;
 }
 
@@ -53,9 +53,9 @@ void copy_part(struct round *round, const struct scope *scope, enum buffer from,
     copy_span(round, parts(scope, from, part, 1), parts(scope, to, part, 1));
 }
 
-void fold_pair(struct round *round, struct span own, struct span out, bool completes)
+void reduce_pair(struct round *round, struct span own, struct span out, bool completes)
 {
-    round->fold = (struct fold){.nsources = 2, .completes = completes, .own = own, .out = out};
+    round->reduce = (struct reduce_step){.nsources = 2, .completes = completes, .own = own, .out = out};
 }
 
 int phased_rounds(const struct radices *radices)

@@ -1,7 +1,7 @@
 /* A generator gives round k of one member of a scope, on demand.
  *
  * A scope is a set of members, numbered from 0, and some data cut into parts. The helpers below turn members into ranks
- * and parts into blocks, so one generator serves the whole job, one host, one rail or one phase of another generator.
+ * and parts into chunks, so one generator serves the whole job, one host, one rail or one phase of another generator.
  */
 #pragma once
 
@@ -30,8 +30,8 @@ struct scope {
     int host, local; /* which host, or which rail */
     int first_member, member_step;
 
-    /* Part p begins at block first_block + p * part_blocks, or at that entry of `edges` if parts are uneven. */
-    int nparts, first_block, part_blocks;
+    /* Part p begins at chunk first_chunk + p * part_chunks, or at that entry of `edges` if parts are uneven. */
+    int nparts, first_chunk, part_chunks;
     const int *edges;
 };
 
@@ -50,13 +50,13 @@ struct generator {
 /* To combine is to reduce each part onto its owner, and to spread is to copy it from its owner to all. Part p belongs
  * to member root + p. With a part for each member they are reduce-scatter and all-gather; with one, reduce and
  * broadcast. */
-extern const struct generator direct_combine, direct_spread;       /* any number of parts */
-extern const struct generator ring_combine, ring_spread;           /* a part each */
-extern const struct generator radix_combine, radix_spread;         /* a part each */
-extern const struct generator circulant_combine, circulant_spread; /* a part each */
-extern const struct generator bruck_spread;                        /* a part each */
-extern const struct generator chain_combine, chain_spread;         /* one part */
-extern const struct generator knomial_combine, knomial_spread;     /* one part */
+extern const struct generator direct_reduce_scatter, direct_all_gather;       /* any number of parts */
+extern const struct generator ring_reduce_scatter, ring_all_gather;           /* a part each */
+extern const struct generator radix_reduce_scatter, radix_all_gather;         /* a part each */
+extern const struct generator circulant_reduce_scatter, circulant_all_gather; /* a part each */
+extern const struct generator bruck_all_gather;                               /* a part each */
+extern const struct generator chain_reduce, chain_broadcast;                  /* one part */
+extern const struct generator knomial_reduce, knomial_broadcast;              /* one part */
 extern const struct generator direct_all_reduce, exchange_all_reduce;
 extern const struct generator direct_gather, direct_scatter, knomial_gather, knomial_scatter;
 extern const struct generator pairwise_all_to_all, bruck_all_to_all;
@@ -86,7 +86,7 @@ void recv_from(struct round *round, const struct scope *scope, int member, struc
 void copy_span(struct round *round, struct span from, struct span to);
 void copy_part(struct round *round, const struct scope *scope, enum buffer from, enum buffer to, int part);
 /* out = own, then the inbox's first slot. */
-void fold_pair(struct round *round, struct span own, struct span out, bool completes);
+void reduce_pair(struct round *round, struct span own, struct span out, bool completes);
 
 /* For radices that multiply to the scope's size: the rounds of all phases, and the members that meet in one of them. */
 int phased_rounds(const struct radices *radices);

@@ -32,26 +32,26 @@ static int child(const struct scope *scope, const struct branch *branch, int i)
 }
 
 /* What travels between a member and its parent: the one part, or the parts of the member's subtree. */
-static struct span cargo(const struct scope *scope, const struct branch *branch, enum buffer buffer, int member)
+static struct span payload(const struct scope *scope, const struct branch *branch, enum buffer buffer, int member)
 {
     if (scope->nparts == 1)
         return parts(scope, buffer, 0, 1);
     return parts(scope, buffer, member, MIN(branch->stride, scope->size - around(scope, member - scope->root)));
 }
 
-static void descend(const struct scope *scope, int k, enum buffer proxy, struct round *round)
+static void descend(const struct scope *scope, int k, enum buffer via, struct round *round)
 {
     struct branch branch = branch_at(scope, height(scope) - 1 - k);
-    enum buffer held = branch.is_root ? scope->input : branch.is_leaf ? scope->output : proxy;
+    enum buffer held = branch.is_root ? scope->input : branch.is_leaf ? scope->output : via;
     if (branch.parent >= 0)
-        recv_from(round, scope, branch.parent, cargo(scope, &branch, held, scope->me));
+        recv_from(round, scope, branch.parent, payload(scope, &branch, held, scope->me));
     for (int i = branch.nchildren - 1; i >= 0; i--)
-        send_to(round, scope, child(scope, &branch, i), cargo(scope, &branch, held, child(scope, &branch, i)));
+        send_to(round, scope, child(scope, &branch, i), payload(scope, &branch, held, child(scope, &branch, i)));
     if (branch.stride == 1)
-        copy_span(round, cargo(scope, &branch, held, scope->me), cargo(scope, &branch, scope->output, scope->me));
+        copy_span(round, payload(scope, &branch, held, scope->me), payload(scope, &branch, scope->output, scope->me));
 }
 
-static void spread(const struct scope *scope, int k, struct round *round)
+static void broadcast(const struct scope *scope, int k, struct round *round)
 {
     descend(scope, k, scope->output, round);
 }
@@ -66,14 +66,14 @@ static void gather(const struct scope *scope, int k, struct round *round)
     struct branch branch = branch_at(scope, k);
     enum buffer held = branch.is_root ? scope->output : branch.is_leaf ? scope->input : scope->partial;
     if (branch.parent >= 0)
-        send_to(round, scope, branch.parent, cargo(scope, &branch, held, scope->me));
+        send_to(round, scope, branch.parent, payload(scope, &branch, held, scope->me));
     for (int i = 0; i < branch.nchildren; i++)
-        recv_from(round, scope, child(scope, &branch, i), cargo(scope, &branch, held, child(scope, &branch, i)));
+        recv_from(round, scope, child(scope, &branch, i), payload(scope, &branch, held, child(scope, &branch, i)));
     if (k == 0)
         copy_part(round, scope, scope->input, held, scope->me);
 }
 
-static void combine(const struct scope *scope, int k, struct round *round)
+static void reduce(const struct scope *scope, int k, struct round *round)
 {
     struct branch branch = branch_at(scope, k);
     struct span sum = parts(scope, k == 0 || branch.is_leaf ? scope->input : scope->partial, 0, 1);
@@ -83,10 +83,10 @@ static void combine(const struct scope *scope, int k, struct round *round)
     for (int i = 0; i < branch.nchildren; i++)
         recv_from(round, scope, child(scope, &branch, i), inbox(scope, i, 0, 1));
     if (branch.nchildren)
-        round->fold = (struct fold){.nsources = branch.nchildren + 1,
-                                    .completes = last && scope->completes,
-                                    .own = sum,
-                                    .out = parts(scope, last ? scope->output : scope->partial, 0, 1)};
+        round->reduce = (struct reduce_step){.nsources = branch.nchildren + 1,
+                                             .completes = last && scope->completes,
+                                             .own = sum,
+                                             .out = parts(scope, last ? scope->output : scope->partial, 0, 1)};
 }
 
 static struct needs copying_needs(const struct scope *scope)
@@ -94,12 +94,12 @@ static struct needs copying_needs(const struct scope *scope)
     return (struct needs){.rounds = height(scope), .partial = scope->nparts > 1};
 }
 
-static struct needs combine_needs(const struct scope *scope)
+static struct needs reduce_needs(const struct scope *scope)
 {
     return (struct needs){.rounds = height(scope), .inbox_parts = scope->radices.at[0] - 1, .partial = true};
 }
 
-const struct generator knomial_combine = {combine_needs, combine};
-const struct generator knomial_spread = {copying_needs, spread};
+const struct generator knomial_reduce = {reduce_needs, reduce};
+const struct generator knomial_broadcast = {copying_needs, broadcast};
 const struct generator knomial_gather = {copying_needs, gather};
 const struct generator knomial_scatter = {copying_needs, scatter};

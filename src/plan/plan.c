@@ -1,9 +1,9 @@
 #include "plan/plan.h"
 
 /* Large enough to hide the cost of a message, and small enough to be reduced while it is still in the cache. */
-#define LARGEST_BLOCK (512 * KIB)
+#define LARGEST_CHUNK (512 * KIB)
 /* Where nothing is reduced or passed on, cutting only adds messages. */
-#define LARGEST_PLAIN_BLOCK (2 * MIB)
+#define LARGEST_PLAIN_CHUNK (2 * MIB)
 
 /* Completes a stage's scope for one rank. False if the rank sits the stage out. */
 static bool place_rank(const struct plan *plan, const struct stage *stage, const struct role *role, struct scope *scope)
@@ -30,14 +30,14 @@ static bool place_rank(const struct plan *plan, const struct stage *stage, const
         scope->me = local / layout->nrails;
         scope->first_member = local % layout->nrails;
         scope->member_step = layout->nrails;
-        scope->first_block = start[0];
+        scope->first_chunk = start[0];
         break;
     }
     case LEVEL_RAIL:
         scope->me = host;
         scope->root = stage->rooted ? layout->host[root] : 0;
         scope->local = stage->rooted ? layout->local[root] : local;
-        scope->first_block = stage->rooted ? 0 : local * stage->rail_blocks;
+        scope->first_chunk = stage->rooted ? 0 : local * stage->rail_chunks;
         return stage->rooted ? local == leader : local < plan->nrails;
     }
     return true;
@@ -48,7 +48,7 @@ void plan_round(const struct plan *plan, const struct role *role, int k, struct 
     const struct stage *stage = plan->stages;
     for (; k >= stage->nrounds; stage++)
         k -= stage->nrounds;
-    round->nsends = round->nrecvs = round->ncopies = round->fold.nsources = round->skip = 0;
+    round->nsends = round->nrecvs = round->ncopies = round->reduce.nsources = round->skip = 0;
     struct scope scope = stage->scope;
     if (place_rank(plan, stage, role, &scope))
         stage->generator->round(&scope, k, round);
@@ -59,10 +59,10 @@ void plan_round(const struct plan *plan, const struct role *role, int k, struct 
 static int largest_part(const struct plan *plan, const struct scope *scope)
 {
     if (!scope->edges)
-        return scope->part_blocks;
+        return scope->part_chunks;
     int largest = 0;
-    for (int at = 0; at < plan->layout->nrails * plan->layout->nhosts; at += scope->part_blocks)
-        largest = MAX(largest, scope->edges[at + scope->part_blocks] - scope->edges[at]);
+    for (int at = 0; at < plan->layout->nrails * plan->layout->nhosts; at += scope->part_chunks)
+        largest = MAX(largest, scope->edges[at + scope->part_chunks] - scope->edges[at]);
     return largest;
 }
 
@@ -72,13 +72,13 @@ void plan_add_stage(struct plan *plan, struct stage stage)
     scope->layout = plan->layout;
     scope->radices = plan->radices;
     scope->member_step = 1;
-    scope->part_blocks = MAX(1, scope->part_blocks);
+    scope->part_chunks = MAX(1, scope->part_chunks);
     struct needs needs = stage.generator->needs(scope);
     stage.nrounds = needs.rounds;
     plan->nrounds += needs.rounds;
-    plan->inbox_blocks = MAX(plan->inbox_blocks, (long)needs.inbox_parts * largest_part(plan, scope));
+    plan->inbox_chunks = MAX(plan->inbox_chunks, (long)needs.inbox_parts * largest_part(plan, scope));
     if (scope->output == BUFFER_WORK || (needs.partial && scope->partial == BUFFER_WORK))
-        plan->work_blocks = plan->nblocks;
+        plan->work_chunks = plan->nchunks;
     plan->stages[plan->nstages++] = stage;
 }
 
@@ -87,11 +87,11 @@ struct cut plan_cut(const struct plan *plan, size_t bytes, bool staged)
 {
     if (bytes == 0)
         return (struct cut){.nsegments = 1};
-    size_t scratch_blocks = plan->work_blocks + plan->inbox_blocks + (staged ? plan->nblocks : 0);
-    size_t largest = plan->nrounds == 1 && !kind_reduces(plan->kind) ? LARGEST_PLAIN_BLOCK : LARGEST_BLOCK;
-    size_t most = MIN(largest, SEGMENT_SCRATCH / MAX(1, scratch_blocks));
-    size_t share = kind_is_sliced(plan->kind) ? divide_up(bytes, plan->nblocks) : bytes;
+    size_t scratch_chunks = plan->work_chunks + plan->inbox_chunks + (staged ? plan->nchunks : 0);
+    size_t largest = plan->nrounds == 1 && !kind_reduces(plan->kind) ? LARGEST_PLAIN_CHUNK : LARGEST_CHUNK;
+    size_t most = MIN(largest, SEGMENT_SCRATCH / MAX(1, scratch_chunks));
+    size_t share = kind_is_sliced(plan->kind) ? divide_up(bytes, plan->nchunks) : bytes;
     size_t unit = MIN(most, share) >= KIB ? CACHE_LINE : WIDEST_ELEMENT;
-    size_t block_bytes = round_up(divide_up(share, divide_up(share, most - most % unit)), unit);
-    return (struct cut){.nsegments = divide_up(share, block_bytes), .block_bytes = block_bytes};
+    size_t chunk_bytes = round_up(divide_up(share, divide_up(share, most - most % unit)), unit);
+    return (struct cut){.nsegments = divide_up(share, chunk_bytes), .chunk_bytes = chunk_bytes};
 }

@@ -25,7 +25,7 @@ struct stage {
     const struct generator *generator;
     struct scope scope; /* what does not depend on the rank, and the largest size */
     bool rooted;
-    int rail_blocks; /* how far `first_block` moves from one rail to the next */
+    int rail_chunks; /* how far `first_chunk` moves from one rail to the next */
     int nrounds;
 };
 
@@ -36,11 +36,11 @@ struct plan {
     struct radices radices;       /* of that algorithm, if it has any */
     const struct layout *layout;
     int nrails;       /* how many a two-level plan uses */
-    const int *order; /* block b is rank order[b]'s; NULL if it is rank b's, or nobody's */
+    const int *order; /* chunk b is rank order[b]'s; NULL if it is rank b's, or nobody's */
 
-    int nblocks, nrounds;
-    long work_blocks, inbox_blocks;
-    bool in_rank_order; /* every element is reduced by one fold of all ranks' inputs, in rank order */
+    int nchunks, nrounds;
+    long work_chunks, inbox_chunks;
+    bool in_rank_order; /* every element is reduced by one reduction of all ranks' inputs, in rank order */
     bool on_request;    /* it has too many peers, or a better twin, so it is not chosen for speed alone */
     size_t from, to;    /* if `to` is not 0, it is only for calls whose largest buffer has this many bytes */
 
@@ -56,7 +56,7 @@ struct role {
 
 void plan_round(const struct plan *plan, const struct role *role, int k, struct round *round);
 
-/* Whether a plan's blocks are slices of one buffer. Otherwise there is one for each rank. */
+/* Whether a plan's chunks are slices of one buffer. Otherwise there is one for each rank. */
 static inline bool kind_is_sliced(enum call_kind kind)
 {
     return kind == CALL_ALL_REDUCE || kind == CALL_BROADCAST || kind == CALL_REDUCE;
@@ -68,14 +68,14 @@ static inline size_t plan_buffer_bytes(const struct plan *plan, size_t bytes)
     return kind_is_sliced(plan->kind) ? bytes : bytes * plan->layout->nranks;
 }
 
-/* A call runs as segments, each of which follows the whole plan on one piece of every block, in this much scratch. That
- * is three blocks of one element for each rank of the largest job. */
+/* A call runs as segments, each of which follows the whole plan on one piece of every chunk, in this much scratch. That
+ * is three chunks of one element for each rank of the largest job. */
 #define SEGMENT_SCRATCH (3 * MIB)
 enum { WIDEST_ELEMENT = 8 };
 
 struct cut {
     size_t nsegments;
-    size_t block_bytes; /* the last blocks may be shorter, or empty */
+    size_t chunk_bytes; /* the last chunks may be shorter, or empty */
 };
 
 /* `bytes` is call_bytes(). With `staged`, scratch also has room for a copy of the input. */

@@ -9,21 +9,21 @@ static struct scope phase_scope(const struct scope *scope, int phase)
     int stride = radices_stride(&scope->radices, phase);
     struct scope members = phase_members(scope, phase);
     members.nparts = members.size;
-    members.first_block += (scope->me - scope->me % (stride * members.size)) * scope->part_blocks;
-    members.part_blocks *= stride;
+    members.first_chunk += (scope->me - scope->me % (stride * members.size)) * scope->part_chunks;
+    members.part_chunks *= stride;
     return members;
 }
 
-static void spread(const struct scope *scope, int k, struct round *round)
+static void all_gather(const struct scope *scope, int k, struct round *round)
 {
     int phase = phase_of_round(&scope->radices, false, &k);
     struct scope members = phase_scope(scope, phase);
     if (phase > 0)
         members.input = scope->output;
-    direct_spread.round(&members, k, round);
+    direct_all_gather.round(&members, k, round);
 }
 
-static void combine(const struct scope *scope, int k, struct round *round)
+static void reduce_scatter(const struct scope *scope, int k, struct round *round)
 {
     int phase = phase_of_round(&scope->radices, true, &k);
     struct scope members = phase_scope(scope, phase);
@@ -33,15 +33,15 @@ static void combine(const struct scope *scope, int k, struct round *round)
         members.output = scope->partial;
         members.completes = false;
     }
-    direct_combine.round(&members, k, round);
+    direct_reduce_scatter.round(&members, k, round);
 }
 
-static struct needs spread_needs(const struct scope *scope)
+static struct needs all_gather_needs(const struct scope *scope)
 {
     return (struct needs){.rounds = phased_rounds(&scope->radices)};
 }
 
-static struct needs combine_needs(const struct scope *scope)
+static struct needs reduce_scatter_needs(const struct scope *scope)
 {
     const struct radices *radices = &scope->radices;
     return (struct needs){.rounds = phased_rounds(radices),
@@ -49,5 +49,5 @@ static struct needs combine_needs(const struct scope *scope)
                           .partial = radices->count > 1};
 }
 
-const struct generator radix_spread = {spread_needs, spread};
-const struct generator radix_combine = {combine_needs, combine};
+const struct generator radix_all_gather = {all_gather_needs, all_gather};
+const struct generator radix_reduce_scatter = {reduce_scatter_needs, reduce_scatter};

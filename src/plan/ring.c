@@ -3,18 +3,18 @@
 #include "plan/generator.h"
 
 /* Partial sums arrive in slot 0 and leave from slot 1, so scratch does not grow with the size. */
-static void combine(const struct scope *scope, int k, struct round *round)
+static void reduce_scatter(const struct scope *scope, int k, struct round *round)
 {
     int me = scope->me, leaving = around(scope, me - 1 - k), arriving = around(scope, leaving - 1);
     bool last = arriving == me;
     send_to(round, scope, around(scope, me + 1),
             k == 0 ? parts(scope, scope->input, leaving, 1) : inbox(scope, 1, leaving, 1));
     recv_from(round, scope, around(scope, me - 1), inbox(scope, 0, arriving, 1));
-    fold_pair(round, parts(scope, scope->input, arriving, 1),
-              last ? parts(scope, scope->output, me, 1) : inbox(scope, 1, arriving, 1), last && scope->completes);
+    reduce_pair(round, parts(scope, scope->input, arriving, 1),
+                last ? parts(scope, scope->output, me, 1) : inbox(scope, 1, arriving, 1), last && scope->completes);
 }
 
-static void spread(const struct scope *scope, int k, struct round *round)
+static void all_gather(const struct scope *scope, int k, struct round *round)
 {
     int me = scope->me, leaving = around(scope, me - k);
     send_to(round, scope, around(scope, me + 1), parts(scope, k == 0 ? scope->input : scope->output, leaving, 1));
@@ -23,15 +23,15 @@ static void spread(const struct scope *scope, int k, struct round *round)
         copy_part(round, scope, scope->input, scope->output, me);
 }
 
-static struct needs spread_needs(const struct scope *scope)
+static struct needs all_gather_needs(const struct scope *scope)
 {
     return (struct needs){.rounds = scope->size - 1};
 }
 
-static struct needs combine_needs(const struct scope *scope)
+static struct needs reduce_scatter_needs(const struct scope *scope)
 {
     return (struct needs){.rounds = scope->size - 1, .inbox_parts = 2};
 }
 
-const struct generator ring_combine = {combine_needs, combine};
-const struct generator ring_spread = {spread_needs, spread};
+const struct generator ring_reduce_scatter = {reduce_scatter_needs, reduce_scatter};
+const struct generator ring_all_gather = {all_gather_needs, all_gather};

@@ -1,4 +1,4 @@
-/* What one rank does in one round of a plan. Everything is counted in blocks, whose size the executor chooses. */
+/* What one rank does in one round of a plan. Everything is counted in chunks, whose size the executor chooses. */
 #pragma once
 
 #include <stdbool.h>
@@ -9,21 +9,21 @@ enum { FANOUT = 8 };
 enum buffer {
     BUFFER_INPUT,
     BUFFER_OUTPUT,
-    BUFFER_WORK,  /* scratch with a place for every block */
+    BUFFER_WORK,  /* scratch with a place for every chunk */
     BUFFER_INBOX, /* scratch in slots, each as long as the span that names it */
     BUFFERS
 };
 
-/* `count` blocks from `first` onwards, in a circle of `wrap` blocks that begins at block `base`. */
+/* `count` chunks from `first` onwards, in a circle of `wrap` chunks that begins at chunk `base`. */
 struct span {
     enum buffer buffer;
     int slot;
     int first, count, base, wrap;
-    int run; /* if not 0, take this many blocks, leave out as many, and so on */
+    int run; /* if not 0, take this many chunks, leave out as many, and so on */
     bool backward;
 };
 
-static inline int span_block(const struct span *span, int i)
+static inline int span_chunk(const struct span *span, int i)
 {
     int ahead = span->run ? i + i / span->run * span->run : i;
     int at = span->first + (span->backward ? span->wrap - ahead : ahead);
@@ -36,8 +36,8 @@ struct transfer {
 };
 
 /* out = the inbox's first slots in order, with `own` put in at position `own_at`. */
-struct fold {
-    int nsources; /* 0 if the round has no fold */
+struct reduce_step {
+    int nsources; /* 0 if the round has no reduction */
     int own_at;
     bool completes; /* the result holds every rank's contribution, so an average divides here */
     struct span own, out;
@@ -48,16 +48,16 @@ struct copy {
 };
 
 /* The transfers run at the same time, at most one to and one from each peer, and meet the peers' transfers of the
- * same round. Then comes the fold, and then the copies in order. */
+ * same round. Then comes the reduction, and then the copies in order. */
 struct round {
     int nsends, nrecvs, ncopies;
     int skip; /* this many further rounds are known to be idle */
-    struct fold fold;
+    struct reduce_step reduce;
     struct transfer sends[FANOUT], recvs[FANOUT];
     struct copy copies[FANOUT];
 };
 
 static inline bool round_is_idle(const struct round *round)
 {
-    return !round->nsends && !round->nrecvs && !round->ncopies && !round->fold.nsources;
+    return !round->nsends && !round->nrecvs && !round->ncopies && !round->reduce.nsources;
 }

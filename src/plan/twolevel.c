@@ -14,7 +14,7 @@ static void add_host_stage(struct plan *plan, const struct stage *rail, const st
                                                   .input = input,
                                                   .output = output,
                                                   .nparts = plan->nrails,
-                                                  .part_blocks = rail->rail_blocks,
+                                                  .part_chunks = rail->rail_chunks,
                                                   .edges = rail->scope.edges}});
 }
 
@@ -30,14 +30,14 @@ void plan_add_two_levels(struct plan *plan, bool part_each)
 {
     const struct layout *layout = plan->layout;
     struct stage rail = {.scope = {.level = LEVEL_RAIL, .size = layout->nhosts, .output = BUFFER_OUTPUT},
-                         .rail_blocks = part_each ? layout->nhosts : 1};
+                         .rail_chunks = part_each ? layout->nhosts : 1};
     plan->nrails = part_each ? layout->nrails : 1;
-    plan->nblocks = plan->nrails * rail.rail_blocks;
+    plan->nchunks = plan->nrails * rail.rail_chunks;
 
-    /* Where each rank has a block, a group's blocks travel together, as one part of its rail. */
-    bool grouped = !kind_is_sliced(plan->kind) && plan->nblocks < layout->nranks;
+    /* Where each rank has a chunk, a group's chunks travel together, as one part of its rail. */
+    bool grouped = !kind_is_sliced(plan->kind) && plan->nchunks < layout->nranks;
     if (!kind_is_sliced(plan->kind)) {
-        plan->nblocks = layout->nranks;
+        plan->nchunks = layout->nranks;
         plan->order = layout->order;
         rail.scope.edges = layout->group_start;
     }
@@ -45,7 +45,7 @@ void plan_add_two_levels(struct plan *plan, bool part_each)
     if (kind_reduces(plan->kind)) {
         rail.scope.input = plan->kind == CALL_ALL_REDUCE ? BUFFER_OUTPUT : BUFFER_WORK;
         rail.scope.output = grouped ? BUFFER_WORK : BUFFER_OUTPUT;
-        add_host_stage(plan, &rail, &direct_combine, BUFFER_INPUT, rail.scope.input);
+        add_host_stage(plan, &rail, &direct_reduce_scatter, BUFFER_INPUT, rail.scope.input);
     } else if (grouped) {
         rail.scope.input = BUFFER_OUTPUT;
         add_group_stage(plan, &direct_gather, BUFFER_INPUT);
@@ -56,5 +56,5 @@ void plan_add_two_levels(struct plan *plan, bool part_each)
     if (plan->kind == CALL_REDUCE_SCATTER && grouped)
         add_group_stage(plan, &direct_scatter, BUFFER_WORK);
     else if (plan->kind != CALL_REDUCE_SCATTER && plan->kind != CALL_REDUCE)
-        add_host_stage(plan, &rail, &direct_spread, BUFFER_OUTPUT, BUFFER_OUTPUT);
+        add_host_stage(plan, &rail, &direct_all_gather, BUFFER_OUTPUT, BUFFER_OUTPUT);
 }

@@ -131,8 +131,8 @@ static void garbled_snapshots_are_refused_or_harmless(void **state __attribute__
         *victim = snapshot_copy(garbled, random_one_in(&random, 16) ? random_below(&random, size) : size, RANKS);
         free(garbled);
         refused += !*victim;
-        bool (*const verdicts[])(const struct survey *, char *) = {verdict_mismatch, verdict_deserted, verdict_deadlock,
-                                                                   verdict_late};
+        bool (*const verdicts[])(const struct survey *, char *) = {verdict_mismatch, verdict_rank_left,
+                                                                   verdict_deadlock, verdict_late};
         for (size_t i = 0; i < COUNT_OF(verdicts); i++)
             verdicts[i](&world.survey, (char[ERROR_TEXT_BYTES]){0});
     }

@@ -2,12 +2,12 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Each block of each rank's input has a random 64-bit label. A sum of labels stands for a multiset of contributions, so
+/* Each chunk of each rank's input has a random 64-bit label. A sum of labels stands for a multiset of contributions, so
  * a wrong one passes with probability 2^-64. */
 struct symbol {
     uint64_t labels;
-    uint64_t shape; /* a hash of the order in which they were folded */
-    int block;
+    uint64_t shape; /* a hash of the order in which they were reduced */
+    int chunk;
     bool defined, divided;
 };
 
@@ -37,9 +37,9 @@ static void expect(struct machine *machine, bool holds, enum verdict otherwise, 
     }
 }
 
-static uint64_t label(int rank, int block)
+static uint64_t label(int rank, int chunk)
 {
-    return hash_mix(hash_mix(hash_mix(1, rank), block), 0);
+    return hash_mix(hash_mix(hash_mix(1, rank), chunk), 0);
 }
 
 static bool in_place(const struct machine *machine, int rank)
@@ -47,13 +47,13 @@ static bool in_place(const struct machine *machine, int rank)
     return machine->check->placing == IN_PLACE || (machine->check->placing == ODD_RANKS_IN_PLACE && rank % 2);
 }
 
-/* A user's buffers are indexed by the rank that a block belongs to. */
-static int user_index(const struct machine *machine, int block)
+/* A user's buffers are indexed by the rank that a chunk belongs to. */
+static int user_index(const struct machine *machine, int chunk)
 {
-    return machine->plan->order ? machine->plan->order[block] : block;
+    return machine->plan->order ? machine->plan->order[chunk] : chunk;
 }
 
-static bool has_block(const struct machine *machine, int rank, enum buffer buffer, int index)
+static bool has_chunk(const struct machine *machine, int rank, enum buffer buffer, int index)
 {
     enum call_kind kind = machine->call.kind;
     if (buffer == BUFFER_INPUT)
@@ -61,44 +61,44 @@ static bool has_block(const struct machine *machine, int rank, enum buffer buffe
     return call_writes(&machine->call, rank) && (kind_is_sliced(kind) || kind_receives_blocks(kind) || index == rank);
 }
 
-/* In place, an input block is the output block of the same index. */
+/* In place, an input chunk is the output chunk of the same index. */
 static struct cell *cell_at(struct machine *machine, int rank, enum buffer buffer, size_t index)
 {
     if (buffer == BUFFER_INPUT && in_place(machine, rank))
         buffer = BUFFER_OUTPUT;
-    return &machine->cells[rank * machine->cells_each + (size_t)buffer * machine->plan->nblocks + index];
+    return &machine->cells[rank * machine->cells_each + (size_t)buffer * machine->plan->nchunks + index];
 }
 
 static struct cell *find(struct machine *machine, int rank, const struct span *span, int i)
 {
     const struct plan *plan = machine->plan;
-    long index = span_block(span, i);
-    bool exists = index >= 0 && index < plan->nblocks;
+    long index = span_chunk(span, i);
+    bool exists = index >= 0 && index < plan->nchunks;
     if (span->buffer == BUFFER_INBOX) {
         index = (long)span->slot * span->count + i;
-        exists &= index >= 0 && index < plan->inbox_blocks;
+        exists &= index >= 0 && index < plan->inbox_chunks;
     } else if (span->buffer == BUFFER_WORK) {
-        exists &= index < plan->work_blocks;
+        exists &= index < plan->work_chunks;
     } else if (exists) {
         index = user_index(machine, (int)index);
-        exists = has_block(machine, rank, span->buffer, (int)index);
+        exists = has_chunk(machine, rank, span->buffer, (int)index);
     }
     expect(machine, exists, PLAN_OUT_OF_BOUNDS, rank);
     return exists ? cell_at(machine, rank, span->buffer, index) : &machine->nowhere;
 }
 
-/* Blocks may differ in size, so one must keep its number wherever it goes. Those of an all-to-all do not differ. */
-static void expect_block(struct machine *machine, int rank, struct symbol symbol, const struct span *span, int i)
+/* Chunks may differ in size, so one must keep its number wherever it goes. Those of an all-to-all do not differ. */
+static void expect_chunk(struct machine *machine, int rank, struct symbol symbol, const struct span *span, int i)
 {
-    bool same = machine->call.kind == CALL_ALL_TO_ALL || symbol.block == user_index(machine, span_block(span, i));
-    expect(machine, symbol.defined && same, PLAN_WRONG_BLOCK, rank);
+    bool same = machine->call.kind == CALL_ALL_TO_ALL || symbol.chunk == user_index(machine, span_chunk(span, i));
+    expect(machine, symbol.defined && same, PLAN_WRONG_CHUNK, rank);
 }
 
 static struct symbol load(struct machine *machine, int rank, const struct span *span, int i)
 {
     struct symbol symbol = find(machine, rank, span, i)->symbol;
     if (machine->verdict == PLAN_IS_SOUND)
-        expect_block(machine, rank, symbol, span, i);
+        expect_chunk(machine, rank, symbol, span, i);
     return symbol;
 }
 
@@ -107,7 +107,7 @@ static void store(struct machine *machine, int rank, const struct span *span, in
     expect(machine, span->buffer != BUFFER_INPUT, PLAN_OUT_OF_BOUNDS, rank);
     find(machine, rank, span, i)->symbol = symbol;
     if (machine->verdict == PLAN_IS_SOUND)
-        expect_block(machine, rank, symbol, span, i);
+        expect_chunk(machine, rank, symbol, span, i);
 }
 
 static const struct transfer *only_transfer(const struct transfer *transfers, int count, int peer)
@@ -162,31 +162,32 @@ static void deliver(struct machine *machine, int rank)
     }
 }
 
-static void fold(struct machine *machine, int rank, const struct fold *fold)
+static void reduce(struct machine *machine, int rank, const struct reduce_step *reduce)
 {
-    expect(machine, fold->own.count == fold->out.count && fold->nsources <= machine->nranks, PLAN_OUT_OF_BOUNDS, rank);
-    for (int i = 0; i < fold->out.count; i++) {
-        struct symbol result = {.defined = true, .divided = fold->completes};
-        struct span slot = fold->out;
+    expect(machine, reduce->own.count == reduce->out.count && reduce->nsources <= machine->nranks, PLAN_OUT_OF_BOUNDS,
+           rank);
+    for (int i = 0; i < reduce->out.count; i++) {
+        struct symbol result = {.defined = true, .divided = reduce->completes};
+        struct span slot = reduce->out;
         slot.buffer = BUFFER_INBOX;
-        for (int source = 0; source < fold->nsources; source++) {
-            slot.slot = source - (source > fold->own_at);
-            struct symbol symbol = load(machine, rank, source == fold->own_at ? &fold->own : &slot, i);
+        for (int source = 0; source < reduce->nsources; source++) {
+            slot.slot = source - (source > reduce->own_at);
+            struct symbol symbol = load(machine, rank, source == reduce->own_at ? &reduce->own : &slot, i);
             expect(machine, !symbol.divided, PLAN_WRONG_RESULT, rank);
-            expect(machine, !source || symbol.block == result.block, PLAN_WRONG_BLOCK, rank);
+            expect(machine, !source || symbol.chunk == result.chunk, PLAN_WRONG_CHUNK, rank);
             result.labels += symbol.labels;
             result.shape = hash_mix(result.shape, symbol.shape);
-            result.block = symbol.block;
+            result.chunk = symbol.chunk;
         }
-        store(machine, rank, &fold->out, i, result);
+        store(machine, rank, &reduce->out, i, result);
     }
 }
 
 static void work(struct machine *machine, int rank)
 {
     const struct round *round = &machine->rounds[rank];
-    if (round->fold.nsources)
-        fold(machine, rank, &round->fold);
+    if (round->reduce.nsources)
+        reduce(machine, rank, &round->reduce);
     for (const struct copy *copy = round->copies; copy < round->copies + round->ncopies; copy++) {
         expect(machine, copy->from.count == copy->to.count, PLAN_OUT_OF_BOUNDS, rank);
         for (int i = 0; i < copy->to.count; i++)
@@ -199,7 +200,7 @@ static void generate(struct machine *machine, int rank, int k)
 {
     struct round *round = &machine->rounds[rank];
     if (k < machine->idle_until[rank]) {
-        round->nsends = round->nrecvs = round->ncopies = round->fold.nsources = 0;
+        round->nsends = round->nrecvs = round->ncopies = round->reduce.nsources = 0;
         return;
     }
     plan_round(machine->plan, &(struct role){rank, machine->check->root, in_place(machine, rank)}, k, round);
@@ -212,13 +213,13 @@ static void generate(struct machine *machine, int rank, int k)
 static void fill_inputs(struct machine *machine)
 {
     for (int rank = 0; rank < machine->nranks; rank++)
-        for (int index = 0; index < machine->plan->nblocks; index++)
-            if (has_block(machine, rank, BUFFER_INPUT, index))
+        for (int index = 0; index < machine->plan->nchunks; index++)
+            if (has_chunk(machine, rank, BUFFER_INPUT, index))
                 cell_at(machine, rank, BUFFER_INPUT, index)->symbol =
                     (struct symbol){label(rank, index), label(rank, index), index, true};
 }
 
-/* What each output block of this index must hold, taken from the collectives' definitions. */
+/* What each output chunk of this index must hold, taken from the collectives' definitions. */
 static void check_outputs(struct machine *machine, int index)
 {
     enum call_kind kind = machine->call.kind;
@@ -229,7 +230,7 @@ static void check_outputs(struct machine *machine, int index)
     }
     const struct symbol *first = NULL;
     for (int rank = 0; rank < machine->nranks; rank++) {
-        if (!has_block(machine, rank, BUFFER_OUTPUT, index))
+        if (!has_chunk(machine, rank, BUFFER_OUTPUT, index))
             continue;
         const struct symbol *symbol = &cell_at(machine, rank, BUFFER_OUTPUT, index)->symbol;
         uint64_t wanted = kind_reduces(kind)                               ? all
@@ -260,7 +261,7 @@ static void run(struct machine *machine)
         for (int rank = 0; rank < machine->nranks && !machine->verdict; rank++)
             work(machine, rank);
     }
-    for (int index = 0; index < machine->plan->nblocks; index++)
+    for (int index = 0; index < machine->plan->nchunks; index++)
         check_outputs(machine, index);
     for (int rank = 0; rank < machine->nranks; rank++)
         check->most_sent = MAX(check->most_sent, machine->sent[rank]);
@@ -275,7 +276,7 @@ enum verdict check_plan(struct check *check)
                               .plan = plan,
                               .call = {plan->kind == CALL_BARRIER ? CALL_ALL_GATHER : plan->kind, .peer = check->root},
                               .nranks = nranks,
-                              .cells_each = (size_t)BUFFER_INBOX * plan->nblocks + plan->inbox_blocks,
+                              .cells_each = (size_t)BUFFER_INBOX * plan->nchunks + plan->inbox_chunks,
                               .rounds = malloc(nranks * sizeof(struct round)),
                               .idle_until = calloc(nranks, sizeof(int)),
                               .sent = calloc(nranks, sizeof(long))};

@@ -10,9 +10,9 @@ enum verdict {
     PLAN_UNMATCHED,
     PLAN_OUT_OF_BOUNDS, /* it touches memory that the rank lacks, or writes the input */
     PLAN_HAZARD,        /* a receive writes what another transfer of its round uses */
-    PLAN_WRONG_BLOCK,   /* it reads a block that was never written, or takes one block for another */
+    PLAN_WRONG_CHUNK,   /* it reads a chunk that was never written, or takes one chunk for another */
     PLAN_WRONG_RESULT,  /* a contribution is missing or repeated, or an average is not divided exactly once */
-    PLAN_BITS_DIFFER,   /* ranks fold in different orders, or not in rank order as promised */
+    PLAN_BITS_DIFFER,   /* ranks reduction in different orders, or not in rank order as promised */
 };
 
 enum placing { OUT_OF_PLACE, IN_PLACE, ODD_RANKS_IN_PLACE };
@@ -25,8 +25,8 @@ struct check {
 
     /* Results. */
     int rank, k;        /* where it went wrong */
-    long most_sent;     /* blocks, by one rank */
-    long between_hosts; /* blocks, in all */
+    long most_sent;     /* chunks, by one rank */
+    long between_hosts; /* chunks, in all */
 };
 
 enum verdict check_plan(struct check *check);

@@ -35,38 +35,38 @@ static void skip_busy_round(int rank, int k, struct round *round)
     round->skip += rank == 3 && k == 0;
 }
 
-static void shift_block(int rank, int k, struct round *round)
+static void shift_chunk(int rank, int k, struct round *round)
 {
     if (rank == 1 && k == 2)
         round->recvs[0].span.first = (round->recvs[0].span.first + NRANKS - 1) % NRANKS;
 }
 
-static void drop_fold(int rank, int k, struct round *round)
+static void drop_reduction(int rank, int k, struct round *round)
 {
-    round->fold.nsources *= rank != 4 || k != 1;
+    round->reduce.nsources *= rank != 4 || k != 1;
 }
 
 static void forget_partial_sum(int rank, int k, struct round *round)
 {
     if (rank == 0 && k == 1)
-        round->fold.own.buffer = BUFFER_INPUT;
+        round->reduce.own.buffer = BUFFER_INPUT;
 }
 
 static void divide_early(int rank, int k, struct round *round)
 {
-    round->fold.completes |= rank == 0 && k == 0;
+    round->reduce.completes |= rank == 0 && k == 0;
 }
 
 static void never_divide(int rank, int k, struct round *round)
 {
     (void)rank, (void)k;
-    round->fold.completes = false;
+    round->reduce.completes = false;
 }
 
 static void own_source_first(int rank, int k, struct round *round)
 {
     (void)rank, (void)k;
-    round->fold.own_at = 0;
+    round->reduce.own_at = 0;
 }
 
 static void receive_without_inbox(int rank, int k, struct round *round)
@@ -89,16 +89,16 @@ static void overrun_inbox(int rank, int k, struct round *round)
     round->recvs[0].span.slot += rank == 0 ? 2 : 0;
 }
 
-static void fold_into_input(int rank, int k, struct round *round)
+static void reduce_into_input(int rank, int k, struct round *round)
 {
     if (rank == 0 && k == 0)
-        round->fold.out.buffer = BUFFER_INPUT;
+        round->reduce.out.buffer = BUFFER_INPUT;
 }
 
 static void use_absent_output(int rank, int k, struct round *round)
 {
     if (rank == 2 && k == 0)
-        round->fold.out.buffer = BUFFER_OUTPUT;
+        round->reduce.out.buffer = BUFFER_OUTPUT;
 }
 
 static const struct {
@@ -113,8 +113,8 @@ static const struct {
     {CALL_ALL_GATHER, ALGORITHM_RING, OUT_OF_PLACE, send_before_receiving, PLAN_UNMATCHED},
     {CALL_REDUCE_SCATTER, ALGORITHM_CIRCULANT, OUT_OF_PLACE, short_receive, PLAN_UNMATCHED},
     {CALL_BROADCAST, ALGORITHM_RING, OUT_OF_PLACE, skip_busy_round, PLAN_UNMATCHED},
-    {CALL_ALL_GATHER, ALGORITHM_RING, OUT_OF_PLACE, shift_block, PLAN_WRONG_BLOCK},
-    {CALL_ALL_REDUCE, ALGORITHM_CIRCULANT, IN_PLACE, drop_fold, PLAN_WRONG_RESULT},
+    {CALL_ALL_GATHER, ALGORITHM_RING, OUT_OF_PLACE, shift_chunk, PLAN_WRONG_CHUNK},
+    {CALL_ALL_REDUCE, ALGORITHM_CIRCULANT, IN_PLACE, drop_reduction, PLAN_WRONG_RESULT},
     {CALL_REDUCE_SCATTER, ALGORITHM_CIRCULANT, OUT_OF_PLACE, forget_partial_sum, PLAN_WRONG_RESULT},
     {CALL_ALL_REDUCE, ALGORITHM_RING, OUT_OF_PLACE, divide_early, PLAN_WRONG_RESULT},
     {CALL_ALL_REDUCE, ALGORITHM_RING, OUT_OF_PLACE, never_divide, PLAN_WRONG_RESULT},
@@ -124,7 +124,7 @@ static const struct {
     {CALL_ALL_TO_ALL, ALGORITHM_PAIRWISE, IN_PLACE, receive_without_inbox, PLAN_HAZARD},
     {CALL_REDUCE_SCATTER, ALGORITHM_DIRECT, OUT_OF_PLACE, share_slot, PLAN_HAZARD},
     {CALL_REDUCE_SCATTER, ALGORITHM_RING, OUT_OF_PLACE, overrun_inbox, PLAN_OUT_OF_BOUNDS},
-    {CALL_REDUCE_SCATTER, ALGORITHM_CIRCULANT, OUT_OF_PLACE, fold_into_input, PLAN_OUT_OF_BOUNDS},
+    {CALL_REDUCE_SCATTER, ALGORITHM_CIRCULANT, OUT_OF_PLACE, reduce_into_input, PLAN_OUT_OF_BOUNDS},
     {CALL_REDUCE, ALGORITHM_KNOMIAL, OUT_OF_PLACE, use_absent_output, PLAN_OUT_OF_BOUNDS},
 };
 

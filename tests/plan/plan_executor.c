@@ -64,7 +64,7 @@ static struct iovec unmoved(const struct message *message)
 }
 
 /* A sender only shows its message. The receiver copies from it, and the sender hears of that when it next looks. */
-static enum progress offer(struct host_rank *rank, struct message *message, size_t total)
+static enum host_progress offer(struct host_rank *rank, struct message *message, size_t total)
 {
     struct offer *offer = &rank->offers[message->peer];
     if (!offer->message) {
@@ -82,7 +82,7 @@ static enum progress offer(struct host_rank *rank, struct message *message, size
     return PROGRESS_DONE;
 }
 
-enum progress message_advance(struct host_rank *rank, struct message *message)
+enum host_progress message_advance(struct host_rank *rank, struct message *message)
 {
     size_t total = sizeof message->header + message_bytes(message), before = message->moved;
     if (message->sending)
@@ -139,7 +139,7 @@ static void run_calls(void)
         for (int i = 0, first = (int)random_below(nranks); i < nranks; i++) {
             int rank = (first + i) % nranks;
             for (size_t turns = 1 + random_below(4); turns && !done[rank]; turns--) {
-                enum progress progress = planned_advance(ranks[rank].planned);
+                enum host_progress progress = planned_advance(ranks[rank].planned);
                 assert_int_not_equal(progress, PROGRESS_FAILED);
                 moved |= progress != PROGRESS_STALLED;
                 left -= done[rank] = progress == PROGRESS_DONE;
@@ -156,7 +156,7 @@ enum values {
 };
 
 struct trial {
-    struct call call; /* `stride` is the gap between blocks */
+    struct call call; /* `stride` is the gap between chunks */
     enum placing placing;
     enum values values;
 };
@@ -183,7 +183,7 @@ static void fill(char *at, const struct call *call, enum values values, int rank
         memcpy(at + i, at, MIN(period, call_bytes(call) - i));
 }
 
-/* Both buffers have room for a block of each rank. One that holds a single block has it where it would be in place. */
+/* Both buffers have room for a chunk of each rank. One that holds a single chunk has it where it would be in place. */
 static void prepare_rank(int rank, const struct trial *trial)
 {
     struct host_rank *me = &ranks[rank];
@@ -199,8 +199,8 @@ static void prepare_rank(int rank, const struct trial *trial)
     me->output = me->input + (in_place ? 0 : bytes);
     me->wanted = me->input + 2 * bytes;
     char *send = me->input + (kind_sends_blocks(call->kind) ? 0 : own);
-    for (int block = 0; block < (kind_sends_blocks(call->kind) ? nranks : 1); block++)
-        fill(send + block * call->stride, call, trial->values, rank);
+    for (int chunk = 0; chunk < (kind_sends_blocks(call->kind) ? nranks : 1); chunk++)
+        fill(send + chunk * call->stride, call, trial->values, rank);
     call->send = call_reads(call, rank) ? send : NULL;
     call->recv = call_writes(call, rank) ? me->output + (kind_receives_blocks(call->kind) ? 0 : own) : NULL;
     memcpy(me->wanted, me->output, bytes);
@@ -238,7 +238,7 @@ static void want_output(int rank)
                ranks[from].input + (call->kind == CALL_ALL_TO_ALL ? own : from * call->stride), call_bytes(call));
 }
 
-/* Every byte of every output must be as in one fold in rank order, and the gaps between blocks untouched. */
+/* Every byte of every output must be as in one reduction in rank order, and the gaps between chunks untouched. */
 static void try(struct trial trial)
 {
     trial.call.peer = kind_has_root(trial.call.kind) ? (int)random_below(nranks) : 0;
@@ -311,8 +311,8 @@ static void messages_of_many_pieces_are_right(void **state)
 
 static void segmented_call(enum call_kind kind)
 {
-    size_t block = nranks == 2 && !kind_reduces(kind) ? 2 * MIB : 512 * KIB;
-    size_t each_segment = block * (kind == CALL_ALL_REDUCE ? nranks : 1);
+    size_t chunk = nranks == 2 && !kind_reduces(kind) ? 2 * MIB : 512 * KIB;
+    size_t each_segment = chunk * (kind == CALL_ALL_REDUCE ? nranks : 1);
     try(random_trial(kind, each_segment + 1 + random_below(3 * each_segment)));
 }
 

@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-/* Beyond this, only plans with one block and few rounds fit in the checker's memory and time. */
+/* Beyond this, only plans with one chunk and few rounds fit in the checker's memory and time. */
 enum { MOST_RANKS_IN_FULL = 1024, EVERY_ROOT_UP_TO = 12 };
 
 static long nchecked, nfailed;
@@ -16,8 +16,8 @@ static bool traffic_is_least(const struct check *check)
     long passes = plan->kind == CALL_ALL_REDUCE ? 2 : 1;
     if (plan->algorithm == ALGORITHM_TWO_LEVEL)
         return plan->between_hosts == ALGORITHM_EXCHANGE ||
-               check->between_hosts == passes * plan->nblocks * (nhosts - 1);
-    bool each_sends_all_but_one = plan->nblocks > 1 && !kind_has_root(plan->kind) &&
+               check->between_hosts == passes * plan->nchunks * (nhosts - 1);
+    bool each_sends_all_but_one = plan->nchunks > 1 && !kind_has_root(plan->kind) &&
                                   (plan->kind != CALL_ALL_TO_ALL || plan->algorithm == ALGORITHM_PAIRWISE);
     return !each_sends_all_but_one || check->most_sent == passes * (nranks - 1);
 }
@@ -40,7 +40,7 @@ static void prove_once(struct check check, enum spread spread)
 static void prove(const struct plan *plan, enum spread spread)
 {
     int nranks = plan->layout->nranks, rooted = kind_has_root(plan->kind);
-    if (nranks > MOST_RANKS_IN_FULL && (plan->nblocks > 1 || plan->nrounds > 64))
+    if (nranks > MOST_RANKS_IN_FULL && (plan->nchunks > 1 || plan->nrounds > 64))
         return;
     if (nranks > EVERY_ROOT_UP_TO) {
         prove_once((struct check){plan, rooted * (nranks * 5 / 7), OUT_OF_PLACE}, spread);

@@ -207,9 +207,9 @@ static void every_choice_is_within_bounds(void **state)
                 const struct plan *plan;
                 assert_int_equal(selector_choose(&selector, &(struct call){kind, .count = bytes}, &plan), ncclSuccess);
                 struct cut cut = plan_cut(plan, bytes, true);
-                size_t per_segment = cut.block_bytes * (kind_is_sliced(kind) ? plan->nblocks : 1);
+                size_t per_segment = cut.chunk_bytes * (kind_is_sliced(kind) ? plan->nchunks : 1);
                 assert_int_equal(divide_up(bytes, per_segment), cut.nsegments);
-                assert_true((plan->work_blocks + plan->inbox_blocks + plan->nblocks) * cut.block_bytes <=
+                assert_true((plan->work_chunks + plan->inbox_chunks + plan->nchunks) * cut.chunk_bytes <=
                             SEGMENT_SCRATCH);
                 if (kind == CALL_ALL_REDUCE && selector.layout.nhosts == nranks)
                     assert_in_range(count_peers(plan, 0), 1, 3 * phases_to_reach(nranks, 2));

@@ -9,13 +9,13 @@
 enum { LONGEST_PERIOD = AUTOTUNE_SHORTEST_PERIOD << AUTOTUNE_DOUBLINGS };
 
 /* Counts the exchanges that the kernel copied. The one numbered `late` takes far longer. */
-static int run(struct autotune *autotune, size_t bytes, int exchanges, uint64_t staged_ns, uint64_t kernel_ns, int late)
+static int run(struct autotune *autotune, size_t bytes, int exchanges, uint64_t staged_ns, uint64_t cma_ns, int late)
 {
     int copied = 0;
     for (int i = 0; i < exchanges; i++) {
-        bool by_kernel = autotune_favours_kernel(autotune, bytes);
-        autotune_record(autotune, bytes, (by_kernel ? kernel_ns : staged_ns) * (i == late ? 100 : 1));
-        copied += by_kernel;
+        bool by_cma = autotune_favours_cma(autotune, bytes);
+        autotune_record(autotune, bytes, (by_cma ? cma_ns : staged_ns) * (i == late ? 100 : 1));
+        copied += by_cma;
     }
     return copied;
 }
@@ -24,14 +24,14 @@ static void the_loser_is_left_with_one_trial_a_period(void **state)
 {
     (void)state;
     static const struct {
-        uint64_t staged_ns, kernel_ns;
-        bool kernel_wins;
+        uint64_t staged_ns, cma_ns;
+        bool cma_wins;
     } phases[] = {{100, 200, false}, {900, 700, true}, {900, 1000, false}, {200, 100, true}, {900, 890, false}};
     struct autotune autotune = {0};
     for (size_t i = 0; i < COUNT_OF(phases); i++) {
-        run(&autotune, MIB, 3 * LONGEST_PERIOD, phases[i].staged_ns, phases[i].kernel_ns, -1);
-        assert_int_equal(run(&autotune, MIB, LONGEST_PERIOD, phases[i].staged_ns, phases[i].kernel_ns, -1),
-                         phases[i].kernel_wins ? LONGEST_PERIOD - AUTOTUNE_TRIAL : AUTOTUNE_TRIAL);
+        run(&autotune, MIB, 3 * LONGEST_PERIOD, phases[i].staged_ns, phases[i].cma_ns, -1);
+        assert_int_equal(run(&autotune, MIB, LONGEST_PERIOD, phases[i].staged_ns, phases[i].cma_ns, -1),
+                         phases[i].cma_wins ? LONGEST_PERIOD - AUTOTUNE_TRIAL : AUTOTUNE_TRIAL);
     }
 }
 
@@ -49,9 +49,9 @@ static void a_cold_start_is_soon_put_right(void **state)
     (void)state;
     struct autotune autotune = {0};
     run(&autotune, MIB, AUTOTUNE_SHORTEST_PERIOD, 900, 200, -1);
-    assert_true(autotune_favours_kernel(&autotune, MIB));
+    assert_true(autotune_favours_cma(&autotune, MIB));
     run(&autotune, MIB, AUTOTUNE_SHORTEST_PERIOD, 100, 200, -1);
-    assert_false(autotune_favours_kernel(&autotune, MIB));
+    assert_false(autotune_favours_cma(&autotune, MIB));
 }
 
 static void each_size_has_its_own_winner(void **state)
@@ -61,7 +61,7 @@ static void each_size_has_its_own_winner(void **state)
         struct autotune autotune = {0};
         run(&autotune, (size_t)CMA_FROM_BYTES << winner, AUTOTUNE_SHORTEST_PERIOD, 200, 100, -1);
         for (int size = 0; size < 40; size++)
-            assert_int_equal(autotune_favours_kernel(&autotune, (size_t)CMA_FROM_BYTES << size),
+            assert_int_equal(autotune_favours_cma(&autotune, (size_t)CMA_FROM_BYTES << size),
                              MIN(size, AUTOTUNE_SIZES - 1) == winner);
     }
 }

@@ -104,7 +104,7 @@ static void refuse(struct rank *rank, enum exchange kind, size_t count, int from
     int asked = copies.asked;
     for (int i = 0; i < 5; i++)
         exchange(rank, kind, count);
-    /* A refusal may come too late for an offer that has been withdrawn. */
+    /* A refusal may come too late for an rendezvous that has been withdrawn. */
     CHECK(!rank->rank || copies.asked < asked + 3);
 }
 

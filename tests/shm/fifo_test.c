@@ -1,4 +1,4 @@
-/* Both ends of a FIFO in one thread, in seeded orders, and the copier that fills its slots. */
+/* Both ends of a FIFO in one thread, in seeded orders, and the nontemporal that fills its slots. */
 #include "harness/random.h"
 #include "reduce/reduce.h"
 #include "transport/shm/fifo.h"
@@ -67,7 +67,7 @@ static void act(struct end *end, bool sending, bool whole)
     draw_message(sending ? &end->out : &end->in);
 }
 
-static uncached_copier *best_copier(void)
+static uncached_copy *best_copier(void)
 {
     const struct reduce_kernels *kernels;
     assert_int_equal(reduce_kernels_for(SIMD_AUTO, &kernels), ncclSuccess);
@@ -88,7 +88,7 @@ static void *open_ends(struct end ends[2], uint64_t seed)
         draw_message(&ends[rank].in);
         fifo_open(&ends[rank].fifo, memory, 2, rank, !rank, &nobody, NULL, best_copier());
         ends[rank].peer = cma_of_self(&seal);
-        ends[rank].fifo.remote = &ends[rank].peer;
+        ends[rank].fifo.cma_peer = &ends[rank].peer;
     }
     return memory;
 }
@@ -123,14 +123,14 @@ static void offers_and_staged_steps_mix(void **state)
         for (int step = 0; step < 20000; step++) {
             uint64_t action = random_bits(&order);
             struct end *end = &ends[action & 1];
-            const struct offer *theirs = ends[!(action & 1)].fifo.offer;
-            end->fifo.lends = !random_one_in(&order, 4);
+            const struct shm_rendezvous *theirs = ends[!(action & 1)].fifo.rendezvous;
+            end->fifo.allows_cma = !random_one_in(&order, 4);
             end->fifo.delivers_uncached = action & 4;
             end->peer.seal += step > 15000;
             if (random_one_in(&order, 20))
                 withdrawals += !end->fifo.link.methods->arm(&end->fifo.link, true, &(struct pollfd){0});
             act(end, action & 2, false);
-            fetches += theirs && offer_state(theirs) == theirs->bytes;
+            fetches += theirs && rendezvous_state(theirs) == theirs->bytes;
         }
         assert_true(ends[0].in.messages > 100 && ends[1].in.messages > 100);
         refusals += ends[0].fifo.refused + ends[1].fifo.refused;
@@ -147,7 +147,7 @@ static void an_offer_gives_what_is_asked_until_it_is_withdrawn(void **state)
     struct link *sender = &ends[0].fifo.link, *receiver = &ends[1].fifo.link;
     char taken[200] = {0}, wanted[200] = {0};
     size_t moved;
-    ends[0].fifo.lends = true;
+    ends[0].fifo.allows_cma = true;
     sender->methods->send(sender, &(struct iovec){pattern, LONGEST}, 1, &moved);
     assert_int_equal(moved, 0);
     receiver->methods->recv(receiver, &(struct iovec){taken, 100}, 1, &moved);
@@ -186,10 +186,10 @@ static void the_copier_changes_its_way_after_two_trials(void **state)
         bool uncached;
     } trials[] = {{4000, false}, {300, false}, {4000, false}, {4000, true}, {300, true}, {4000, true},
                   {500, true},   {500, false}, {500, false},  {800, false}, {800, true}};
-    struct copier copier = {0};
+    struct nontemporal nontemporal = {0};
     for (size_t i = 0; i < COUNT_OF(trials); i++) {
-        copier_judge(&copier, trials[i].cached_ns, 250);
-        assert_int_equal(copier.uncached, trials[i].uncached);
+        nontemporal_judge(&nontemporal, trials[i].cached_ns, 250);
+        assert_int_equal(nontemporal.uncached, trials[i].uncached);
     }
 }
 
@@ -199,10 +199,10 @@ static void the_copier_copies_exactly_in_every_state(void **state)
     static char copy[LONGEST], wanted[LONGEST];
     uint64_t seed = 1;
     for (int i = 0; i < 2000; i++) {
-        struct copier copier = {best_copier(), .until_trial = i & 1, .uncached = i & 2};
+        struct nontemporal nontemporal = {best_copier(), .until_trial = i & 1, .uncached = i & 2};
         size_t bytes = random_below(&seed, 40000), at = random_below(&seed, 200), span = at + bytes + 200;
         const char *from = pattern + random_below(&seed, SHIFTS);
-        copier_copy(&copier, copy + at, from, bytes);
+        nontemporal_copy(&nontemporal, copy + at, from, bytes);
         memcpy(wanted + at, from, bytes);
         assert_true(memcmp(copy, wanted, span) == 0);
     }

@@ -1,8 +1,8 @@
 /* What job.c needs from each kind of launcher, and what they share. */
 #pragma once
 
-#include "common/board.h"
 #include "common/job.h"
+#include "common/roster.h"
 #include "common/tool.h"
 
 struct note {

@@ -123,11 +123,11 @@ static void set_up(const struct worker *owner)
 {
     ranks_connect(owner, &id);
     if (options.parallel_init)
-        crew_meet();
+        workers_barrier();
     if (owner->index == 0)
         memory_connected = memory_left(owner);
     if (options.parallel_init)
-        crew_meet();
+        workers_barrier();
     ranks_allocate(owner);
 }
 
@@ -140,7 +140,7 @@ static void *work(void *argument)
     FOR_EACH_RANK(rank, worker)
         for (int side = SEND; side <= RECV && !device_is_gpu(&rank->device) && options.memory_report; side++)
             memset(rank->buffers[side], 0, ranks_buffer_bytes());
-    crew_meet();
+    workers_barrier();
     int64_t allocated = memory_left(worker);
     sweep(worker);
 
@@ -150,7 +150,7 @@ static void *work(void *argument)
         used[1] = (double)(memory_connected - allocated);
         used[2] = (double)(allocated - memory_left(worker));
     }
-    crew_fold(worker, used, COUNT_OF(used), &(enum fold){FOLD_MAX}, 1);
+    workers_reduce(worker, used, COUNT_OF(used), &(enum statistic){STATISTIC_MAX}, 1);
     if (worker->leads) {
         verdict.init_bytes = (int64_t)used[0];
         verdict.buffer_bytes = (int64_t)used[1];
@@ -268,7 +268,7 @@ static void measure_all(const struct worker *process, char **arguments)
         table_begin(&setup);
     }
     signal(SIGALRM, on_alarm);
-    crew_start(job->size);
+    workers_start(job->size);
     memory_at_start = memory_left(process);
     if (!options.parallel_init)
         set_up(process);

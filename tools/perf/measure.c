@@ -26,7 +26,7 @@ static void wait_for_streams(const struct worker *worker)
 void measure_settle(const struct worker *worker)
 {
     wait_for_streams(worker);
-    crew_meet();
+    workers_barrier();
 }
 
 static void group_start(bool needed)
@@ -116,7 +116,7 @@ static void end_capture(const struct worker *worker)
         device_use(&rank->device);
         must(runtime_capture_end(&rank->device.gpu, rank->device.stream, &rank->graph));
     }
-    crew_meet();
+    workers_barrier();
 }
 
 static void launch_graphs(const struct worker *worker, long launches)
@@ -269,10 +269,10 @@ struct measurement measure(const struct worker *worker, const struct test *test)
     }
 
     double values[] = {result.seconds, result.cpu_seconds, (double)result.wrong};
-    const enum fold ways[] = {(enum fold)options.average, (enum fold)options.average, FOLD_SUM};
-    crew_fold(worker, values, COUNT_OF(values), ways, COUNT_OF(ways));
+    const enum statistic ways[] = {(enum statistic)options.average, (enum statistic)options.average, STATISTIC_SUM};
+    workers_reduce(worker, values, COUNT_OF(values), ways, COUNT_OF(ways));
     if (result.iteration_seconds)
-        crew_fold(worker, result.iteration_seconds, options.iterations, &(enum fold){FOLD_MAX}, 1);
+        workers_reduce(worker, result.iteration_seconds, options.iterations, &(enum statistic){STATISTIC_MAX}, 1);
     result.seconds = values[0];
     result.cpu_seconds = values[1];
     result.wrong = (uint64_t)values[2];

@@ -4,47 +4,48 @@
 #include <stdlib.h>
 
 static pthread_barrier_t barrier;
-static const double **offered; /* by each thread */
+static const double **values_of; /* by each thread */
 static int nprocesses;
 
-void crew_start(int processes)
+void workers_start(int processes)
 {
     nprocesses = processes;
-    offered = allocate(options.threads, sizeof *offered);
+    values_of = allocate(options.threads, sizeof *values_of);
     pthread_barrier_init(&barrier, NULL, options.threads);
 }
 
-void crew_meet(void)
+void workers_barrier(void)
 {
     pthread_barrier_wait(&barrier);
 }
 
-/* `total` is made of `folded` lists so far. */
-static void fold_in(double *total, int folded, const double *next, size_t count, const enum fold *ways, size_t nways)
+/* `total` is made of `done` lists so far. */
+static void accumulate(double *total, int done, const double *next, size_t count, const enum statistic *ways,
+                       size_t nways)
 {
     for (size_t i = 0; i < count; i++) {
-        enum fold way = ways[MIN(i, nways - 1)];
-        if (way == FOLD_MEAN)
-            total[i] += (next[i] - total[i]) / (folded + 1);
-        else if (way == FOLD_SUM)
+        enum statistic way = ways[MIN(i, nways - 1)];
+        if (way == STATISTIC_MEAN)
+            total[i] += (next[i] - total[i]) / (done + 1);
+        else if (way == STATISTIC_SUM)
             total[i] += next[i];
-        else if (way != FOLD_FIRST)
-            total[i] = way == FOLD_MIN ? MIN(total[i], next[i]) : MAX(total[i], next[i]);
+        else if (way != STATISTIC_FIRST)
+            total[i] = way == STATISTIC_MIN ? MIN(total[i], next[i]) : MAX(total[i], next[i]);
     }
 }
 
-void crew_fold(const struct worker *worker, double *values, size_t count, const enum fold *ways, size_t nways)
+void workers_reduce(const struct worker *worker, double *values, size_t count, const enum statistic *ways, size_t nways)
 {
-    offered[worker->index] = values;
-    crew_meet();
+    values_of[worker->index] = values;
+    workers_barrier();
     if (worker->index == 0) {
         for (int thread = 1; thread < options.threads; thread++)
-            fold_in(values, thread, offered[thread], count, ways, nways);
+            accumulate(values, thread, values_of[thread], count, ways, nways);
         double *all = worker->leads ? allocate(nprocesses * count, sizeof *all) : NULL;
         job_gather(values, count * sizeof *values, all);
         for (int process = 1; all && process < nprocesses; process++)
-            fold_in(values, process, all + process * count, count, ways, nways);
+            accumulate(values, process, all + process * count, count, ways, nways);
         free(all);
     }
-    crew_meet();
+    workers_barrier();
 }

@@ -15,10 +15,17 @@ struct worker {
 #define FOR_EACH_RANK(rank, worker) \
     for (struct rank * (rank) = (worker)->ranks; (rank) < (worker)->ranks + (worker)->count; (rank)++)
 
-enum fold { FOLD_FIRST, FOLD_MEAN, FOLD_MIN, FOLD_MAX, FOLD_SUM }; /* the first four are the values of -a */
+enum statistic {
+    STATISTIC_FIRST,
+    STATISTIC_MEAN,
+    STATISTIC_MIN,
+    STATISTIC_MAX,
+    STATISTIC_SUM
+}; /* the first four are the values of -a */
 
-void crew_start(int processes);
+void workers_start(int processes);
 /* Waits for the other threads of this process. */
-void crew_meet(void);
-/* Folds all workers' values, each in its own way, into the leader's. The last way serves the remaining values. */
-void crew_fold(const struct worker *worker, double *values, size_t count, const enum fold *ways, size_t nways);
+void workers_barrier(void);
+/* Reduces all workers' values, each in its own way, into the leader's. The last way serves the remaining values. */
+void workers_reduce(const struct worker *worker, double *values, size_t count, const enum statistic *ways,
+                    size_t nways);

@@ -91,11 +91,11 @@ static void print_transfers(const char *label, const struct transfer *transfers,
 {
     for (int i = 0; i < count; i++)
         printf("%s%d", i ? "," : label, transfers[i].peer);
-    long blocks = 0;
+    long chunks = 0;
     for (int i = 0; i < count; i++)
-        blocks += transfers[i].span.count;
+        chunks += transfers[i].span.count;
     if (count)
-        printf(" (%ld block%s)", blocks, blocks == 1 ? "" : "s");
+        printf(" (%ld chunk%s)", chunks, chunks == 1 ? "" : "s");
 }
 
 static void print_rounds(const struct plan *plan, int rank)
@@ -113,8 +113,8 @@ static void print_rounds(const struct plan *plan, int rank)
         printf("  %d:", k + 1);
         print_transfers(" send to ", round.sends, round.nsends);
         print_transfers(" receive from ", round.recvs, round.nrecvs);
-        if (round.fold.nsources)
-            printf(" fold %d sources", round.fold.nsources);
+        if (round.reduce.nsources)
+            printf(" reduce %d sources", round.reduce.nsources);
         puts(round.ncopies ? " copy" : "");
     }
 }
@@ -172,11 +172,11 @@ int plan_command(int argc, char **argv)
     free(hosts);
 
     struct call call = {.kind = request.kind, .type = ELEMENT_FLOAT32};
-    size_t blocks = kind_is_sliced(call.kind) ? 1 : request.nranks;
-    call.count = call.kind == CALL_BARRIER ? 0 : divide_up(request.bytes, blocks * element_bytes(call.type));
+    size_t chunks = kind_is_sliced(call.kind) ? 1 : request.nranks;
+    call.count = call.kind == CALL_BARRIER ? 0 : divide_up(request.bytes, chunks * element_bytes(call.type));
     /* Rounding up to whole elements must not change the radices. */
-    call.count -= request.bytes < PRIME_RADICES_FROM && blocks * call_bytes(&call) >= PRIME_RADICES_FROM;
-    printf("%s of %zu bytes, on %d ranks and %d hosts\n", kind_name(call.kind), blocks * call_bytes(&call),
+    call.count -= request.bytes < PRIME_RADICES_FROM && chunks * call_bytes(&call) >= PRIME_RADICES_FROM;
+    printf("%s of %zu bytes, on %d ranks and %d hosts\n", kind_name(call.kind), chunks * call_bytes(&call),
            request.nranks, request.nhosts);
     if (request.nranks == 1 || call_is_empty(&call)) {
         puts("schedule: none, since nothing moves between ranks\nrounds: 0");

@@ -1,7 +1,7 @@
 /* `tutti run`: starts the ranks of a job on this machine, and sees that all of them end. */
 #include "commands.h"
-#include "common/board.h"
 #include "common/device.h"
+#include "common/roster.h"
 #include <errno.h>
 #include <fcntl.h>
 #include <getopt.h>
@@ -33,7 +33,7 @@ static const char usage[] =
 struct ranks {
     int count, running;
     pid_t *pids; /* 0 once a rank has ended */
-    struct board *board;
+    struct roster *roster;
     int status;
     int next_signal; /* sent to the remaining ranks at `deadline`, unless 0 */
     uint64_t deadline;
@@ -80,20 +80,20 @@ static int free_port(void)
     return ntohs(address.sin_port);
 }
 
-static struct board *create_board(int count)
+static struct roster *create_roster(int count)
 {
-    size_t bytes = sizeof(struct board) + count * sizeof(struct board_row);
+    size_t bytes = sizeof(struct roster) + count * sizeof(struct roster_row);
     int file = memfd_create("tutti-run", 0);
     if (file < 0 || ftruncate(file, bytes))
         die("cannot create shared memory: %m");
-    struct board *board = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-    if (board == MAP_FAILED)
+    struct roster *roster = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    if (roster == MAP_FAILED)
         die("cannot map shared memory: %m");
-    board->version = BOARD_VERSION;
+    roster->version = ROSTER_VERSION;
     char where[32];
     snprintf(where, sizeof where, "%d:%d", getpid(), file);
-    setenv(BOARD_VARIABLE, where, 1);
-    return board;
+    setenv(ROSTER_VARIABLE, where, 1);
+    return roster;
 }
 
 /* Ranks stay in the launcher's process group, so that Ctrl-Z works, and a debugger on rank 0. */
@@ -133,7 +133,7 @@ static void rank_ended(struct ranks *ranks, int rank, int status)
     pid_t pid = ranks->pids[rank];
     ranks->pids[rank] = 0;
     ranks->running--;
-    ranks->board->rows[rank].exited = 1;
+    ranks->roster->rows[rank].exited = 1;
     if (status == 0 || ranks->status)
         return;
     if (WIFSIGNALED(status)) {
@@ -231,7 +231,7 @@ static int run_ranks(int count, char **command)
     /* Under torchrun this would send the ranks to its store. */
     unsetenv("TORCHELASTIC_USE_AGENT_STORE");
 
-    struct ranks ranks = {count, count, allocate(count, sizeof(pid_t)), create_board(count)};
+    struct ranks ranks = {count, count, allocate(count, sizeof(pid_t)), create_roster(count)};
     prctl(PR_SET_CHILD_SUBREAPER, 1);
     signal(SIGCHLD, SIG_DFL);
     for (int rank = 0; rank < count; rank++) {

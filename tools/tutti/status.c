@@ -135,9 +135,9 @@ static bool waits_for(const struct seen_rank *rank, const struct seen_rank *othe
 static void print_state(const struct seen_rank *rank)
 {
     const struct snapshot *snapshot = rank->snapshot;
-    if (snapshot->standing == STANDING_LEFT)
+    if (snapshot->state == RANK_LEFT)
         puts("left");
-    else if (snapshot->standing == STANDING_FAILED)
+    else if (snapshot->state == RANK_FAILED)
         puts("failed");
     else if (snapshot->stopped)
         puts(rank->process_state ? "stopped" : "dead");

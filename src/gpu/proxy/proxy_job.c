@@ -25,7 +25,7 @@ struct proxy_queue {
     size_t loaded, ran, unloaded; /* slices whose copy in is ordered, that the host has run, and whose copy out is */
     bool running;
     struct staging_slot staged_slots[STAGING_SLOTS];
-    struct task task;
+    struct host_task task;
 };
 
 struct proxy_job {
@@ -186,14 +186,14 @@ static bool load(struct proxy_job *job, struct proxy_queue *queue)
     return true;
 }
 
-static enum progress run(const struct proxy_job *job, struct proxy_queue *queue)
+static enum host_progress run(const struct proxy_job *job, struct proxy_queue *queue)
 {
     struct staging_slot *slot = &queue->staged_slots[queue->ran % STAGING_SLOTS];
     if (queue->ran == queue->loaded || job->acknowledged < slot->needs_steps)
         return PROGRESS_STALLED;
     if (!queue->running)
         task_start(&queue->task, &slot->staged);
-    enum progress progress = task_advance(&queue->task);
+    enum host_progress progress = task_advance(&queue->task);
     queue->running = progress != PROGRESS_DONE;
     queue->ran += progress == PROGRESS_DONE;
     return progress;
@@ -222,7 +222,7 @@ static bool unload(struct proxy_job *job, struct proxy_queue *queue)
     return true;
 }
 
-static enum progress advance(struct proxy_job *job)
+static enum host_progress advance(struct proxy_job *job)
 {
     bool moved = false, done = true;
     for (; job->acknowledged < job->ordered && slot_is_idle(job->control, job->acknowledged); moved = true)
@@ -253,7 +253,7 @@ size_t proxy_job_run(struct proxy_job *job, struct proxy_control *control)
     }
 
     struct waiter waiter = {.ranks = job->ranks, .nranks = job->nranks};
-    enum progress progress;
+    enum host_progress progress;
     while ((progress = advance(job)) == PROGRESS_MOVED || progress == PROGRESS_STALLED) {
         waiter.longest_sleep = job->acknowledged < job->ordered ? POLL_INTERVAL : 0;
         if (progress == PROGRESS_MOVED)

@@ -10,7 +10,7 @@ enum { FIFO_WHOLE_BYTES = 4096 };
 
 struct fifo_end {
     struct ring *ring;
-    uint64_t steps, turns; /* the notices and the slots passed so far */
+    uint64_t steps, turns; /* the cells and the slots passed so far */
 };
 
 struct fifo {
@@ -22,20 +22,20 @@ struct fifo {
     uint8_t slot_for[RING_SLOTS]; /* by outgoing turn; slots are numbered through both rings */
     unsigned kept;                /* so many of the next turns have a slot that this end has read */
     bool streaming;               /* a long message is coming in */
-    struct copier copier;
+    struct nontemporal nontemporal;
     size_t taken; /* of the step being read */
     struct sleepers *sleepers;
     const struct doorbell *doorbell;
     int peer;
 
     /* The owner sets these three. */
-    bool lends;                    /* the message being sent may be offered, not staged; no piece is then empty */
-    bool delivers_uncached;        /* the message being received would not stay in the cache */
-    const struct cma_peer *remote; /* the peer */
+    bool allows_cma;                 /* the message being sent may be offered, not staged; no piece is then empty */
+    bool delivers_uncached;          /* the message being received would not stay in the cache */
+    const struct cma_peer *cma_peer; /* the peer */
 
-    struct offer *offer;    /* this end's, until it is over */
-    size_t offer_moved;     /* of its bytes, those reported as sent */
-    unsigned slots_to_fill; /* before the next offer */
+    struct shm_rendezvous *rendezvous; /* this end's, until it is over */
+    size_t rendezvous_moved;           /* of its bytes, those reported as sent */
+    unsigned slots_to_fill;            /* before the next rendezvous */
     bool refused;
 };
 
@@ -44,21 +44,21 @@ size_t fifos_bytes(int nlocal);
 
 /* Sets up this rank's end; the peer need not have. Ranks are local ranks. */
 void fifo_open(struct fifo *fifo, void *fifos, int nlocal, int rank, int peer, struct sleepers *sleepers,
-               const struct doorbell *doorbell, uncached_copier *copy_uncached);
+               const struct doorbell *doorbell, uncached_copy *copy_uncached);
 
 /* For a sender that gives up: the peer makes no more use of its buffer. */
 static inline void fifo_withdraw(struct fifo *fifo)
 {
-    if (fifo->offer)
-        offer_withdraw(fifo->offer);
+    if (fifo->rendezvous)
+        rendezvous_withdraw(fifo->rendezvous);
 }
 
 /* The next step that the peer has written, or NULL. */
-static inline struct notice *fifo_arrival(const struct fifo *fifo)
+static inline struct ring_cell *fifo_arrival(const struct fifo *fifo)
 {
-    struct notice *notice = ring_notice(fifo->in.ring, fifo->in.steps + 1);
+    struct ring_cell *cell = ring_cell(fifo->in.ring, fifo->in.steps + 1);
     /* Acquire: pairs with the sender's release. */
-    return atomic_load_explicit(&notice->step, memory_order_acquire) == fifo->in.steps + 1 ? notice : NULL;
+    return atomic_load_explicit(&cell->step, memory_order_acquire) == fifo->in.steps + 1 ? cell : NULL;
 }
 
 /* Short cuts for a message of up to FIFO_WHOLE_BYTES, which put the same bytes in the stream as the link's methods.

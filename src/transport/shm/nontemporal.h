@@ -8,25 +8,25 @@
 #include "base/util.h"
 #include <string.h>
 
-enum { COPIER_FROM_BYTES = 4096 };
+enum { NONTEMPORAL_FROM_BYTES = 4096 };
 
-typedef void uncached_copier(void *to, const void *from, size_t bytes);
+typedef void uncached_copy(void *to, const void *from, size_t bytes);
 
-struct copier {
-    uncached_copier *copy_uncached;
+struct nontemporal {
+    uncached_copy *copy_uncached;
     size_t until_trial; /* bytes */
     bool uncached, doubted;
 };
 
-void copier_copy_large(struct copier *copier, char *to, const char *from, size_t bytes);
+void nontemporal_copy_large(struct nontemporal *nontemporal, char *to, const char *from, size_t bytes);
 
-static inline void copier_copy(struct copier *copier, char *to, const char *from, size_t bytes)
+static inline void nontemporal_copy(struct nontemporal *nontemporal, char *to, const char *from, size_t bytes)
 {
-    if (bytes < COPIER_FROM_BYTES)
+    if (bytes < NONTEMPORAL_FROM_BYTES)
         memcpy(to, from, bytes);
     else
-        copier_copy_large(copier, to, from, bytes);
+        nontemporal_copy_large(nontemporal, to, from, bytes);
 }
 
 /* Takes the times of a trial, in which each way copied as much as the other. */
-void copier_judge(struct copier *copier, uint64_t cached_ns, uint64_t uncached_ns);
+void nontemporal_judge(struct nontemporal *nontemporal, uint64_t cached_ns, uint64_t uncached_ns);

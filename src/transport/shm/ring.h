@@ -1,29 +1,29 @@
 /* The shape of a queue in shared memory, as its writer keeps track of it.
  *
- * Every step has a notice: one cache line with a flag and room for a short message, which then costs its reader a
- * single miss. A longer message also takes one of a few large slots. Notices lie side by side, and there are many, so
+ * Every step has a cell: one cache line with a flag and room for a short message, which then costs its reader a
+ * single miss. A longer message also takes one of a few large slots. Cells lie side by side, and there are many, so
  * a writer of short messages runs far ahead and the reader's prefetcher follows. */
 #pragma once
 
 #include "transport/shm/rendezvous.h"
 #include <stdatomic.h>
 
-enum { RING_NOTICES = 64, RING_SLOTS = 8, NOTICE_BYTES = CACHE_LINE - 16 };
+enum { RING_CELLS = 64, RING_SLOTS = 8, CELL_BYTES = CACHE_LINE - 16 };
 
-struct notice {
+struct ring_cell {
     _Atomic uint64_t step; /* from 1 */
     uint64_t detail;
     union {
-        char data[NOTICE_BYTES];
-        struct offer offer; /* in a FIFO */
+        char data[CELL_BYTES];
+        struct shm_rendezvous rendezvous; /* in a FIFO */
     };
 };
 
 struct ring {
     _Alignas(2 * CACHE_LINE) _Atomic uint64_t finished; /* the steps that a reader is done with */
     uint8_t handed_back[RING_SLOTS];                    /* by turn: the slot that a FIFO's writer may use next */
-    _Alignas(2 * CACHE_LINE) _Atomic uint64_t combined; /* for the board of one host's collectives */
-    _Alignas(2 * CACHE_LINE) struct notice notices[RING_NOTICES];
+    _Alignas(2 * CACHE_LINE) _Atomic uint64_t consumed; /* for the board of one host's collectives */
+    _Alignas(2 * CACHE_LINE) struct ring_cell cells[RING_CELLS];
     char slots[];
 };
 
@@ -32,9 +32,9 @@ static inline size_t ring_bytes(size_t slot_bytes)
     return sizeof(struct ring) + RING_SLOTS * slot_bytes;
 }
 
-static inline struct notice *ring_notice(struct ring *ring, uint64_t step)
+static inline struct ring_cell *ring_cell(struct ring *ring, uint64_t step)
 {
-    return &ring->notices[step % RING_NOTICES];
+    return &ring->cells[step % RING_CELLS];
 }
 
 /* Slots are taken in turn; `turn` counts those taken before. */
@@ -47,7 +47,7 @@ static inline char *ring_slot(struct ring *ring, size_t slot_bytes, uint64_t tur
  * polls this line, and every store would have to take it back. Returns whether it did. */
 static inline bool ring_finish(struct ring *ring, uint64_t step, bool took_slot)
 {
-    if (!took_slot && step % (RING_NOTICES / 4))
+    if (!took_slot && step % (RING_CELLS / 4))
         return false;
     /* Release: our use of the memory comes before its reuse. */
     atomic_store_explicit(&ring->finished, step, memory_order_release);
@@ -62,7 +62,7 @@ struct ring_writer {
 /* How many steps the readers must have finished before this one is written. */
 static inline uint64_t ring_needs(const struct ring_writer *writer, uint64_t step, bool takes_slot, uint64_t turn)
 {
-    return MAX(step - MIN(step, RING_NOTICES), takes_slot ? writer->last_step_in[turn % RING_SLOTS] : 0);
+    return MAX(step - MIN(step, RING_CELLS), takes_slot ? writer->last_step_in[turn % RING_SLOTS] : 0);
 }
 
 /* Takes lines out of the readers' caches now, so that the store that later fills them need not wait for that. */

@@ -4,13 +4,13 @@
 #include <stdint.h>
 
 /* Holds "LAUNCHER_PID:DESCRIPTOR". */
-#define BOARD_VARIABLE "TUTTIRUN_BOARD"
+#define ROSTER_VARIABLE "TUTTIRUN_BOARD"
 
-enum { BOARD_VERSION = 0x74720001, NOTE_BYTES = 256 };
+enum { ROSTER_VERSION = 0x74720001, NOTE_BYTES = 256 };
 
-struct board {
+struct roster {
     uint32_t version;
-    struct board_row {
+    struct roster_row {
         _Atomic uint32_t posted;   /* notes so far, from all the programs that this rank has run */
         _Atomic uint32_t exited;   /* set by the launcher */
         char notes[2][NOTE_BYTES]; /* used in turn, since a rank can be one note ahead of another */
