@@ -36,8 +36,8 @@ static void await_child(const struct child_job *plan, struct seat seat, struct n
     while (!jobs_wait_for(child, LOOK_EVERY)) {
         int gone = seat.takes_all && !child->joined ? team_find_gone(parent->team, &plan->excluded) : -1;
         char who[RANK_TEXT_BYTES];
-        team_heed_excuse(parent->team, seat.salt, child->team);
-        team_heed_excuse(parent->team, plan->call_salt, child->team);
+        team_check_child_failure(parent->team, seat.salt, child->team);
+        team_check_child_failure(parent->team, plan->call_salt, child->team);
         if (gone >= 0 && (gone_for += LOOK_EVERY) > GRACE)
             team_fail(child->team, ncclRemoteError,
                       "%s has died or left, but the new communicator needs it. Exclude it with ncclCommShrink",
@@ -68,7 +68,7 @@ static ncclResult_t make_child(const struct child_job *plan, struct seat seat, s
     result = result ?: jobs_check(child);
     /* A leader that was short of something may have turned this rank away before it opened the meeting. */
     if (result == ncclRemoteError && !child->joined)
-        team_excuse_from_child(parent->team, seat.salt, child->team);
+        team_report_child_failure(parent->team, seat.salt, child->team);
     if (result)
         comm_close(child);
     else
@@ -99,7 +99,7 @@ static ncclResult_t exchange_wishes(const struct child_job *plan, struct wish *w
     ncclResult_t result = bootstrap_allgather(stand_in->team, &mine, wishes, sizeof mine);
     /* Others may have finished the exchange, and would wait for this rank in their child. */
     if (result)
-        team_excuse_from_child(parent->team, seat.salt, stand_in->team);
+        team_report_child_failure(parent->team, seat.salt, stand_in->team);
     ncclCommDestroy(stand_in);
     return result;
 }
@@ -139,7 +139,7 @@ static void end_child(struct job *job, ncclResult_t result)
 {
     struct child_job *plan = (struct child_job *)job;
     if (result == ncclSystemError)
-        team_excuse_from_child(job->comm->team, plan->seat.salt, NULL);
+        team_report_child_failure(job->comm->team, plan->seat.salt, NULL);
 }
 
 static ncclResult_t plan_child(struct ncclComm *parent, ncclComm_t *handle, const ncclConfig_t *config,

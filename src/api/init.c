@@ -72,13 +72,13 @@ ncclResult_t init_run(struct job *job)
 }
 
 /* For a rank that failed before team_join, which would have told the others. */
-static ncclResult_t excuse(const ncclUniqueId *id, int rank, ncclResult_t result)
+static ncclResult_t report_init_failure(const ncclUniqueId *id, int rank, ncclResult_t result)
 {
     if (result != ncclSystemError)
         return result;
     char text[ERROR_TEXT_BYTES];
     snprintf(text, sizeof text, "%s", error_text());
-    team_excuse(id, rank, text);
+    team_report_init_failure(id, rank, text);
     return fail(result, "%s", text);
 }
 
@@ -87,7 +87,7 @@ static void init_end(struct job *job, ncclResult_t result)
 {
     struct init_job *init = (struct init_job *)job;
     if (!init->has_run)
-        excuse(&init->id, job->comm->team->rank, result);
+        report_init_failure(&init->id, job->comm->team->rank, result);
     if (result && !job->background) {
         comm_publish(init->handle, NULL);
         comm_close(job->comm);
@@ -107,7 +107,7 @@ ncclResult_t init_rank(ncclComm_t *handle, int nranks, const ncclUniqueId *id, i
     struct config config;
     struct ncclComm *comm;
     TRY(config_read(given, NULL, &config));
-    TRY(excuse(id, rank, comm_create(&config, &comm)));
+    TRY(report_init_failure(id, rank, comm_create(&config, &comm)));
     comm->team->rank = rank;
     comm->team->nranks = nranks;
 

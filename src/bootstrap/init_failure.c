@@ -17,7 +17,7 @@ static void blame_self(int rank, const char *cause, char text[ERROR_TEXT_BYTES])
     snprintf(text + strlen(text), ERROR_TEXT_BYTES - strlen(text), " failed: %s", cause);
 }
 
-bool team_excuse(const ncclUniqueId *bytes, int rank, const char *cause)
+bool team_report_init_failure(const ncclUniqueId *bytes, int rank, const char *cause)
 {
     struct id id;
     if (id_parse(bytes, &id) != ncclSuccess)
@@ -73,7 +73,7 @@ void excuse_failed_join(struct team_control *control)
     ncclUniqueId id;
     memcpy(&id, &control->id, sizeof id);
     if (team->failure == ncclSystemError && team->nranks > 1) {
-        bool told_meeting = should_call && team_excuse(&id, team->rank, team_failure_text(team));
+        bool told_meeting = should_call && team_report_init_failure(&id, team->rank, team_failure_text(team));
         if (checked_in && !told_meeting)
             await_caller(control, OWN_GRACE);
     } else if (team->failure == ncclRemoteError && !has_table && table_may_be_out) {
@@ -95,7 +95,7 @@ bool excuse_is_known(const struct team_control *control, const struct excuse *ex
     return excuse_find(control, excuse->salt);
 }
 
-void team_excuse_from_child(struct team *parent, uint64_t salt, const struct team *child)
+void team_report_child_failure(struct team *parent, uint64_t salt, const struct team *child)
 {
     struct excuse excuse = {salt};
     service_lock();
@@ -107,7 +107,7 @@ void team_excuse_from_child(struct team *parent, uint64_t salt, const struct tea
     service_unlock();
 }
 
-void team_heed_excuse(const struct team *parent, uint64_t salt, struct team *child)
+void team_check_child_failure(const struct team *parent, uint64_t salt, struct team *child)
 {
     service_lock();
     const struct excuse *excuse = excuse_find(parent->control, salt);

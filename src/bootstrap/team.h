@@ -68,12 +68,12 @@ void team_destroy(struct team *team);
 
 /* For a rank that has run out of something before team_join: fails the id's meeting, even with no descriptor free.
  * False if there was no meeting to tell. */
-bool team_excuse(const ncclUniqueId *id, int rank, const char *cause);
+bool team_report_init_failure(const ncclUniqueId *id, int rank, const char *cause);
 /* A child's meeting may not be open, so the parent carries the news, even if it has failed. The cause is the child's
  * failure or, with no child, this thread's last error. */
-void team_excuse_from_child(struct team *parent, uint64_t salt, const struct team *child);
+void team_report_child_failure(struct team *parent, uint64_t salt, const struct team *child);
 /* Fails the child if such news has come. */
-void team_heed_excuse(const struct team *parent, uint64_t salt, struct team *child);
+void team_check_child_failure(const struct team *parent, uint64_t salt, struct team *child);
 
 /* Fails the team on every rank, if nothing has yet. The others get the same code and text, except that they see
  * ncclRemoteError for a failure of this rank's own resources or arguments. Safe from any thread. Returns the team's
