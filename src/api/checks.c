@@ -1,5 +1,5 @@
 #include "api/checks.h"
-#include "api/operators.h"
+#include "core/operators.h"
 #include <tutti.h>
 
 static ncclResult_t check_operator(const struct ncclComm *comm, struct call *call, const char *function)

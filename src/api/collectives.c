@@ -1,5 +1,5 @@
 /* The collectives, sends and receives that are one call each. */
-#include "api/group.h"
+#include "core/group.h"
 #include <rccl/rccl.h>
 #include <tutti.h>
 

@@ -1,5 +1,5 @@
 /* The device API's queries, teams and requirements, on the host. */
-#include "api/communicator.h"
+#include "core/communicator.h"
 #include "gpu/resources.h"
 #include "mem/window.h"
 #include <string.h>

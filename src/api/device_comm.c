@@ -1,5 +1,5 @@
 /* ncclDevCommCreate. A kernel has its header's layout of ncclDevComm compiled in, so each version gets its own. */
-#include "api/job.h"
+#include "core/async_job.h"
 #include "gpu/resources.h"
 #include "gpu/window.h"
 #include <string.h>

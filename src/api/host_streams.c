@@ -1,4 +1,4 @@
-#include "api/group.h"
+#include "core/group.h"
 #include <tutti.h>
 
 static ncclResult_t check_stream(tuttiStream_t stream, const char *function)

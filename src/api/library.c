@@ -1,7 +1,7 @@
 /* Calls that concern the library or a thread, and no communicator. */
-#include "api/communicator.h"
 #include "base/log.h"
 #include "bootstrap/oob/tls.h"
+#include "core/communicator.h"
 #include <tutti.h>
 
 _Static_assert((int)tuttiDeviceHost == DEVICE_HOST && (int)tuttiDeviceCuda == DEVICE_CUDA &&

@@ -1,5 +1,5 @@
 /* Memory for buffers, and its registration. */
-#include "api/communicator.h"
+#include "core/communicator.h"
 #include "gpu/registration.h"
 #include "gpu/window.h"
 #include "host/window.h"

@@ -1,5 +1,5 @@
 /* Puts and signals. A group starts its puts before its other calls, and its waits after them. */
-#include "api/group.h"
+#include "core/group.h"
 #include "gpu/window.h"
 #include "host/window.h"
 

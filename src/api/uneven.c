@@ -1,6 +1,6 @@
 /* Collectives with a count for each rank. Each becomes a marker and a group of simpler calls. */
 #include "api/checks.h"
-#include "api/group.h"
+#include "core/group.h"
 #include <rccl/rccl.h>
 #include <tutti.h>
 

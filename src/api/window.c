@@ -1,7 +1,7 @@
 /* Windows, and the addresses within them. */
 #include "mem/window.h"
-#include "api/group.h"
-#include "api/job.h"
+#include "core/async_job.h"
+#include "core/group.h"
 
 struct register_job {
     struct job job;

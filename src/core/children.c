@@ -1,6 +1,6 @@
 /* Communicators made from another: split, shrink and grow. Each rank works out the child's id for itself. */
-#include "api/group.h"
-#include "api/init.h"
+#include "core/group.h"
+#include "core/init.h"
 #include <stdlib.h>
 
 enum { SALT_SPLIT = 1, SALT_SHRINK, SALT_GROW };

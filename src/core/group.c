@@ -1,8 +1,8 @@
-#include "api/group.h"
+#include "core/group.h"
 #include "api/checks.h"
 #include "api/estimate.h"
-#include "api/job.h"
 #include "base/log.h"
+#include "core/async_job.h"
 #include "gpu/driver/runtime.h"
 #include <stdio.h>
 #include <stdlib.h>

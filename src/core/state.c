@@ -1,6 +1,6 @@
 /* Asks a communicator how it is, and pauses or retires it. */
-#include "api/group.h"
-#include "api/job.h"
+#include "core/async_job.h"
+#include "core/group.h"
 #include "diag/diagnose.h"
 #include <stdlib.h>
 #include <tutti.h>

@@ -1,8 +1,8 @@
-#include "api/communicator.h"
-#include "api/group.h"
-#include "api/job.h"
-#include "api/operators.h"
+#include "core/communicator.h"
 #include "base/log.h"
+#include "core/async_job.h"
+#include "core/group.h"
+#include "core/operators.h"
 #include "diag/diagnose.h"
 #include "gpu/window.h"
 #include <stdio.h>

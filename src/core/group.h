@@ -1,7 +1,7 @@
 /* A thread's open group: the calls and jobs that its outermost end will start together. */
 #pragma once
 
-#include "api/communicator.h"
+#include "core/communicator.h"
 
 enum { MAX_GROUP_CALLS = 1 << 20 };
 

@@ -1,5 +1,5 @@
-#include "api/job.h"
-#include "api/group.h"
+#include "core/async_job.h"
+#include "core/group.h"
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>

@@ -1,4 +1,4 @@
-#include "api/operators.h"
+#include "core/operators.h"
 #include <stdlib.h>
 #include <string.h>
 

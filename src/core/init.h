@@ -1,7 +1,7 @@
 /* Takes a communicator from comm_create to its first call. */
 #pragma once
 
-#include "api/job.h"
+#include "core/async_job.h"
 
 struct init_job {
     struct job job;

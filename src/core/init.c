@@ -1,6 +1,6 @@
-#include "api/init.h"
-#include "api/group.h"
+#include "core/init.h"
 #include "base/log.h"
+#include "core/group.h"
 #include "diag/diagnose.h"
 #include "gpu/window.h"
 #include "host/window.h"

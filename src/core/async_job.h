@@ -3,7 +3,7 @@
  * A communicator's jobs run in order, one at a time. */
 #pragma once
 
-#include "api/communicator.h"
+#include "core/communicator.h"
 
 /* The first member of a struct that holds the call's arguments. */
 struct job {
