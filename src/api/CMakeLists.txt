@@ -1,4 +1,4 @@
-file(GLOB sources CONFIGURE_DEPENDS *.c ../core/*.c)
+file(GLOB sources CONFIGURE_DEPENDS *.c)
 add_library(tutti_api OBJECT ${sources})
 target_link_libraries(tutti_api PUBLIC tutti_core)
 # exports.txt alone decides what is visible.

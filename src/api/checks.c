@@ -7,29 +7,23 @@ static ncclResult_t check_operator(const struct ncclComm *comm, struct call *cal
     unsigned op = call->op;
     if (op >= tuttiBitAnd && op <= tuttiBitXor) {
         call->op = OP_AND + (op - tuttiBitAnd);
-        if (!element_is_integer(call->type))
-            return fail(ncclInvalidArgument, "%s: bitwise %s takes integers, not %s", function, op_name(call->op),
-                        element_name(call->type));
+        REJECT_FOR(function, !element_is_integer(call->type), "bitwise %s takes integers, not %s", op_name(call->op),
+                   element_name(call->type));
     } else if (op >= ncclNumOps) {
         TRY(operator_apply(comm, call, function));
     }
-    if (call->type >= ELEMENT_E4M3 && comm->mixes_fp8)
-        return fail(ncclInvalidArgument,
-                    "%s: some ranks of this communicator encode fp8 as FNUZ and others as OCP, so it cannot be "
-                    "reduced. Convert it to a wider type",
-                    function);
+    REJECT_FOR(function, call->type >= ELEMENT_E4M3 && comm->mixes_fp8,
+               "some ranks of this communicator encode fp8 as FNUZ and others as OCP, so it cannot be "
+               "reduced. Convert it to a wider type");
     return ncclSuccess;
 }
 
 static inline ncclResult_t check_buffer(const struct call *call, const void *buffer, const char *which,
                                         const char *function)
 {
-    if (!buffer)
-        return fail(ncclInvalidArgument, "%s: the %s buffer is NULL, but the count is %zu", function, which,
-                    call->count);
-    if ((uintptr_t)buffer & (element_bytes(call->type) - 1) && kind_reduces(call->kind))
-        return fail(ncclInvalidArgument, "%s: the %s buffer at %p is not aligned for %s", function, which, buffer,
-                    element_name(call->type));
+    REJECT_FOR(function, !buffer, "the %s buffer is NULL, but the count is %zu", which, call->count);
+    REJECT_FOR(function, (uintptr_t)buffer & (element_bytes(call->type) - 1) && kind_reduces(call->kind),
+               "the %s buffer at %p is not aligned for %s", which, buffer, element_name(call->type));
     return ncclSuccess;
 }
 
@@ -54,8 +48,8 @@ static ncclResult_t check_buffers(const struct team *team, const struct call *ca
 {
     size_t blocks = kind_sends_blocks(call->kind) || kind_receives_blocks(call->kind) ? team->nranks : 1;
     ptrdiff_t bytes;
-    if (__builtin_mul_overflow(call->count, element_bytes(call->type) * blocks, &bytes))
-        return fail(ncclInvalidArgument, "%s: a count of %zu is more than memory can hold", function, call->count);
+    REJECT_FOR(function, __builtin_mul_overflow(call->count, element_bytes(call->type) * blocks, &bytes),
+               "a count of %zu is more than memory can hold", call->count);
     bool reads = call_reads(call, team->rank), writes = call_writes(call, team->rank);
     if (reads)
         TRY(check_buffer(call, call->send, "send", function));
@@ -69,22 +63,27 @@ static ncclResult_t check_buffers(const struct team *team, const struct call *ca
 ncclResult_t check_call(const struct ncclComm *comm, struct call *call, const char *function)
 {
     const struct team *team = comm->team;
-    if ((unsigned)call->type >= ncclNumTypes)
-        return fail(ncclInvalidArgument, "%s: %d is not a data type", function, (int)call->type);
-    if (call->peer < 0 || call->peer >= team->nranks)
-        return fail(ncclInvalidArgument, "%s: the %s is %d, but the ranks are 0 to %d", function,
-                    kind_is_transfer(call->kind) ? "peer" : "root", call->peer, team->nranks - 1);
+    REJECT_FOR(function, (unsigned)call->type >= ncclNumTypes, "%d is not a data type", (int)call->type);
+    REJECT_FOR(function, call->peer < 0 || call->peer >= team->nranks, "the %s is %d, but the ranks are 0 to %d",
+               kind_is_transfer(call->kind) ? "peer" : "root", call->peer, team->nranks - 1);
     if (kind_reduces(call->kind))
         TRY(check_operator(comm, call, function));
     if (call->type >= ELEMENT_E4M3 && comm->device.fnuz)
         call->type += ELEMENT_E4M3_FNUZ - ELEMENT_E4M3;
     call->stride = call_bytes(call);
-    call->host = comm->host;
-    call->gpu = comm->gpu;
-    if (call->host && call->stream && !host_stream_exists(call->stream))
-        return fail(ncclInvalidArgument,
-                    "%s: the communicator is on the host, so its stream must be NULL or come from "
-                    "tuttiHostStreamCreate",
-                    function);
+    call_assign(call, &comm->engine_rank);
+    REJECT_FOR(function, stream_is_foreign(comm, call->stream),
+               "the communicator is on the host, so its stream must be NULL or come from "
+               "tuttiHostStreamCreate");
     return call->count ? check_buffers(team, call, function) : ncclSuccess;
+}
+
+ncclResult_t issue_call(struct ncclComm *comm, struct call *call, const char *function)
+{
+    if (group_depth())
+        return group_note(group_enlist(comm, function) ?: check_call(comm, call, function) ?: group_add(comm, call));
+    TRY(comm_hold(comm, HOLD_ISSUER, function));
+    ncclResult_t result = comm_ready(comm, function) ?: check_call(comm, call, function) ?: group_run_alone(comm, call);
+    comm_release(comm, HOLD_ISSUER);
+    return result;
 }

@@ -1,7 +1,32 @@
-/* The argument checks of collectives, sends and receives. */
+/* The argument checks that several exported calls share. */
 #pragma once
 
 #include "core/communicator.h"
 
+/* Returns ncclInvalidArgument if the condition holds, with a text that starts with the exported call's name. */
+#define REJECT_FOR(function, condition, format, ...)                                  \
+    do {                                                                              \
+        if (condition)                                                                \
+            return fail(ncclInvalidArgument, "%s: " format, function, ##__VA_ARGS__); \
+    } while (0)
+#define REJECT(...) REJECT_FOR(__func__, __VA_ARGS__)
+#define REQUIRE(pointer) REJECT(!(pointer), #pointer " is NULL")
+
 /* Turns the application's type and operator into the engines', and fills in the rest of the call. */
 ncclResult_t check_call(const struct ncclComm *comm, struct call *call, const char *function);
+/* Checks a call, and runs it or adds it to the open group. */
+ncclResult_t issue_call(struct ncclComm *comm, struct call *call, const char *function);
+
+/* Only the library's own streams can be checked. */
+static inline bool stream_is_foreign(const struct ncclComm *comm, const void *stream)
+{
+    return stream && comm->engine->stream_exists && !comm->engine->stream_exists(stream);
+}
+
+/* NULL if a built communicator has the device API, or else why not. */
+const char *device_api_obstacle(const struct ncclComm *comm);
+
+/* Copies as much of a versioned struct as both sides know, over the defaults in `ours`, and checks its magic. */
+ncclResult_t versioned_read(const void *theirs, void *ours, const char *initializer);
+/* A NULL config gives `inherited`, or the defaults if that is NULL too. */
+ncclResult_t config_read(const ncclConfig_t *given, const struct config *inherited, struct config *config);

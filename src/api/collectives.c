@@ -1,6 +1,8 @@
-/* The collectives, sends and receives that are one call each. */
-#include "core/group.h"
+/* The collectives, sends and receives that are one call each, and their groups and operators. */
+#include "api/checks.h"
+#include "core/operators.h"
 #include <rccl/rccl.h>
+#include <string.h>
 #include <tutti.h>
 
 static const struct call blank;
@@ -26,140 +28,118 @@ static ncclResult_t apply_config(ncclComm_t comm, const ncclCollConfig_t *given,
     ncclCollConfig_t config = NCCL_COLLCONFIG_INITIALIZER;
     TRY(group_enlist(comm, function));
     TRY(versioned_read(given, &config, "NCCL_COLLCONFIG_INITIALIZER"));
-    if (config.algSelection && *config.algSelection && config.forceAlgSelection)
-        return fail(ncclInvalidArgument,
-                    "%s: algSelection \"%s\" cannot be forced on one call. Set TUTTI_ALGO, or forceAlgSelection = 0",
-                    function, config.algSelection);
+    REJECT_FOR(function, config.algSelection && *config.algSelection && config.forceAlgSelection,
+               "algSelection \"%s\" cannot be forced on one call. Set TUTTI_ALGO, or forceAlgSelection = 0",
+               config.algSelection);
     if (!config.launchCompletionEvent)
         return ncclSuccess;
-    if (!comm->gpu)
-        return fail(ncclInvalidArgument, "%s: a communicator on the host takes no launchCompletionEvent", function);
-    if (comm->launch_event)
-        return fail(ncclInvalidUsage, "%s: a group takes one launchCompletionEvent for each communicator", function);
-    comm->launch_event = config.launchCompletionEvent;
-    comm->launch_stream = stream;
-    return ncclSuccess;
+    REJECT_FOR(function, !comm->engine->record_event, "a communicator on the host takes no launchCompletionEvent");
+    return group_add_launch_event(comm, config.launchCompletionEvent, stream, function);
 }
 
-static ncclResult_t call_with_config(ncclComm_t comm, struct call *call, const ncclCollConfig_t *config,
-                                     const char *function)
+static inline ncclResult_t issue(ncclComm_t comm, struct call call, const ncclCollConfig_t *config,
+                                 const char *function)
 {
     if (!config)
-        return group_call(comm, call, function);
-    ncclGroupStart();
-    return group_leave(apply_config(comm, config, call->stream, function) ?: group_call(comm, call, function));
+        return issue_call(comm, &call, function);
+    group_start();
+    return group_end(apply_config(comm, config, call.stream, function) ?: issue_call(comm, &call, function));
 }
 
 ncclResult_t ncclAllReduce(const void *send, void *recv, size_t count, ncclDataType_t type, ncclRedOp_t op,
                            ncclComm_t comm, tuttiStream_t stream)
 {
-    struct call call = describe(CALL_ALL_REDUCE, send, recv, count, type, op, 0, stream);
-    return group_call(comm, &call, __func__);
+    return issue(comm, describe(CALL_ALL_REDUCE, send, recv, count, type, op, 0, stream), NULL, __func__);
 }
 
 ncclResult_t ncclAllReduceConfig(const void *send, void *recv, size_t count, ncclDataType_t type, ncclRedOp_t op,
                                  ncclComm_t comm, tuttiStream_t stream, const ncclCollConfig_t *config)
 {
-    struct call call = describe(CALL_ALL_REDUCE, send, recv, count, type, op, 0, stream);
-    return call_with_config(comm, &call, config, __func__);
+    return issue(comm, describe(CALL_ALL_REDUCE, send, recv, count, type, op, 0, stream), config, __func__);
 }
 
 ncclResult_t ncclAllGather(const void *send, void *recv, size_t count, ncclDataType_t type, ncclComm_t comm,
                            tuttiStream_t stream)
 {
-    struct call call = describe(CALL_ALL_GATHER, send, recv, count, type, ncclSum, 0, stream);
-    return group_call(comm, &call, __func__);
+    return issue(comm, describe(CALL_ALL_GATHER, send, recv, count, type, ncclSum, 0, stream), NULL, __func__);
 }
 
 ncclResult_t ncclAllGatherConfig(const void *send, void *recv, size_t count, ncclDataType_t type, ncclComm_t comm,
                                  tuttiStream_t stream, const ncclCollConfig_t *config)
 {
-    struct call call = describe(CALL_ALL_GATHER, send, recv, count, type, ncclSum, 0, stream);
-    return call_with_config(comm, &call, config, __func__);
+    return issue(comm, describe(CALL_ALL_GATHER, send, recv, count, type, ncclSum, 0, stream), config, __func__);
 }
 
 ncclResult_t ncclReduceScatter(const void *send, void *recv, size_t count, ncclDataType_t type, ncclRedOp_t op,
                                ncclComm_t comm, tuttiStream_t stream)
 {
-    struct call call = describe(CALL_REDUCE_SCATTER, send, recv, count, type, op, 0, stream);
-    return group_call(comm, &call, __func__);
+    return issue(comm, describe(CALL_REDUCE_SCATTER, send, recv, count, type, op, 0, stream), NULL, __func__);
 }
 
 ncclResult_t ncclReduceScatterConfig(const void *send, void *recv, size_t count, ncclDataType_t type, ncclRedOp_t op,
                                      ncclComm_t comm, tuttiStream_t stream, const ncclCollConfig_t *config)
 {
-    struct call call = describe(CALL_REDUCE_SCATTER, send, recv, count, type, op, 0, stream);
-    return call_with_config(comm, &call, config, __func__);
+    return issue(comm, describe(CALL_REDUCE_SCATTER, send, recv, count, type, op, 0, stream), config, __func__);
 }
 
 ncclResult_t ncclBroadcast(const void *send, void *recv, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
                            tuttiStream_t stream)
 {
-    struct call call = describe(CALL_BROADCAST, send, recv, count, type, ncclSum, root, stream);
-    return group_call(comm, &call, __func__);
+    return issue(comm, describe(CALL_BROADCAST, send, recv, count, type, ncclSum, root, stream), NULL, __func__);
 }
 
 ncclResult_t ncclBroadcastConfig(const void *send, void *recv, size_t count, ncclDataType_t type, int root,
                                  ncclComm_t comm, tuttiStream_t stream, const ncclCollConfig_t *config)
 {
-    struct call call = describe(CALL_BROADCAST, send, recv, count, type, ncclSum, root, stream);
-    return call_with_config(comm, &call, config, __func__);
+    return issue(comm, describe(CALL_BROADCAST, send, recv, count, type, ncclSum, root, stream), config, __func__);
 }
 
 ncclResult_t ncclReduce(const void *send, void *recv, size_t count, ncclDataType_t type, ncclRedOp_t op, int root,
                         ncclComm_t comm, tuttiStream_t stream)
 {
-    struct call call = describe(CALL_REDUCE, send, recv, count, type, op, root, stream);
-    return group_call(comm, &call, __func__);
+    return issue(comm, describe(CALL_REDUCE, send, recv, count, type, op, root, stream), NULL, __func__);
 }
 
 ncclResult_t ncclReduceConfig(const void *send, void *recv, size_t count, ncclDataType_t type, ncclRedOp_t op, int root,
                               ncclComm_t comm, tuttiStream_t stream, const ncclCollConfig_t *config)
 {
-    struct call call = describe(CALL_REDUCE, send, recv, count, type, op, root, stream);
-    return call_with_config(comm, &call, config, __func__);
+    return issue(comm, describe(CALL_REDUCE, send, recv, count, type, op, root, stream), config, __func__);
 }
 
 ncclResult_t ncclAlltoAll(const void *send, void *recv, size_t count, ncclDataType_t type, ncclComm_t comm,
                           tuttiStream_t stream)
 {
-    struct call call = describe(CALL_ALL_TO_ALL, send, recv, count, type, ncclSum, 0, stream);
-    return group_call(comm, &call, __func__);
+    return issue(comm, describe(CALL_ALL_TO_ALL, send, recv, count, type, ncclSum, 0, stream), NULL, __func__);
 }
 
 ncclResult_t ncclAlltoAllConfig(const void *send, void *recv, size_t count, ncclDataType_t type, ncclComm_t comm,
                                 tuttiStream_t stream, const ncclCollConfig_t *config)
 {
-    struct call call = describe(CALL_ALL_TO_ALL, send, recv, count, type, ncclSum, 0, stream);
-    return call_with_config(comm, &call, config, __func__);
+    return issue(comm, describe(CALL_ALL_TO_ALL, send, recv, count, type, ncclSum, 0, stream), config, __func__);
 }
 
 ncclResult_t ncclGather(const void *send, void *recv, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
                         tuttiStream_t stream)
 {
-    struct call call = describe(CALL_GATHER, send, recv, count, type, ncclSum, root, stream);
-    return group_call(comm, &call, __func__);
+    return issue(comm, describe(CALL_GATHER, send, recv, count, type, ncclSum, root, stream), NULL, __func__);
 }
 
 ncclResult_t ncclGatherConfig(const void *send, void *recv, size_t count, ncclDataType_t type, int root,
                               ncclComm_t comm, tuttiStream_t stream, const ncclCollConfig_t *config)
 {
-    struct call call = describe(CALL_GATHER, send, recv, count, type, ncclSum, root, stream);
-    return call_with_config(comm, &call, config, __func__);
+    return issue(comm, describe(CALL_GATHER, send, recv, count, type, ncclSum, root, stream), config, __func__);
 }
 
 ncclResult_t ncclScatter(const void *send, void *recv, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
                          tuttiStream_t stream)
 {
-    struct call call = describe(CALL_SCATTER, send, recv, count, type, ncclSum, root, stream);
-    return group_call(comm, &call, __func__);
+    return issue(comm, describe(CALL_SCATTER, send, recv, count, type, ncclSum, root, stream), NULL, __func__);
 }
 
 ncclResult_t ncclScatterConfig(const void *send, void *recv, size_t count, ncclDataType_t type, int root,
                                ncclComm_t comm, tuttiStream_t stream, const ncclCollConfig_t *config)
 {
-    struct call call = describe(CALL_SCATTER, send, recv, count, type, ncclSum, root, stream);
-    return call_with_config(comm, &call, config, __func__);
+    return issue(comm, describe(CALL_SCATTER, send, recv, count, type, ncclSum, root, stream), config, __func__);
 }
 
 ncclResult_t ncclBcast(void *buffer, size_t count, ncclDataType_t type, int root, ncclComm_t comm, tuttiStream_t stream)
@@ -180,24 +160,54 @@ ncclResult_t ncclAllReduceWithBias(const void *send, void *recv, size_t count, n
     call.bias = bias;
     if (count && !bias)
         return group_note(fail(ncclInvalidArgument, "%s: the bias is NULL", __func__));
-    return group_call(comm, &call, __func__);
+    return issue_call(comm, &call, __func__);
 }
 
 ncclResult_t tuttiBarrier(ncclComm_t comm, tuttiStream_t stream)
 {
-    struct call call = describe(CALL_BARRIER, NULL, NULL, 0, ncclInt8, ncclSum, 0, stream);
-    return group_call(comm, &call, __func__);
+    return issue(comm, describe(CALL_BARRIER, NULL, NULL, 0, ncclInt8, ncclSum, 0, stream), NULL, __func__);
 }
 
 ncclResult_t ncclSend(const void *send, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
                       tuttiStream_t stream)
 {
-    struct call call = describe(CALL_SEND, send, NULL, count, type, ncclSum, peer, stream);
-    return group_call(comm, &call, __func__);
+    return issue(comm, describe(CALL_SEND, send, NULL, count, type, ncclSum, peer, stream), NULL, __func__);
 }
 
 ncclResult_t ncclRecv(void *recv, size_t count, ncclDataType_t type, int peer, ncclComm_t comm, tuttiStream_t stream)
 {
-    struct call call = describe(CALL_RECV, NULL, recv, count, type, ncclSum, peer, stream);
-    return group_call(comm, &call, __func__);
+    return issue(comm, describe(CALL_RECV, NULL, recv, count, type, ncclSum, peer, stream), NULL, __func__);
+}
+
+ncclResult_t ncclGroupStart(void)
+{
+    group_start();
+    return ncclSuccess;
+}
+
+ncclResult_t ncclGroupEnd(void)
+{
+    return group_end(ncclSuccess);
+}
+
+ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t *op, void *scalar, ncclDataType_t type,
+                                      ncclScalarResidence_t residence, ncclComm_t comm)
+{
+    HOLD(comm);
+    REQUIRE(op);
+    REQUIRE(scalar);
+    REJECT((unsigned)type >= ncclNumTypes, "%d is not a data type", (int)type);
+    REJECT(residence != ncclScalarHostImmediate && residence != ncclScalarDevice, "%d is not a scalar residence",
+           (int)residence);
+    struct premultiplier factor = {true, residence == ncclScalarDevice ? scalar : NULL};
+    if (!factor.address)
+        memcpy(&factor.bits, scalar, element_bytes((enum element)type));
+    return operator_create(comm, (enum element)type, factor, op);
+}
+
+ncclResult_t ncclRedOpDestroy(ncclRedOp_t op, ncclComm_t comm)
+{
+    HOLD(comm);
+    REJECT(!operator_destroy(comm, op), "%d is not an operator made for this communicator", (int)op);
+    return ncclSuccess;
 }

@@ -1,5 +1,5 @@
 /* Structs that applications fill in, from headers of any age. */
-#include "core/communicator.h"
+#include "api/checks.h"
 #include <stdio.h>
 #include <string.h>
 

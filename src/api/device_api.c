@@ -1,9 +1,14 @@
 /* The device API's queries, teams and requirements, on the host. */
-#include "core/communicator.h"
-#include "gpu/resources.h"
+#include "api/checks.h"
 #include "mem/window.h"
 #include <string.h>
 #include <tutti_device.h>
+
+const char *device_api_obstacle(const struct ncclComm *comm)
+{
+    const struct engine_ops *engine = comm->engine;
+    return engine->dev_comm_obstacle ? engine->dev_comm_obstacle(&comm->engine_rank) : "this rank is not on a GPU";
+}
 
 ncclResult_t ncclCommQueryProperties(ncclComm_t comm, ncclCommProperties *properties)
 {
@@ -13,7 +18,7 @@ ncclResult_t ncclCommQueryProperties(ncclComm_t comm, ncclCommProperties *proper
     ncclCommProperties given = NCCL_COMM_PROPERTIES_INITIALIZER;
     TRY(versioned_read(properties, &given, "NCCL_COMM_PROPERTIES_INITIALIZER"));
     const struct team *team = comm->team;
-    bool supported = !resources_obstacle(comm->gpu);
+    bool supported = !device_api_obstacle(comm);
     ncclCommProperties answer;
     memset(&answer, 0, sizeof answer);
     memcpy(&answer, &given, offsetof(ncclCommProperties, rank));
@@ -35,7 +40,7 @@ static ncclResult_t find_teams(ncclComm_t comm, ncclTeam *world, ncclTeam *lsa, 
     HOLD_FOR(comm, function);
     TRY(comm_ready(comm, function));
     *world = (ncclTeam){comm->team->nranks, comm->team->rank, 1};
-    *lsa = resources_obstacle(comm->gpu) ? (ncclTeam){1, 0, 1} : *world;
+    *lsa = device_api_obstacle(comm) ? (ncclTeam){1, 0, 1} : *world;
     return ncclSuccess;
 }
 
@@ -103,8 +108,8 @@ ncclResult_t ncclLLA2ACreateRequirement(int nBlocks, int nSlots, ncclLLA2AHandle
     REQUIRE(handle);
     REQUIRE(requirement);
     size_t bytes;
-    if (nBlocks < 0 || nSlots < 0 || __builtin_mul_overflow(16 * (1 + 2 * (size_t)nSlots), nBlocks, &bytes))
-        return fail(ncclInvalidArgument, "%s: there cannot be %d blocks of %d slots", __func__, nBlocks, nSlots);
+    REJECT(nBlocks < 0 || nSlots < 0 || __builtin_mul_overflow(16 * (1 + 2 * (size_t)nSlots), nBlocks, &bytes),
+           "there cannot be %d blocks of %d slots", nBlocks, nSlots);
     handle->nSlots = nSlots;
     *requirement =
         (ncclDevResourceRequirements){.bufferSize = bytes, .bufferAlign = 16, .outBufferHandle = &handle->bufHandle};

@@ -1,7 +1,5 @@
 /* ncclDevCommCreate. A kernel has its header's layout of ncclDevComm compiled in, so each version gets its own. */
-#include "core/async_job.h"
-#include "gpu/resources.h"
-#include "gpu/window.h"
+#include "api/checks.h"
 #include <string.h>
 #include <tutti_device.h>
 
@@ -9,7 +7,7 @@ static const size_t MOST_BYTES = 256 * GIB;
 enum { MOST_ALIGNMENT = 4096, MOST_REQUIREMENTS = 65536 };
 
 /* Offsets in ncclDevComm, or 0 for a field that is absent. The fields from `rank` to `resourceWindow` stay together. */
-static const struct layout {
+static const struct dev_comm_layout {
     unsigned since, bytes, rank, flat_base, stride, barrier, abort_flag, hybrid_barrier;
 } layouts[] = {
     {NCCL_VERSION(2, 31, 0), sizeof(ncclDevComm), 8, 48, 56, 80, 168, 176},
@@ -19,8 +17,8 @@ static const struct layout {
 };
 
 struct create_job {
-    struct job job;
-    const struct layout *layout;
+    struct async_job job;
+    const struct dev_comm_layout *layout;
     size_t bytes;
     ncclDevComm value;
     char *out;
@@ -89,7 +87,7 @@ static ncclResult_t lay_out(const ncclDevResourceRequirements *list, bool assign
     return ncclSuccess;
 }
 
-static void write_as(const struct layout *layout, const ncclDevComm *value, char *out)
+static void write_as(const struct dev_comm_layout *layout, const ncclDevComm *value, char *out)
 {
     memset(out, 0, layout->bytes);
     memcpy(out, value, layout->rank);
@@ -110,16 +108,15 @@ static uint32_t reciprocal(uint32_t number)
     return UINT32_MAX / number + ((number & (number - 1)) == 0);
 }
 
-static ncclResult_t run_create(struct job *job)
+static ncclResult_t run_create(struct async_job *job)
 {
     struct create_job *create = (struct create_job *)job;
     struct team *team = job->comm->team;
     ncclDevComm *value = &create->value;
-    TRY(resources_create(job->comm->gpu, create->bytes, value));
+    TRY(job->comm->engine->dev_comm_create(&job->comm->engine_rank, create->bytes, value));
     value->rank = value->lsaRank = team->rank;
     value->nRanks = value->lsaSize = team->nranks;
     value->nRanks_rcp32 = value->lsaSize_rcp32 = reciprocal(team->nranks);
-    value->windowTable = gpu_window_table(team);
     write_as(create->layout, value, create->out);
     return ncclSuccess;
 }
@@ -130,9 +127,8 @@ ncclResult_t ncclDevCommCreate(ncclComm_t comm, const ncclDevCommRequirements *r
     REQUIRE(requirements);
     REQUIRE(devComm);
     TRY(comm_ready(comm, __func__));
-    if (resources_obstacle(comm->gpu))
-        return fail(ncclInvalidUsage, "ncclDevCommCreate: there is no device API, since %s",
-                    resources_obstacle(comm->gpu));
+    if (device_api_obstacle(comm))
+        return fail(ncclInvalidUsage, "ncclDevCommCreate: there is no device API, since %s", device_api_obstacle(comm));
     ncclDevCommRequirements wanted;
     TRY(read_requirements(requirements, &wanted));
     TRY(check_features(&wanted));
@@ -156,16 +152,17 @@ ncclResult_t ncclDevCommCreate(ncclComm_t comm, const ncclDevCommRequirements *r
     hybrid.next = wanted.resourceRequirementsList;
     TRY(lay_out(&plain, false, &create.bytes));
     lay_out(&plain, true, &create.bytes);
-    return job_submit(&create.job, sizeof create);
+    return group_submit_job(&create.job, sizeof create);
 }
 
 ncclResult_t ncclDevCommDestroy(ncclComm_t comm, const ncclDevComm *devComm)
 {
     HOLD(comm);
     REQUIRE(devComm);
-    jobs_wait(comm);
+    async_jobs_wait(comm);
     size_t missing = devComm->magic == NCCL_API_MAGIC ? 0 : offsetof(ncclDevComm, rank);
     ncclWindow_t window;
     memcpy(&window, (const char *)&devComm->resourceWindow - missing, sizeof(void *));
-    return resources_destroy(comm->gpu, window);
+    REJECT(!comm->engine->dev_comm_destroy, "the communicator has no such device communicator");
+    return comm->engine->dev_comm_destroy(&comm->engine_rank, window);
 }

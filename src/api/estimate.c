@@ -1,18 +1,33 @@
-#include "api/estimate.h"
+/* What the cost model expects of calls. */
+#include "api/checks.h"
 #include "plan/predict.h"
 #include <rccl/rccl.h>
+#include <string.h>
 
 /* RCCL numbers its protocols LL, LL128, Simple. Tutti keeps flags apart from data, as the last one does. */
 enum { PROTOCOL_SIMPLE = 2 };
 
-ncclResult_t estimate_add(const struct ncclComm *comm, const struct call *call, double *microseconds)
+static ncclResult_t simulate(ncclSimInfo_t *info)
 {
-    struct prediction prediction;
-    if (call_is_empty(call))
-        return ncclSuccess;
-    TRY(predict_call(comm->team, call, &prediction));
-    *microseconds += prediction.microseconds;
+    ncclSimInfo_t ours = NCCL_SIM_INFO_INITIALIZER;
+    float microseconds;
+    TRY(group_estimate(&microseconds));
+    REJECT_FOR("ncclGroupSimulateEnd", !info, "info is NULL");
+    TRY(versioned_read(info, &ours, "NCCL_SIM_INFO_INITIALIZER"));
+    ours.estimatedTime = microseconds;
+    memcpy(info, &ours, MIN(ours.size, sizeof ours));
     return ncclSuccess;
+}
+
+ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t *info)
+{
+    if (!group_depth())
+        return fail(ncclInvalidUsage, "%s: this thread has no open group", __func__);
+    if (group_depth() > 1)
+        return group_end(ncclSuccess);
+    ncclResult_t result = simulate(info);
+    group_discard();
+    return result;
 }
 
 ncclResult_t rcclGetAlgoInfo(ncclComm_t comm, int collective, uint64_t count, ncclDataType_t type, int collnet,
@@ -27,10 +42,8 @@ ncclResult_t rcclGetAlgoInfo(ncclComm_t comm, int collective, uint64_t count, nc
     REQUIRE(protocol);
     REQUIRE(channels);
     TRY(comm_ready(comm, __func__));
-    if ((unsigned)collective >= COUNT_OF(kinds))
-        return fail(ncclInvalidArgument, "%s: it knows no collective %d", __func__, collective);
-    if ((unsigned)type >= ncclNumTypes)
-        return fail(ncclInvalidArgument, "%s: %d is not a data type", __func__, (int)type);
+    REJECT((unsigned)collective >= COUNT_OF(kinds), "it knows no collective %d", collective);
+    REJECT((unsigned)type >= ncclNumTypes, "%d is not a data type", (int)type);
     struct call call = {.kind = kinds[collective], .type = (enum element)type, .count = count};
     struct prediction prediction;
     TRY(predict_call(comm->team, &call, &prediction));
@@ -43,8 +56,7 @@ ncclResult_t rcclGetAlgoInfo(ncclComm_t comm, int collective, uint64_t count, nc
 ncclResult_t rcclGetAlgoName(int algorithm, const char **name)
 {
     REQUIRE(name);
-    if (!algorithm_name(algorithm))
-        return fail(ncclInvalidArgument, "%s: %d is not an algorithm", __func__, algorithm);
+    REJECT(!algorithm_name(algorithm), "%d is not an algorithm", algorithm);
     *name = algorithm_name(algorithm);
     return ncclSuccess;
 }
@@ -53,8 +65,7 @@ ncclResult_t rcclGetProtocolName(int protocol, const char **name)
 {
     static const char *const names[] = {"LL", "LL128", [PROTOCOL_SIMPLE] = "SIMPLE"};
     REQUIRE(name);
-    if ((unsigned)protocol >= COUNT_OF(names))
-        return fail(ncclInvalidArgument, "%s: %d is not a protocol", __func__, protocol);
+    REJECT((unsigned)protocol >= COUNT_OF(names), "%d is not a protocol", protocol);
     *name = names[protocol];
     return ncclSuccess;
 }

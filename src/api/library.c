@@ -1,14 +1,13 @@
 /* Calls that concern the library or a thread, and no communicator. */
+#include "api/checks.h"
 #include "base/log.h"
 #include "bootstrap/oob/tls.h"
-#include "core/communicator.h"
+#include "core/init.h"
 #include <tutti.h>
 
 _Static_assert((int)tuttiDeviceHost == DEVICE_HOST && (int)tuttiDeviceCuda == DEVICE_CUDA &&
                    (int)tuttiDeviceHip == DEVICE_HIP,
                "the public kinds are cast to the private ones");
-
-static _Thread_local enum device_kind chosen_kind;
 
 ncclResult_t ncclGetVersion(int *version)
 {
@@ -56,28 +55,21 @@ ncclResult_t ncclSetEncryption(const ncclEncryptionConfig_t *config)
     TRY(versioned_read(config, &read, "NCCL_ENCRYPTION_CONFIG_INITIALIZER"));
     if (read.mode == NCCL_ENCRYPTION_MODE_NONE)
         return tls_set_key(NULL);
-    if (read.mode != NCCL_ENCRYPTION_MODE_PSK)
-        return fail(ncclInvalidArgument, "%s: %d is not a mode", __func__, read.mode);
+    REJECT(read.mode != NCCL_ENCRYPTION_MODE_PSK, "%d is not a mode", read.mode);
     REQUIRE(read.psk);
     return tls_set_key(read.psk);
 }
 
 ncclResult_t tuttiSetDeviceKind(tuttiDeviceKind_t kind)
 {
-    if ((unsigned)kind > tuttiDeviceHip)
-        return fail(ncclInvalidArgument, "%s: %d is not a kind of device", __func__, (int)kind);
-    chosen_kind = (enum device_kind)kind;
+    REJECT((unsigned)kind > tuttiDeviceHip, "%d is not a kind of device", (int)kind);
+    chosen_device_kind = (enum device_kind)kind;
     return ncclSuccess;
 }
 
 ncclResult_t tuttiGetDeviceKind(tuttiDeviceKind_t *kind)
 {
     REQUIRE(kind);
-    *kind = (tuttiDeviceKind_t)chosen_kind;
+    *kind = (tuttiDeviceKind_t)chosen_device_kind;
     return ncclSuccess;
-}
-
-ncclResult_t device_choose(const struct settings *settings, int ordinal, struct gpu_device *device)
-{
-    return gpu_find_device(chosen_kind ?: (enum device_kind)settings->device, ordinal, device);
 }

@@ -1,7 +1,7 @@
 /* Puts and signals. A group starts its puts before its other calls, and its waits after them. */
-#include "core/group.h"
-#include "gpu/window.h"
-#include "host/window.h"
+#include "api/checks.h"
+#include "mem/signals.h"
+#include "mem/window.h"
 
 struct one_sided_step {
     struct group_step step;
@@ -10,10 +10,7 @@ struct one_sided_step {
 
 static ncclResult_t run_step(const struct group_step *step)
 {
-    struct ncclComm *comm = step->comm;
-    const struct one_sided *call = &((const struct one_sided_step *)step)->call;
-    return comm->host ? host_one_sided(comm->host, call)
-                      : gpu_one_sided(comm->team, &comm->device, &comm->signals, call);
+    return step->comm->engine->one_sided(&step->comm->engine_rank, &((const struct one_sided_step *)step)->call);
 }
 
 /* `call` has all but its peer and channel. */
@@ -22,21 +19,17 @@ static ncclResult_t add_call(struct ncclComm *comm, struct one_sided call, int p
 {
     const struct team *team = comm->team;
     size_t bytes;
-    if (peer < 0 || peer >= team->nranks)
-        return fail(ncclInvalidArgument, "%s: the peer is %d, but the ranks are 0 to %d", function, peer,
-                    team->nranks - 1);
-    if (index < 0 || index >= SIGNAL_INDICES || context < 0 || context >= SIGNAL_CONTEXTS)
-        return fail(ncclInvalidArgument, "%s: signals are 0 to %d and contexts 0 to %d, not %d and %d", function,
-                    SIGNAL_INDICES - 1, SIGNAL_CONTEXTS - 1, index, context);
-    if (!signals_memory(team->windows, &bytes))
-        return fail(ncclInvalidArgument, "%s: one-sided calls need shared memory, which NCCL_SHM_DISABLE forbids",
-                    function);
-    if (local_rank_of(team, peer) < 0)
-        return fail(ncclInvalidArgument,
-                    "%s: rank %d is on another host, which one-sided calls do not reach. Use ncclSend and ncclRecv",
-                    function, peer);
-    if (comm->host && call.stream && !host_stream_exists(call.stream))
-        return fail(ncclInvalidArgument, "%s: the stream must be NULL or come from tuttiHostStreamCreate", function);
+    REJECT_FOR(function, peer < 0 || peer >= team->nranks, "the peer is %d, but the ranks are 0 to %d", peer,
+               team->nranks - 1);
+    REJECT_FOR(function, index < 0 || index >= SIGNAL_INDICES || context < 0 || context >= SIGNAL_CONTEXTS,
+               "signals are 0 to %d and contexts 0 to %d, not %d and %d", SIGNAL_INDICES - 1, SIGNAL_CONTEXTS - 1,
+               index, context);
+    REJECT_FOR(function, !signals_memory(team->windows, &bytes),
+               "one-sided calls need shared memory, which NCCL_SHM_DISABLE forbids");
+    REJECT_FOR(function, local_rank_of(team, peer) < 0,
+               "rank %d is on another host, which one-sided calls do not reach. Use ncclSend and ncclRecv", peer);
+    REJECT_FOR(function, stream_is_foreign(comm, call.stream),
+               "the stream must be NULL or come from tuttiHostStreamCreate");
     call.peer = local_rank_of(team, peer);
     call.channel = context * SIGNAL_INDICES + index;
     TRY(one_sided_begin(team->windows, &call, false));
@@ -48,8 +41,7 @@ static ncclResult_t add_signal(struct ncclComm *comm, struct one_sided call, int
                                unsigned flags, const char *function)
 {
     TRY(group_enlist(comm, function));
-    if (flags)
-        return fail(ncclInvalidArgument, "%s: the flags are %#x, but must be 0", function, flags);
+    REJECT_FOR(function, flags, "the flags are %#x, but must be 0", flags);
     return add_call(comm, call, peer, index, context, function);
 }
 
@@ -69,26 +61,24 @@ ncclResult_t ncclPutSignal(const void *send, size_t count, ncclDataType_t type, 
                            tuttiStream_t stream)
 {
     struct one_sided call = {.from = send, .window = window, .offset = offset, .stream = stream};
-    ncclGroupStart();
-    return group_leave(describe_put(&call, count, type)
-                           ?: add_signal(comm, call, peer, signal, context, flags, __func__));
+    group_start();
+    return group_end(describe_put(&call, count, type)
+                         ?: add_signal(comm, call, peer, signal, context, flags, __func__));
 }
 
 ncclResult_t ncclSignal(int peer, int signal, int context, unsigned int flags, ncclComm_t comm, tuttiStream_t stream)
 {
-    ncclGroupStart();
-    return group_leave(add_signal(comm, (struct one_sided){.stream = stream}, peer, signal, context, flags, __func__));
+    group_start();
+    return group_end(add_signal(comm, (struct one_sided){.stream = stream}, peer, signal, context, flags, __func__));
 }
 
 static ncclResult_t add_waits(int nwaits, const ncclWaitSignalDesc_t *waits, struct ncclComm *comm, void *stream)
 {
     const char *function = "ncclWaitSignal";
     TRY(group_enlist(comm, function));
-    if (!waits || nwaits < 1)
-        return fail(ncclInvalidArgument, "%s: it takes one descriptor or more, not %d", function, waits ? nwaits : 0);
+    REJECT_FOR(function, !waits || nwaits < 1, "it takes one descriptor or more, not %d", waits ? nwaits : 0);
     for (const ncclWaitSignalDesc_t *wait = waits; wait < waits + nwaits; wait++) {
-        if (wait->opCnt < 1)
-            return fail(ncclInvalidArgument, "%s: opCnt is %d, but must be 1 or more", function, wait->opCnt);
+        REJECT_FOR(function, wait->opCnt < 1, "opCnt is %d, but must be 1 or more", wait->opCnt);
         TRY(add_call(comm, (struct one_sided){.awaited = wait->opCnt, .stream = stream}, wait->peer, wait->sigIdx,
                      wait->ctx, function));
     }
@@ -97,6 +87,6 @@ static ncclResult_t add_waits(int nwaits, const ncclWaitSignalDesc_t *waits, str
 
 ncclResult_t ncclWaitSignal(int nwaits, ncclWaitSignalDesc_t *waits, ncclComm_t comm, tuttiStream_t stream)
 {
-    ncclGroupStart();
-    return group_leave(add_waits(nwaits, waits, comm, stream));
+    group_start();
+    return group_end(add_waits(nwaits, waits, comm, stream));
 }

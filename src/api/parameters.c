@@ -1,6 +1,6 @@
 /* The settings, through NCCL's parameter calls. A handle is a row of the table, and each call reads afresh. */
+#include "api/checks.h"
 #include "base/log.h"
-#include "core/communicator.h"
 #include <string.h>
 
 static ncclResult_t load(ncclParamHandle_t handle, struct settings *settings, const struct setting **setting)
@@ -92,9 +92,7 @@ ncclResult_t ncclParamGet(ncclParamHandle_t handle, void *value, int capacity, i
     if (number)
         TRY(read_number(handle, INT64_MIN, UINT64_MAX, &bits));
     int size = (int)(number ? sizeof bits : strlen(text) + 1);
-    if (size > capacity)
-        return fail(ncclInvalidArgument, "%s: the value takes %d bytes, but there is room for %d", __func__, size,
-                    capacity);
+    REJECT(size > capacity, "the value takes %d bytes, but there is room for %d", size, capacity);
     memcpy(value, number ? (void *)&bits : text, size);
     *bytes = size;
     return ncclSuccess;

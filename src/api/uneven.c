@@ -1,6 +1,5 @@
 /* Collectives with a count for each rank. Each becomes a marker and a group of simpler calls. */
 #include "api/checks.h"
-#include "core/group.h"
 #include <rccl/rccl.h>
 #include <tutti.h>
 
@@ -28,17 +27,15 @@ static ncclResult_t add_part(const struct lowering *lowering, enum call_kind kin
 static ncclResult_t begin(const struct lowering *lowering, enum call_kind marker, bool has_arrays)
 {
     TRY(group_enlist(lowering->comm, lowering->function));
-    if (!has_arrays)
-        return fail(ncclInvalidArgument, "%s: an array of counts or offsets is NULL", lowering->function);
+    REJECT_FOR(lowering->function, !has_arrays, "an array of counts or offsets is NULL");
     return add_part(lowering, marker, 0, NULL, NULL, 0);
 }
 
 static ncclResult_t locate(const struct lowering *lowering, const void *buffer, size_t offset, void **share)
 {
     ptrdiff_t bytes;
-    if (__builtin_mul_overflow(offset, element_bytes(lowering->common.type), &bytes))
-        return fail(ncclInvalidArgument, "%s: an offset of %zu is more than memory can hold", lowering->function,
-                    offset);
+    REJECT_FOR(lowering->function, __builtin_mul_overflow(offset, element_bytes(lowering->common.type), &bytes),
+               "an offset of %zu is more than memory can hold", offset);
     *share = buffer ? (void *)((uintptr_t)buffer + bytes) : NULL;
     return ncclSuccess;
 }
@@ -82,8 +79,8 @@ ncclResult_t ncclAlltoAllv(const void *send, const size_t send_counts[], const s
                            ncclComm_t comm, hipStream_t stream)
 {
     struct lowering lowering = {comm, __func__, {.type = (enum element)type, .stream = stream}};
-    ncclGroupStart();
-    return group_leave(lower_all_to_all(&lowering, send, send_counts, send_offsets, recv, recv_counts, recv_offsets));
+    group_start();
+    return group_end(lower_all_to_all(&lowering, send, send_counts, send_offsets, recv, recv_counts, recv_offsets));
 }
 
 ncclResult_t ncclAllToAllv(const void *send, const size_t send_counts[], const size_t send_offsets[], void *recv,
@@ -97,8 +94,8 @@ ncclResult_t tuttiAllGatherv(const void *send, void *recv, const size_t counts[]
                              ncclDataType_t type, ncclComm_t comm, tuttiStream_t stream)
 {
     struct lowering lowering = {comm, __func__, {.type = (enum element)type, .stream = stream}};
-    ncclGroupStart();
-    return group_leave(lower_rooted(&lowering, CALL_ALL_GATHER_V, send, recv, counts, offsets));
+    group_start();
+    return group_end(lower_rooted(&lowering, CALL_ALL_GATHER_V, send, recv, counts, offsets));
 }
 
 ncclResult_t tuttiReduceScatterv(const void *send, void *recv, const size_t counts[], const size_t offsets[],
@@ -106,6 +103,6 @@ ncclResult_t tuttiReduceScatterv(const void *send, void *recv, const size_t coun
 {
     struct lowering lowering = {
         comm, __func__, {.type = (enum element)type, .op = (enum reduce_op)op, .stream = stream}};
-    ncclGroupStart();
-    return group_leave(lower_rooted(&lowering, CALL_REDUCE_SCATTER_V, send, recv, counts, offsets));
+    group_start();
+    return group_end(lower_rooted(&lowering, CALL_REDUCE_SCATTER_V, send, recv, counts, offsets));
 }

@@ -1,17 +1,16 @@
 /* Windows, and the addresses within them. */
 #include "mem/window.h"
-#include "core/async_job.h"
-#include "core/group.h"
+#include "api/checks.h"
 
 struct register_job {
-    struct job job;
+    struct async_job job;
     void *buffer;
     size_t bytes;
     int flags;
     ncclWindow_t *handle;
 };
 
-static ncclResult_t run_register(struct job *job)
+static ncclResult_t run_register(struct async_job *job)
 {
     const struct register_job *given = (struct register_job *)job;
     const struct window *window;
@@ -25,14 +24,12 @@ static ncclResult_t submit_register(ncclComm_t comm, void *buffer, size_t bytes,
 {
     const char *function = "ncclCommWindowRegister";
     HOLD_FOR(comm, function);
-    if (!handle)
-        return fail(ncclInvalidArgument, "%s: the place for the window is NULL", function);
+    REJECT_FOR(function, !handle, "the place for the window is NULL");
     *handle = NULL;
-    if (!buffer || !bytes)
-        return fail(ncclInvalidArgument, "%s: a window cannot be %zu bytes at %p", function, bytes, buffer);
+    REJECT_FOR(function, !buffer || !bytes, "a window cannot be %zu bytes at %p", bytes, buffer);
     TRY(comm_ready(comm, function));
     struct register_job job = {{comm, run_register}, buffer, bytes, flags, handle};
-    return job_submit(&job.job, sizeof job);
+    return group_submit_job(&job.job, sizeof job);
 }
 
 ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void *buffer, size_t bytes, ncclWindow_t *window, int flags)
@@ -79,17 +76,13 @@ static ncclResult_t address_in(ncclWindow_t handle, size_t offset, enum whose wh
 {
     struct team *team;
     const struct window *window = window_find(handle, &team);
-    if (!window)
-        return fail(ncclInvalidArgument, "%s: %p is not a window", function, (void *)handle);
-    if (!address)
-        return fail(ncclInvalidArgument, "%s: the place for the address is NULL", function);
+    REJECT_FOR(function, !window, "%p is not a window", (void *)handle);
+    REJECT_FOR(function, !address, "the place for the address is NULL");
     int ranks = whose == OF_RANK ? team->nranks : team->nlocal;
-    if (rank < 0 || rank >= ranks)
-        return fail(ncclInvalidArgument, "%s: the rank is %d, but must be 0 to %d", function, rank, ranks - 1);
+    REJECT_FOR(function, rank < 0 || rank >= ranks, "the rank is %d, but must be 0 to %d", rank, ranks - 1);
     int peer = whose == OF_MULTICAST ? -1 : whose == OF_RANK ? local_rank_of(team, rank) : rank;
-    if (peer >= 0 && offset >= window->sizes[peer])
-        return fail(ncclInvalidArgument, "%s: offset %zu is beyond the window's %zu bytes", function, offset,
-                    window->sizes[peer]);
+    REJECT_FOR(function, peer >= 0 && offset >= window->sizes[peer], "offset %zu is beyond the window's %zu bytes",
+               offset, window->sizes[peer]);
     *address = peer < 0 ? NULL : window->flat + peer * window->stride + offset;
     return ncclSuccess;
 }

@@ -49,7 +49,7 @@ struct call {
     const void *bias; /* all-reduce only: this rank adds it to its rounded result */
 
     void *stream;
-    struct host_rank *host; /* who runs it: one of these two */
+    struct host_rank *host; /* who runs it: one of these two, or both once a GPU has passed it to its proxy */
     struct gpu_rank *gpu;
 
     /* Set by recorder_add. */

@@ -1,11 +1,10 @@
-#include "core/async_job.h"
-#include "core/group.h"
+#include "core/communicator.h"
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-/* The jobs that one caller waits for. */
-struct job_batch {
+/* A caller that waits for jobs. */
+struct async_waiter {
     int remaining;
     ncclResult_t result; /* the first failure that is a rank's own, or else the first that it heard of */
     char text[ERROR_TEXT_BYTES];
@@ -25,24 +24,17 @@ __attribute__((constructor)) static void watch_forks(void)
     pthread_atfork(NULL, NULL, forget_parents_threads);
 }
 
-static void report_in_background(struct ncclComm *comm, ncclResult_t result)
+static void report_to_waiter(struct async_waiter *waiter, ncclResult_t result, const char *text)
 {
-    free(comm->job_failure_text);
-    comm->job_failure_text = result ? strdup(error_text()) : NULL;
-    comm->job_failure = result;
-}
-
-static void report_to_batch(struct job_batch *batch, ncclResult_t result, const char *text)
-{
-    if (result && (!batch->result || (batch->result == ncclRemoteError && result != ncclRemoteError))) {
-        batch->result = result;
-        snprintf(batch->text, sizeof batch->text, "%s", text);
+    if (result && (!waiter->result || (waiter->result == ncclRemoteError && result != ncclRemoteError))) {
+        waiter->result = result;
+        snprintf(waiter->text, sizeof waiter->text, "%s", text);
     }
-    batch->remaining--;
+    waiter->remaining--;
 }
 
 /* Ends the first job of a communicator, and returns the next. */
-static struct job *finish(struct job *job, ncclResult_t result)
+static struct async_job *finish(struct async_job *job, ncclResult_t result)
 {
     struct ncclComm *comm = job->comm;
     char text[ERROR_TEXT_BYTES];
@@ -51,11 +43,14 @@ static struct job *finish(struct job *job, ncclResult_t result)
         job->end(job, result);
 
     pthread_mutex_lock(&lock);
-    if (job->background)
-        report_in_background(comm, result);
+    if (job->background) {
+        free(comm->jobs.failure_text);
+        comm->jobs.failure_text = result ? strdup(error_text()) : NULL;
+        comm->jobs.failure = result;
+    }
     /* Whoever waits for the job must find its hold gone, to be the one that frees the communicator. If this hold is the
-     * last, nobody is waiting but the batch. */
-    struct job *next = comm->first_job = job->next;
+     * last, nobody is waiting but the waiter. */
+    struct async_job *next = comm->jobs.first = job->next;
     if (!next)
         comm->obstacles &= ~(unsigned)OBSTACLE_JOBS;
     if (atomic_fetch_sub(&comm->holds, HOLD_USER) == HOLD_USER) {
@@ -63,8 +58,8 @@ static struct job *finish(struct job *job, ncclResult_t result)
         comm_free(comm);
         pthread_mutex_lock(&lock);
     }
-    if (job->batch)
-        report_to_batch(job->batch, result, text);
+    if (job->waiter)
+        report_to_waiter(job->waiter, result, text);
     free(job);
     pthread_cond_broadcast(&job_ended);
     pthread_mutex_unlock(&lock);
@@ -73,22 +68,22 @@ static struct job *finish(struct job *job, ncclResult_t result)
 
 static void *work(void *first)
 {
-    for (struct job *job = first; job;)
+    for (struct async_job *job = first; job;)
         job = finish(job, job->run(job));
     return NULL;
 }
 
-static void start(struct job *job, bool on_this_thread)
+void async_job_start(struct async_job *job, bool on_this_thread)
 {
     struct ncclComm *comm = job->comm;
     job->next = NULL;
     pthread_mutex_lock(&lock);
-    bool idle = !comm->first_job;
-    *(idle ? &comm->first_job : &comm->last_job->next) = job;
-    comm->last_job = job;
+    bool idle = !comm->jobs.first;
+    *(idle ? &comm->jobs.first : &comm->jobs.last->next) = job;
+    comm->jobs.last = job;
     comm->obstacles |= OBSTACLE_JOBS;
-    if (job->batch)
-        job->batch->remaining++;
+    if (job->waiter)
+        job->waiter->remaining++;
     pthread_mutex_unlock(&lock);
     if (!idle)
         return;
@@ -105,28 +100,28 @@ static void start(struct job *job, bool on_this_thread)
     }
 }
 
-ncclResult_t jobs_run(struct job *jobs)
+ncclResult_t async_jobs_run(struct async_job *jobs)
 {
-    struct job_batch batch = {0};
+    struct async_waiter waiter = {0};
     bool in_background = false;
-    for (struct job *job = jobs, *next; job; job = next) {
+    for (struct async_job *job = jobs, *next; job; job = next) {
         next = job->next;
         in_background |= job->background;
-        job->batch = job->background ? NULL : &batch;
-        start(job, !next && !job->background);
+        job->waiter = job->background ? NULL : &waiter;
+        async_job_start(job, !next && !job->background);
     }
     pthread_mutex_lock(&lock);
-    while (batch.remaining)
+    while (waiter.remaining)
         pthread_cond_wait(&job_ended, &lock);
     pthread_mutex_unlock(&lock);
-    if (batch.result)
-        return fail(batch.result, "%s", batch.text);
+    if (waiter.result)
+        return fail(waiter.result, "%s", waiter.text);
     return in_background ? ncclInProgress : ncclSuccess;
 }
 
-void jobs_drop(struct job *jobs, ncclResult_t reason)
+void async_jobs_drop(struct async_job *jobs, ncclResult_t reason)
 {
-    for (struct job *job = jobs, *next; job; job = next) {
+    for (struct async_job *job = jobs, *next; job; job = next) {
         next = job->next;
         job->background = false;
         if (job->end)
@@ -136,19 +131,19 @@ void jobs_drop(struct job *jobs, ncclResult_t reason)
     }
 }
 
-ncclResult_t job_fail_for_memory(const struct job *job)
+ncclResult_t async_job_fail_for_memory(const struct async_job *job)
 {
     static const char text[] = "Out of host memory for a management call";
     team_fail(job->comm->team, ncclSystemError, "%s", text);
     return fail(ncclSystemError, "%s", text);
 }
 
-static ncclResult_t copy_job(const struct job *job, size_t bytes, struct job **copy)
+ncclResult_t async_job_copy(const struct async_job *job, size_t bytes, struct async_job **copy)
 {
     if (!(*copy = malloc(bytes))) {
-        job_fail_for_memory(job);
+        async_job_fail_for_memory(job);
         if (job->end)
-            job->end((struct job *)job, ncclSystemError);
+            job->end((struct async_job *)job, ncclSystemError);
         return ncclSystemError;
     }
     memcpy(*copy, job, bytes);
@@ -156,47 +151,49 @@ static ncclResult_t copy_job(const struct job *job, size_t bytes, struct job **c
     return ncclSuccess;
 }
 
-ncclResult_t job_submit(const struct job *job, size_t bytes)
-{
-    struct job *copy;
-    TRY(copy_job(job, bytes, &copy));
-    return group_defer(copy) ? ncclSuccess : jobs_run(copy);
-}
-
-ncclResult_t job_start(const struct job *job, size_t bytes)
-{
-    struct job *copy;
-    TRY(copy_job(job, bytes, &copy));
-    start(copy, false);
-    return ncclSuccess;
-}
-
-bool jobs_wait_for(struct ncclComm *comm, uint64_t timeout_ns)
+bool async_jobs_wait_for(struct ncclComm *comm, uint64_t timeout_ns)
 {
     uint64_t end = now_ns() + timeout_ns;
     struct timespec deadline = {(time_t)(end / SECOND), (long)(end % SECOND)};
     pthread_mutex_lock(&lock);
-    while (comm->first_job && pthread_cond_clockwait(&job_ended, &lock, CLOCK_MONOTONIC, &deadline) == 0) {
+    while (comm->jobs.first && pthread_cond_clockwait(&job_ended, &lock, CLOCK_MONOTONIC, &deadline) == 0) {
     }
-    bool idle = !comm->first_job;
+    bool idle = !comm->jobs.first;
     pthread_mutex_unlock(&lock);
     return idle;
 }
 
-void jobs_wait(struct ncclComm *comm)
+void async_jobs_wait(struct ncclComm *comm)
 {
-    while (!jobs_wait_for(comm, 3600 * SECOND)) {
+    while (!async_jobs_wait_for(comm, 3600 * SECOND)) {
     }
 }
 
-ncclResult_t jobs_check(struct ncclComm *comm)
+ncclResult_t comm_pass_obstacles(struct ncclComm *comm, unsigned allowed, const char *function)
 {
-    if (!comm->job_failure)
+    async_jobs_wait(comm);
+    unsigned obstacles = comm->obstacles & ~allowed;
+    if (obstacles & OBSTACLE_UNBUILT) {
+        TRY(team_check(comm->team));
+        return fail(ncclInvalidUsage, "%s: the communicator is not ready until the group that makes it ends", function);
+    }
+    if (obstacles & OBSTACLE_REVOKED)
+        return fail(ncclInvalidUsage, "%s: the communicator has been revoked. Split, shrink or destroy it", function);
+    if (obstacles & OBSTACLE_FINALIZED)
+        return fail(ncclInvalidArgument, "%s: the communicator has been finalized", function);
+    if (obstacles & OBSTACLE_SUSPENDED)
+        return fail(ncclInvalidUsage, "%s: the communicator is suspended. Call ncclCommResume first", function);
+    return ncclSuccess;
+}
+
+ncclResult_t async_jobs_check(struct ncclComm *comm)
+{
+    if (!comm->jobs.failure)
         return ncclSuccess;
     pthread_mutex_lock(&lock);
-    ncclResult_t result = comm->job_failure;
+    ncclResult_t result = comm->jobs.failure;
     if (result)
-        error_set("%s", comm->job_failure_text ?: "A management call failed");
+        error_set("%s", comm->jobs.failure_text ?: "A management call failed");
     pthread_mutex_unlock(&lock);
     return result;
 }

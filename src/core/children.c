@@ -1,6 +1,5 @@
-/* Communicators made from another: split, shrink and grow. Each rank works out the child's id for itself. */
-#include "core/group.h"
 #include "core/init.h"
+#include "core/state.h"
 #include <stdlib.h>
 
 enum { SALT_SPLIT = 1, SALT_SHRINK, SALT_GROW };
@@ -10,18 +9,18 @@ enum { SALT_SPLIT = 1, SALT_SHRINK, SALT_GROW };
 #define LOOK_EVERY (10 * MILLISECOND)
 
 /* This rank's place in a child. `leader` is the parent's rank that becomes rank 0. */
-struct seat {
+struct placement {
     int rank, nranks, leader;
     uint64_t salt;
     bool takes_all; /* the child has every rank of the parent that is not excluded */
 };
 
 struct child_job {
-    struct job job; /* on the parent */
+    struct async_job job; /* on the parent */
     ncclComm_t *handle;
     struct config config;
-    struct seat seat;
-    uint64_t call_salt; /* the seat's, until a split has learnt the colours */
+    struct placement place;
+    uint64_t call_salt; /* the placement's, until a split has learnt the colours */
     bool needs_all;     /* every rank of the parent takes part, so the parent's failure is the child's */
     bool revoked;       /* the parent was, when this was asked for */
     int color, key;
@@ -29,46 +28,44 @@ struct child_job {
 };
 
 /* Until the child's ranks have met, only the parent can say that the wait is in vain. */
-static void await_child(const struct child_job *plan, struct seat seat, struct ncclComm *child)
+static void await_child(const struct child_job *request, struct placement place, struct ncclComm *child)
 {
-    const struct ncclComm *parent = plan->job.comm;
+    const struct ncclComm *parent = request->job.comm;
     uint64_t failed_for = 0, gone_for = 0;
-    while (!jobs_wait_for(child, LOOK_EVERY)) {
-        int gone = seat.takes_all && !child->joined ? team_find_gone(parent->team, &plan->excluded) : -1;
+    while (!async_jobs_wait_for(child, LOOK_EVERY)) {
+        int gone = place.takes_all && !child->joined ? team_find_gone(parent->team, &request->excluded) : -1;
         char who[RANK_TEXT_BYTES];
-        team_check_child_failure(parent->team, seat.salt, child->team);
-        team_check_child_failure(parent->team, plan->call_salt, child->team);
+        team_check_child_failure(parent->team, place.salt, child->team);
+        team_check_child_failure(parent->team, request->call_salt, child->team);
         if (gone >= 0 && (gone_for += LOOK_EVERY) > GRACE)
             team_fail(child->team, ncclRemoteError,
                       "%s has died or left, but the new communicator needs it. Exclude it with ncclCommShrink",
                       team_describe(parent->team, gone, who));
         if (!parent->team->failure)
             continue;
-        failed_for += plan->needs_all && !plan->revoked ? LOOK_EVERY : 0;
+        failed_for += request->needs_all && !request->revoked ? LOOK_EVERY : 0;
         if (!(parent->holds & HOLD_OPEN))
             comm_abandon(child, "aborted");
-        else if (parent->obstacles & OBSTACLE_REVOKED && !plan->revoked)
+        else if (parent->obstacles & OBSTACLE_REVOKED && !request->revoked)
             comm_abandon(child, "revoked");
         else if (failed_for >= GRACE && !child->joined)
             team_fail(child->team, parent->team->failure, "%s", team_failure_text(parent->team));
     }
 }
 
-static ncclResult_t make_child(const struct child_job *plan, struct seat seat, struct ncclComm **made)
+static ncclResult_t make_child(const struct child_job *request, struct placement place, struct ncclComm **made)
 {
-    struct ncclComm *parent = plan->job.comm, *child;
-    TRY(comm_create(&plan->config, &child));
-    child->team->rank = seat.rank;
-    child->team->nranks = seat.nranks;
-    child->device = parent->device;
-    struct init_job init = {{child, init_run, .background = true}};
-    team_derive_id(parent->team, seat.leader, seat.salt, &init.id);
-    ncclResult_t result = job_start(&init.job, sizeof init);
-    await_child(plan, seat, child);
-    result = result ?: jobs_check(child);
+    struct ncclComm *parent = request->job.comm, *child;
+    ncclUniqueId id;
+    TRY(comm_create(&request->config, place.rank, place.nranks, &child));
+    comm_set_device(child, parent->device);
+    team_derive_id(parent->team, place.leader, place.salt, &id);
+    ncclResult_t result = init_start(child, &id);
+    await_child(request, place, child);
+    result = result ?: async_jobs_check(child);
     /* A leader that was short of something may have turned this rank away before it opened the meeting. */
     if (result == ncclRemoteError && !child->joined)
-        team_report_child_failure(parent->team, seat.salt, child->team);
+        team_report_child_failure(parent->team, place.salt, child->team);
     if (result)
         comm_close(child);
     else
@@ -77,217 +74,149 @@ static ncclResult_t make_child(const struct child_job *plan, struct seat seat, s
     return result;
 }
 
-static ncclResult_t run_seated(struct job *job)
+static ncclResult_t run_placed(struct async_job *job)
 {
-    struct child_job *plan = (struct child_job *)job;
-    return make_child(plan, plan->seat, plan->handle);
+    struct child_job *request = (struct child_job *)job;
+    return make_child(request, request->place, request->handle);
 }
 
-struct wish {
+struct split_info {
     int color, key;
 };
 
 /* A revoked team carries no exchange, so its ranks meet in a stand-in for it. */
-static ncclResult_t exchange_wishes(const struct child_job *plan, struct wish *wishes)
+static ncclResult_t gather_split_info(const struct child_job *request, struct split_info *infos)
 {
-    struct ncclComm *parent = plan->job.comm, *stand_in;
-    struct wish mine = {plan->color, plan->key};
-    if (!plan->revoked)
-        return bootstrap_allgather(parent->team, &mine, wishes, sizeof mine);
-    struct seat seat = {parent->team->rank, parent->team->nranks, 0, plan->seat.salt, true};
-    TRY(make_child(plan, seat, &stand_in));
-    ncclResult_t result = bootstrap_allgather(stand_in->team, &mine, wishes, sizeof mine);
+    struct ncclComm *parent = request->job.comm, *stand_in;
+    struct split_info mine = {request->color, request->key};
+    if (!request->revoked)
+        return bootstrap_allgather(parent->team, &mine, infos, sizeof mine);
+    struct placement place = {parent->team->rank, parent->team->nranks, 0, request->place.salt, true};
+    TRY(make_child(request, place, &stand_in));
+    ncclResult_t result = bootstrap_allgather(stand_in->team, &mine, infos, sizeof mine);
     /* Others may have finished the exchange, and would wait for this rank in their child. */
     if (result)
-        team_report_child_failure(parent->team, seat.salt, stand_in->team);
-    ncclCommDestroy(stand_in);
+        team_report_child_failure(parent->team, place.salt, stand_in->team);
+    comm_destroy(stand_in);
     return result;
 }
 
-static struct seat seat_by_wish(const struct team *parent, const struct wish *wishes, uint64_t salt)
+static struct placement place_by_key(const struct team *parent, const struct split_info *infos, uint64_t salt)
 {
-    struct wish mine = wishes[parent->rank];
-    struct seat seat = {.salt = hash_mix(salt, (unsigned)mine.color)};
+    struct split_info mine = infos[parent->rank];
+    struct placement place = {.salt = hash_mix(salt, (unsigned)mine.color)};
     for (int rank = 0; rank < parent->nranks; rank++) {
-        if (wishes[rank].color != mine.color)
+        if (infos[rank].color != mine.color)
             continue;
-        if (!seat.nranks++ || wishes[rank].key < wishes[seat.leader].key)
-            seat.leader = rank;
-        seat.rank += wishes[rank].key < mine.key || (wishes[rank].key == mine.key && rank < parent->rank);
+        if (!place.nranks++ || infos[rank].key < infos[place.leader].key)
+            place.leader = rank;
+        place.rank += infos[rank].key < mine.key || (infos[rank].key == mine.key && rank < parent->rank);
     }
-    return seat;
+    return place;
 }
 
-static ncclResult_t run_split(struct job *job)
+static ncclResult_t run_split(struct async_job *job)
 {
-    struct child_job *plan = (struct child_job *)job;
+    struct child_job *request = (struct child_job *)job;
     struct team *parent = job->comm->team;
-    struct wish *wishes = calloc(parent->nranks, sizeof *wishes);
-    if (!wishes)
-        return job_fail_for_memory(job);
-    ncclResult_t result = exchange_wishes(plan, wishes);
-    if (!result && plan->color != NCCL_SPLIT_NOCOLOR) {
-        plan->seat = seat_by_wish(parent, wishes, plan->seat.salt);
-        result = run_seated(job);
+    struct split_info *infos = calloc(parent->nranks, sizeof *infos);
+    if (!infos)
+        return async_job_fail_for_memory(job);
+    ncclResult_t result = gather_split_info(request, infos);
+    if (!result && request->color != NCCL_SPLIT_NOCOLOR) {
+        request->place = place_by_key(parent, infos, request->place.salt);
+        result = run_placed(job);
     }
-    free(wishes);
+    free(infos);
     return result;
 }
 
 /* The others may be waiting for a meeting that this rank could not open, or could not reach. */
-static void end_child(struct job *job, ncclResult_t result)
+static void end_child(struct async_job *job, ncclResult_t result)
 {
-    struct child_job *plan = (struct child_job *)job;
+    struct child_job *request = (struct child_job *)job;
     if (result == ncclSystemError)
-        team_report_child_failure(job->comm->team, plan->seat.salt, NULL);
+        team_report_child_failure(job->comm->team, request->place.salt, NULL);
 }
 
-static ncclResult_t plan_child(struct ncclComm *parent, ncclComm_t *handle, const ncclConfig_t *config,
-                               struct child_job *plan, const char *function)
+static ncclResult_t submit(struct child_job *request, struct ncclComm *parent,
+                           ncclResult_t (*run)(struct async_job *job))
 {
-    if (!handle)
-        return fail(ncclInvalidArgument, "%s: the place for the new communicator is NULL", function);
-    /* Earlier jobs need no waiting for, as this one queues behind them. */
-    if (parent->obstacles & ~(unsigned)(OBSTACLE_JOBS | OBSTACLE_REVOKED))
-        TRY(comm_pass_obstacles(parent, OBSTACLE_REVOKED, function));
-    *plan = (struct child_job){{parent, run_seated, end_child, !parent->config.blocking}, handle};
-    return config_read(config, &parent->config, &plan->config);
+    request->job = (struct async_job){parent, run, end_child, !parent->config.blocking};
+    request->call_salt = request->place.salt;
+    request->revoked = parent->obstacles & OBSTACLE_REVOKED;
+    comm_publish(request->handle, NULL);
+    return group_submit_job(&request->job, sizeof *request);
 }
 
-static ncclResult_t submit(struct child_job *plan)
+ncclResult_t comm_split(ncclComm_t parent, int color, int key, const struct config *config, ncclComm_t *child)
 {
-    plan->call_salt = plan->seat.salt;
-    plan->revoked = plan->job.comm->obstacles & OBSTACLE_REVOKED;
-    comm_publish(plan->handle, NULL);
-    return job_submit(&plan->job, sizeof *plan);
+    struct child_job request = {.handle = child, .config = *config, .needs_all = true, .color = color, .key = key};
+    request.place.salt = hash_mix(hash_mix(0, SALT_SPLIT), parent->lineage.splits++);
+    return submit(&request, parent, run_split);
 }
 
-static ncclResult_t split(ncclComm_t comm, int color, int key, ncclComm_t *child, const ncclConfig_t *config)
+static struct placement place_without(const struct team *parent, const struct rank_bits *excluded)
 {
-    HOLD_FOR(comm, "ncclCommSplit");
-    struct child_job plan;
-    TRY(plan_child(comm, child, config, &plan, "ncclCommSplit"));
-    plan.job.run = run_split;
-    plan.needs_all = true;
-    plan.color = color;
-    plan.key = key;
-    plan.seat.salt = hash_mix(hash_mix(0, SALT_SPLIT), comm->splits++);
-    return submit(&plan);
-}
-
-ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *child, ncclConfig_t *config)
-{
-    return group_note(split(comm, color, key, child, config));
-}
-
-static ncclResult_t seat_without(const struct team *parent, const int *excluded, int nexcluded, struct rank_bits *gone,
-                                 struct seat *seat)
-{
-    for (int i = 0; i < nexcluded; i++) {
-        if (excluded[i] < 0 || excluded[i] >= parent->nranks)
-            return fail(ncclInvalidArgument, "ncclCommShrink: it excludes rank %d, but the ranks are 0 to %d",
-                        excluded[i], parent->nranks - 1);
-        gone->bytes[excluded[i] / 8] |= 1 << excluded[i] % 8;
-    }
-    if (rank_bits_have(gone, parent->rank))
-        return fail(ncclInvalidArgument, "ncclCommShrink: rank %d excludes itself. Only the ranks that stay call it",
-                    parent->rank);
-    seat->salt = hash_mix(0, SALT_SHRINK);
-    seat->takes_all = true;
+    struct placement place = {.salt = hash_mix(0, SALT_SHRINK), .takes_all = true};
     for (int rank = 0; rank < parent->nranks; rank++) {
-        if (rank_bits_have(gone, rank)) {
-            seat->salt = hash_mix(seat->salt, rank);
+        if (rank_bits_have(excluded, rank)) {
+            place.salt = hash_mix(place.salt, rank);
             continue;
         }
-        if (!seat->nranks++)
-            seat->leader = rank;
-        seat->rank += rank < parent->rank;
+        if (!place.nranks++)
+            place.leader = rank;
+        place.rank += rank < parent->rank;
     }
-    return ncclSuccess;
+    return place;
 }
 
 /* Excluded ranks do not call Shrink, so only the shrinks with the same members count alike on all of them. */
-static ncclResult_t count_shrink(struct ncclComm *parent, uint64_t *salt)
+static ncclResult_t count_shrink(struct lineage *lineage, uint64_t *salt)
 {
     uint64_t members = *salt;
-    uint64_t unstored = parent->unstored_shrink == members ? parent->nunstored : 0, repeats = unstored;
-    for (size_t i = 0; i < parent->nshrinks; i++)
-        repeats += parent->shrinks[i] == members;
+    uint64_t unstored = lineage->unstored_shrink == members ? lineage->nunstored : 0, repeats = unstored;
+    for (size_t i = 0; i < lineage->nshrinks; i++)
+        repeats += lineage->shrinks[i] == members;
     *salt = hash_mix(members, repeats);
-    uint64_t *shrinks = reallocarray(parent->shrinks, parent->nshrinks + 1, sizeof *shrinks);
+    uint64_t *shrinks = reallocarray(lineage->shrinks, lineage->nshrinks + 1, sizeof *shrinks);
     if (!shrinks) {
-        parent->unstored_shrink = members;
-        parent->nunstored = unstored + 1;
+        lineage->unstored_shrink = members;
+        lineage->nunstored = unstored + 1;
         return fail(ncclSystemError, "Out of host memory to shrink a communicator");
     }
-    shrinks[parent->nshrinks++] = members;
-    parent->shrinks = shrinks;
+    shrinks[lineage->nshrinks++] = members;
+    lineage->shrinks = shrinks;
     return ncclSuccess;
 }
 
-static ncclResult_t shrink(ncclComm_t comm, const int *excluded, int nexcluded, ncclComm_t *child,
-                           const ncclConfig_t *config, int flags)
+ncclResult_t comm_shrink(ncclComm_t parent, const struct rank_bits *excluded, bool revoke, const struct config *config,
+                         ncclComm_t *child)
 {
-    HOLD_FOR(comm, "ncclCommShrink");
-    struct child_job plan;
-    TRY(plan_child(comm, child, config, &plan, "ncclCommShrink"));
-    if (flags & ~NCCL_SHRINK_ABORT)
-        return fail(ncclInvalidArgument, "ncclCommShrink: %#x is not a flag", flags);
-    if (!excluded || nexcluded < 1)
-        return fail(ncclInvalidArgument, "ncclCommShrink: there is no rank to exclude");
-    TRY(seat_without(comm->team, excluded, nexcluded, &plan.excluded, &plan.seat));
-    ncclResult_t result = count_shrink(comm, &plan.seat.salt);
+    struct child_job request = {{parent}, child, *config, place_without(parent->team, excluded), .excluded = *excluded};
+    ncclResult_t result = count_shrink(&parent->lineage, &request.place.salt);
     if (result != ncclSuccess) {
-        end_child(&plan.job, result);
+        end_child(&request.job, result);
         return result;
     }
-    if (flags & NCCL_SHRINK_ABORT)
-        comm_revoke(comm);
-    return submit(&plan);
+    if (revoke)
+        comm_revoke(parent);
+    return submit(&request, parent, run_placed);
 }
 
-ncclResult_t ncclCommShrink(ncclComm_t comm, int *excluded, int nexcluded, ncclComm_t *child, ncclConfig_t *config,
-                            int flags)
+static uint64_t grow_salt(uint64_t earlier_grows)
 {
-    return group_note(shrink(comm, excluded, nexcluded, child, config, flags));
+    return hash_mix(hash_mix(0, SALT_GROW), earlier_grows);
 }
 
-static uint64_t next_grow_salt(const struct ncclComm *comm)
+void comm_grow_id(const struct ncclComm *parent, ncclUniqueId *id)
 {
-    return hash_mix(hash_mix(0, SALT_GROW), comm->grows);
+    team_derive_id(parent->team, 0, grow_salt(parent->lineage.grows), id);
 }
 
-ncclResult_t ncclCommGetUniqueId(ncclComm_t comm, ncclUniqueId *id)
+ncclResult_t comm_grow(ncclComm_t parent, int nranks, const struct config *config, ncclComm_t *child)
 {
-    HOLD(comm);
-    REQUIRE(id);
-    TRY(comm_pass_obstacles(comm, OBSTACLE_REVOKED, __func__));
-    team_derive_id(comm->team, 0, next_grow_salt(comm), id);
-    return ncclSuccess;
-}
-
-static ncclResult_t grow(ncclComm_t comm, int nranks, int rank, ncclComm_t *child, const ncclConfig_t *config)
-{
-    HOLD_FOR(comm, "ncclCommGrow");
-    struct child_job plan;
-    TRY(plan_child(comm, child, config, &plan, "ncclCommGrow"));
-    if (rank != -1)
-        return fail(ncclInvalidArgument, "ncclCommGrow: a member keeps its rank, and passes -1, not %d", rank);
-    if (nranks <= comm->team->nranks || nranks > MAX_RANKS)
-        return fail(ncclInvalidArgument, "ncclCommGrow: the new size is %d, but must be %d to %d", nranks,
-                    comm->team->nranks + 1, MAX_RANKS);
-    plan.needs_all = true;
-    plan.seat = (struct seat){comm->team->rank, nranks, 0, next_grow_salt(comm), true};
-    comm->grows++;
-    return submit(&plan);
-}
-
-ncclResult_t ncclCommGrow(ncclComm_t comm, int nranks, const ncclUniqueId *id, int rank, ncclComm_t *child,
-                          ncclConfig_t *config)
-{
-    if (comm)
-        return group_note(grow(comm, nranks, rank, child, config));
-    if (!id)
-        return group_note(fail(ncclInvalidArgument, "%s: a newcomer needs the id from ncclCommGetUniqueId", __func__));
-    return group_note(init_rank(child, nranks, id, rank, CURRENT_DEVICE, config, __func__));
+    struct child_job request = {.handle = child, .config = *config, .needs_all = true};
+    request.place = (struct placement){parent->team->rank, nranks, 0, grow_salt(parent->lineage.grows++), true};
+    return submit(&request, parent, run_placed);
 }

@@ -1,10 +1,8 @@
 #include "core/communicator.h"
 #include "base/log.h"
-#include "core/async_job.h"
-#include "core/group.h"
 #include "core/operators.h"
 #include "diag/diagnose.h"
-#include "gpu/window.h"
+#include "mem/window.h"
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -34,7 +32,7 @@ __attribute__((constructor)) static void watch_forks(void)
     pthread_atfork(NULL, NULL, disown_handles);
 }
 
-static bool inherited(const struct ncclComm *comm)
+bool comm_is_inherited(const struct ncclComm *comm)
 {
     return comm->magic >= FIRST_MAGIC && comm->magic < comm_magic;
 }
@@ -45,7 +43,7 @@ static struct ncclComm *take_spare(void)
     pthread_mutex_lock(&spares.lock);
     if (spares.count > SPARES_KEPT) {
         comm = spares.oldest;
-        spares.oldest = comm->next_closed;
+        spares.oldest = comm->next_spare;
         spares.count--;
     }
     pthread_mutex_unlock(&spares.lock);
@@ -57,12 +55,12 @@ static void keep_spare(struct ncclComm *comm)
     size_t kept = offsetof(struct ncclComm, obstacles);
     memset((char *)comm + kept, 0, sizeof *comm - kept);
     pthread_mutex_lock(&spares.lock);
-    *(spares.count++ ? &spares.newest->next_closed : &spares.oldest) = comm;
+    *(spares.count++ ? &spares.newest->next_spare : &spares.oldest) = comm;
     spares.newest = comm;
     pthread_mutex_unlock(&spares.lock);
 }
 
-ncclResult_t comm_create(const struct config *config, struct ncclComm **made)
+ncclResult_t comm_create(const struct config *config, int rank, int nranks, struct ncclComm **made)
 {
     struct team *team;
     TRY(team_create(&team));
@@ -72,6 +70,8 @@ ncclResult_t comm_create(const struct config *config, struct ncclComm **made)
         return fail(ncclSystemError, "Out of host memory for a communicator");
     }
     struct settings *settings = &team->settings;
+    team->rank = rank;
+    team->nranks = nranks;
     memcpy(team->name, config->name, sizeof team->name);
     settings->net = settings->net ?: (int)config->net;
     comm->team = team;
@@ -91,30 +91,24 @@ bool comm_close(struct ncclComm *comm)
     return atomic_fetch_and(&comm->holds, ~(unsigned)HOLD_OPEN) & HOLD_OPEN;
 }
 
-ncclResult_t comm_drain(struct ncclComm *comm)
+void comm_set_device(struct ncclComm *comm, struct gpu_device device)
 {
-    if (comm->host)
-        host_drain(comm->host);
-    gpu_signals_drain(comm->team, comm->signals);
-    return comm->gpu ? gpu_drain(comm->gpu) : ncclSuccess;
+    comm->device = device;
+    comm->engine = engine_for(device.kind);
 }
 
 void comm_free(struct ncclComm *comm)
 {
-    comm_drain(comm);
+    comm->engine->drain(&comm->engine_rank);
     log_info(LOG_DESTROY, "comm %p rank %d nranks %d - Destroy COMPLETE", (void *)comm, comm->team->rank,
              comm->team->nranks);
-    if (comm->host)
-        host_close(comm->host);
-    if (comm->gpu)
-        gpu_close(comm->gpu);
-    gpu_signals_close(comm->signals);
+    comm->engine->close(&comm->engine_rank);
     windows_close(comm->team);
     watchdog_stop(comm->team);
     team_destroy(comm->team);
     operators_forget(comm);
-    free(comm->shrinks);
-    free(comm->job_failure_text);
+    free(comm->lineage.shrinks);
+    free(comm->jobs.failure_text);
     keep_spare(comm);
 }
 
@@ -122,7 +116,7 @@ ncclResult_t comm_refuse(const struct ncclComm *comm, const char *function)
 {
     if (!comm)
         return fail(ncclInvalidArgument, "%s: the communicator is NULL", function);
-    if (inherited(comm))
+    if (comm_is_inherited(comm))
         return fail(ncclInvalidUsage, "%s: the communicator belongs to the process that forked this one", function);
     if (comm->magic != comm_magic)
         return fail(ncclInvalidArgument, "%s: %p is not a communicator of this library", function, (void *)comm);
@@ -132,67 +126,6 @@ ncclResult_t comm_refuse(const struct ncclComm *comm, const char *function)
                 "%s: another thread is in a call or a group on this communicator. Give each thread its own, or use a "
                 "lock",
                 function);
-}
-
-ncclResult_t comm_pass_obstacles(struct ncclComm *comm, unsigned allowed, const char *function)
-{
-    jobs_wait(comm);
-    unsigned obstacles = comm->obstacles & ~allowed;
-    if (obstacles & OBSTACLE_UNBUILT) {
-        TRY(team_check(comm->team));
-        return fail(ncclInvalidUsage, "%s: the communicator is not ready until the group that makes it ends", function);
-    }
-    if (obstacles & OBSTACLE_REVOKED)
-        return fail(ncclInvalidUsage, "%s: the communicator has been revoked. Split, shrink or destroy it", function);
-    if (obstacles & OBSTACLE_FINALIZED)
-        return fail(ncclInvalidArgument, "%s: the communicator has been finalized", function);
-    if (obstacles & OBSTACLE_SUSPENDED)
-        return fail(ncclInvalidUsage, "%s: the communicator is suspended. Call ncclCommResume first", function);
-    return ncclSuccess;
-}
-
-ncclResult_t ncclCommDestroy(ncclComm_t comm)
-{
-    if (!comm || inherited(comm))
-        return ncclSuccess;
-    HOLD(comm);
-    /* The handle stays open meanwhile, so that Abort can end these waits. */
-    if (!group_is_open()) {
-        jobs_wait(comm);
-        comm_drain(comm);
-    }
-    ncclResult_t result = comm->obstacles & OBSTACLE_UNBUILT ? ncclSuccess : diagnose_last_audit(comm->team);
-    if (comm_close(comm))
-        group_keep_closed(comm);
-    return result;
-}
-
-/* For a closed handle that the caller holds. With no other hold, no call or job is under way, and none can start. */
-static bool has_nothing_pending(const struct ncclComm *comm)
-{
-    if (comm->holds != HOLD_USER || comm->obstacles & OBSTACLE_UNBUILT || comm->team->failure || comm->signals ||
-        (comm->gpu ? gpu_may_run_unseen(comm->gpu) : !host_is_idle(comm->host)))
-        return false;
-    team_tick(comm->team);
-    return comm->team->recorder->completed == comm->team->recorder->issued;
-}
-
-ncclResult_t ncclCommAbort(ncclComm_t comm)
-{
-    if (!comm || inherited(comm))
-        return ncclSuccess;
-    HOLD(comm);
-    bool closed = comm_close(comm);
-    /* Frameworks abort as an ordinary way to end, while peers are still finishing calls that this rank has done. */
-    if (!closed || !has_nothing_pending(comm))
-        comm_abandon(comm, "aborted");
-    jobs_wait(comm);
-    /* Another thread may be the one to free it, but no queued call may touch its buffers once this returns. */
-    if (!(comm->obstacles & OBSTACLE_UNBUILT) && comm->host)
-        host_drain(comm->host);
-    if (closed)
-        group_keep_closed(comm);
-    return ncclSuccess;
 }
 
 void comm_abandon(struct ncclComm *comm, const char *verb)

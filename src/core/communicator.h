@@ -1,8 +1,11 @@
 /* A communicator, and the rules that keep it alive while any thread is using it. */
 #pragma once
 
-#include "gpu/gpu.h"
-#include "host/host.h"
+#include "base/engine.h"
+#include "bootstrap/team.h"
+#include "core/async_job.h"
+#include "core/children.h"
+#include "core/group.h"
 
 /* What Tutti takes from a ncclConfig_t. */
 struct config {
@@ -27,52 +30,36 @@ enum { HOLD_OPEN = 1, HOLD_ISSUER = 2, HOLD_USER = 4 };
 struct ncclComm {
     _Atomic uint64_t magic;
     _Atomic unsigned holds;
-    _Atomic(struct group *) group; /* the open group that has calls of it */
+    struct group_member member;
 
     /* Everything from here on starts as zeroes. */
     _Atomic unsigned obstacles;
     struct team *team;
-    struct host_rank *host; /* one of these two, once it is built */
-    struct gpu_rank *gpu;
-    struct gpu_signals *signals; /* from its first one-sided call on a GPU */
+    const struct engine_ops *engine;
+    struct engine_rank engine_rank;
     struct gpu_device device;
     struct config config;
     _Atomic bool joined; /* all ranks have met, so the team would notice the loss of one */
     bool mixes_fp8;      /* some ranks' fp8 types are FNUZ, and some are not */
-
-    /* Private to the issuer's group. */
-    struct ncclComm *next_in_group;
-    bool calls_itself;
-    void *launch_event, *launch_stream;
-
-    /* Private to job.c. */
-    struct job *first_job, *last_job;
-    _Atomic ncclResult_t job_failure;
-    char *job_failure_text;
-
-    /* Its children's ids depend on these. */
-    uint64_t splits, grows;
-    uint64_t *shrinks; /* a hash of the ranks that each one excluded */
-    size_t nshrinks;
-    uint64_t unstored_shrink, nunstored; /* the last that found no memory, which the other ranks have counted */
-
-    struct ncclComm *next_closed; /* in a group that closed it, and then among the spares */
+    struct async_queue jobs;
+    struct lineage lineage;
+    struct ncclComm *next_spare;
 };
 
-/* An open communicator with a team that has no members yet. The caller holds it. */
-ncclResult_t comm_create(const struct config *config, struct ncclComm **comm);
+/* An open communicator with a team that has no members yet. The caller holds it, and gives it a device. */
+ncclResult_t comm_create(const struct config *config, int rank, int nranks, struct ncclComm **comm);
+void comm_set_device(struct ncclComm *comm, struct gpu_device device);
+/* Whether it belongs to the process that forked this one. */
+bool comm_is_inherited(const struct ncclComm *comm);
 /* Closes the handle. False if it was closed already. The caller holds it. */
 bool comm_close(struct ncclComm *comm);
 /* Ends its calls on every rank, and tells the others that this one has "aborted" or "revoked" it. */
 void comm_abandon(struct ncclComm *comm, const char *verb);
 void comm_revoke(struct ncclComm *comm);
-/* Waits for the calls that this rank has issued. */
-ncclResult_t comm_drain(struct ncclComm *comm);
 
 /* The slow paths of what follows. `function` is for the error text. */
 extern uint64_t comm_magic;
 ncclResult_t comm_refuse(const struct ncclComm *comm, const char *function);
-ncclResult_t comm_pass_obstacles(struct ncclComm *comm, unsigned allowed, const char *function);
 void comm_free(struct ncclComm *comm);
 
 /* Takes HOLD_USER, or the one HOLD_ISSUER, of any handle that the application may pass. */
@@ -102,14 +89,20 @@ static inline void comm_release(struct ncclComm *comm, unsigned hold)
         comm_free(comm);
 }
 
+/* The failure of a built communicator, if any. */
+static inline ncclResult_t comm_check(struct ncclComm *comm)
+{
+    if (comm->engine->poll)
+        comm->engine->poll(&comm->engine_rank);
+    return __builtin_expect(comm->team->failure != ncclSuccess, 0) ? team_check(comm->team) : ncclSuccess;
+}
+
 /* Whether a held communicator can take a call. It waits for management calls that run in the background. */
 static inline ncclResult_t comm_ready(struct ncclComm *comm, const char *function)
 {
     if (__builtin_expect(comm->obstacles != 0, 0))
         TRY(comm_pass_obstacles(comm, 0, function));
-    if (comm->gpu)
-        gpu_poll(comm->gpu);
-    return __builtin_expect(comm->team->failure != ncclSuccess, 0) ? team_check(comm->team) : ncclSuccess;
+    return comm_check(comm);
 }
 
 static inline void comm_release_user(struct ncclComm **comm)
@@ -123,16 +116,8 @@ static inline void comm_release_user(struct ncclComm **comm)
     TRY(comm_hold(comm, HOLD_USER, function)); \
     __attribute__((cleanup(comm_release_user), unused)) struct ncclComm *held = (comm)
 
-#define REQUIRE(pointer)                                                            \
-    do {                                                                            \
-        if (!(pointer))                                                             \
-            return fail(ncclInvalidArgument, "%s: %s is NULL", __func__, #pointer); \
-    } while (0)
-
-/* Where this thread's new communicators and memory go. `ordinal` may be CURRENT_DEVICE. */
-ncclResult_t device_choose(const struct settings *settings, int ordinal, struct gpu_device *device);
-
-/* Copies as much of a versioned struct as both sides know, over the defaults in `ours`, and checks its magic. */
-ncclResult_t versioned_read(const void *theirs, void *ours, const char *initializer);
-/* A NULL config gives `inherited`, or the defaults if that is NULL too. */
-ncclResult_t config_read(const ncclConfig_t *given, const struct config *inherited, struct config *config);
+/* Release: the communicator, before a handle that another thread may be polling, to use or to abort it. */
+static inline void comm_publish(ncclComm_t *handle, struct ncclComm *comm)
+{
+    __atomic_store_n(handle, comm, __ATOMIC_RELEASE);
+}

@@ -1,15 +1,12 @@
-#include "core/group.h"
-#include "api/checks.h"
-#include "api/estimate.h"
 #include "base/log.h"
-#include "core/async_job.h"
-#include "gpu/driver/runtime.h"
+#include "core/communicator.h"
+#include "plan/predict.h"
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 /* The calls for one engine, in the order of issue. The arrays outlast the group, for the thread's next one. */
-struct batch {
+struct call_list {
     struct call *calls;
     struct ncclComm **comms;
     size_t count, capacity;
@@ -18,10 +15,10 @@ struct batch {
 struct group {
     int depth;
     ncclResult_t refusal;
-    struct batch host, gpu;
+    struct call_list lists[ENGINE_COUNT];
     struct ncclComm *enlisted; /* each is held as its issuer */
     struct ncclComm *closed;
-    struct job *first_job, *last_job;
+    struct async_job *first_job, *last_job;
     struct group_step *first_step, *last_step;
 };
 
@@ -39,26 +36,27 @@ static inline struct group *current_group(void)
 static void release_communicators(struct group *group)
 {
     for (struct ncclComm *comm; (comm = group->enlisted);) {
-        group->enlisted = comm->next_in_group;
-        comm->calls_itself = false;
-        comm->launch_event = NULL;
-        atomic_store_explicit(&comm->group, NULL, memory_order_relaxed);
+        group->enlisted = comm->member.next;
+        comm->member.calls_itself = false;
+        comm->member.launch_event = NULL;
+        atomic_store_explicit(&comm->member.group, NULL, memory_order_relaxed);
         comm_release(comm, HOLD_ISSUER);
     }
     for (struct ncclComm *comm; (comm = group->closed);) {
-        group->closed = comm->next_closed;
+        group->closed = comm->member.next_closed;
         comm_release(comm, HOLD_USER);
     }
 }
 
 static void reset(struct group *group, ncclResult_t reason)
 {
-    jobs_drop(group->first_job, reason);
+    async_jobs_drop(group->first_job, reason);
     for (struct group_step *step; (step = group->first_step); free(step))
         group->first_step = step->next;
     release_communicators(group);
     group->first_job = NULL;
-    group->host.count = group->gpu.count = 0;
+    for (int i = 0; i < ENGINE_COUNT; i++)
+        group->lists[i].count = 0;
     group->refusal = ncclSuccess;
 }
 
@@ -66,10 +64,10 @@ static void free_at_thread_exit(void *argument)
 {
     struct group *group = argument;
     reset(group, ncclInvalidUsage);
-    free(group->host.calls);
-    free(group->host.comms);
-    free(group->gpu.calls);
-    free(group->gpu.comms);
+    for (int i = 0; i < ENGINE_COUNT; i++) {
+        free(group->lists[i].calls);
+        free(group->lists[i].comms);
+    }
     *group = (struct group){0};
 }
 
@@ -78,19 +76,19 @@ __attribute__((constructor)) static void make_cleanup_key(void)
     pthread_key_create(&cleanup_key, free_at_thread_exit);
 }
 
-static ncclResult_t grow(struct batch *batch)
+static ncclResult_t grow(struct call_list *list)
 {
-    if (batch->capacity == MAX_GROUP_CALLS)
+    if (list->capacity == MAX_GROUP_CALLS)
         return fail(ncclInvalidUsage, "A group holds at most %d calls. Use several groups", MAX_GROUP_CALLS);
-    size_t capacity = MAX(2 * batch->capacity, 16);
-    struct call *calls = reallocarray(batch->calls, capacity, sizeof *calls);
-    batch->calls = calls ?: batch->calls;
-    struct ncclComm **comms = reallocarray(batch->comms, capacity, sizeof(struct ncclComm *));
-    batch->comms = comms ?: batch->comms;
+    size_t capacity = MAX(2 * list->capacity, 16);
+    struct call *calls = reallocarray(list->calls, capacity, sizeof *calls);
+    list->calls = calls ?: list->calls;
+    struct ncclComm **comms = reallocarray(list->comms, capacity, sizeof(struct ncclComm *));
+    list->comms = comms ?: list->comms;
     pthread_setspecific(cleanup_key, current_group());
     if (!calls || !comms)
         return fail(ncclSystemError, "Out of host memory for a group of %zu calls", capacity);
-    batch->capacity = capacity;
+    list->capacity = capacity;
     return ncclSuccess;
 }
 
@@ -99,59 +97,75 @@ static bool calls_itself(const struct ncclComm *comm, const struct call *call)
     return kind_is_transfer(call->kind) && call->peer == comm->team->rank;
 }
 
-static ncclResult_t add(struct group *group, struct ncclComm *comm, const struct call *call)
+static struct call_list *list_of(const struct ncclComm *comm)
 {
-    struct batch *batch = comm->gpu ? &group->gpu : &group->host;
-    if (batch->count == batch->capacity)
-        TRY(grow(batch));
-    batch->calls[batch->count] = *call;
-    batch->comms[batch->count++] = comm;
-    comm->calls_itself |= calls_itself(comm, call);
+    return &atomic_load_explicit(&comm->member.group, memory_order_relaxed)->lists[comm->engine->submit_order];
+}
+
+ncclResult_t group_add(struct ncclComm *comm, const struct call *call)
+{
+    struct call_list *list = list_of(comm);
+    if (list->count == list->capacity)
+        TRY(grow(list));
+    list->calls[list->count] = *call;
+    list->comms[list->count++] = comm;
+    comm->member.calls_itself |= calls_itself(comm, call);
     return ncclSuccess;
 }
 
-static ncclResult_t enlist(struct group *group, struct ncclComm *comm, const char *function)
+ncclResult_t group_add_launch_event(struct ncclComm *comm, void *event, void *stream, const char *function)
 {
-    if (!comm || comm->magic != comm_magic || atomic_load_explicit(&comm->group, memory_order_relaxed) != group) {
+    if (comm->member.launch_event)
+        return fail(ncclInvalidUsage, "%s: a group takes one launchCompletionEvent for each communicator", function);
+    comm->member.launch_event = event;
+    comm->member.launch_stream = stream;
+    return ncclSuccess;
+}
+
+ncclResult_t group_enlist(struct ncclComm *comm, const char *function)
+{
+    struct group *group = current_group();
+    if (!comm || comm->magic != comm_magic ||
+        atomic_load_explicit(&comm->member.group, memory_order_relaxed) != group) {
         TRY(comm_hold(comm, HOLD_ISSUER, function));
-        atomic_store_explicit(&comm->group, group, memory_order_relaxed);
-        comm->next_in_group = group->enlisted;
+        atomic_store_explicit(&comm->member.group, group, memory_order_relaxed);
+        comm->member.next = group->enlisted;
         group->enlisted = comm;
     }
     return comm_ready(comm, function);
 }
 
-static size_t next_to_self(const struct batch *batch, const struct ncclComm *comm, enum call_kind kind, enum lane lane,
-                           size_t from)
+static size_t next_to_self(const struct call_list *list, const struct ncclComm *comm, enum call_kind kind,
+                           enum lane lane, size_t from)
 {
-    for (; from < batch->count; from++) {
-        const struct call *call = &batch->calls[from];
-        if (batch->comms[from] == comm && call->kind == kind && call_lane(call) == lane && calls_itself(comm, call))
+    for (; from < list->count; from++) {
+        const struct call *call = &list->calls[from];
+        if (list->comms[from] == comm && call->kind == kind && call_lane(call) == lane && calls_itself(comm, call))
             break;
     }
     return from;
 }
 
-static ncclResult_t check_lane_to_self(const struct batch *batch, const struct ncclComm *comm, enum lane lane)
+static ncclResult_t check_lane_to_self(const struct call_list *list, const struct ncclComm *comm, enum lane lane)
 {
     for (size_t send = 0, recv = 0;; send++, recv++) {
-        send = next_to_self(batch, comm, CALL_SEND, lane, send);
-        recv = next_to_self(batch, comm, CALL_RECV, lane, recv);
-        if (send == batch->count && recv == batch->count)
+        send = next_to_self(list, comm, CALL_SEND, lane, send);
+        recv = next_to_self(list, comm, CALL_RECV, lane, recv);
+        if (send == list->count && recv == list->count)
             return ncclSuccess;
-        if (send == batch->count || recv == batch->count)
+        if (send == list->count || recv == list->count)
             return fail(ncclInvalidUsage, "rank %d %s itself, but the same group has no matching %s", comm->team->rank,
-                        send == batch->count ? "receives from" : "sends to",
-                        send == batch->count ? "ncclSend" : "ncclRecv");
-        if (call_bytes(&batch->calls[send]) != call_bytes(&batch->calls[recv]))
+                        send == list->count ? "receives from" : "sends to",
+                        send == list->count ? "ncclSend" : "ncclRecv");
+        if (call_bytes(&list->calls[send]) != call_bytes(&list->calls[recv]))
             return fail(ncclInvalidUsage, "rank %d sends itself %zu bytes, but receives %zu", comm->team->rank,
-                        call_bytes(&batch->calls[send]), call_bytes(&batch->calls[recv]));
+                        call_bytes(&list->calls[send]), call_bytes(&list->calls[recv]));
     }
 }
 
-static ncclResult_t check_calls_to_self(const struct batch *batch, const struct ncclComm *comm)
+static ncclResult_t check_calls_to_self(const struct call_list *list, const struct ncclComm *comm)
 {
-    return check_lane_to_self(batch, comm, LANE_TRANSFER) ?: check_lane_to_self(batch, comm, LANE_ALL_TO_ALL);
+    return check_lane_to_self(list, comm, LANE_TRANSFER) ?: check_lane_to_self(list, comm, LANE_ALL_TO_ALL);
 }
 
 __attribute__((cold)) static void log_call(const struct ncclComm *comm, const struct call *call)
@@ -163,38 +177,29 @@ __attribute__((cold)) static void log_call(const struct ncclComm *comm, const st
 }
 
 /* Recorded calls that will never run would leave the peers waiting, so an engine's error must fail a team. */
-__attribute__((cold)) static ncclResult_t spread_failure(const struct batch *batch, ncclResult_t result)
+__attribute__((cold)) static ncclResult_t spread_failure(const struct call_list *list, ncclResult_t result)
 {
-    for (size_t i = 0; i < batch->count; i++)
-        if (batch->comms[i]->team->failure)
+    for (size_t i = 0; i < list->count; i++)
+        if (list->comms[i]->team->failure)
             return result;
-    for (size_t i = 0; i < batch->count; i++)
-        team_fail(batch->comms[i]->team, result, "%s", error_text());
+    for (size_t i = 0; i < list->count; i++)
+        team_fail(list->comms[i]->team, result, "%s", error_text());
     return result;
 }
 
-static inline ncclResult_t submit(const struct batch *batch)
+static inline ncclResult_t submit(const struct call_list *list)
 {
-    if (!batch->count)
+    if (!list->count)
         return ncclSuccess;
-    for (size_t i = 0; i < batch->count; i++) {
-        recorder_add(batch->comms[i]->team, &batch->calls[i]);
+    for (size_t i = 0; i < list->count; i++) {
+        recorder_add(list->comms[i]->team, &list->calls[i]);
         if (atomic_load_explicit(&log_topics, memory_order_relaxed) & LOG_COLL)
-            log_call(batch->comms[i], &batch->calls[i]);
+            log_call(list->comms[i], &list->calls[i]);
     }
-    for (size_t i = 0; i < batch->count; i++)
-        recorder_end_group(batch->comms[i]->team->recorder);
-    ncclResult_t result = (batch->calls->gpu ? gpu_submit : host_submit)(batch->calls, batch->count);
-    return result == ncclSuccess ? result : spread_failure(batch, result);
-}
-
-static ncclResult_t record_launch_event(const struct ncclComm *comm)
-{
-    void *previous;
-    TRY(runtime_enter(&comm->device, &previous));
-    ncclResult_t result = runtime_event_record(&comm->device, comm->launch_event, comm->launch_stream, false);
-    runtime_leave(&comm->device, previous);
-    return result;
+    for (size_t i = 0; i < list->count; i++)
+        recorder_end_group(list->comms[i]->team->recorder);
+    ncclResult_t result = list->comms[0]->engine->submit(list->calls, list->count);
+    return result == ncclSuccess ? result : spread_failure(list, result);
 }
 
 /* Peers count on a step as they do on a call, so its error fails the team, and the other steps still run. */
@@ -213,12 +218,12 @@ static ncclResult_t run_steps(const struct group *group, bool last)
 static ncclResult_t check(struct group *group)
 {
     TRY(group->refusal);
-    for (struct ncclComm *comm = group->enlisted; comm; comm = comm->next_in_group) {
+    for (struct ncclComm *comm = group->enlisted; comm; comm = comm->member.next) {
         TRY(comm_ready(comm, "ncclGroupEnd"));
-        if (comm->calls_itself)
-            TRY(check_calls_to_self(comm->gpu ? &group->gpu : &group->host, comm));
-        if (comm->launch_event)
-            TRY(record_launch_event(comm));
+        if (comm->member.calls_itself)
+            TRY(check_calls_to_self(list_of(comm), comm));
+        if (comm->member.launch_event)
+            TRY(comm->engine->record_event(&comm->engine_rank, comm->member.launch_event, comm->member.launch_stream));
     }
     return ncclSuccess;
 }
@@ -229,12 +234,12 @@ __attribute__((cold)) static ncclResult_t drop(const struct group *group, ncclRe
 {
     const struct ncclComm *failed = group->enlisted;
     while (failed && !failed->team->failure)
-        failed = failed->next_in_group;
+        failed = failed->member.next;
     if (!failed)
         return reason;
     char text[ERROR_TEXT_BYTES];
     snprintf(text, sizeof text, "%s", error_text());
-    for (const struct ncclComm *comm = group->enlisted; comm; comm = comm->next_in_group)
+    for (const struct ncclComm *comm = group->enlisted; comm; comm = comm->member.next)
         if (!comm->team->failure)
             team_fail(comm->team, failed->team->failure,
                       "a group was dropped, since another communicator in it failed: %s",
@@ -247,50 +252,19 @@ static ncclResult_t run(struct group *group)
     ncclResult_t checked = check(group);
     if (checked != ncclSuccess)
         return drop(group, checked);
-    ncclResult_t stepped = run_steps(group, false);
-    /* GPU calls only enqueue, so they go first: a host call may be waiting for one of them. */
-    ncclResult_t on_gpus = submit(&group->gpu);
-    ncclResult_t on_host = submit(&group->host);
-    TRY(run_steps(group, true) ?: on_host ?: on_gpus ?: stepped);
-    struct job *jobs = group->first_job;
+    ncclResult_t result = run_steps(group, false);
+    for (int i = 0; i < ENGINE_COUNT; i++)
+        result = submit(&group->lists[i]) ?: result;
+    TRY(run_steps(group, true) ?: result);
+    struct async_job *jobs = group->first_job;
     group->first_job = NULL;
-    return jobs ? jobs_run(jobs) : ncclSuccess;
+    return jobs ? async_jobs_run(jobs) : ncclSuccess;
 }
 
-static ncclResult_t note(struct group *group, ncclResult_t result)
+ncclResult_t group_run_alone(struct ncclComm *comm, struct call *call)
 {
-    if (result != ncclSuccess && result != ncclInProgress && group->depth && !group->refusal)
-        group->refusal = result;
-    return result;
-}
-
-static ncclResult_t call_alone(struct ncclComm *comm, struct call *call, const char *function)
-{
-    TRY(comm_ready(comm, function));
-    TRY(check_call(comm, call, function));
-    struct batch batch = {call, &comm, 1};
-    return calls_itself(comm, call) ? check_calls_to_self(&batch, comm) : submit(&batch);
-}
-
-ncclResult_t group_call(struct ncclComm *comm, struct call *call, const char *function)
-{
-    struct group *group = current_group();
-    if (group->depth)
-        return note(group, enlist(group, comm, function) ?: check_call(comm, call, function) ?: add(group, comm, call));
-    TRY(comm_hold(comm, HOLD_ISSUER, function));
-    ncclResult_t result = call_alone(comm, call, function);
-    comm_release(comm, HOLD_ISSUER);
-    return result;
-}
-
-ncclResult_t group_enlist(struct ncclComm *comm, const char *function)
-{
-    return enlist(current_group(), comm, function);
-}
-
-ncclResult_t group_add(struct ncclComm *comm, const struct call *call)
-{
-    return add(current_group(), comm, call);
+    struct call_list list = {call, &comm, 1};
+    return calls_itself(comm, call) ? check_calls_to_self(&list, comm) : submit(&list);
 }
 
 ncclResult_t group_add_step(const struct group_step *step, size_t bytes)
@@ -306,31 +280,24 @@ ncclResult_t group_add_step(const struct group_step *step, size_t bytes)
     return ncclSuccess;
 }
 
-ncclResult_t group_leave(ncclResult_t result)
-{
-    group_note(result);
-    return ncclGroupEnd() ?: result;
-}
-
-bool group_is_open(void)
-{
-    return current_group()->depth > 0;
-}
-
 ncclResult_t group_note(ncclResult_t result)
 {
-    return note(current_group(), result);
+    if (result != ncclSuccess && result != ncclInProgress && this_group.depth && !this_group.refusal)
+        this_group.refusal = result;
+    return result;
 }
 
-bool group_defer(struct job *job)
+ncclResult_t group_submit_job(const struct async_job *given, size_t bytes)
 {
     struct group *group = current_group();
+    struct async_job *job;
+    TRY(async_job_copy(given, bytes, &job));
     if (!group->depth)
-        return false;
+        return async_jobs_run(job);
     *(group->first_job ? &group->last_job->next : &group->first_job) = job;
     group->last_job = job;
     pthread_setspecific(cleanup_key, group);
-    return true;
+    return ncclSuccess;
 }
 
 void group_keep_closed(struct ncclComm *comm)
@@ -339,57 +306,53 @@ void group_keep_closed(struct ncclComm *comm)
     if (!group->depth)
         return;
     comm->holds += HOLD_USER;
-    comm->next_closed = group->closed;
+    comm->member.next_closed = group->closed;
     group->closed = comm;
 }
 
-ncclResult_t ncclGroupStart(void)
+int group_depth(void)
 {
-    current_group()->depth++;
-    return ncclSuccess;
+    return this_group.depth;
 }
 
-ncclResult_t ncclGroupEnd(void)
+void group_start(void)
+{
+    this_group.depth++;
+}
+
+ncclResult_t group_end(ncclResult_t result)
 {
     struct group *group = current_group();
     if (!group->depth)
         return fail(ncclInvalidUsage, "ncclGroupEnd: this thread has no open group");
+    group_note(result);
     if (--group->depth)
-        return ncclSuccess;
-    ncclResult_t result = run(group);
-    reset(group, result);
-    return result;
+        return result;
+    ncclResult_t ended = run(group);
+    reset(group, ended);
+    return ended ?: result;
 }
 
-static ncclResult_t simulate(const struct group *group, ncclSimInfo_t *info)
+void group_discard(void)
 {
-    ncclSimInfo_t ours = NCCL_SIM_INFO_INITIALIZER;
-    TRY(group->refusal);
-    if (!info)
-        return fail(ncclInvalidArgument, "ncclGroupSimulateEnd: info is NULL");
-    TRY(versioned_read(info, &ours, "NCCL_SIM_INFO_INITIALIZER"));
-    double slowest = 0;
-    for (const struct ncclComm *comm = group->enlisted; comm; comm = comm->next_in_group) {
-        const struct batch *batch = comm->gpu ? &group->gpu : &group->host;
-        double microseconds = 0;
-        for (size_t i = 0; i < batch->count; i++)
-            if (batch->comms[i] == comm)
-                TRY(estimate_add(comm, &batch->calls[i], &microseconds));
-        slowest = MAX(slowest, microseconds);
+    this_group.depth = 0;
+    reset(&this_group, ncclInvalidUsage);
+}
+
+ncclResult_t group_estimate(float *microseconds)
+{
+    TRY(this_group.refusal);
+    *microseconds = 0;
+    for (const struct ncclComm *comm = this_group.enlisted; comm; comm = comm->member.next) {
+        const struct call_list *list = list_of(comm);
+        double sum = 0;
+        for (size_t i = 0; i < list->count; i++) {
+            struct prediction prediction = {0};
+            if (list->comms[i] == comm && !call_is_empty(&list->calls[i]))
+                TRY(predict_call(comm->team, &list->calls[i], &prediction));
+            sum += prediction.microseconds;
+        }
+        *microseconds = MAX(*microseconds, (float)sum);
     }
-    ours.estimatedTime = (float)slowest;
-    memcpy(info, &ours, MIN(ours.size, sizeof ours));
     return ncclSuccess;
-}
-
-ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t *info)
-{
-    struct group *group = current_group();
-    if (!group->depth)
-        return fail(ncclInvalidUsage, "ncclGroupSimulateEnd: this thread has no open group");
-    if (--group->depth)
-        return ncclSuccess;
-    ncclResult_t result = simulate(group, info);
-    reset(group, ncclInvalidUsage);
-    return result;
 }

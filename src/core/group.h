@@ -1,17 +1,35 @@
 /* A thread's open group: the calls and jobs that its outermost end will start together. */
 #pragma once
 
-#include "core/communicator.h"
+#include "base/call.h"
+#include "core/async_job.h"
 
 enum { MAX_GROUP_CALLS = 1 << 20 };
 
-/* Checks a call, and runs it or adds it to the open group. Its type and operator are the application's values. */
-ncclResult_t group_call(struct ncclComm *comm, struct call *call, const char *function);
+/* A communicator's part in the open group that has calls of it. */
+struct group_member {
+    _Atomic(struct group *) group;
+    struct ncclComm *next, *next_closed;
+    bool calls_itself;
+    void *launch_event, *launch_stream;
+};
 
-/* For a call that is lowered to several: ncclGroupStart, group_enlist, group_add for each part, then group_leave. */
+void group_start(void);
+/* Notes `result` first, for a call that is lowered to a group of several. */
+ncclResult_t group_end(ncclResult_t result);
+/* Ends the outermost group, and runs none of it. */
+void group_discard(void);
+int group_depth(void);
+/* What the cost model expects of the open group's slowest communicator. */
+ncclResult_t group_estimate(float *microseconds);
+
+/* Runs a checked call outside any group. The caller holds the communicator as its issuer. */
+ncclResult_t group_run_alone(struct ncclComm *comm, struct call *call);
+
+/* Has the open group hold a communicator, as what follows needs, and tells whether it can take a call. */
 ncclResult_t group_enlist(struct ncclComm *comm, const char *function);
 ncclResult_t group_add(struct ncclComm *comm, const struct call *call);
-ncclResult_t group_leave(ncclResult_t result);
+ncclResult_t group_add_launch_event(struct ncclComm *comm, void *event, void *stream, const char *function);
 
 /* Work that is no engine's call. It is the first member of a struct that holds its arguments. */
 struct group_step {
@@ -24,10 +42,9 @@ struct group_step {
 /* Takes a copy of `bytes` bytes. */
 ncclResult_t group_add_step(const struct group_step *step, size_t bytes);
 
-bool group_is_open(void);
 /* Returns `result`. If that is an error, the open group's end will drop everything and return it too. */
 ncclResult_t group_note(ncclResult_t result);
-/* False if no group is open. */
-bool group_defer(struct job *job);
+/* Takes a copy of `bytes` bytes. It runs now, or at the end of the open group. */
+ncclResult_t group_submit_job(const struct async_job *job, size_t bytes);
 /* Keeps a communicator that the caller has closed from being freed before the open group ends. */
 void group_keep_closed(struct ncclComm *comm);

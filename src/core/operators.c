@@ -40,38 +40,23 @@ static ncclResult_t add(const struct custom_operator *made, ncclRedOp_t *op)
     return ncclSuccess;
 }
 
-ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t *op, void *scalar, ncclDataType_t type,
-                                      ncclScalarResidence_t residence, ncclComm_t comm)
+ncclResult_t operator_create(const struct ncclComm *comm, enum element type, struct premultiplier factor,
+                             ncclRedOp_t *op)
 {
-    HOLD(comm);
-    REQUIRE(op);
-    REQUIRE(scalar);
-    if ((unsigned)type >= ncclNumTypes)
-        return fail(ncclInvalidArgument, "%s: %d is not a data type", __func__, (int)type);
-    struct custom_operator made = {comm, (enum element)type, {.present = true}};
-    if (residence == ncclScalarHostImmediate)
-        memcpy(&made.premultiplier.bits, scalar, element_bytes(made.type));
-    else if (residence == ncclScalarDevice)
-        made.premultiplier.address = scalar;
-    else
-        return fail(ncclInvalidArgument, "%s: %d is not a scalar residence", __func__, (int)residence);
     pthread_mutex_lock(&lock);
-    ncclResult_t result = add(&made, op);
+    ncclResult_t result = add(&(struct custom_operator){comm, type, factor}, op);
     pthread_mutex_unlock(&lock);
     return result;
 }
 
-ncclResult_t ncclRedOpDestroy(ncclRedOp_t op, ncclComm_t comm)
+bool operator_destroy(const struct ncclComm *comm, ncclRedOp_t op)
 {
-    HOLD(comm);
     pthread_mutex_lock(&lock);
     struct custom_operator *found = find(comm, op);
     if (found)
         found->comm = NULL;
     pthread_mutex_unlock(&lock);
-    if (!found)
-        return fail(ncclInvalidArgument, "%s: %d is not an operator made for this communicator", __func__, (int)op);
-    return ncclSuccess;
+    return found;
 }
 
 ncclResult_t operator_apply(const struct ncclComm *comm, struct call *call, const char *function)

@@ -1,19 +1,10 @@
 /* Runs calls on GPU streams. */
 #pragma once
 
+#include "base/engine.h"
 #include "bootstrap/team.h"
 
 struct gpu_rank;
-
-/* Where a communicator will live. */
-struct gpu_device {
-    enum device_kind kind; /* DEVICE_HOST if on no GPU */
-    int ordinal;
-    void *context;
-    bool fnuz; /* its fp8 types are FNUZ */
-};
-
-enum { CURRENT_DEVICE = -1 };
 
 /* Runs on the application's thread, whose current device it reads and leaves alone. DEVICE_AUTO gives DEVICE_HOST if
  * there is no driver or no GPU; a vendor asked for by name is then an error. */

@@ -69,6 +69,7 @@ struct gpu_rank {
     _Atomic uint64_t launched;  /* the `completed` that the last eager launch will set */
     _Atomic uint64_t submitted; /* the last call that has been enqueued, captured or found empty */
 
+    struct gpu_signals *signals; /* from its first one-sided call */
     struct order order;
     struct health health;
     struct grown_staging grown;

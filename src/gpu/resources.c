@@ -20,8 +20,6 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
 const char *resources_obstacle(const struct gpu_rank *rank)
 {
-    if (!rank)
-        return "this rank is not on a GPU";
     if (rank->team->nhosts > 1)
         return "the ranks are on several hosts";
     if (rank->home.scattered)

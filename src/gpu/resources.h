@@ -3,12 +3,7 @@
 
 #include "gpu/gpu.h"
 
-/* Buffers start at or after RESOURCES_START, since the window's own description comes first. */
-enum { RESOURCE_UNIT = 128, RESOURCES_START = 128 };
-
-struct ncclDevComm;
-
-/* NULL if the rank's kernels can reach all its peers, or else why not. `rank` may be NULL. */
+/* NULL if the rank's kernels can reach all its peers, or else why not. */
 const char *resources_obstacle(const struct gpu_rank *rank);
 /* Collective. Sets the resource window and the abort flag of `comm`. */
 ncclResult_t resources_create(struct gpu_rank *rank, size_t bytes, struct ncclDevComm *comm);

@@ -1,0 +1,120 @@
+/* The calls that ask about a communicator, pause it or end it. */
+#include "core/state.h"
+#include "api/checks.h"
+#include <tutti.h>
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state)
+{
+    HOLD(comm);
+    REQUIRE(state);
+    *state = comm_state(comm);
+    return ncclSuccess;
+}
+
+const char *ncclGetLastError(ncclComm_t comm)
+{
+    if (comm && comm_try_hold(comm, HOLD_USER)) {
+        if (!(comm->obstacles & OBSTACLE_REVOKED))
+            team_check(comm->team);
+        comm_release(comm, HOLD_USER);
+    }
+    return error_text();
+}
+
+ncclResult_t ncclCommCount(ncclComm_t comm, int *nranks)
+{
+    HOLD(comm);
+    REQUIRE(nranks);
+    *nranks = comm->team->nranks;
+    return ncclSuccess;
+}
+
+ncclResult_t ncclCommUserRank(ncclComm_t comm, int *rank)
+{
+    HOLD(comm);
+    REQUIRE(rank);
+    *rank = comm->team->rank;
+    return ncclSuccess;
+}
+
+ncclResult_t ncclCommCuDevice(ncclComm_t comm, int *device)
+{
+    HOLD(comm);
+    REQUIRE(device);
+    *device = comm->device.kind == DEVICE_HOST ? -1 : comm->device.ordinal;
+    return ncclSuccess;
+}
+
+ncclResult_t tuttiCommDeviceKind(ncclComm_t comm, tuttiDeviceKind_t *kind)
+{
+    HOLD(comm);
+    REQUIRE(kind);
+    *kind = (tuttiDeviceKind_t)comm->device.kind;
+    return ncclSuccess;
+}
+
+ncclResult_t ncclCommFinalize(ncclComm_t comm)
+{
+    if (!comm)
+        return ncclSuccess;
+    HOLD(comm);
+    REJECT(comm->obstacles & OBSTACLE_REVOKED, "the communicator has been revoked. Destroy it");
+    TRY(comm_pass_obstacles(comm, OBSTACLE_SUSPENDED, __func__));
+    return comm_finalize(comm);
+}
+
+ncclResult_t ncclCommRevoke(ncclComm_t comm, int flags)
+{
+    if (!comm)
+        return ncclSuccess;
+    HOLD(comm);
+    REJECT(flags != NCCL_REVOKE_DEFAULT, "%#x is not a flag", flags);
+    REJECT(comm->obstacles & (OBSTACLE_REVOKED | OBSTACLE_FINALIZED),
+           "the communicator is already revoked or finalized");
+    return comm_revoke_and_drain(comm);
+}
+
+ncclResult_t ncclCommSuspend(ncclComm_t comm, int flags)
+{
+    HOLD(comm);
+    REJECT(flags & ~NCCL_SUSPEND_MEM, "%#x is not a flag", flags);
+    TRY(comm_ready(comm, __func__));
+    return flags ? comm_suspend(comm) : ncclSuccess;
+}
+
+/* Staging grows again on demand. */
+ncclResult_t ncclCommResume(ncclComm_t comm)
+{
+    HOLD(comm);
+    TRY(comm_pass_obstacles(comm, OBSTACLE_SUSPENDED, __func__));
+    if (!(atomic_fetch_and(&comm->obstacles, ~(unsigned)OBSTACLE_SUSPENDED) & OBSTACLE_SUSPENDED))
+        return fail(ncclInvalidUsage, "%s: the communicator is not suspended", __func__);
+    return ncclSuccess;
+}
+
+ncclResult_t ncclCommMemStats(ncclComm_t comm, ncclCommMemStat_t stat, uint64_t *value)
+{
+    HOLD(comm);
+    REQUIRE(value);
+    TRY(comm_pass_obstacles(comm, ~(unsigned)OBSTACLE_UNBUILT, __func__));
+    size_t total = 0, suspendable = 0;
+    if (comm->engine->memory_stats)
+        comm->engine->memory_stats(&comm->engine_rank, &total, &suspendable);
+    const uint64_t stats[] = {[ncclStatGpuMemSuspend] = suspendable,
+                              [ncclStatGpuMemSuspended] = (comm->obstacles & OBSTACLE_SUSPENDED) != 0,
+                              [ncclStatGpuMemPersist] = total - suspendable,
+                              [ncclStatGpuMemTotal] = total};
+    REJECT((unsigned)stat >= COUNT_OF(stats), "%d is not a statistic", (int)stat);
+    *value = stats[stat];
+    return ncclSuccess;
+}
+
+ncclResult_t ncclCommDestroy(ncclComm_t comm)
+{
+    return !comm || comm_is_inherited(comm) ? ncclSuccess : comm_destroy(comm);
+}
+
+ncclResult_t ncclCommAbort(ncclComm_t comm)
+{
+    return !comm || comm_is_inherited(comm) ? ncclSuccess : comm_abort(comm);
+}
