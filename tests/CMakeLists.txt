@@ -15,6 +15,12 @@ function(tutti_test name)
     set_tests_properties(${name} PROPERTIES LABELS "${arg_LABELS}" TIMEOUT ${arg_TIMEOUT} SKIP_RETURN_CODE 77)
 endfunction()
 
+# tutti_output_test(NAME STATUS REGEX TARGET [ARGUMENT...]) requires both that exit status and output that matches.
+function(tutti_output_test name status regex target)
+    tutti_test(${name}
+        COMMAND ${PROJECT_SOURCE_DIR}/tests/harness/expect ${status} ${regex} $<TARGET_FILE:${target}> ${ARGN})
+endfunction()
+
 # tutti_unit_test(NAME [LABELS ...]) builds NAME.c against the library's internals and cmocka, and registers it.
 function(tutti_unit_test name)
     add_executable(${name} ${name}.c)

@@ -1,20 +1,10 @@
 /* Each case is a job of host ranks that use the public API. */
 #pragma once
 
-#include "harness/harness.h"
+#include "harness/runner.h"
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-
-struct test_case {
-    const char *name;
-    struct job job;
-};
-
-/* clang-format off */
-#define CASE(function, ...) {#function, {.body = (function), __VA_ARGS__}}
-/* clang-format on */
-#define BODY(function) static void function(struct rank *rank, __attribute__((unused)) int nlocal)
 
 /* Each ends with an empty case. */
 extern const struct test_case arguments[], calls[], children[], configs[], groups[], lifetime[], logging[], resources[];

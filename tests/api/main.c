@@ -1,4 +1,4 @@
-/* api_cases SUITE [CASE] */
+/* The cases are named SUITE/CASE. */
 #include "api/cases.h"
 
 void expect_refusal(const struct rank *rank, const char *file, int line, const char *call, ncclResult_t result,
@@ -51,23 +51,13 @@ int main(int argc, char **argv)
                   {"groups", groups},       {"lifetime", lifetime},   {"logging", logging},   {"resources", resources},
                   {"swaps", swaps},         {"gpu_swaps", gpu_swaps}, {"lanes", lanes},       {"gpu_lanes", gpu_lanes},
                   {"cuda", cuda},           {"gfx942", gfx942}};
-    int ran = 0, failed = 0;
-    for (size_t i = 0; i < COUNT_OF(suites) && argc > 1; i++) {
+    runner_parse(argc, argv, "", "");
+    for (size_t i = 0; i < COUNT_OF(suites); i++) {
         for (const struct test_case *test = suites[i].cases; test->name; test++) {
-            if (strcmp(argv[1], suites[i].name) != 0 || (argc > 2 && strcmp(argv[2], test->name) != 0))
-                continue;
-            struct job job = test->job;
-            double start = seconds_now();
-            job.seconds = job.seconds ?: 20;
-            int status = job_run(&job);
-            if (status == EXIT_SKIPPED)
-                return status;
-            printf("%-6s %s (%.2f s)\n", status ? "FAILED" : "ok", test->name, seconds_now() - start);
-            ran++;
-            failed += status != 0;
+            char name[128];
+            snprintf(name, sizeof name, "%s/%s", suites[i].name, test->name);
+            runner_add(&(struct test_case){name, test->job});
         }
     }
-    if (!ran)
-        fputs("Usage: api_cases SUITE [CASE]\n", stderr);
-    return failed || !ran;
+    return runner_finish();
 }

@@ -4,7 +4,7 @@ target_link_libraries(faults_test PRIVATE harness libjansson.a)
 target_compile_options(faults_test PRIVATE -fno-strict-aliasing)
 add_dependencies(faults_test tutti_tool)
 tutti_test(faults COMMAND faults_test -j 20)
-tutti_test(faults_among_threads LABELS threaded COMMAND faults_test *_among_threads abort_two_* late_timeout)
+tutti_test(faults_among_threads LABELS threaded COMMAND faults_test -j 6 *_among_threads abort_two_* late_timeout)
 
 tutti_unit_test(verdict_test)
 
@@ -25,4 +25,4 @@ tutti_test(chaos_network LABELS long COMMAND chaos_test -f blip,partition -r 8 -
 
 include(../standin/standin.cmake)
 tutti_standin_test(faults_on_gpu cuda LABELS long COMMAND faults_test -d cuda -1 -j 8)
-tutti_standin_test(chaos_on_gpu cuda LABELS long COMMAND chaos_test -d cuda -f none,kill,abort,mismatch -n 3 -r 8)
+tutti_standin_test(chaos_on_gpu cuda LABELS long COMMAND chaos_test -d cuda -f none,kill,abort,mismatch -n 3 -r 8 -j 4)

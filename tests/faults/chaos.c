@@ -3,6 +3,7 @@
 #include "faults/program.h"
 #include "faults/starve.h"
 #include "harness/random.h"
+#include "harness/runner.h"
 #include <getopt.h>
 #include <limits.h>
 #include <sched.h>
@@ -196,17 +197,15 @@ static void play(struct rank *rank, int nranks)
 }
 
 struct options {
-    const char *device;
     unsigned faults;
-    long runs, at_once, most_ranks, deadline;
+    long runs, most_ranks;
     uint64_t first_seed;
-    bool verbose;
 };
 
 /* By fault, in memory that the runs share. */
-struct score {
-    _Atomic int runs, noticed, skipped;
-};
+static struct score {
+    _Atomic int runs, noticed;
+} *scores;
 
 static void plan_run(const struct options *options, struct run *run, struct job *job)
 {
@@ -233,38 +232,34 @@ static void plan_run(const struct options *options, struct run *run, struct job 
     run->steps += network ? 100 : 0;
 }
 
-static int one_run(const struct options *options, uint64_t seed, struct score *scores)
+static int one_run(struct job *job)
 {
-    struct run *run = shared_alloc(sizeof *run);
-    struct job job = {.devices = options->device,
-                      .unjoined = true,
-                      .seconds = (double)options->deadline,
-                      .body = play,
-                      .supervise = supervise,
-                      .context = run};
-    run->seed = seed;
-    plan_run(options, run, &job);
-    if (((run->fault == BLIP || run->fault == PARTITION) && !enter_namespace()) ||
-        (run->fault == MEMORY && !CAN_STARVE_OF_MEMORY)) {
-        scores[run->fault].skipped++;
-        return 0;
-    }
+    struct run *run = job->context = memcpy(shared_alloc(sizeof *run), job->context, sizeof *run);
+    if ((run->fault == BLIP || run->fault == PARTITION) && !enter_namespace())
+        return skipped("a network namespace cannot be made");
+    if (run->fault == MEMORY && !CAN_STARVE_OF_MEMORY)
+        return skipped("a sanitizer has replaced malloc");
     /* Only a timeout can tell a rank that is stopped, or failed before it was known, from one that is slow. */
     if (run->fault == STOP || run->fault_step == 0)
         setenv("TUTTI_TIMEOUT", "3", 1);
     if (run->fault == PARTITION)
         setenv("TUTTI_LINK_TIMEOUT", "3", 1);
 
-    double start = seconds_now();
-    int status = job_run(&job);
-    scores[run->fault].runs++;
+    int status = job_run(job);
+    scores[run->fault].runs += status != EXIT_SKIPPED;
     scores[run->fault].noticed += run->errors > 0;
-    if (status != 0 || options->verbose)
-        printf("%s: seed %llu, %s of rank %d in step %d; %d ranks as %s%s, hosts %s; %d errors in %.1f s\n",
-               status ? "FAILED" : "ok", (unsigned long long)seed, fault_names[run->fault], run->victim,
-               run->fault_step, job.nranks, layout_name(job.layout), job.host_streams ? " with streams" : "",
-               job.hosts ?: "0", run->errors, seconds_now() - start);
     return status;
+}
+
+static void add_run(const struct options *options, uint64_t seed)
+{
+    char name[128];
+    struct run run = {.seed = seed};
+    struct job job = {.unjoined = true, .seconds = 90, .body = play, .supervise = supervise, .context = &run};
+    plan_run(options, &run, &job);
+    snprintf(name, sizeof name, "seed %llu, %s of rank %d in step %d", (unsigned long long)seed, fault_names[run.fault],
+             run.victim, run.fault_step);
+    runner_add(&(struct test_case){name, job, ON_ANY, one_run});
 }
 
 static unsigned parse_faults(char *list)
@@ -283,23 +278,21 @@ static unsigned parse_faults(char *list)
 
 static struct options parse_options(int argc, char **argv)
 {
-    struct options options = {"host", (1u << FAULTS) - 1 - (1u << NONE), 20, 4, PROGRAM_RANKS, 90, 1};
-    for (int option; (option = getopt(argc, argv, "d:f:r:j:n:D:x:v")) != -1;) {
+    struct options options = {(1u << FAULTS) - 1 - (1u << NONE), 20, PROGRAM_RANKS, 1};
+    for (int option; (option = getopt(argc, argv, RUNNER_OPTIONS "f:r:n:x:")) != -1;) {
+        if (runner_option(option, optarg))
+            continue;
         REQUIRE(NULL, option != '?',
                 "usage: chaos_test [-d DEVICES] [-f FAULTS] [-r RUNS] [-j AT_ONCE] [-n MOST_RANKS] [-D DEADLINE]\n"
-                "                  [-x FIRST_SEED] [-v]\n"
+                "                  [-x FIRST_SEED]\n"
                 "Faults: none, kill, kill-at-init, pause, stop, abort, mismatch, blip, partition, descriptors,\n"
                 "memory. The default is all but none.\n"
                 "A seed repeats a run if -d, -f and -n are the same. SHOW_ERRORS=1 prints the library's texts.");
         long number = optarg ? strtol(optarg, NULL, 10) : 0;
-        options.device = option == 'd' ? optarg : options.device;
         options.faults = option == 'f' ? parse_faults(optarg) : options.faults;
         options.runs = option == 'r' ? number : options.runs;
-        options.at_once = option == 'j' ? MAX(number, 1) : options.at_once;
         options.most_ranks = option == 'n' ? MAX(2, MIN(number, PROGRAM_RANKS)) : options.most_ranks;
-        options.deadline = option == 'D' ? number : options.deadline;
         options.first_seed = option == 'x' ? (uint64_t)number : options.first_seed;
-        options.verbose |= option == 'v';
     }
     return options;
 }
@@ -307,23 +300,12 @@ static struct options parse_options(int argc, char **argv)
 int main(int argc, char **argv)
 {
     struct options options = parse_options(argc, argv);
-    if (!devices_exist(options.device))
-        return EXIT_SKIPPED;
-    struct score *scores = shared_alloc(FAULTS * sizeof *scores);
-    int failed = 0, skipped = 0;
-    for (long run = 0; run < options.runs + options.at_once; run++) {
-        int status;
-        if (run >= options.at_once && wait(&status) > 0)
-            failed += status != 0;
-        if (run < options.runs && fork() == 0)
-            return one_run(&options, options.first_seed + run, scores);
-    }
-    for (enum fault fault = 0; fault < FAULTS; fault++) {
+    scores = shared_alloc(FAULTS * sizeof *scores);
+    for (long run = 0; run < options.runs; run++)
+        add_run(&options, options.first_seed + run);
+    int status = runner_finish();
+    for (enum fault fault = 0; fault < FAULTS; fault++)
         if (scores[fault].runs > 0)
             printf("%-12s %4d runs, %4d with errors\n", fault_names[fault], scores[fault].runs, scores[fault].noticed);
-        skipped += scores[fault].skipped;
-    }
-    printf("%ld runs: %d failed, %d skipped for want of a network namespace or of the usual malloc\n", options.runs,
-           failed, skipped);
-    return failed > 0 ? 1 : skipped > 0 ? EXIT_SKIPPED : 0;
+    return status;
 }

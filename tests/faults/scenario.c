@@ -1,16 +1,9 @@
-/* Runs the scenarios, several at a time since they mostly wait. */
+/* What the scenarios share, and how one becomes a case of the runner. */
 #include "faults/scenario.h"
-#include <fcntl.h>
-#include <fnmatch.h>
-#include <getopt.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <sys/wait.h>
 #include <unistd.h>
-
-enum { OUTPUT_BYTES = 32 << 10 };
 
 static _Thread_local struct buffer own_buffer;
 
@@ -30,18 +23,13 @@ void fault_begins(const struct job *job)
     stage_of(job)->fault_at = seconds_now();
 }
 
-static const char *output_so_far(char output[OUTPUT_BYTES])
-{
-    ssize_t length = pread(STDERR_FILENO, output, OUTPUT_BYTES - 1, 0);
-    output[MAX(length, 0)] = 0;
-    return output;
-}
-
 void output_await(const char *text)
 {
-    char output[OUTPUT_BYTES];
-    while (!strstr(output_so_far(output), text))
-        sleep_seconds(0.01);
+    for (bool written = false; !written; sleep_seconds(0.01)) {
+        char *output = output_read(STDERR_FILENO);
+        written = strstr(output, text);
+        free(output);
+    }
 }
 
 int occurrences(const char *text, const char *part)
@@ -152,104 +140,50 @@ static void play(struct rank *rank, int nranks)
     buffer_free(rank, &own_buffer);
 }
 
-static int run_scenario(const struct scenario *scenario, const char *device, bool across_hosts)
+static int run_scenario(struct job *job)
 {
-    struct stage *stage = shared_alloc(sizeof *stage);
+    const struct scenario *scenario = job->context;
+    struct stage *stage = job->context = shared_alloc(sizeof *stage);
     stage->scenario = scenario;
-    struct job job = {.nranks = scenario->nranks,
-                      .layout = scenario->flags & THREADS ? AS_THREADS : AS_PROCESSES,
-                      .devices = device,
-                      .hosts = across_hosts ? "1" : NULL,
-                      .host_streams = scenario->flags & HOST_STREAMS,
-                      .unjoined = scenario->flags & UNJOINED,
-                      .seconds = strtod(getenv("DEADLINE") ?: "60", NULL),
-                      .body = play,
-                      .supervise = scenario->supervise,
-                      .context = stage};
-    if (scenario->setting)
-        putenv((char *)scenario->setting);
-    double start = seconds_now();
-    int status = job_run(&job);
-
-    char output[OUTPUT_BYTES];
-    output_so_far(output);
-    if (status == 0 && scenario->check_output)
-        scenario->check_output(output);
-    else if (status == 0)
-        REQUIRE(NULL, !strstr(output, "tutti: "), "the job gave a warning");
+    int status = job_run(job);
     if (status != 0)
         return status;
-    printf("ok: %s%s on %s in %.1f s", scenario->name, across_hosts ? " across hosts" : "", device,
-           seconds_now() - start);
+    char *output = output_read(STDERR_FILENO);
+    if (scenario->check_output)
+        scenario->check_output(output);
+    else
+        REQUIRE(NULL, !strstr(output, "tutti: "), "the job gave a warning");
+    free(output);
     if (stage->fault_at > 0 && stage->noticed_at > 0)
-        printf("; the last rank knew after %.0f ms", (stage->noticed_at - stage->fault_at) * 1e3);
-    putchar('\n');
+        fprintf(stderr, "The last rank knew after %.0f ms.\n", (stage->noticed_at - stage->fault_at) * 1e3);
     return 0;
 }
 
-/* The scenario runs in a child, whose standard error is kept, and shown if it fails. */
-static int run_and_report(const struct scenario *scenario, const char *device, bool across_hosts)
+static void add_scenario(const struct scenario *scenario, const char *hosts)
 {
-    int kept = memfd_create("output", 0), status = 1;
-    REQUIRE(NULL, kept >= 0 && fcntl(kept, F_SETFL, O_APPEND) == 0 && dup2(kept, STDERR_FILENO) >= 0, "%m");
-    pid_t child = fork();
-    if (child == 0)
-        exit(run_scenario(scenario, device, across_hosts));
-    if (waitpid(child, &status, 0) == child && status == 0)
-        return 0;
-    printf("FAILED: %s%s on %s%s\n%s", scenario->name, across_hosts ? " across hosts" : "", device,
-           WIFSIGNALED(status) ? " (its supervisor hung or crashed)" : "", output_so_far((char[OUTPUT_BYTES]){0}));
-    return 1;
-}
-
-static bool is_chosen(const struct scenario *scenario, char **patterns)
-{
-    bool chosen = !*patterns;
-    for (; *patterns; patterns++)
-        chosen |= fnmatch(*patterns, scenario->name, 0) == 0;
-    return chosen;
-}
-
-static int reap(void)
-{
-    int status;
-    return wait(&status) < 0 || status != 0;
+    struct job job = {.nranks = scenario->nranks,
+                      .layout = scenario->flags & THREADS ? AS_THREADS : AS_PROCESSES,
+                      .hosts = hosts,
+                      .settings = scenario->setting,
+                      .host_streams = scenario->flags & HOST_STREAMS,
+                      .unjoined = scenario->flags & UNJOINED,
+                      .body = play,
+                      .supervise = scenario->supervise,
+                      .context = (void *)scenario};
+    runner_add(&(struct test_case){scenario->name, job, scenario->flags & ON_ANY, run_scenario});
 }
 
 int main(int argc, char **argv)
 {
-    const char *device = "host";
-    long most_running = 6;
-    bool one_host = false;
-    for (int option; (option = getopt(argc, argv, "d:j:1")) != -1;) {
-        REQUIRE(NULL, option != '?',
-                "usage: faults_test [-d host|cuda|hip] [-j AT_ONCE] [-1] [NAME_PATTERN]...\n"
-                "-1 leaves out pretended hosts. SHOW_ERRORS=1 prints the library's texts; DEADLINE is in seconds.");
-        device = option == 'd' ? optarg : device;
-        most_running = option == 'j' ? strtol(optarg, NULL, 10) : most_running;
-        one_host |= option == '1';
-    }
-    if (!devices_exist(device))
-        return EXIT_SKIPPED;
-
+    bool one_host = runner_parse(
+        argc, argv, "1", "  -1          leave out pretended hosts\nSHOW_ERRORS=1 prints the library's texts.\n");
     const struct scenario *const lists[] = {stall_scenarios, loss_scenarios, mismatch_scenarios, insight_scenarios};
-    unsigned place = strcmp(device, "host") == 0 ? ON_HOST : ON_GPU;
-    int started = 0, running = 0, failed = 0;
     for (size_t list = 0; list < COUNT_OF(lists); list++) {
         for (const struct scenario *scenario = lists[list]; scenario->name; scenario++) {
-            int ways = scenario->flags & ACROSS_HOSTS && !one_host ? 2 : 1;
-            for (int way = 0; way < ways && scenario->flags & place && is_chosen(scenario, argv + optind); way++) {
-                for (; running > 0 && running >= most_running; running--)
-                    failed += reap();
-                if (fork() == 0)
-                    return run_and_report(scenario, device, way == 1);
-                started++;
-                running++;
-            }
+            add_scenario(scenario, NULL);
+            if (scenario->flags & ACROSS_HOSTS && !one_host)
+                add_scenario(scenario, "1");
         }
     }
-    while (running-- > 0)
-        failed += reap();
-    printf("%d of %d scenarios passed\n", started - failed, started);
-    return failed > 0 || started == 0;
+    return runner_finish();
 }

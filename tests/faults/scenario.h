@@ -1,16 +1,15 @@
 /* A scenario is a job in which something goes wrong, and what its ranks must then see. */
 #pragma once
 
-#include "harness/harness.h"
+#include "harness/runner.h"
 
+/* A scenario's flags, beside the runner's ON_HOST and ON_GPU. */
 enum {
-    ON_HOST = 1 << 0,
-    ON_GPU = 1 << 1,
-    ACROSS_HOSTS = 1 << 2, /* also with each rank on a pretended host */
-    ANYWHERE = ON_HOST | ON_GPU | ACROSS_HOSTS,
-    UNJOINED = 1 << 3,
-    THREADS = 1 << 4,
-    HOST_STREAMS = 1 << 5,
+    ACROSS_HOSTS = 1 << 3, /* also with each rank on a pretended host */
+    ANYWHERE = ON_ANY | ACROSS_HOSTS,
+    UNJOINED = 1 << 4,
+    THREADS = 1 << 5,
+    HOST_STREAMS = 1 << 6,
 };
 
 struct scenario {

@@ -1,5 +1,5 @@
 /* What calls and communicators take from a GPU: launches, waits and memory. It counts on the stand-in for CUDA. */
-#include "harness/harness.h"
+#include "harness/runner.h"
 #include "standin/tally.h"
 #include <dlfcn.h>
 #include <stdio.h>
@@ -54,9 +54,8 @@ static void free_at_rest(struct rank *rank, struct buffer *buffer)
 }
 
 /* The graphs are kept to the end, since the driver releases one with a host call. */
-static void one_launch(struct rank *rank, int nlocal)
+BODY(one_launch)
 {
-    (void)nlocal;
     void *graphs[3] = {0};
     const size_t sizes[] = {KIB, 32 * KIB, MIB};
     long most_kernels = rank->job->layout == AS_THREADS ? rank->nranks : 1;
@@ -95,9 +94,8 @@ static size_t memory_left(struct rank *rank)
     return bytes;
 }
 
-static void many_communicators(struct rank *rank, int nlocal)
+BODY(many_communicators)
 {
-    (void)nlocal;
     ncclComm_t comms[32];
     uint64_t reported = 0, bytes;
     struct buffer data = buffer_alloc(rank, BUFFER_PLAIN, KIB);
@@ -123,9 +121,8 @@ static void many_communicators(struct rank *rank, int nlocal)
 }
 
 /* Freeing waits for the whole GPU, while the other rank goes on to its next call. */
-static void free_between_calls(struct rank *rank, int nlocal)
+BODY(free_between_calls)
 {
-    (void)nlocal;
     enum { ROUNDS = 16 };
     struct buffer data = buffer_alloc(rank, BUFFER_PLAIN, KIB);
     job_barrier(rank, 1);
@@ -148,9 +145,8 @@ static void free_between_calls(struct rank *rank, int nlocal)
 }
 
 /* The library does not see a replay, so it cannot keep this free from waiting for a kernel that waits for rank 1. */
-static void free_before_a_replay(struct rank *rank, int nlocal)
+BODY(free_before_a_replay)
 {
-    (void)nlocal;
     struct buffer data = buffer_alloc(rank, BUFFER_PLAIN, KIB);
     job_barrier(rank, 1);
     void *graph = capture_sum(rank, &data, KIB);
@@ -170,27 +166,17 @@ static void free_before_a_replay(struct rank *rank, int nlocal)
     runtime_graph_destroy(&rank->gpu, graph);
 }
 
-#define CASE(body, ...) {#body, body, __VA_ARGS__}
-static const struct {
-    const char *name;
-    void (*body)(struct rank *rank, int nlocal);
-    enum layout layout;
-    const char *gpus, *timeout;
-} cases[] = {CASE(one_launch, AS_PROCESSES, "2"),         CASE(one_launch, AS_THREADS, "1"),
-             CASE(many_communicators, AS_PROCESSES, "1"), CASE(many_communicators, AS_THREADS, "2"),
-             CASE(free_between_calls, AS_THREADS, "1"),   CASE(free_before_a_replay, AS_THREADS, "1", "2")};
+static const struct test_case cases[] = {
+    CASE(one_launch, .nranks = 2, .layout = AS_PROCESSES, .devices = "cuda", .settings = "STANDIN_DEVICES=2"),
+    CASE(one_launch, .nranks = 2, .layout = AS_THREADS, .devices = "cuda"),
+    CASE(many_communicators, .nranks = 2, .layout = AS_PROCESSES, .devices = "cuda"),
+    CASE(many_communicators, .nranks = 2, .layout = AS_THREADS, .devices = "cuda", .settings = "STANDIN_DEVICES=2"),
+    CASE(free_between_calls, .nranks = 2, .layout = AS_THREADS, .devices = "cuda"),
+    CASE(free_before_a_replay, .nranks = 2, .layout = AS_THREADS, .devices = "cuda", .settings = "TUTTI_TIMEOUT=2"),
+};
 
-int main(void)
+int main(int argc, char **argv)
 {
-    int failed = 0;
-    for (size_t i = 0; i < COUNT_OF(cases); i++) {
-        setenv("STANDIN_DEVICES", cases[i].gpus, 1);
-        setenv("TUTTI_TIMEOUT", cases[i].timeout ?: "0", 1);
-        int status = job_run(&(struct job){2, cases[i].layout, "cuda", .body = cases[i].body});
-        if (status == EXIT_SKIPPED)
-            return status;
-        printf("%s: %s as %s\n", status ? "FAILED" : "ok", cases[i].name, layout_name(cases[i].layout));
-        failed |= status;
-    }
-    return failed;
+    setenv("TUTTI_TIMEOUT", "0", 1);
+    return runner_main(argc, argv, cases, COUNT_OF(cases));
 }

@@ -1,6 +1,6 @@
 /* Rank 0's kernel stops for good at its first read of the input, while its process lives on. That must time out.
  * It needs the stand-in, whose kernels are the host's code. */
-#include "harness/harness.h"
+#include "harness/runner.h"
 #include <poll.h>
 #include <signal.h>
 #include <stdio.h>
@@ -20,12 +20,11 @@ static void hold_the_kernel(int signal)
         poll(NULL, 0, 10);
 }
 
-/* The stand-in runs every other launch's threads backwards, so the letter is posted in one of two such cases. */
-static void stick(struct rank *rank, int nlocal)
+/* The stand-in runs every other launch's threads backwards, so the flag is written in one of two such cases. */
+static void stick(struct rank *rank, int calls_before)
 {
-    (void)nlocal;
     struct buffer data = buffer_alloc(rank, BUFFER_PLAIN, BYTES);
-    for (int i = 0; i < *(const int *)rank->job->context; i++)
+    for (int i = 0; i < calls_before; i++)
         OK(ncclAllReduce(data.device, data.device, 1, ncclInt32, ncclSum, rank->comm, rank->stream));
     OK(rank_wait(rank));
     trap = mmap(NULL, BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -45,23 +44,23 @@ static void stick(struct rank *rank, int nlocal)
     buffer_free(rank, &data);
 }
 
-int main(void)
+BODY(stuck_in_the_first_call)
 {
-    static const struct {
-        const char *path;
-        int calls_before;
-    } cases[] = {{"turns", 0}, {"spin", 0}, {"spin", 1}};
-    int failed = 0;
+    stick(rank, 0);
+}
+
+BODY(stuck_in_the_second_call)
+{
+    stick(rank, 1);
+}
+
+int main(int argc, char **argv)
+{
+    static const struct test_case cases[] = {
+        CASE(stuck_in_the_first_call, .nranks = 2, .devices = "cuda", .settings = "TUTTI_GPU_PATH=turns"),
+        CASE(stuck_in_the_first_call, .nranks = 2, .devices = "cuda", .settings = "TUTTI_GPU_PATH=spin"),
+        CASE(stuck_in_the_second_call, .nranks = 2, .devices = "cuda", .settings = "TUTTI_GPU_PATH=spin"),
+    };
     setenv("TUTTI_TIMEOUT", "1", 1);
-    for (size_t i = 0; i < COUNT_OF(cases); i++) {
-        setenv("TUTTI_GPU_PATH", cases[i].path, 1);
-        int status = job_run(&(struct job){2, AS_PROCESSES, "cuda", .seconds = 15, .body = stick,
-                                           .context = (void *)&cases[i].calls_before});
-        if (status == EXIT_SKIPPED)
-            return status;
-        printf("%s: %s, after %d calls\n", status ? "FAILED" : "ok", cases[i].path, cases[i].calls_before);
-        fflush(stdout);
-        failed |= status;
-    }
-    return failed;
+    return runner_main(argc, argv, cases, COUNT_OF(cases));
 }

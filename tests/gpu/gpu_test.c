@@ -1,6 +1,5 @@
-/* What the matrix leaves out of the GPU engine: streams, graphs, the shapes of groups, and memory.
- * usage: gpu_test cuda|hip [CASE] */
-#include "harness/harness.h"
+/* What the matrix leaves out of the GPU engine: streams, graphs, the shapes of groups, and memory. */
+#include "harness/runner.h"
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -94,7 +93,7 @@ static void sum_twice(struct rank *rank, bool replay_first, bool replay_second)
     job_barrier(rank, 1);
 }
 
-static void streams(struct rank *rank)
+BODY(streams)
 {
     sum_twice(rank, false, false);
     sum_twice(rank, false, true);
@@ -133,14 +132,14 @@ static void sum_after_a_held_graph(struct rank *rank, bool interleaved)
     job_barrier(rank, 1);
 }
 
-static void graph_of_two_calls(struct rank *rank)
+BODY(graph_of_two_calls)
 {
     sum_after_a_held_graph(rank, false);
     sum_after_a_held_graph(rank, true);
 }
 
 /* An odd number of each between the other's, so that no count kept on the host stays in step by luck. */
-static void replays_among_calls(struct rank *rank)
+BODY(replays_among_calls)
 {
     struct buffer words = words_of(rank, 100, 1);
     void *graph = capture_sum(rank, &words, &words);
@@ -157,7 +156,7 @@ static void replays_among_calls(struct rank *rank)
 }
 
 /* A call repeats the buffers of the last call, but a replay has named others since. */
-static void replay_between_windows(struct rank *rank)
+BODY(replay_between_windows)
 {
     ncclWindow_t windows[2];
     struct buffer called = window_of(rank, WORDS, 1, &windows[0]), replayed = window_of(rank, WORDS, 2, &windows[1]);
@@ -176,7 +175,7 @@ static void replay_between_windows(struct rank *rank)
 }
 
 /* The abort lets rank 1 run on to the call's short last round, while rank 0 has yet to lead the long first one. */
-static void abort_ahead_of_the_leader(struct rank *rank)
+BODY(abort_ahead_of_the_leader)
 {
     enum { SUMMED = 10 << 20, ALL = 16 << 20 };
     ncclWindow_t window;
@@ -207,7 +206,7 @@ static void abort_ahead_of_the_leader(struct rank *rank)
     buffer_free(rank, &gate);
 }
 
-static void replay_after_abort(struct rank *rank)
+BODY(replay_after_abort)
 {
     struct buffer words = words_of(rank, WORDS, 1);
     void *graph = capture_sum(rank, &words, &words);
@@ -224,7 +223,7 @@ static void replay_after_abort(struct rank *rank)
 }
 
 /* Rank 0 posts both its ends of a ring at once, and the others pass the message on. Either end may have to go first. */
-static void peers_progress_apart(struct rank *rank)
+BODY(peers_progress_apart)
 {
     int n = rank->nranks;
     for (int step = 1; step < n; step += n - 2) {
@@ -253,7 +252,7 @@ static ncclResult_t pass_words(struct rank *rank, int count, const struct buffer
     return ncclGroupEnd();
 }
 
-static void long_groups(struct rank *rank)
+BODY(long_groups)
 {
     enum { COUNT = 100, TOO_MANY = MOST_TRANSFERS / 2 + 1 };
     struct buffer sent = words_of(rank, TOO_MANY, 5), received = words_of(rank, COUNT, 0);
@@ -274,7 +273,7 @@ static uint64_t memory_held(const struct rank *rank)
     return bytes;
 }
 
-static void memory(struct rank *rank)
+BODY(memory)
 {
     enum { LARGE = 3 << 20 };
     uint64_t fresh = memory_held(rank);
@@ -293,7 +292,7 @@ static void memory(struct rank *rank)
 }
 
 /* Neighbours name the two communicators in opposite orders. */
-static void two_communicators(struct rank *rank)
+BODY(two_communicators)
 {
     ncclComm_t comms[2] = {rank->comm};
     MUST(rank, ncclCommSplit(rank->comm, 0, -rank->rank, &comms[1], NULL));
@@ -309,7 +308,7 @@ static void two_communicators(struct rank *rank)
 }
 
 /* Destroying one communicator must not wait for another's kernel, which may be waiting for the destroyer. */
-static void destroy_beside_a_wait(struct rank *rank)
+BODY(destroy_beside_a_wait)
 {
     ncclComm_t other;
     MUST(rank, ncclCommSplit(rank->comm, 0, 0, &other, NULL));
@@ -326,7 +325,7 @@ static void destroy_beside_a_wait(struct rank *rank)
 
 /* Rank 0 is early with a download that waits for its kernel, and the others then upload and free, which waits for the
  * GPU. */
-static void one_rank_early(struct rank *rank)
+BODY(one_rank_early)
 {
     struct buffer spare = words_of(rank, 1, 0), words = words_of(rank, 10 * WORDS, 1);
     if (rank->rank != 0) {
@@ -340,7 +339,7 @@ static void one_rank_early(struct rank *rank)
         buffer_free(rank, &spare);
 }
 
-static void default_stream(struct rank *rank)
+BODY(default_stream)
 {
     void *own = rank->stream;
     rank->stream = NULL;
@@ -354,7 +353,7 @@ static void default_stream(struct rank *rank)
 }
 
 /* The last barrier keeps one thread's clean-up out of another's idle second. */
-static void an_idle_communicator_sleeps(struct rank *rank)
+BODY(an_idle_communicator_sleeps)
 {
     struct buffer words = words_of(rank, WORDS, 1);
     sum(rank, &words, &words, rank->stream);
@@ -368,54 +367,30 @@ static void an_idle_communicator_sleeps(struct rank *rank)
     REQUIRE(rank, used < 0.05, "an idle second took %g s of processor time", used);
 }
 
-#define CASE(body, ...) {#body, body, __VA_ARGS__}
-static const struct test_case {
-    const char *name;
-    void (*body)(struct rank *rank);
-    int nranks;
-    bool captures_a_wait; /* which HIP cannot */
-} cases[] = {CASE(streams, 2),
-             CASE(graph_of_two_calls, 2, true),
-             CASE(replays_among_calls, 3),
-             CASE(replay_between_windows, 2),
-             CASE(abort_ahead_of_the_leader, 2),
-             CASE(replay_after_abort, 2),
-             CASE(peers_progress_apart, 3),
-             CASE(long_groups, 3),
-             CASE(memory, 2),
-             CASE(two_communicators, 3),
-             CASE(destroy_beside_a_wait, 2),
-             CASE(one_rank_early, 3),
-             CASE(default_stream, 3),
-             CASE(an_idle_communicator_sleeps, 2),
-             CASE(an_idle_communicator_sleeps, 4)};
-
-static void run_case(struct rank *ranks, int nranks)
-{
-    (void)nranks;
-    ((const struct test_case *)ranks->job->context)->body(ranks);
-}
+static const struct test_case cases[] = {
+    CASE_ON(ON_GPU, streams, .nranks = 2),
+    CASE_ON(ON_CUDA, graph_of_two_calls, .nranks = 2), /* HIP cannot capture a wait */
+    CASE_ON(ON_GPU, replays_among_calls, .nranks = 3),
+    CASE_ON(ON_GPU, replay_between_windows, .nranks = 2),
+    CASE_ON(ON_GPU, abort_ahead_of_the_leader, .nranks = 2),
+    CASE_ON(ON_GPU, replay_after_abort, .nranks = 2),
+    CASE_ON(ON_GPU, peers_progress_apart, .nranks = 3),
+    CASE_ON(ON_GPU, long_groups, .nranks = 3),
+    CASE_ON(ON_GPU, memory, .nranks = 2),
+    CASE_ON(ON_GPU, two_communicators, .nranks = 3),
+    CASE_ON(ON_GPU, destroy_beside_a_wait, .nranks = 2),
+    CASE_ON(ON_GPU, one_rank_early, .nranks = 3),
+    CASE_ON(ON_GPU, default_stream, .nranks = 3),
+    CASE_ON(ON_GPU, an_idle_communicator_sleeps, .nranks = 2),
+    CASE_ON(ON_GPU, an_idle_communicator_sleeps, .nranks = 4),
+};
 
 int main(int argc, char **argv)
 {
-    int failed = 0, ran = 0;
+    runner_parse(argc, argv, "", "");
     setenv("TUTTI_GPU_STAGING", "64M", 1);
-    for (const struct test_case *each = cases; argc > 1 && each < cases + COUNT_OF(cases); each++) {
-        if (each->captures_a_wait && strcmp(argv[1], "hip") == 0)
-            continue;
-        for (enum layout layout = AS_PROCESSES; layout <= AS_THREADS && (argc < 3 || strcmp(argv[2], each->name) == 0);
-             layout++) {
-            int status = job_run(&(struct job){each->nranks, layout, argv[1], .seconds = argc > 2 ? 5 : 30,
-                                               .body = run_case, .context = (void *)each});
-            if (status == EXIT_SKIPPED)
-                return status;
-            printf("%s: %s as %s\n", status ? "FAILED" : "ok", each->name, layout_name(layout));
-            fflush(stdout);
-            failed += status;
-            ran++;
-        }
-    }
-    if (!ran)
-        fputs("usage: gpu_test cuda|hip [CASE]\n", stderr);
-    return failed || !ran;
+    for (size_t i = 0; i < COUNT_OF(cases); i++)
+        for (struct test_case test = cases[i]; test.job.layout <= AS_THREADS; test.job.layout++)
+            runner_add(&test);
+    return runner_finish();
 }

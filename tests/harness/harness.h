@@ -25,8 +25,9 @@ struct rank {
 struct job {
     int nranks;
     enum layout layout;
-    const char *devices; /* "host" (the default), "cuda", "hip", or a list that repeats, as "cuda,host" */
-    const char *hosts;   /* pretended hosts: NULL, ranks a host ("2"), or a list that repeats, as "0,1,1" */
+    const char *devices;  /* "host" (the default), "cuda", "hip", or a list that repeats, as "cuda,host" */
+    const char *hosts;    /* pretended hosts: NULL, ranks a host ("2"), or a list that repeats, as "0,1,1" */
+    const char *settings; /* for the ranks' environment, as "TUTTI_TIMEOUT=2 NCCL_SHM_DISABLE=1" */
     bool host_streams;
     bool unjoined;  /* the body calls rank_join itself, or joins in its own way with job_id */
     bool unforked;  /* run in the caller's process, for debuggers: only for a job of one process */
@@ -48,10 +49,9 @@ struct job {
 /* 0 if every rank's body returned in time, EXIT_SKIPPED if there is no such GPU, or else 1 after saying why. */
 int job_run(struct job *job);
 const char *layout_name(enum layout layout);
-/* False if the word is none of "processes", "threads" and "group". */
-bool layout_parse(const char *word, enum layout *layout);
-/* Whether every device of such a list is there. It looks from a child process. */
-bool devices_exist(const char *devices);
+/* Says why, and gives EXIT_SKIPPED. */
+int skipped(const char *reason);
+enum device_kind device_of_rank(const char *devices, int rank);
 
 /* Zeroed memory that the processes forked later share. */
 void *shared_alloc(size_t bytes);

@@ -16,12 +16,10 @@ const char *layout_name(enum layout layout)
     return layout_names[layout];
 }
 
-bool layout_parse(const char *word, enum layout *layout)
+int skipped(const char *reason)
 {
-    for (*layout = 0; *layout < COUNT_OF(layout_names); (*layout)++)
-        if (strcmp(word, layout_names[*layout]) == 0)
-            return true;
-    return false;
+    fprintf(stderr, "Not run: %s.\n", reason);
+    return EXIT_SKIPPED;
 }
 
 void *shared_alloc(size_t bytes)
@@ -65,7 +63,8 @@ enum device_kind device_of_rank(const char *devices, int rank)
     rank_fail(NULL, __FILE__, __LINE__, "\"%s\" is not a list of host, cuda and hip", devices);
 }
 
-bool devices_exist(const char *devices)
+/* It looks from a child, since a process that has used a GPU cannot fork ranks. */
+static bool devices_exist(const char *devices)
 {
     bool wanted[DEVICE_HIP + 1] = {0};
     for (int rank = 0; rank < HARNESS_MAX_RANKS; rank++)
@@ -187,6 +186,10 @@ static void run_process(const struct job *job, int leader)
     }
     if (!job->id_file)
         setenv("NCCL_SOCKET_IFNAME", "lo", 0);
+    for (char *rest = job->settings ? strdupa(job->settings) : NULL; rest;) {
+        char *value = strsep(&rest, " "), *name = strsep(&value, "=");
+        REQUIRE(NULL, value && setenv(name, value, 1) == 0, "\"%s\" is not a list of NAME=value", job->settings);
+    }
 
     struct rank ranks[HARNESS_MAX_RANKS] = {{.job = job}};
     int nranks = 0;
@@ -288,12 +291,8 @@ static int run_forked(const struct job *job, double seconds)
 int job_run(struct job *job)
 {
     REQUIRE(NULL, job->nranks >= 1 && job->nranks <= HARNESS_MAX_RANKS, "a job has 1 to %d ranks", HARNESS_MAX_RANKS);
-    static const char *devices_seen;
-    if (job->devices != devices_seen && !devices_exist(job->devices)) {
-        fprintf(stderr, "SKIPPED: no GPU for \"%s\"\n", job->devices);
-        return EXIT_SKIPPED;
-    }
-    devices_seen = job->devices;
+    if (!devices_exist(job->devices))
+        return skipped("there is no such GPU");
 
     double seconds = job->seconds > 0 ? job->seconds : 60;
     job->state = shared_alloc(sizeof *job->state);

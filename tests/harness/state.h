@@ -15,7 +15,6 @@ struct job_state {
     } ranks[HARNESS_MAX_RANKS];
 };
 
-enum device_kind device_of_rank(const char *devices, int rank);
 /* Before and after the body. */
 void rank_open(struct rank *rank);
 void rank_close(struct rank *rank);

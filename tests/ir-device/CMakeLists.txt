@@ -21,14 +21,13 @@ add_custom_target(device_test_linked DEPENDS ${linked_images})
 add_dependencies(device_test_linked device_bitcode)
 add_dependencies(device_test device_test_linked)
 
-tutti_test(device_api_on_host COMMAND device_test host_calls host 2 threads)
+tutti_test(device_api_on_host COMMAND device_test)
 foreach(gpu cuda gfx942 gfx1100)
     string(REGEX REPLACE gfx.* hip vendor ${gpu})
-    foreach(run "peer_pointer 3 processes" "coop 1 threads" "lsa_barrier 4 threads" "host_calls 2 threads")
-        separate_arguments(run)
-        list(POP_FRONT run group)
+    foreach(case peer_pointer/3_processes coop/1_threads lsa_barrier/4_threads host_calls/2_threads)
+        cmake_path(GET case PARENT_PATH group)
         tutti_standin_test(device_api_${group}_${gpu} ${gpu} ENVIRONMENT STANDIN_THREADS=256
-            COMMAND device_test ${group} ${vendor} ${run})
+            COMMAND device_test -d ${vendor} ${case})
     endforeach()
 endforeach()
 

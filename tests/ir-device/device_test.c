@@ -1,8 +1,6 @@
-/* usage: device_test peer_pointer|coop|lsa_barrier|host_calls cuda|hip RANKS LAYOUT [IMAGE]
- * IMAGE.ptx, or IMAGE.gfx942 and so on, is a build of device_test_kernels.c. The default has the functions from the
- * headers. */
+/* Kernels that use the device API, and its calls on the host. */
 #include "device_test.h"
-#include "harness/harness.h"
+#include "harness/runner.h"
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -314,21 +312,24 @@ static void host_calls(struct rank *rank, int driven)
 
 int main(int argc, char **argv)
 {
-    static const struct {
-        const char *name;
-        void (*body)(struct rank *, int);
-    } groups[] = {
-        {"peer_pointer", peer_pointer}, {"coop", coop}, {"lsa_barrier", lsa_barrier}, {"host_calls", host_calls}};
-    struct job job = {0};
-    for (size_t i = 0; i < COUNT_OF(groups) && argc >= 5; i++)
-        if (strcmp(argv[1], groups[i].name) == 0)
-            job = (struct job){.body = groups[i].body, .devices = argv[2], .nranks = atoi(argv[3])};
-    if (job.nranks < 1 || job.nranks > MOST_RANKS || !layout_parse(argv[4], &job.layout) || job.layout == AS_GROUP) {
-        fprintf(
-            stderr,
-            "usage: device_test peer_pointer|coop|lsa_barrier|host_calls cuda|hip RANKS processes|threads [IMAGE]\n");
-        return 2;
+    static const struct test_case cases[] = {
+        {"peer_pointer/2_threads", {2, AS_THREADS, .body = peer_pointer}, ON_GPU},
+        {"peer_pointer/3_processes", {3, AS_PROCESSES, .body = peer_pointer}, ON_GPU},
+        {"peer_pointer/4_processes", {4, AS_PROCESSES, .body = peer_pointer}, ON_GPU},
+        {"coop/1_threads", {1, AS_THREADS, .body = coop}, ON_GPU},
+        {"lsa_barrier/2_processes", {2, AS_PROCESSES, .body = lsa_barrier}, ON_GPU},
+        {"lsa_barrier/2_threads", {2, AS_THREADS, .body = lsa_barrier}, ON_GPU},
+        {"lsa_barrier/4_threads", {4, AS_THREADS, .body = lsa_barrier}, ON_GPU},
+        {"host_calls/2_threads", {2, AS_THREADS, .body = host_calls}, ON_ANY},
+    };
+    const char *image = runner_parse(
+        argc, argv, "i:",
+        "  -i IMAGE    IMAGE.ptx, or IMAGE.gfx942 and so on, is a build of device_test_kernels.c to run in place of\n"
+        "              the one that has its functions from the headers\n");
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        struct test_case test = cases[i];
+        test.job.context = (void *)image;
+        runner_add(&test);
     }
-    job.context = argv[5];
-    return job_run(&job);
+    return runner_finish();
 }

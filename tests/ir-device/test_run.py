@@ -21,7 +21,7 @@ JOBS = [
 @pytest.mark.parametrize("vendor", ["cuda", "hip"])
 @pytest.mark.parametrize(("group", "ranks", "layout"), JOBS)
 def test_on_gpu(run: Run, program: Path, group: str, ranks: str, layout: str, vendor: str, level: str) -> None:
-    run(program, group, vendor, ranks, layout, BUILD / "tests/ir-device" / level)
+    run(program, "-d", vendor, "-i", BUILD / "tests/ir-device" / level, f"{group}/{ranks}_{layout}")
 
 
 @pytest.mark.parametrize("gpu", ["cuda", *amd_architectures()])
@@ -31,4 +31,5 @@ def test_on_stand_in(run: Run, program: Path, group: str, ranks: str, layout: st
     if vendor == "hip" and not (BUILD / f"tests/ir-device/O2.{gpu}").exists():
         pytest.skip(f"{gpu} is not in the build's TUTTI_AMD_ARCHITECTURES")
     driver = str(BUILD / f"tests/standin-{vendor}")
-    run(program, group, vendor, ranks, layout, LD_LIBRARY_PATH=driver, STANDIN_ARCHITECTURE=gpu, STANDIN_THREADS="256")
+    case = f"{group}/{ranks}_{layout}"
+    run(program, "-d", vendor, case, LD_LIBRARY_PATH=driver, STANDIN_ARCHITECTURE=gpu, STANDIN_THREADS="256")

@@ -1,3 +1,4 @@
+#include "harness/runner.h"
 #include "matrix/matrix.h"
 #include <getopt.h>
 #include <limits.h>
@@ -24,36 +25,30 @@ static const char usage[] =
     "  -i, --inputs WORD    exact; round-once, which needs float32 accumulation (the default where that is promised);\n"
     "                       ordered, which sets TUTTI_REPRODUCIBLE=1 and needs the bits of a fold in rank order\n"
     "  -g, --graph          capture the calls, and replay them twice on different data\n"
+    "  -p, --path LIST      spin, turns, relay: the path that every GPU rank must take as processes, as threads and\n"
+    "                       in a group. The last word repeats. Ranks with a GPU each must spin in place of turns.\n"
+    "  -L, --logged TEXT    with --path, must be in each rank's log line about its path\n"
     "  -S, --host-streams\n"
     "  -r, --rank N --id-file PATH   be one rank of a job whose others are started likewise; PATH must be new\n"
     "  -u, --unforked       run a job of one process in this one, for a debugger\n"
     "  -D, --deadline S     for each job (120)\n"
+    "  -j, --jobs N         at once (1)\n"
     "  -x, --seed N\n"
     "  -v, --verbose        name each trial as it is issued\n";
 
-static const struct option options[] = {{"ranks", 1, 0, 'n'},
-                                        {"layout", 1, 0, 'l'},
-                                        {"device", 1, 0, 'd'},
-                                        {"hosts", 1, 0, 'H'},
-                                        {"sweep", 1, 0, 's'},
-                                        {"min-bytes", 1, 0, 'b'},
-                                        {"max-bytes", 1, 0, 'e'},
-                                        {"forms", 1, 0, 'f'},
-                                        {"types", 1, 0, 't'},
-                                        {"ops", 1, 0, 'o'},
-                                        {"trials", 1, 0, 'T'},
-                                        {"memory", 1, 0, 'm'},
-                                        {"inputs", 1, 0, 'i'},
-                                        {"graph", 0, 0, 'g'},
-                                        {"host-streams", 0, 0, 'S'},
-                                        {"rank", 1, 0, 'r'},
-                                        {"id-file", 1, 0, 'I'},
-                                        {"unforked", 0, 0, 'u'},
-                                        {"deadline", 1, 0, 'D'},
-                                        {"seed", 1, 0, 'x'},
-                                        {"verbose", 0, 0, 'v'},
-                                        {"help", 0, 0, 'h'},
-                                        {0}};
+static const struct option options[] = {{"ranks", 1, 0, 'n'},     {"layout", 1, 0, 'l'},
+                                        {"device", 1, 0, 'd'},    {"hosts", 1, 0, 'H'},
+                                        {"sweep", 1, 0, 's'},     {"min-bytes", 1, 0, 'b'},
+                                        {"max-bytes", 1, 0, 'e'}, {"forms", 1, 0, 'f'},
+                                        {"types", 1, 0, 't'},     {"ops", 1, 0, 'o'},
+                                        {"trials", 1, 0, 'T'},    {"memory", 1, 0, 'm'},
+                                        {"inputs", 1, 0, 'i'},    {"graph", 0, 0, 'g'},
+                                        {"path", 1, 0, 'p'},      {"logged", 1, 0, 'L'},
+                                        {"jobs", 1, 0, 'j'},      {"host-streams", 0, 0, 'S'},
+                                        {"rank", 1, 0, 'r'},      {"id-file", 1, 0, 'I'},
+                                        {"unforked", 0, 0, 'u'},  {"deadline", 1, 0, 'D'},
+                                        {"seed", 1, 0, 'x'},      {"verbose", 0, 0, 'v'},
+                                        {"help", 0, 0, 'h'},      {0}};
 
 __attribute__((noreturn)) static void refuse(const char *word)
 {
@@ -99,7 +94,19 @@ static void parse_matrix_option(int option, struct matrix *matrix)
     static const char *const sweeps[] = {"smoke", "quick", "full", "all", "huge"};
     static const char *const inputs[] = {"exact", "round-once", "ordered"};
     static const char *const memories[] = {"plain", "managed", "pinned", "alloc", "registered", "window"};
+    static const char *const paths[] = {"spin", "turns", "relay"};
     switch (option) {
+    case 'p':
+        matrix->checks_path = true;
+        for (enum layout layout = 0; layout <= AS_GROUP; layout++)
+            matrix->paths[layout] = optarg ? (enum path)parse_word(strsep(&optarg, ","), paths, COUNT_OF(paths))
+                                           : matrix->paths[layout - 1];
+        if (optarg)
+            refuse(optarg);
+        break;
+    case 'L':
+        matrix->logged = optarg;
+        break;
     case 's':
         matrix->sweep = parse_word(optarg, sweeps, COUNT_OF(sweeps));
         break;
@@ -143,9 +150,6 @@ static void parse_matrix_option(int option, struct matrix *matrix)
 static bool parse_job_option(int option, struct job *job)
 {
     switch (option) {
-    case 'd':
-        job->devices = optarg;
-        return true;
     case 'H':
         job->hosts = optarg;
         return true;
@@ -159,11 +163,8 @@ static bool parse_job_option(int option, struct job *job)
     case 'I':
         job->id_file = optarg;
         return true;
-    case 'D':
-        job->seconds = (double)parse_number(optarg);
-        return true;
     default:
-        return false;
+        return runner_option(option, optarg);
     }
 }
 
@@ -174,20 +175,14 @@ static enum inputs default_inputs(const struct job *job)
     return job->hosts || job->id_file || planned ? INPUTS_EXACT : INPUTS_ROUND_ONCE;
 }
 
-static int run_job(struct job *job, struct matrix *matrix)
+static void add_job(struct job *job, struct matrix *matrix)
 {
     matrix_list_trials(matrix, job->nranks);
     REQUIRE(NULL, matrix->ntrials > 0, "these options leave no trial");
-    double start = seconds_now();
-    int status = job_run(job);
-    printf("%s: %d trials on %d ranks as %s on %s%s%s%s in %.1f s\n",
-           status == 0              ? "ok"
-           : status == EXIT_SKIPPED ? "skipped"
-                                    : "FAILED",
-           matrix->ntrials, job->nranks, layout_name(job->layout), job->devices, job->hosts ? ", hosts " : "",
-           job->hosts ? job->hosts : "", matrix->graph ? ", in graphs" : "", seconds_now() - start);
+    char name[64];
+    snprintf(name, sizeof name, "%d trials%s", matrix->ntrials, matrix->graph ? " in graphs" : "");
+    runner_add(&(struct test_case){name, *job, ON_ANY, matrix->checks_path ? matrix_run_on_path : NULL});
     free(matrix->trials);
-    return status;
 }
 
 int main(int argc, char **argv)
@@ -199,10 +194,11 @@ int main(int argc, char **argv)
                             .operations = ~0u,
                             .last_trial = INT_MAX,
                             .inputs = unset};
-    struct job job = {.devices = "host", .seconds = 120, .body = matrix_run, .context = &matrix};
+    struct job job = {.seconds = 120, .body = matrix_run, .context = &matrix};
     char *rank_counts = (char[]){"2"};
     unsigned layouts = 1u << AS_PROCESSES;
-    for (int option; (option = getopt_long(argc, argv, "n:l:d:H:s:b:e:f:t:o:T:m:i:gSr:uD:x:vh", options, 0)) != -1;) {
+    const char *letters = RUNNER_OPTIONS "n:l:H:s:b:e:f:t:o:T:m:i:gp:L:Sr:ux:vh";
+    for (int option; (option = getopt_long(argc, argv, letters, options, 0)) != -1;) {
         if (option == 'n')
             rank_counts = optarg;
         else if (option == 'l')
@@ -212,6 +208,8 @@ int main(int argc, char **argv)
     }
     if (optind < argc)
         refuse(argv[optind]);
+    REQUIRE(NULL, matrix.checks_path ? !job.unforked && !job.id_file : !matrix.logged,
+            "--logged needs --path, which goes with neither --unforked nor --id-file");
     if (!matrix.forms)
         matrix.forms = matrix.sweep == SWEEP_HUGE ? 1u << ALL_REDUCE | 1u << BROADCAST : ~0u;
     if (matrix.inputs == unset)
@@ -224,11 +222,9 @@ int main(int argc, char **argv)
         if (parse_number(word) < 1 || parse_number(word) > HARNESS_MAX_RANKS)
             refuse(word);
         job.nranks = (int)parse_number(word);
-        for (job.layout = 0; job.layout <= AS_GROUP; job.layout++) {
-            int status = layouts >> job.layout & 1 ? run_job(&job, &matrix) : 0;
-            if (status)
-                return status;
-        }
+        for (job.layout = 0; job.layout <= AS_GROUP; job.layout++)
+            if (layouts >> job.layout & 1)
+                add_job(&job, &matrix);
     }
-    return 0;
+    return runner_finish();
 }

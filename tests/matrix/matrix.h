@@ -13,6 +13,8 @@ enum sweep {
 
 enum memory { MEMORY_AS_ALLOCATED, MEMORY_REGISTERED, MEMORY_IN_WINDOW };
 
+enum path { PATH_SPIN, PATH_TIME_SLICED, PATH_PROXY };
+
 struct matrix {
     enum sweep sweep;
     size_t min_bytes, max_bytes;       /* of a rank's largest buffer */
@@ -23,6 +25,9 @@ struct matrix {
     enum buffer_kind buffers;
     enum memory memory;
     bool graph, verbose;
+    bool checks_path;
+    enum path paths[AS_GROUP + 1]; /* by layout */
+    const char *logged;            /* in each GPU rank's line about its path */
 
     struct trial *trials;
     int ntrials;
@@ -32,3 +37,5 @@ struct matrix {
 void matrix_list_trials(struct matrix *matrix, int nranks);
 /* A job's body, whose context is the matrix. */
 void matrix_run(struct rank *ranks, int nranks);
+/* Like job_run, and also fails unless every GPU rank took the matrix's path. */
+int matrix_run_on_path(struct job *job);

@@ -48,12 +48,12 @@ plan_matrix(plan_reproducible_uneven "${tcp};TUTTI_ALGO=twolevel" OPTIONS ${orde
 plan_matrix(plan_reproducible_without_shm "${tcp};NCCL_SHM_DISABLE=1" OPTIONS ${ordered})
 
 function(plan_tool name wanted)
-    tutti_test(${name} COMMAND tutti_tool plan ${ARGN})
-    set_tests_properties(${name} PROPERTIES PASS_REGULAR_EXPRESSION ${wanted})
+    tutti_output_test(${name} 0 ${wanted} tutti_tool plan ${ARGN})
 endfunction()
 
 plan_tool(plan_tool_radix "\nschedule: 4x4x6\nrounds: 3\n.*prediction.*alternatives" allgather --ranks 96 --bytes 1M)
 plan_tool(plan_tool_primes "\nschedule: 2x2x2x2x2x3\n" allgather --ranks 96 --bytes 1G --algorithm radix)
 plan_tool(plan_tool_prime_size "\nschedule: circulant\nrounds: 7\n" allgather --ranks 97 --algorithm radix)
 plan_tool(plan_tool_largest_job "\nalgorithm: twolevel\n" allreduce --ranks 131072 --hosts 16384 --bytes 256M)
-plan_tool(plan_tool_bad_algorithm "\"rign\" is not an algorithm" allreduce --ranks 4 --algorithm rign)
+tutti_output_test(plan_tool_bad_algorithm 1 "\"rign\" is not an algorithm"
+    tutti_tool plan allreduce --ranks 4 --algorithm rign)

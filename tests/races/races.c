@@ -1,6 +1,5 @@
-/* Orders of events that a random test seldom meets, each forced by barriers outside the library.
- * With an argument, only the case of that name runs. */
-#include "harness/harness.h"
+/* Orders of events that a random test seldom meets, each forced by barriers outside the library. */
+#include "harness/runner.h"
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -31,11 +30,10 @@ static ncclResult_t sum_on_both(ncclComm_t first, ncclComm_t second, int values[
 
 /* Rank 2 is in another call, and writes to shared memory after the root has and before rank 0 reads. Earlier calls
  * move the broadcast to the second lap of the slots. */
-static void bystander_of_a_mismatch(struct rank *rank, int unused)
+BODY(bystander_of_a_mismatch)
 {
     enum { COUNT = 1024, LAP = 8 };
     static int data[3 * COUNT], spare[3 * COUNT];
-    (void)unused;
     for (int i = 0; i < LAP; i++)
         MUST(rank, ncclAllReduce(spare, spare, COUNT / 4, ncclInt32, ncclSum, rank->comm, NULL));
     for (int i = 0; i < 3 * COUNT; i++)
@@ -60,10 +58,9 @@ static void bystander_of_a_mismatch(struct rank *rank, int unused)
 }
 
 /* The ranks make a window and a sum in opposite orders, so only rank 1 offers its buffer for the sum. */
-static void window_out_of_order(struct rank *rank, int unused)
+BODY(window_out_of_order)
 {
     enum { COUNT = 256 * 1024 };
-    (void)unused;
     int *data;
     ncclWindow_t window;
     MUST(rank, ncclMemAlloc((void **)&data, COUNT * sizeof *data));
@@ -81,9 +78,8 @@ static void window_out_of_order(struct rank *rank, int unused)
 }
 
 /* Rank 1 never makes the calls. */
-static void abort_one_of_a_queued_group(struct rank *rank, int unused)
+BODY(abort_one_of_a_queued_group)
 {
-    (void)unused;
     ncclComm_t other = duplicate(rank);
     int values[2] = {0};
     if (rank->rank == 0) {
@@ -115,9 +111,8 @@ static void use_a_new_stream(const struct rank *rank)
 }
 
 /* The parent's stream thread is asleep on a condition, which the child must not wait for it to leave. */
-static void streams_after_fork(struct rank *rank, int unused)
+BODY(streams_after_fork)
 {
-    (void)unused;
     sleep_seconds(0.1);
     pid_t child = fork();
     if (child == 0) {
@@ -132,9 +127,8 @@ static void streams_after_fork(struct rank *rank, int unused)
 }
 
 /* Ranks 2 and 3 die, and the survivors know of one. */
-static void shrink_past_a_second_death(struct rank *rank, int unused)
+BODY(shrink_past_a_second_death)
 {
-    (void)unused;
     job_barrier(rank, 1);
     if (rank->rank >= 2) {
         job_signal(rank->job, rank->rank, SIGKILL);
@@ -155,9 +149,8 @@ static void shrink_past_a_second_death(struct rank *rank, int unused)
 
 /* Rank 0 has started a group when one of its communicators fails, and rank 1 has not. Both then try again on the
  * other communicator, and neither may be paired with the group's call. */
-static void retry_after_a_failed_group(struct rank *rank, int unused)
+BODY(retry_after_a_failed_group)
 {
-    (void)unused;
     ncclComm_t doomed = duplicate(rank);
     int values[2] = {1, 1};
     if (rank->rank == 1) {
@@ -172,9 +165,8 @@ static void retry_after_a_failed_group(struct rank *rank, int unused)
 }
 
 /* Frameworks abort as an ordinary way to end. */
-static void abort_after_the_last_call(struct rank *rank, int unused)
+BODY(abort_after_the_last_call)
 {
-    (void)unused;
     int value = 7;
     if (rank->rank == 0) {
         MUST(rank, ncclSend(&value, 1, ncclInt32, 1, rank->comm, NULL));
@@ -191,18 +183,7 @@ static void abort_after_the_last_call(struct rank *rank, int unused)
     }
 }
 
-#define CASE(name, ...)                              \
-    {                                                \
-        #name,                                       \
-        {                                            \
-            .body = name, .seconds = 30, __VA_ARGS__ \
-        }                                            \
-    }
-
-static const struct {
-    const char *name;
-    struct job job;
-} cases[] = {
+static const struct test_case cases[] = {
     CASE(bystander_of_a_mismatch, .nranks = 3),
     CASE(window_out_of_order, .nranks = 2, .host_streams = true),
     CASE(abort_one_of_a_queued_group, .nranks = 2, .host_streams = true),
@@ -214,16 +195,5 @@ static const struct {
 
 int main(int argc, char **argv)
 {
-    int ran = 0, failed = 0;
-    for (size_t i = 0; i < COUNT_OF(cases); i++) {
-        if (argc > 1 && strcmp(argv[1], cases[i].name) != 0)
-            continue;
-        struct job job = cases[i].job;
-        bool passed = job_run(&job) == 0;
-        printf("%s: %s\n", cases[i].name, passed ? "passed" : "FAILED");
-        fflush(stdout);
-        ran++;
-        failed += !passed;
-    }
-    return !ran || failed;
+    return runner_main(argc, argv, cases, COUNT_OF(cases));
 }

@@ -1,4 +1,4 @@
-/* Memory, windows and one-sided calls through the public API: windows_test DEVICE [CASE] */
+/* Memory, windows and one-sided calls through the public API. */
 #include "windows_test.h"
 #include <stdio.h>
 #include <stdlib.h>
@@ -302,61 +302,34 @@ static void no_window(struct rank *rank, int nranks)
     buffer_free(rank, &buffer);
 }
 
-static const struct test {
-    const char *name;
-    struct job job;
-    enum { ANYWHERE, HOST_ONLY, GPU_ONLY } where;
-    const char *variable, *value;
-} tests[] = {
-    {"addresses", {3, AS_PROCESSES, .body = addresses}},
-    {"addresses", {2, AS_THREADS, .body = addresses}},
-    {"addresses", {1, .body = addresses}},
-    {"refusals", {3, .body = refusals}},
-    {"ring", {1, .body = ring}},
-    {"ring", {3, AS_PROCESSES, .body = ring}},
-    {"ring", {2, AS_THREADS, .host_streams = true, .body = ring}},
-    {"ring", {3, AS_GROUP, .body = ring}},
-    {"collectives", {2, .body = collectives}},
-    {"collectives", {3, .body = collectives}},
-    {"graphs", {2, .body = graphs}, GPU_ONLY},
-    {"leaves", {2, .body = sender_leaves}},
-    {"dies", {2, .body = sender_dies}},
-    {"late", {2, .body = sender_is_late}, ANYWHERE, "TUTTI_TIMEOUT", "1"},
-    {"abort", {2, .host_streams = true, .body = abort_while_waiting}},
-    {"unmapping", {2, .body = unmapping}, HOST_ONLY},
-    {"lone", {2, .body = lone_registration}, HOST_ONLY},
-    {"freed", {2, .body = freed_early}},
-    {"loans", {3, .body = gpu_loans}, GPU_ONLY},
-    {"loans", {2, .body = gpu_loans}, GPU_ONLY, "TUTTI_GPU_PATH", "spin"},
-    {"lender", {3, .body = lender_leaves}, GPU_ONLY},
-    {"hosts", {4, .hosts = "2", .body = other_hosts}},
-    {"none", {2, .body = no_window}, ANYWHERE, "NCCL_SHM_DISABLE", "1"},
+static const struct test_case cases[] = {
+    CASE_ON(ON_ANY, addresses, .nranks = 3, .layout = AS_PROCESSES),
+    CASE_ON(ON_ANY, addresses, .nranks = 2, .layout = AS_THREADS),
+    CASE_ON(ON_ANY, addresses, .nranks = 1),
+    CASE_ON(ON_ANY, refusals, .nranks = 3),
+    CASE_ON(ON_ANY, ring, .nranks = 1),
+    CASE_ON(ON_ANY, ring, .nranks = 3, .layout = AS_PROCESSES),
+    CASE_ON(ON_ANY, ring, .nranks = 2, .layout = AS_THREADS, .host_streams = true),
+    CASE_ON(ON_ANY, ring, .nranks = 3, .layout = AS_GROUP),
+    CASE_ON(ON_ANY, collectives, .nranks = 2),
+    CASE_ON(ON_ANY, collectives, .nranks = 3),
+    CASE_ON(ON_GPU, graphs, .nranks = 2),
+    CASE_ON(ON_ANY, sender_leaves, .nranks = 2),
+    CASE_ON(ON_ANY, sender_dies, .nranks = 2),
+    CASE_ON(ON_ANY, sender_is_late, .nranks = 2, .settings = "TUTTI_TIMEOUT=1"),
+    CASE_ON(ON_ANY, abort_while_waiting, .nranks = 2, .host_streams = true),
+    CASE_ON(ON_HOST, unmapping, .nranks = 2),
+    CASE_ON(ON_HOST, lone_registration, .nranks = 2),
+    CASE_ON(ON_ANY, freed_early, .nranks = 2),
+    CASE_ON(ON_GPU, gpu_loans, .nranks = 3),
+    CASE_ON(ON_GPU, gpu_loans, .nranks = 2, .settings = "TUTTI_GPU_PATH=spin"),
+    CASE_ON(ON_GPU, lender_leaves, .nranks = 3),
+    CASE_ON(ON_ANY, other_hosts, .nranks = 4, .hosts = "2"),
+    CASE_ON(ON_ANY, no_window, .nranks = 2, .settings = "NCCL_SHM_DISABLE=1"),
 };
 
 int main(int argc, char **argv)
 {
-    const char *device = argc > 1 ? argv[1] : "host";
-    int failures = 0, ran = 0;
     setenv("NCCL_SOCKET_IFNAME", "lo", 1);
-    for (const struct test *test = tests; test < tests + COUNT_OF(tests); test++) {
-        if (test->where == (strcmp(device, "host") == 0 ? GPU_ONLY : HOST_ONLY) ||
-            (argc > 2 && strcmp(argv[2], test->name) != 0))
-            continue;
-        struct job job = test->job;
-        job.devices = device;
-        job.seconds = 40;
-        if (test->variable)
-            setenv(test->variable, test->value, 1);
-        int status = job_run(&job);
-        if (test->variable)
-            unsetenv(test->variable);
-        if (status == EXIT_SKIPPED)
-            return status;
-        printf("%s, %d ranks as %s: %s\n", test->name, job.nranks, layout_name(job.layout),
-               status ? "FAILED" : "passed");
-        fflush(stdout);
-        failures += status != 0;
-        ran++;
-    }
-    return failures || !ran;
+    return runner_main(argc, argv, cases, COUNT_OF(cases));
 }

@@ -1,7 +1,7 @@
 /* What the tests of windows and of one-sided calls share. */
 #pragma once
 
-#include "harness/harness.h"
+#include "harness/runner.h"
 #include <string.h>
 
 enum { PAGE = NCCL_WIN_REQUIRED_ALIGNMENT, WORDS = PAGE / 4, MOST_RANKS = 4 };
