@@ -11,25 +11,19 @@ static _Thread_local char borrowed_text[ERROR_TEXT_BYTES];
 static char process_text[ERROR_TEXT_BYTES];
 static pthread_mutex_t process_lock = PTHREAD_MUTEX_INITIALIZER;
 
-/* The text is formatted elsewhere first, since an argument may be error_text() itself. */
-static void keep(const char text[ERROR_TEXT_BYTES])
+void error_set(const char *format, ...)
 {
+    char text[ERROR_TEXT_BYTES] = ""; /* not own_text, which an argument may be */
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
     if (strcmp(text, own_text) != 0)
         log_warn("%s", text);
     memcpy(own_text, text, sizeof own_text);
     pthread_mutex_lock(&process_lock);
     memcpy(process_text, text, sizeof process_text);
     pthread_mutex_unlock(&process_lock);
-}
-
-void error_set(const char *format, ...)
-{
-    char text[ERROR_TEXT_BYTES] = "";
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(text, sizeof text, format, arguments);
-    va_end(arguments);
-    keep(text);
 }
 
 static const char *remedy(int error)

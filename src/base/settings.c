@@ -11,22 +11,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { OWN, AGREED };
-
-const struct setting settings_table[SETTINGS] = {
-#define SETTING(type, field, name, fallback, agreed, words, description) \
-    {name, fallback, words, description, TYPE_##type, agreed, offsetof(struct settings, field)},
-#include "base/settings_table.h"
-#undef SETTING
-};
-
-const struct setting *setting_named(const char *name, size_t length)
-{
-    for (const struct setting *setting = settings_table; setting < settings_table + SETTINGS; setting++)
-        if (strlen(setting->name) == length && memcmp(setting->name, name, length) == 0)
-            return setting;
-    return NULL;
-}
+#define HIDDEN_SECRET "(set)"
 
 static bool parse_choice(const char *words, const char *text, int *index)
 {
@@ -102,7 +87,7 @@ bool setting_parse(const struct setting *setting, const char *text, struct setti
         return parse_seconds(text, field);
     default:
         snprintf(field, sizeof(setting_TEXT), "%s", text);
-        return true;
+        return setting->type != TYPE_SECRET || strcmp(text, HIDDEN_SECRET) != 0;
     }
 }
 
@@ -114,6 +99,7 @@ ncclResult_t settings_parse(const struct setting_texts *texts, struct settings *
         [TYPE_INTEGER] = "an integer",
         [TYPE_BYTES] = "a size in bytes, such as 4096, 64K or 256M",
         [TYPE_SECONDS] = "a number of seconds from 0 to 1e9, such as 30 or 0.5",
+        [TYPE_SECRET] = "the secret itself, which `tutti env` does not print",
     };
     ncclResult_t result = ncclSuccess;
     *settings = (struct settings){0};
@@ -176,7 +162,7 @@ const char *setting_format(const struct setting *setting, const struct settings 
         memcpy(text, field, size);
         break;
     case TYPE_SECRET:
-        snprintf(text, size, "%s", *(const char *)field ? "(set)" : "");
+        snprintf(text, size, "%s", *(const char *)field ? HIDDEN_SECRET : "");
         break;
     }
     return text;

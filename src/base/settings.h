@@ -54,7 +54,7 @@ extern const struct setting settings_table[SETTINGS];
 const struct setting *setting_named(const char *name, size_t length);
 /* False if the text is no value of the setting. */
 bool setting_parse(const struct setting *setting, const char *text, struct settings *settings);
-/* A secret comes out as "(set)". */
+/* A secret comes out as "(set)", which setting_parse refuses. */
 const char *setting_format(const struct setting *setting, const struct settings *settings, setting_TEXT text);
 
 /* What the user wrote, before it is understood. Start from zeroes. */

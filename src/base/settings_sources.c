@@ -1,4 +1,5 @@
-/* Finds the text of each setting in the configuration files and the environment. */
+/* Finds the text of each setting in the configuration files and the environment. The log reads its own settings from
+ * here, so nothing here logs. */
 #include "base/settings.h"
 #include "base/util.h"
 #include <ctype.h>
@@ -16,6 +17,23 @@ struct substring {
     const char *start;
     size_t length;
 };
+
+enum { OWN, AGREED };
+
+const struct setting settings_table[SETTINGS] = {
+#define SETTING(type, field, name, fallback, agreed, words, description) \
+    {name, fallback, words, description, TYPE_##type, agreed, offsetof(struct settings, field)},
+#include "base/settings_table.h"
+#undef SETTING
+};
+
+const struct setting *setting_named(const char *name, size_t length)
+{
+    for (const struct setting *setting = settings_table; setting < settings_table + SETTINGS; setting++)
+        if (strlen(setting->name) == length && memcmp(setting->name, name, length) == 0)
+            return setting;
+    return NULL;
+}
 
 __attribute__((format(printf, 2, 3))) static void complain(struct setting_texts *texts, const char *format, ...)
 {
@@ -97,11 +115,12 @@ static void scan_line(struct setting_texts *texts, const char *line, const char 
 void settings_scan(struct setting_texts *texts, const char *lines, size_t size, const char *origin)
 {
     /* Some editors start a file with a byte order mark. */
-    size_t at = size >= 3 && memcmp(lines, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
-    while (at < size) {
-        const char *end = memchr(lines + at, '\n', size - at) ?: lines + size;
-        scan_line(texts, lines + at, end, origin);
-        at = end - lines + 1;
+    size_t start = size >= 3 && memcmp(lines, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
+    for (size_t at = start; at <= size; at++) {
+        if (at == size || lines[at] == '\n' || lines[at] == '\r') {
+            scan_line(texts, lines + start, lines + at, origin);
+            start = at + 1;
+        }
     }
 }
 

@@ -44,7 +44,7 @@ static inline int compare_integers(int64_t a, int64_t b)
     return (a > b) - (a < b);
 }
 
-/* Folds a value into a hash. It guards against accidents, not attackers. */
+/* Mixes a value into a hash. It guards against accidents, not attackers. */
 static inline uint64_t hash_mix(uint64_t hash, uint64_t value)
 {
     hash = (hash ^ value) * UINT64_C(0x9e3779b97f4a7c15);

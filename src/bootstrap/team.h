@@ -47,7 +47,8 @@ struct team {
     _Atomic ncclResult_t failure;  /* the first failure, for good */
     _Atomic bool failure_reported; /* by team_check */
     struct team_control *control;  /* private to membership */
-    struct watchdog *watchdog;     /* private to recording and diagnosis */
+    struct watchdog *watchdog;     /* opaque; see diag/diagnose.h */
+    struct inquiry *inquiry;       /* opaque; see diag/inquiry.h */
     struct windows *windows;       /* private to windows and signals */
 };
 

@@ -7,10 +7,7 @@
  * index (0 if unknown). */
 void diagnose_mismatch(struct team *team, int peer, uint64_t index);
 
-/* Ranks that disagree need not wait for each other, as when each takes itself for a broadcast's root. So each compares
- * its milestones with what it knows of its neighbours', and fails the team if they differ. */
-void diagnose_audit(struct team *team);
-/* The same after a rank's last call, with fresh news. Returns a mismatch that the application has not yet been told. */
+/* After a rank's last call: returns a mismatch that no call has waited on, or reported. See diag/audit.h. */
 ncclResult_t diagnose_last_audit(struct team *team);
 
 /* For an engine whose link to `peer` ended or broke; error_text() says how. Returns the team's failure. */

@@ -1,6 +1,7 @@
 #include "diag/inquiry.h"
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 enum { LEAST_HISTORY = 8, HISTORY_OF_TEAM = 8 * RECORDER_ENTRIES, MOST_PEERS = 1024 };
 enum { FINAL_HISTORY = 4, FINAL_PEERS = 64 };
@@ -19,6 +20,16 @@ _Static_assert(sizeof(struct note) + sizeof(struct snapshot) + RECORDER_ENTRIES 
                        MOST_PEERS * sizeof(struct snapshot_counts) <=
                    TEAM_NOTE_BYTES,
                "a snapshot fits a note");
+
+struct inquiry {
+    _Atomic uint64_t rounds, lower_rank_asked_at;
+    _Atomic unsigned departures;
+    pthread_mutex_t lock;
+    struct kept_snapshot {
+        struct snapshot *snapshot;
+        uint64_t round;
+    } answers[]; /* by rank */
+};
 
 static bool is_local(const struct team *team, int rank)
 {
@@ -43,50 +54,51 @@ static void send_snapshot(struct team *team, int peer, uint64_t round, int histo
     free(snapshot);
 }
 
-static void keep_answer(struct team *team, int from, uint64_t round, struct snapshot *snapshot)
+/* Keeps the answer of the later round, with the newer of each milestone: an unasked answer is there only for those. */
+static void keep_answer(struct inquiry *inquiry, int from, struct kept_snapshot answer)
 {
-    struct watchdog *watchdog = team->watchdog;
-    pthread_mutex_lock(&watchdog->lock);
-    if (!watchdog->answers)
-        watchdog->answers = calloc(team->nranks, sizeof *watchdog->answers);
-    for (int side = 0; side < NEIGHBOURS && snapshot; side++)
-        for (int m = 0; m < RECORDER_MILESTONES && from == neighbour_of(team, side); m++)
-            if (snapshot->milestones[m].sequence > watchdog->neighbours[side][m].sequence)
-                watchdog->neighbours[side][m] = snapshot->milestones[m];
-    if (snapshot && watchdog->answers && round >= watchdog->answers[from].round) {
-        free(watchdog->answers[from].snapshot);
-        watchdog->answers[from] = (struct answer){snapshot, round};
-    } else {
-        free(snapshot);
+    pthread_mutex_lock(&inquiry->lock);
+    struct kept_snapshot *kept = &inquiry->answers[from];
+    struct snapshot *other = answer.snapshot;
+    if (answer.snapshot && answer.round >= kept->round) {
+        other = kept->snapshot;
+        *kept = answer;
     }
-    pthread_mutex_unlock(&watchdog->lock);
+    for (int m = 0; other && m < RECORDER_MILESTONES; m++)
+        if (other->milestones[m].sequence > kept->snapshot->milestones[m].sequence)
+            kept->snapshot->milestones[m] = other->milestones[m];
+    pthread_mutex_unlock(&inquiry->lock);
+    free(other);
 }
 
 static void on_note(struct team *team, int from, const void *bytes, size_t size)
 {
     struct note note;
     if (size == 0)
-        team->watchdog->departures++;
+        team->inquiry->departures++;
     if (size < sizeof note || is_local(team, from))
         return;
     memcpy(&note, bytes, sizeof note);
     if (note.type == NOTE_QUESTION) {
         team->recorders->host_inquired_at = now_ns();
         if (from < team->rank)
-            team->watchdog->lower_rank_asked_at = now_ns();
+            team->inquiry->lower_rank_asked_at = now_ns();
         send_snapshot(team, from, note.round, (int)MIN(note.history, RECORDER_ENTRIES), MOST_PEERS);
     } else if (note.type == NOTE_ANSWER) {
-        keep_answer(team, from, note.round,
-                    snapshot_copy((const char *)bytes + sizeof note, size - sizeof note, team->nranks));
+        struct snapshot *snapshot = snapshot_copy((const char *)bytes + sizeof note, size - sizeof note, team->nranks);
+        keep_answer(team->inquiry, from, (struct kept_snapshot){snapshot, note.round});
     } else if (note.type == NOTE_WARNED) {
         team->recorders->host_warned_at = now_ns();
     }
 }
 
-void inquiry_open(struct watchdog *watchdog)
+ncclResult_t inquiry_open(struct team *team)
 {
-    pthread_mutex_init(&watchdog->lock, NULL);
-    team_on_note(watchdog->team, on_note);
+    if (!(team->inquiry = calloc(1, sizeof *team->inquiry + team->nranks * sizeof(struct kept_snapshot))))
+        return fail_errno("cannot allocate room for the snapshots of %d ranks", team->nranks);
+    pthread_mutex_init(&team->inquiry->lock, NULL);
+    team_on_note(team, on_note);
+    return ncclSuccess;
 }
 
 void inquiry_send_final(struct team *team)
@@ -95,21 +107,20 @@ void inquiry_send_final(struct team *team)
         send_snapshot(team, EVERYONE, LEFT_FOR_GOOD, FINAL_HISTORY, FINAL_PEERS);
 }
 
-void inquiry_close(struct watchdog *watchdog)
+void inquiry_close(struct team *team)
 {
-    team_on_note(watchdog->team, NULL);
-    for (int rank = 0; watchdog->answers && rank < watchdog->team->nranks; rank++)
-        free(watchdog->answers[rank].snapshot);
-    free(watchdog->answers);
-    pthread_mutex_destroy(&watchdog->lock);
+    team_on_note(team, NULL);
+    for (int rank = 0; rank < team->nranks; rank++)
+        free(team->inquiry->answers[rank].snapshot);
+    pthread_mutex_destroy(&team->inquiry->lock);
+    free(team->inquiry);
+    team->inquiry = NULL;
 }
 
 uint64_t inquiry_ask(struct team *team, int peer)
 {
     struct note note = {NOTE_QUESTION, peer == EVERYONE ? history_for(team->nranks) : RECORDER_ENTRIES};
-    pthread_mutex_lock(&team->watchdog->lock);
-    note.round = ++team->watchdog->rounds;
-    pthread_mutex_unlock(&team->watchdog->lock);
+    note.round = ++team->inquiry->rounds;
     if (peer == EVERYONE ? team->nhosts > 1 : !is_local(team, peer))
         team_send_hint(team, peer, &note, sizeof note);
     return note.round;
@@ -117,18 +128,24 @@ uint64_t inquiry_ask(struct team *team, int peer)
 
 bool inquiry_answered(struct team *team, int peer, uint64_t round)
 {
-    struct watchdog *watchdog = team->watchdog;
     bool answered = true;
-    pthread_mutex_lock(&watchdog->lock);
+    pthread_mutex_lock(&team->inquiry->lock);
     for (int rank = MAX(peer, 0); rank < (peer == EVERYONE ? team->nranks : peer + 1) && answered; rank++)
-        answered = is_local(team, rank) || (watchdog->answers && watchdog->answers[rank].round >= round);
-    pthread_mutex_unlock(&watchdog->lock);
+        answered = is_local(team, rank) || team->inquiry->answers[rank].round >= round;
+    pthread_mutex_unlock(&team->inquiry->lock);
     return answered;
+}
+
+bool inquiry_await(struct team *team, int peer, uint64_t round, uint64_t deadline)
+{
+    for (; !inquiry_answered(team, peer, round); usleep(1000))
+        if (team->failure || now_ns() >= deadline)
+            return false;
+    return true;
 }
 
 bool inquiry_survey(struct team *team, uint64_t round, struct survey *survey)
 {
-    struct watchdog *watchdog = team->watchdog;
     *survey = (struct survey){team, calloc(team->nranks, sizeof(struct snapshot *))};
     if (!survey->of)
         return false;
@@ -141,13 +158,13 @@ bool inquiry_survey(struct team *team, uint64_t round, struct survey *survey)
                 ? snapshot_take(recorder, team->nranks, RECORDER_ENTRIES, team->nranks, UINT64_MAX)
                 : snapshot_take(recorder, team->nranks, history_for(team->nlocal), team->nranks, stopped_after);
     }
-    pthread_mutex_lock(&watchdog->lock);
-    for (int rank = 0; watchdog->answers && rank < team->nranks; rank++) {
-        const struct answer *answer = &watchdog->answers[rank];
+    pthread_mutex_lock(&team->inquiry->lock);
+    for (int rank = 0; rank < team->nranks; rank++) {
+        const struct kept_snapshot *answer = &team->inquiry->answers[rank];
         if (answer->snapshot && answer->round >= round)
             survey->of[rank] = snapshot_copy(answer->snapshot, snapshot_bytes(answer->snapshot), team->nranks);
     }
-    pthread_mutex_unlock(&watchdog->lock);
+    pthread_mutex_unlock(&team->inquiry->lock);
     if (survey->of[team->rank])
         return true;
     survey_free(survey);
@@ -161,26 +178,33 @@ void survey_free(struct survey *survey)
     free(survey->of);
 }
 
-void inquiry_publish(struct watchdog *watchdog)
+void inquiry_send_milestones(struct team *team, int peer)
 {
-    struct team *team = watchdog->team;
-    uint64_t collectives = team->recorder->collectives;
-    if (collectives != watchdog->published && !is_local(team, neighbour_of(team, 1)))
-        send_snapshot(team, neighbour_of(team, 1), UNASKED, 0, 0);
-    watchdog->published = collectives;
+    if (!is_local(team, peer))
+        send_snapshot(team, peer, UNASKED, 0, 0);
 }
 
-void inquiry_milestones(struct team *team, int side, struct recorder_entry milestones[RECORDER_MILESTONES])
+void inquiry_milestones(struct team *team, int peer, struct recorder_entry milestones[RECORDER_MILESTONES])
 {
-    int peer = neighbour_of(team, side);
     if (is_local(team, peer)) {
         recorder_read_milestones(recorder_at(team->recorders, team->nranks, team->members[peer].local_rank),
                                  milestones);
         return;
     }
-    pthread_mutex_lock(&team->watchdog->lock);
-    memcpy(milestones, team->watchdog->neighbours[side], sizeof team->watchdog->neighbours[side]);
-    pthread_mutex_unlock(&team->watchdog->lock);
+    static const struct snapshot none;
+    pthread_mutex_lock(&team->inquiry->lock);
+    memcpy(milestones, (team->inquiry->answers[peer].snapshot ?: &none)->milestones, sizeof none.milestones);
+    pthread_mutex_unlock(&team->inquiry->lock);
+}
+
+unsigned inquiry_departures(const struct team *team)
+{
+    return team->inquiry->departures;
+}
+
+uint64_t inquiry_lower_rank_asked_at(const struct team *team)
+{
+    return team->inquiry->lower_rank_asked_at;
 }
 
 void inquiry_tell_warned(struct team *team)

@@ -1,5 +1,5 @@
-/* What a rank has been asked to do and how far it has got. It lies in memory that the host's ranks share, so it can
- * be read while its rank is stopped. Each field has one writer at a time. */
+/* The flight recorder: what a rank has been asked to do and how far it has got. It lies in memory that the host's ranks
+ * share, so it can be read while its rank is stopped. Each field has one writer at a time. */
 #pragma once
 
 #include "base/call.h"
@@ -53,8 +53,8 @@ struct recorder {
     struct trace *trace; /* in the writer's address space; NULL unless tracing */
 
     _Alignas(CACHE_LINE) _Atomic uint64_t entries[RECORDER_ENTRIES][RECORDER_ENTRY_WORDS];
-    /* Milestone m is the last collective whose sequence is a multiple of 4^m and no higher power. So two ranks have
-     * one in common however far apart they are, and however many sends have passed through `entries`. */
+    /* Milestone m is the last collective whose sequence is a multiple of 4^m and no higher power. So two ranks that
+     * are d calls apart share one a few times d calls back, however many sends have passed through `entries`. */
     _Atomic uint64_t milestones[RECORDER_MILESTONES][RECORDER_ENTRY_WORDS];
     struct peer_counts {
         _Atomic uint64_t sent, received;
@@ -77,7 +77,7 @@ struct team;
 /* Labels the team's own recorder. */
 void recorder_open(struct team *team);
 
-/* Numbers and signatures a call, when its group is submitted. A collective's signature covers all earlier collectives
+/* Gives a call its number and signature, when its group is submitted. A collective's signature covers all earlier ones
  * too, so a difference that nobody was placed to see shows at the next call. A send's or receive's signature is its
  * size in bytes, mixed with the signature of the all-to-all-v if it is part of one. */
 void recorder_add(struct team *team, struct call *call);

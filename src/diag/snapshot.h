@@ -1,4 +1,4 @@
-/* A copy of what matters in a recorder, in one block that can be sent as a note. */
+/* A copy of what matters in a recorder, in one piece that can be sent as a note. */
 #pragma once
 
 #include "diag/recorder.h"
@@ -18,7 +18,7 @@ struct snapshot {
     uint8_t state;
     uint8_t stopped;   /* its watchdog has not run lately */
     uint8_t waiting;   /* its engine cannot move */
-    uint8_t all_peers; /* a peer with no counts has had no transfer */
+    uint8_t all_peers; /* a peer that is not listed has had no transfer */
     struct recorder_entry milestones[RECORDER_MILESTONES];
     /* The last calls issued, followed by the counts of the transfers reached, in ascending order of peer. */
     struct recorder_entry entries[];

@@ -107,7 +107,7 @@ struct chain {
         const struct recorder_entry *unmet; /* a call of its own that some rank has not reached, or NULL */
         bool certain;                       /* its group cannot end until an unmet call is met */
     } *ranks;
-    bool *included;
+    bool *included; /* by rank; in the same allocation */
     /* One pass over the ranks serves all who wait in the same collective. */
     uint64_t fewest_collectives, followed;
 };
@@ -158,20 +158,13 @@ static void follow_rank(const struct survey *survey, struct chain *chain, struct
     link->certain |= link->unmet && all_unmet;
 }
 
-static void chain_free(struct chain *chain)
-{
-    free(chain->ranks);
-    free(chain->included);
-}
-
 static bool chain_follow(const struct survey *survey, struct chain *chain)
 {
     int nranks = survey->team->nranks;
-    *chain = (struct chain){1, calloc(nranks, sizeof *chain->ranks), calloc(nranks, sizeof(bool)), UINT64_MAX};
-    if (!chain->ranks || !chain->included) {
-        chain_free(chain);
+    *chain = (struct chain){1, calloc(nranks, sizeof *chain->ranks + sizeof(bool)), .fewest_collectives = UINT64_MAX};
+    if (!chain->ranks)
         return false;
-    }
+    chain->included = (bool *)(chain->ranks + nranks);
     for (int rank = 0; rank < nranks; rank++)
         chain->fewest_collectives =
             MIN(chain->fewest_collectives, survey->of[rank] ? survey->of[rank]->collectives : 0);
@@ -236,7 +229,7 @@ bool verdict_deadlock(const struct survey *survey, char text[ERROR_TEXT_BYTES])
         say(text, " wait on each other, and none can go on");
         say_cycle(text, survey, &chain);
     }
-    chain_free(&chain);
+    free(chain.ranks);
     return deadlock;
 }
 
@@ -274,7 +267,7 @@ bool verdict_late(const struct survey *survey, char text[ERROR_TEXT_BYTES])
         return false;
     const struct recorder_entry *call = chain.ranks[0].unmet;
     if (!call && !own->waiting) {
-        chain_free(&chain);
+        free(chain.ranks);
         return false;
     }
     for (uint64_t index = own->completed + 1; index <= own->group_end && !call; index++)
@@ -301,6 +294,6 @@ bool verdict_late(const struct survey *survey, char text[ERROR_TEXT_BYTES])
                   "\n  Look at the network, and for a call that waits for a whole GPU, such as cudaFree.");
     }
     say_omitted(text, late);
-    chain_free(&chain);
+    free(chain.ranks);
     return true;
 }

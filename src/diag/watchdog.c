@@ -1,5 +1,6 @@
-/* One thread looks at every team of the process a few times a second, and inquires into those that do not move. */
+/* The watchdog: a thread that looks at every team a few times a second, and inquires into those that do not move. */
 #include "base/log.h"
+#include "diag/audit.h"
 #include "diag/diagnose.h"
 #include "diag/inquiry.h"
 #include "diag/trace.h"
@@ -9,6 +10,21 @@
 /* Time in which the whole process stood still, as after Ctrl-Z, makes no rank late. */
 #define LONGEST_TICK (5 * WATCHDOG_TICK)
 #define LONGEST_BETWEEN_LOOKS (8 * SECOND)
+
+struct watchdog {
+    struct watchdog *next;
+    struct team *team;
+    pid_t pid;
+    uint64_t ticked_at;
+    struct audit audit;
+    struct stall {
+        uint64_t began;  /* 0 while nothing is pending */
+        uint64_t looked; /* how long it had lasted at the last inquiry */
+        int turns_missed;
+        unsigned departures;
+        uint64_t round, asked_at; /* of the inquiry under way, or 0 */
+    } stall;
+};
 
 static struct {
     pthread_mutex_t thread_lock; /* held to start or end the thread, and taken before `lock` */
@@ -23,21 +39,18 @@ static bool has_passed(uint64_t limit, uint64_t stalled_ns)
     return limit > 0 && stalled_ns >= limit;
 }
 
-/* Some rank has warned since this stall began. */
-static bool warning_was_given(const struct watchdog *watchdog)
-{
-    return watchdog->team->recorders->host_warned_at > watchdog->stall.began;
-}
-
+/* Not if any rank has warned since this stall began. */
 static bool warning_is_due(const struct watchdog *watchdog, uint64_t stalled_ns)
 {
-    return has_passed(watchdog->team->settings.warn_after, stalled_ns) && !warning_was_given(watchdog);
+    const struct team *team = watchdog->team;
+    return has_passed(team->settings.warn_after, stalled_ns) &&
+           team->recorders->host_warned_at <= watchdog->stall.began;
 }
 
 /* Hosts whose inquiries cross would all warn before they heard of each other's warnings, so the lowest rank does. */
 static bool must_give_way(const struct watchdog *watchdog)
 {
-    return watchdog->lower_rank_asked_at + WATCHDOG_TICK / 2 > watchdog->stall.asked_at;
+    return inquiry_lower_rank_asked_at(watchdog->team) + WATCHDOG_TICK / 2 > watchdog->stall.asked_at;
 }
 
 static void warn_once(struct watchdog *watchdog, const char *text)
@@ -121,12 +134,11 @@ static void tick(struct watchdog *watchdog)
     uint64_t now = now_ns(), elapsed = MIN(now - watchdog->ticked_at, LONGEST_TICK);
     watchdog->ticked_at = now;
 
-    inquiry_publish(watchdog);
-    diagnose_audit(team);
+    audit_tick(&watchdog->audit, team);
 
-    uint32_t member = RANK_ACTIVE;
+    uint32_t active = RANK_ACTIVE;
     if (team->failure)
-        atomic_compare_exchange_strong(&recorder->state, &member, RANK_FAILED);
+        atomic_compare_exchange_strong(&recorder->state, &active, RANK_FAILED);
     uint64_t position = recorder_position(recorder);
     bool pending = recorder->state == RANK_ACTIVE &&
                    (recorder->completed < recorder->issued || recorder->waiting_for != WAITING_FOR_NOBODY);
@@ -139,7 +151,7 @@ static void tick(struct watchdog *watchdog)
     }
     if (!pending)
         return;
-    unsigned departures = watchdog->departures;
+    unsigned departures = inquiry_departures(team);
     bool in_graph = recorder->completed == recorder->issued;
     if (departures != watchdog->stall.departures || (departures > 0 && in_graph))
         judge(watchdog, UINT64_MAX, false);
@@ -160,10 +172,8 @@ static void *run_watchdogs(void *unused)
             pthread_mutex_lock(&shared_thread.lock);
         }
         pthread_cond_broadcast(&shared_thread.changed);
-        uint64_t due = now_ns() + WATCHDOG_TICK;
-        struct timespec until = {(time_t)(due / SECOND), (long)(due % SECOND)};
-        while (shared_thread.watchdogs && now_ns() < due)
-            pthread_cond_clockwait(&shared_thread.changed, &shared_thread.lock, CLOCK_MONOTONIC, &until);
+        for (uint64_t now = now_ns(), due = now + WATCHDOG_TICK; shared_thread.watchdogs && now < due; now = now_ns())
+            condition_wait_for(&shared_thread.changed, &shared_thread.lock, due - now);
     }
     pthread_mutex_unlock(&shared_thread.lock);
     return unused;
@@ -241,15 +251,22 @@ ncclResult_t watchdog_start(struct team *team)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, install_handlers);
-    struct watchdog *watchdog = calloc(1, sizeof *watchdog);
-    if (!watchdog)
-        return fail_errno("cannot allocate a communicator's watch");
+    struct watchdog *watchdog = malloc(sizeof *watchdog);
+    recorder_open(team);
+    ncclResult_t result = watchdog ? inquiry_open(team) : fail_errno("cannot allocate a communicator's watchdog");
+    if (result != ncclSuccess) {
+        free(watchdog);
+        return result;
+    }
     *watchdog = (struct watchdog){.team = team, .pid = getpid(), .ticked_at = now_ns()};
     team->watchdog = watchdog;
-    recorder_open(team);
-    inquiry_open(watchdog);
     TRY(trace_open(team));
     return enlist(watchdog);
+}
+
+ncclResult_t diagnose_last_audit(struct team *team)
+{
+    return team->watchdog && team->recorder->collectives ? audit_finish(&team->watchdog->audit, team) : ncclSuccess;
 }
 
 void watchdog_stop(struct team *team)
@@ -262,7 +279,7 @@ void watchdog_stop(struct team *team)
         recorder_complete(team->recorder, team->recorder->issued); /* the engine has drained */
     leave(team);
     trace_close(team);
-    inquiry_close(watchdog);
+    inquiry_close(team);
     team->watchdog = NULL;
     free(watchdog);
 }

@@ -1,4 +1,4 @@
-/* Chooses how two ranks exchange long messages: through shared memory, or by having the kernel copy them.
+/* Autotunes how two ranks exchange long messages: staged through shared memory, or by CMA.
  *
  * Either way can be far ahead. It depends on the processor, on whether the two cores share a cache, and on whether the
  * input has changed since the last call. So the lower rank times a few exchanges each way now and then, for each size.

@@ -67,8 +67,8 @@ enum host_progress message_advance(struct host_rank *rank, struct message *messa
     }
     if (!moved) {
         rank->awaited = message->peer;
-        if (rank->lying_down)
-            wait_note_stall(rank, (struct stall){link, message->sending});
+        if (rank->sleeper)
+            wait_for_link(rank->sleeper, link, message->sending);
         return PROGRESS_STALLED;
     }
     message->moved += moved;

@@ -1,4 +1,4 @@
-/* A stamped message to or from one peer, over whichever link reaches it. */
+/* A message to or from one peer, headed by its call's signature, over whichever link reaches it. */
 #pragma once
 
 #include "host/host.h"
@@ -13,7 +13,7 @@ struct message {
     int peer;
     enum lane lane;
     bool sending;
-    bool allows_cma;            /* a peer on this host may fetch the pieces itself; see message_abandon */
+    bool allows_cma;            /* a peer on this host may fetch the pieces by CMA; see message_abandon */
     const struct iovec *pieces; /* at most MESSAGE_PIECES; only their total, and what can move now, is looked at */
     int npieces;
     size_t held_back; /* this many bytes at the end must not move yet */

@@ -73,13 +73,11 @@ ncclResult_t host_open(struct team *team, bool proxied, struct host_rank **opene
 
 void host_close(struct host_rank *rank)
 {
-    if (rank->planned)
-        planned_close(rank->planned);
+    planned_close(rank->planned);
     direct_close(rank->direct);
     shm_collective_close(&rank->shm);
     if (rank->shared)
         munmap(rank->shared, rank->shared_bytes);
     free(rank->fifos);
-    free(rank->stalls);
     free(rank);
 }

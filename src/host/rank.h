@@ -8,24 +8,18 @@
 #include "transport/shm/fifo.h"
 
 /* Counts the queued groups that use a rank or a stream. */
-struct turnstile {
+struct group_counts {
     _Atomic uint64_t submitted, finished;
-    const void *running; /* the one that has its turn; private to stream.c */
-};
-
-struct stall {
-    struct link *link;
-    bool sending;
 };
 
 struct host_rank {
     struct team *team;
     const struct reduce_kernels *kernels;
     bool proxied;
-    bool allows_cma;    /* peers may have the kernel copy from this rank's buffers */
-    unsigned shm_kinds; /* a bit for each kind of collective that runs on the board; the rest follow their plans */
+    bool allows_cma;    /* peers may read this rank's buffers by CMA */
+    unsigned shm_kinds; /* a bit for each kind of collective that runs in `shm`; the rest follow their plans */
     struct shm_collective shm;
-    struct direct *direct; /* NULL unless there is a board, and no rank is proxied */
+    struct direct *direct; /* NULL unless `shm` is open, and no rank is proxied */
     struct planned *planned;
 
     /* NULL if no data may pass through shared memory. */
@@ -38,13 +32,9 @@ struct host_rank {
     char *fifo_memory[LANES];
     struct fifo *fifos; /* by local rank, then lane; opened at first use */
 
-    /* What the last look at this rank's work found it waiting for. */
-    int awaited;
-    bool lying_down; /* messages list their stalls only then */
-    struct stall *stalls;
-    size_t nstalls, stall_capacity;
-
-    struct turnstile turnstile;
+    int awaited;            /* the peer that the last look at this rank's work found it waiting for */
+    struct waiter *sleeper; /* the thread that drives it, while that is ready to sleep */
+    struct group_counts groups;
 };
 
 /* NULL if the peer is not reached through shared memory. It has no methods until it is opened. */

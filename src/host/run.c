@@ -14,7 +14,7 @@ struct call_queue {
     size_t slice, slices;
     struct call sliced;
     struct host_task task;
-    /* Of a receive that this rank times for a autotune, or 0. */
+    /* Of a receive that this rank times for the autotuner, or 0. */
     size_t timed_bytes;
     uint64_t timed_from_ns;
 };
@@ -64,7 +64,7 @@ static size_t bytes_yet_to_leave(const struct call_queue *sends, const struct ca
     return bytes - MIN(gone, bytes);
 }
 
-/* In one direction, two cores stage and fetch side by side, which is faster than one copy by the kernel. */
+/* In one direction, two cores stage and fetch side by side, which is faster than one CMA copy. */
 static bool is_long_exchange(const struct call_queue *sends, const struct call_queue *receives)
 {
     const struct call *send = sends->call, *recv = receives->call;

@@ -88,7 +88,7 @@ static void wake_all(struct host_rank *rank)
     sleepers_wake(rank->sleepers, 0, rank->shm.nranks, &rank->team->doorbell);
 }
 
-/* Splitting a reduction saves each rank from reading all the inputs, and costs a second meeting: far more of one when
+/* Splitting a reduction saves each rank from reading all the inputs, and costs a second wait: a far longer one when
  * ranks must take turns on the processors. */
 static bool worth_splitting(const struct team *team, const struct call *call, size_t bytes)
 {

@@ -1,4 +1,4 @@
-/* Collectives between the ranks of one host: the radix-n exchange, lowered to loads and stores.
+/* Shared-memory collectives, between the ranks of one host: the direct exchange, lowered to loads and stores.
  *
  * Each rank has a ring that all can read. A call is cut into chunks, and each chunk takes one step on every
  * rank and goes through up to three stages, which overlap between chunks:

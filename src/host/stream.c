@@ -1,7 +1,6 @@
-/* Host streams. A group takes a ticket at the turnstile of each rank and stream that it uses, and runs when all of
- * them have come up. Tickets are handed out under one lock, so their order has no cycle. */
+/* Host streams. A group takes a numbered ticket from each rank and stream that it uses, and runs when all of them have
+ * come up. Tickets are handed out under one lock, so their order has no cycle. */
 #include "host/rank.h"
-#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -9,7 +8,7 @@
 #define GROUP_GRACE (300 * MILLISECOND)
 
 struct host_ticket {
-    struct turnstile *turnstile;
+    struct group_counts *groups;
     struct host_stream *stream; /* one of these two */
     struct host_rank *rank;
     uint64_t number;
@@ -23,6 +22,7 @@ struct kept_error {
 
 struct host_job {
     struct host_job *next;
+    bool started;
     struct host_stream *runner; /* NULL if the caller runs it */
     struct kept_error error;
     struct host_ticket *tickets;
@@ -33,7 +33,7 @@ struct host_job {
 
 struct host_stream {
     struct host_stream *next;
-    struct turnstile turnstile;
+    struct group_counts groups;
     pthread_t thread;
     bool closing;
 
@@ -45,7 +45,7 @@ struct host_stream {
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
 static struct host_stream *streams;
-static struct host_job *unstarted, **unstarted_end = &unstarted; /* oldest first */
+static struct host_job *jobs, **jobs_end = &jobs; /* all that have not ended, oldest first */
 
 /* A forked child has none of the threads that run its parent's streams, or that wait on the condition. */
 static void forget_parents_streams(void)
@@ -53,15 +53,15 @@ static void forget_parents_streams(void)
     /* They stay reachable, so that leak checkers do not blame the child. */
     static void *volatile inherited[2] __attribute__((used));
     inherited[0] = streams;
-    inherited[1] = unstarted;
+    inherited[1] = jobs;
     pthread_mutex_init(&lock, NULL);
     pthread_cond_init(&changed, NULL);
     streams = NULL;
-    unstarted = NULL;
-    unstarted_end = &unstarted;
+    jobs = NULL;
+    jobs_end = &jobs;
 }
 
-__attribute__((constructor)) static void watch_forks(void)
+__attribute__((constructor)) static void handle_forks(void)
 {
     pthread_atfork(NULL, NULL, forget_parents_streams);
 }
@@ -82,19 +82,25 @@ static ncclResult_t report(const struct kept_error *error)
     return error->code == ncclSuccess ? ncclSuccess : fail(error->code, "%s", text_of(error));
 }
 
+static struct host_ticket *find_ticket(const struct host_job *job, const struct group_counts *groups)
+{
+    for (size_t i = 0; i < job->ntickets; i++)
+        if (job->tickets[i].groups == groups)
+            return &job->tickets[i];
+    return NULL;
+}
+
 static void take_ticket(struct host_job *job, struct host_stream *stream, struct host_rank *rank)
 {
-    struct turnstile *turnstile = stream ? &stream->turnstile : &rank->turnstile;
-    for (size_t i = 0; i < job->ntickets; i++)
-        if (job->tickets[i].turnstile == turnstile)
-            return;
-    job->tickets[job->ntickets++] = (struct host_ticket){turnstile, stream, rank, ++turnstile->submitted};
+    struct group_counts *groups = stream ? &stream->groups : &rank->groups;
+    if (!find_ticket(job, groups))
+        job->tickets[job->ntickets++] = (struct host_ticket){groups, stream, rank, ++groups->submitted};
 }
 
 static bool has_turn(const struct host_job *job)
 {
     for (size_t i = 0; i < job->ntickets; i++)
-        if (job->tickets[i].turnstile->finished + 1 != job->tickets[i].number)
+        if (job->tickets[i].groups->finished + 1 != job->tickets[i].number)
             return false;
     return true;
 }
@@ -104,13 +110,7 @@ static ncclResult_t run_job(struct host_job *job)
 {
     while (!has_turn(job))
         pthread_cond_wait(&changed, &lock);
-    struct host_job **place = &unstarted;
-    while (*place != job)
-        place = &(*place)->next;
-    if (!(*place = job->next))
-        unstarted_end = place;
-    for (struct host_ticket *ticket = job->tickets; ticket < job->tickets + job->ntickets; ticket++)
-        ticket->turnstile->running = job;
+    job->started = true;
 
     pthread_mutex_unlock(&lock);
     ncclResult_t result = job->function && job->ncalls ? job->function(job->calls->host, job->calls->send)
@@ -119,14 +119,18 @@ static ncclResult_t run_job(struct host_job *job)
         keep_first(&job->error, result, error_text());
     pthread_mutex_lock(&lock);
 
+    struct host_job **place = &jobs;
+    while (*place != job)
+        place = &(*place)->next;
+    if (!(*place = job->next))
+        jobs_end = place;
     for (struct host_ticket *ticket = job->tickets; ticket < job->tickets + job->ntickets; ticket++) {
         struct host_stream *stream = ticket->stream;
         if (stream && stream->error.code == ncclSuccess) {
             keep_first(&stream->error, job->error.code, text_of(&job->error));
             stream->failed_mark = ticket->number;
         }
-        ticket->turnstile->running = NULL;
-        ticket->turnstile->finished = ticket->number;
+        ticket->groups->finished = ticket->number;
     }
     pthread_cond_broadcast(&changed);
     result = report(&job->error);
@@ -140,7 +144,7 @@ static void *serve(void *argument)
     struct host_stream *stream = argument;
     pthread_mutex_lock(&lock);
     while (!stream->closing) {
-        struct host_job *job = unstarted;
+        struct host_job *job = jobs;
         while (job && job->runner != stream)
             job = job->next;
         if (job)
@@ -170,13 +174,6 @@ ncclResult_t host_stream_create(struct host_stream **created)
     return ncclSuccess;
 }
 
-/* False once the deadline has passed. */
-static bool wait_until(uint64_t deadline)
-{
-    struct timespec until = {(time_t)(deadline / SECOND), (long)(deadline % SECOND)};
-    return pthread_cond_clockwait(&changed, &lock, CLOCK_MONOTONIC, &until) != ETIMEDOUT;
-}
-
 static struct host_stream **place_of(const void *stream)
 {
     struct host_stream **place = &streams;
@@ -188,7 +185,7 @@ static struct host_stream **place_of(const void *stream)
 void host_stream_destroy(struct host_stream *stream)
 {
     pthread_mutex_lock(&lock);
-    while (stream->turnstile.finished != stream->turnstile.submitted)
+    while (stream->groups.finished != stream->groups.submitted)
         pthread_cond_wait(&changed, &lock);
     *place_of(stream) = stream->next;
     stream->closing = true;
@@ -209,46 +206,41 @@ bool host_stream_exists(const void *stream)
 
 uint64_t host_stream_mark(struct host_stream *stream)
 {
-    return stream->turnstile.submitted;
+    return stream->groups.submitted;
 }
 
 ncclResult_t host_stream_wait(struct host_stream *stream, uint64_t mark, uint64_t timeout_ns)
 {
-    uint64_t now = now_ns(), deadline = now + MIN(timeout_ns, UINT64_MAX - now);
+    uint64_t start = now_ns();
     pthread_mutex_lock(&lock);
-    while (stream->turnstile.finished < mark && timeout_ns && wait_until(deadline))
-        ;
+    for (uint64_t waited = 0; stream->groups.finished < mark && waited < timeout_ns; waited = now_ns() - start)
+        condition_wait_for(&changed, &lock, MIN(timeout_ns - waited, INT64_MAX));
     ncclResult_t result = ncclInProgress;
-    if (stream->turnstile.finished >= mark)
+    if (stream->groups.finished >= mark)
         result = stream->failed_mark <= mark ? report(&stream->error) : ncclSuccess;
     pthread_mutex_unlock(&lock);
     return result;
 }
 
 /* Takes a failed rank out of a job, which may be queued behind another communicator's stuck work. */
-static void withdraw(struct host_job *job, struct host_rank *rank)
+static void withdraw(struct host_job *job, struct host_ticket *ticket)
 {
+    struct host_rank *rank = ticket->rank;
     size_t kept = 0;
     for (size_t i = 0; i < job->ncalls; i++)
         if (job->calls[i].host != rank)
             job->calls[kept++] = job->calls[i];
-    if (kept == job->ncalls)
-        return;
     job->ncalls = kept;
-    struct host_ticket *ticket = job->tickets;
-    while (ticket->turnstile != &rank->turnstile)
-        ticket++;
     *ticket = job->tickets[--job->ntickets];
-    rank->turnstile.submitted--;
+    rank->groups.submitted--;
     keep_first(&job->error, rank->team->failure, team_failure_text(rank->team));
     pthread_cond_broadcast(&changed);
 }
 
 /* A rank cannot be taken out of a job that has started, and the job's other communicators may be stuck. */
-static void end_running_job(const struct host_rank *rank)
+static void end_started_job(const struct host_job *job, const struct host_rank *rank)
 {
-    const struct host_job *job = rank->turnstile.running;
-    for (size_t i = 0; job && i < job->ntickets; i++)
+    for (size_t i = 0; i < job->ntickets; i++)
         if (job->tickets[i].rank)
             team_fail(job->tickets[i].rank->team, rank->team->failure,
                       "a group was cut short, since another communicator in it failed: %s",
@@ -257,23 +249,25 @@ static void end_running_job(const struct host_rank *rank)
 
 bool host_is_idle(const struct host_rank *rank)
 {
-    return rank->turnstile.finished == rank->turnstile.submitted;
+    return rank->groups.finished == rank->groups.submitted;
 }
 
 void host_drain(struct host_rank *rank)
 {
     pthread_mutex_lock(&lock);
     for (uint64_t healthy = now_ns(); !host_is_idle(rank);) {
-        if (rank->team->failure == ncclSuccess)
-            healthy = now_ns();
-        else
-            for (struct host_job *job = unstarted; job; job = job->next)
-                withdraw(job, rank);
-        if (rank->team->failure != ncclSuccess && now_ns() - healthy >= GROUP_GRACE)
-            end_running_job(rank);
+        bool failed = rank->team->failure != ncclSuccess;
+        healthy = failed ? healthy : now_ns();
+        for (struct host_job *job = jobs; job && failed; job = job->next) {
+            struct host_ticket *ticket = find_ticket(job, &rank->groups);
+            if (ticket && !job->started)
+                withdraw(job, ticket);
+            else if (ticket && now_ns() - healthy >= GROUP_GRACE)
+                end_started_job(job, rank);
+        }
         /* A failure signals nothing here, so it has to be looked for. */
         if (!host_is_idle(rank))
-            wait_until(now_ns() + 50 * MILLISECOND);
+            condition_wait_for(&changed, &lock, 50 * MILLISECOND);
     }
     pthread_mutex_unlock(&lock);
 }
@@ -300,8 +294,8 @@ static ncclResult_t submit_job(const struct call *calls, size_t ncalls, host_fun
         else
             job->runner = NULL;
     }
-    *unstarted_end = job;
-    unstarted_end = &job->next;
+    *jobs_end = job;
+    jobs_end = &job->next;
     pthread_cond_broadcast(&changed);
     ncclResult_t result = job->runner ? ncclSuccess : run_job(job);
     pthread_mutex_unlock(&lock);

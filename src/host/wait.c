@@ -16,49 +16,50 @@ static inline void relax(void)
 #endif
 }
 
-/* A stall that finds no room is looked at again when the sleep runs out. */
-void wait_note_stall(struct host_rank *rank, struct stall stall)
+/* A link that finds no room is looked at again when the sleep runs out. */
+void wait_for_link(struct waiter *waiter, struct link *link, bool sending)
 {
-    if (rank->nstalls == rank->stall_capacity) {
-        size_t capacity = 2 * rank->stall_capacity + 8;
-        struct stall *stalls = reallocarray(rank->stalls, capacity, sizeof *stalls);
-        if (!stalls)
+    if (waiter->nlinks == waiter->capacity) {
+        struct blocked_link *links = reallocarray(waiter->links, 2 * waiter->capacity + 8, sizeof *links);
+        if (!links)
             return;
-        rank->stalls = stalls;
-        rank->stall_capacity = capacity;
+        waiter->links = links;
+        waiter->capacity = 2 * waiter->capacity + 8;
     }
-    rank->stalls[rank->nstalls++] = stall;
+    waiter->links[waiter->nlinks++] = (struct blocked_link){link, sending};
 }
 
-static void lie_down(struct waiter *waiter)
+static void prepare_to_sleep(struct waiter *waiter)
 {
     for (size_t i = 0; i < waiter->nranks; i++) {
         struct host_rank *rank = waiter->ranks[i];
         if (rank->sleepers)
             sleepers_enter(rank->sleepers, rank->team->local_rank, &rank->team->doorbell);
-        rank->lying_down = true;
-        rank->nstalls = 0;
+        rank->sleeper = waiter;
         rank->awaited = WAITING_FOR_NOBODY;
     }
-    waiter->lying_down = waiter->has_slept = true;
+    waiter->ready_to_sleep = waiter->has_slept = true;
     waiter->sleeps = 0;
 }
 
-static void get_up(struct waiter *waiter)
+static void finish_sleeping(struct waiter *waiter)
 {
     for (size_t i = 0; i < waiter->nranks; i++) {
         struct host_rank *rank = waiter->ranks[i];
         if (rank->sleepers)
             sleepers_leave(rank->sleepers, rank->team->local_rank);
-        rank->lying_down = false;
+        rank->sleeper = NULL;
     }
-    waiter->lying_down = false;
+    free(waiter->links);
+    waiter->links = NULL;
+    waiter->nlinks = waiter->capacity = 0;
+    waiter->ready_to_sleep = false;
 }
 
 void wait_end(struct waiter *waiter)
 {
-    if (waiter->lying_down)
-        get_up(waiter);
+    if (waiter->ready_to_sleep)
+        finish_sleeping(waiter);
     for (size_t i = 0; i < waiter->nranks; i++)
         recorder_wait(waiter->ranks[i]->team->recorder, WAITING_FOR_NOBODY);
     waiter->has_slept = false;
@@ -77,14 +78,14 @@ static bool sleep_once(struct waiter *waiter)
             recorder_wait(rank->team->recorder, rank->awaited);
         if (nevents < MOST_EVENTS)
             events[nevents++] = (struct pollfd){.fd = rank->team->doorbell.fd, .events = POLLIN};
-        for (size_t j = 0; j < rank->nstalls && nevents < MOST_EVENTS; j++) {
-            struct stall stall = rank->stalls[j];
-            if (!stall.link->methods->arm(stall.link, stall.sending, &events[nevents]))
-                return true;
-            nevents += events[nevents].fd >= 0;
-        }
-        rank->nstalls = 0;
     }
+    for (size_t i = 0; i < waiter->nlinks && nevents < MOST_EVENTS; i++) {
+        struct blocked_link blocked = waiter->links[i];
+        if (!blocked.link->methods->arm(blocked.link, blocked.sending, &events[nevents]))
+            return true;
+        nevents += events[nevents].fd >= 0;
+    }
+    waiter->nlinks = 0;
     if (nevents == MOST_EVENTS)
         limit = BRIEF_SLEEP;
     if (waiter->longest_sleep)
@@ -106,16 +107,16 @@ void wait_idle(struct waiter *waiter)
         waiter->stalls++;
         waiter->since = 0;
         sched_yield();
-    } else if (waiter->lying_down) {
+    } else if (waiter->ready_to_sleep) {
         if (sleep_once(waiter))
-            get_up(waiter);
+            finish_sleeping(waiter);
     } else {
         uint64_t now = now_ns();
         waiter->since = waiter->since ?: now;
-        /* The caller looks once more between lying down and sleeping. */
+        /* The caller looks once more before it sleeps. */
         if (now - waiter->since < YIELD_FOR)
             sched_yield();
         else
-            lie_down(waiter);
+            prepare_to_sleep(waiter);
     }
 }

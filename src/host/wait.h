@@ -12,7 +12,12 @@ struct waiter {
     unsigned stalls;
     uint64_t since;
     unsigned sleeps;
-    bool lying_down, has_slept;
+    bool ready_to_sleep, has_slept;
+    struct blocked_link {
+        struct link *link;
+        bool sending;
+    } *links; /* found by the last look, while ready to sleep */
+    size_t nlinks, capacity;
 };
 
 /* After a look in which nothing moved. */
@@ -39,4 +44,5 @@ static inline bool wait_after_look(struct waiter *waiter, bool moved)
     return !failed;
 }
 
-void wait_note_stall(struct host_rank *rank, struct stall stall);
+/* The next sleep ends when this link can move. */
+void wait_for_link(struct waiter *waiter, struct link *link, bool sending);

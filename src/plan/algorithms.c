@@ -62,7 +62,9 @@ static void add_stage(struct plan *plan, struct stage stage, const struct genera
     plan_add_stage(plan, stage);
 }
 
-void plan_add_algorithm(struct plan *plan, struct stage stage, bool part_each)
+/* Appends the stages of plan->between_hosts, for the whole job or for rails. `stage` gives what they have in common:
+ * the level, the size, the chunks, and where the data comes from and goes. */
+static void add_algorithm(struct plan *plan, struct stage stage, bool part_each)
 {
     typeof(&algorithms[0]) algorithm = &algorithms[plan->between_hosts];
     const struct generator *reduce_scatter = part_each ? algorithm->reduce_scatter : algorithm->reduce;
@@ -115,14 +117,16 @@ static void make_plan(struct plan *plan, enum call_kind kind, const struct layou
                           .from = recipe.from,
                           .to = recipe.to};
     if (two_levels) {
-        plan_add_two_levels(plan, recipe.part_each);
+        struct stage rail = plan_add_before_rails(plan, recipe.part_each);
+        add_algorithm(plan, rail, recipe.part_each);
+        plan_add_after_rails(plan, &rail);
         return;
     }
     plan->nchunks = recipe.part_each ? layout->nranks : 1;
     plan->in_rank_order = recipe.algorithm == ALGORITHM_DIRECT ||
                           (recipe.algorithm != ALGORITHM_KNOMIAL && recipe.radices.at[0] == layout->nranks);
     struct stage stage = {.scope = {.size = layout->nranks, .input = BUFFER_INPUT, .output = BUFFER_OUTPUT}};
-    plan_add_algorithm(plan, stage, recipe.part_each);
+    add_algorithm(plan, stage, recipe.part_each);
 }
 
 struct filling {

@@ -26,10 +26,3 @@ bool algorithm_covers(enum algorithm algorithm, enum call_kind kind);
 
 /* Writes "radix 4x4x6", or "twolevel ring on 4 rails". */
 const char *plan_describe(const struct plan *plan, char text[PLAN_TEXT_BYTES]);
-
-/* Appends the stages of plan->between_hosts, for the whole job or for rails. `stage` gives what they have in common:
- * the level, the size, the chunks, and where the data comes from and goes. */
-void plan_add_algorithm(struct plan *plan, struct stage stage, bool part_each);
-
-/* The same, with the work within hosts around it. */
-void plan_add_two_levels(struct plan *plan, bool part_each);

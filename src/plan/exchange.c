@@ -1,5 +1,5 @@
 /* All-reduce for small data: recursive doubling with mixed radices. In each phase a member sends its whole sum to
- * radix - 1 peers, and all of them reduction the same sources in the same order, so they get the same bits.
+ * radix - 1 peers, and all of them reduce the same sources in the same order, so they get the same bits.
  * Rounds: one a phase. If the radices multiply to less than the size, but at least half of it, the members left over
  * go through partners, in two more rounds. */
 #include "plan/generator.h"
@@ -9,7 +9,7 @@ static int core_size(const struct scope *scope)
     return radices_stride(&scope->radices, scope->radices.count);
 }
 
-static void meet_partner(const struct scope *scope, bool before, struct round *round)
+static void exchange_with_partner(const struct scope *scope, bool before, struct round *round)
 {
     int core = core_size(scope), me = scope->me;
     struct span input = parts(scope, scope->input, 0, 1), output = parts(scope, scope->output, 0, 1);
@@ -30,7 +30,7 @@ static void all_reduce(const struct scope *scope, int k, struct round *round)
     int core = core_size(scope);
     k -= core < scope->size;
     if (k < 0 || k == phased_rounds(&scope->radices)) {
-        meet_partner(scope, k < 0, round);
+        exchange_with_partner(scope, k < 0, round);
     } else if (scope->me < core) {
         int phase = phase_of_round(&scope->radices, false, &k);
         struct scope members = phase_members(scope, phase);

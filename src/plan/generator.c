@@ -1,6 +1,6 @@
 #include "plan/generator.h"
 
-int scope_rank(const struct scope *scope, int member)
+static int scope_rank(const struct scope *scope, int member)
 {
     const struct layout *layout = scope->layout;
     int number = scope->first_member + member * scope->member_step;

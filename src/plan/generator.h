@@ -47,9 +47,8 @@ struct generator {
     void (*round)(const struct scope *scope, int k, struct round *round);
 };
 
-/* To combine is to reduce each part onto its owner, and to spread is to copy it from its owner to all. Part p belongs
- * to member root + p. With a part for each member they are reduce-scatter and all-gather; with one, reduce and
- * broadcast. */
+/* Part p belongs to member root + p, its owner. A reduce-scatter reduces each part onto its owner, and an all-gather
+ * copies it from its owner to all. With a single part they are reduce and broadcast. */
 extern const struct generator direct_reduce_scatter, direct_all_gather;       /* any number of parts */
 extern const struct generator ring_reduce_scatter, ring_all_gather;           /* a part each */
 extern const struct generator radix_reduce_scatter, radix_all_gather;         /* a part each */
@@ -72,8 +71,6 @@ static inline int windows(int size)
 {
     return MAX(1, (size - 1 + FANOUT - 1) / FANOUT);
 }
-
-int scope_rank(const struct scope *scope, int member);
 
 /* Parts from `first` onwards, going round after the last. */
 struct span parts(const struct scope *scope, enum buffer buffer, int first, int count);

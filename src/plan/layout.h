@@ -1,4 +1,4 @@
-/* How ranks are spread over hosts.
+/* How ranks are placed on hosts.
  *
  * There are as many rails as the smallest host has ranks. Local rank l is on rail l % nrails, and the ranks of one host
  * on one rail are a group, whose first rank speaks for it on the network. */

@@ -40,7 +40,7 @@ struct plan {
 
     int nchunks, nrounds;
     long work_chunks, inbox_chunks;
-    bool in_rank_order; /* every element is reduced by one reduction of all ranks' inputs, in rank order */
+    bool in_rank_order; /* each element is reduced in one step from all ranks' inputs, in rank order */
     bool on_request;    /* it has too many peers, or a better twin, so it is not chosen for speed alone */
     size_t from, to;    /* if `to` is not 0, it is only for calls whose largest buffer has this many bytes */
 
@@ -62,12 +62,6 @@ static inline bool kind_is_sliced(enum call_kind kind)
     return kind == CALL_ALL_REDUCE || kind == CALL_BROADCAST || kind == CALL_REDUCE;
 }
 
-/* The bytes of a call's largest buffer, given call_bytes(). */
-static inline size_t plan_buffer_bytes(const struct plan *plan, size_t bytes)
-{
-    return kind_is_sliced(plan->kind) ? bytes : bytes * plan->layout->nranks;
-}
-
 /* A call runs as segments, each of which follows the whole plan on one piece of every chunk, in this much scratch. That
  * is three chunks of one element for each rank of the largest job. */
 #define SEGMENT_SCRATCH (3 * MIB)
@@ -83,3 +77,8 @@ struct cut plan_cut(const struct plan *plan, size_t bytes, bool staged);
 
 /* Appends a stage, and accounts for its rounds and scratch. */
 void plan_add_stage(struct plan *plan, struct stage stage);
+
+/* These append a two-level plan's stages within hosts. The first returns what the stages on the rails have in common.
+ */
+struct stage plan_add_before_rails(struct plan *plan, bool part_each);
+void plan_add_after_rails(struct plan *plan, const struct stage *rail);

@@ -37,9 +37,9 @@ bool selector_is_forced(const struct selector *selector, enum call_kind kind);
 ncclResult_t selector_candidates(struct selector *selector, enum call_kind kind, struct candidates **candidates);
 ncclResult_t selector_choose(struct selector *selector, const struct call *call, const struct plan **plan);
 
-/* Whether a plan is meant for calls of this size. */
+/* Whether a plan is meant for calls with this call_bytes(). */
 static inline bool plan_suits(const struct plan *plan, size_t bytes)
 {
-    size_t buffer_bytes = plan_buffer_bytes(plan, bytes);
+    size_t buffer_bytes = kind_is_sliced(plan->kind) ? bytes : bytes * plan->layout->nranks;
     return !plan->to || (plan->from <= buffer_bytes && buffer_bytes < plan->to);
 }

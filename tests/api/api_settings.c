@@ -75,6 +75,14 @@ static void misspelt_names(void **state)
     }
 }
 
+static void a_carriage_return_ends_a_line(void **state)
+{
+    (void)state;
+    assert_int_equal(parse("# comment\rTUTTI_TIMEOUT=2\rTUTTI_ALGO=ring\r"), ncclSuccess);
+    assert_int_equal(settings.timeout, 2 * SECOND);
+    assert_string_equal(settings.algorithm, "ring");
+}
+
 static void printed_values_read_back(void **state)
 {
     (void)state;
@@ -143,6 +151,7 @@ int main(void)
     const struct CMUnitTest tests[] = {cmocka_unit_test(values),
                                        cmocka_unit_test(bad_values_are_quoted),
                                        cmocka_unit_test(misspelt_names),
+                                       cmocka_unit_test(a_carriage_return_ends_a_line),
                                        cmocka_unit_test(printed_values_read_back),
                                        cmocka_unit_test(agreed_settings_fit_and_ignore_spelling),
                                        cmocka_unit_test(the_nearest_source_wins)};

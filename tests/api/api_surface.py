@@ -79,6 +79,7 @@ class Surface(unittest.TestCase):
         for name, value, status, text in [
             ("TUTTI_TIMEOUT", "1.50", 0, "# Set in the environment.\nTUTTI_TIMEOUT=1.5\n"),
             ("TUTTI_KEY", "swordfish", 0, "TUTTI_KEY=(set)"),
+            ("TUTTI_KEY", "(set)", 1, "must be the secret itself"),
             ("TUTTI_TIMEOUT", "soon", 1, '"soon"'),
             ("TUTTI_TIMOUT", "1", 1, "Did you mean TUTTI_TIMEOUT?"),
             ("NCCL_ALGO", "Spiral", 1, "Spiral"),

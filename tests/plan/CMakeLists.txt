@@ -40,7 +40,7 @@ endforeach()
 plan_matrix(plan_forced_on_one_host TUTTI_ALGO=ring OPTIONS --ranks 3 --sweep smoke --max-bytes 4M)
 plan_matrix(plan_threads "${tcp}" LABELS threaded OPTIONS --ranks 5 ${uneven} --layout threads,group --sweep smoke)
 
-# Each run must give the bits of one fold in rank order, at every size and offset, so they all agree with each other.
+# Each run must give the bits of one reduction in rank order, at every size and offset, so they all agree with each other.
 set(ordered --ranks 5 --inputs ordered --forms allreduce,reduce,reducescatter --sweep smoke --max-bytes 4M)
 plan_matrix(plan_reproducible_tcp "${tcp}" OPTIONS ${ordered} --hosts 1)
 plan_matrix(plan_reproducible_ucx "${ucx}" OPTIONS ${ordered} --hosts 2)

@@ -292,10 +292,10 @@ enum verdict check_plan(struct check *check)
     return machine.verdict;
 }
 
-static int host_for(enum spread spread, int nranks, int rank)
+static int host_for(enum distribution distribution, int nranks, int rank)
 {
     int each = nranks % 8 == 0 && nranks > 8 ? 8 : nranks % 3 == 0 ? 3 : 2, host = 0;
-    switch (spread) {
+    switch (distribution) {
     case HOST_EACH:
         return rank;
     case EVEN_HOSTS:
@@ -313,14 +313,14 @@ static int host_for(enum spread spread, int nranks, int rank)
     }
 }
 
-void spread_ranks(enum spread spread, int nranks, int *hosts)
+void distribute_ranks(enum distribution distribution, int nranks, int *hosts)
 {
     /* Hosts are numbered in the order of their first ranks. */
     int *numbers = calloc(nranks + 8, sizeof *numbers), nhosts = 0;
     if (!numbers)
         abort();
     for (int rank = 0; rank < nranks; rank++) {
-        int *number = &numbers[host_for(spread, nranks, rank)];
+        int *number = &numbers[host_for(distribution, nranks, rank)];
         *number = *number ? *number : ++nhosts;
         hosts[rank] = *number - 1;
     }

@@ -31,7 +31,7 @@ struct check {
 
 enum verdict check_plan(struct check *check);
 
-enum spread { HOST_EACH, EVEN_HOSTS, UNEVEN_HOSTS, SCATTERED_HOSTS, ONE_LONE_RANK, ONE_HOST, SPREADS };
+enum distribution { HOST_EACH, EVEN_HOSTS, UNEVEN_HOSTS, SCATTERED_HOSTS, ONE_LONE_RANK, ONE_HOST, DISTRIBUTIONS };
 
 /* Writes hosts[rank]. */
-void spread_ranks(enum spread spread, int nranks, int *hosts);
+void distribute_ranks(enum distribution distribution, int nranks, int *hosts);

@@ -104,11 +104,11 @@ enum host_progress message_advance(struct host_rank *rank, struct message *messa
     return message->moved == total ? PROGRESS_DONE : message->moved > before ? PROGRESS_MOVED : PROGRESS_STALLED;
 }
 
-static void open_job(int size, enum spread spread, const char *algorithm, bool reproducible)
+static void open_job(int size, enum distribution distribution, const char *algorithm, bool reproducible)
 {
     static struct member members[MOST_RANKS];
     int hosts[MOST_RANKS];
-    spread_ranks(spread, size, hosts);
+    distribute_ranks(distribution, size, hosts);
     nranks = size;
     for (int rank = 0; rank < nranks; rank++)
         members[rank].host = hosts[rank];
@@ -272,10 +272,11 @@ static struct trial random_trial(enum call_kind kind, size_t bytes)
 }
 
 /* Runs a function for each algorithm and each kind that it covers. */
-static void with_each_algorithm(int size, enum spread spread, bool reproducible, void (*run)(enum call_kind kind))
+static void with_each_algorithm(int size, enum distribution distribution, bool reproducible,
+                                void (*run)(enum call_kind kind))
 {
     for (enum algorithm algorithm = 0; algorithm < ALGORITHMS; algorithm++) {
-        open_job(size, spread, algorithm_name(algorithm), reproducible);
+        open_job(size, distribution, algorithm_name(algorithm), reproducible);
         for (enum call_kind kind = 0; kind <= CALL_BARRIER; kind++)
             if (algorithm_covers(algorithm, kind))
                 run(kind);
@@ -293,7 +294,7 @@ static void small_calls_are_right(void **state)
 {
     (void)state;
     for (int size = 2; size <= 19; size++)
-        with_each_algorithm(size, 1 + size % (SPREADS - 1), false, small_calls);
+        with_each_algorithm(size, 1 + size % (DISTRIBUTIONS - 1), false, small_calls);
 }
 
 static void tiny_call(enum call_kind kind)
@@ -348,8 +349,8 @@ static void inexact_reductions(enum call_kind kind)
 static void reproducible_bits_are_those_of_rank_order(void **state)
 {
     (void)state;
-    for (enum spread spread = 0; spread < SPREADS; spread++)
-        with_each_algorithm(3 + 2 * (int)spread, spread, true, inexact_reductions);
+    for (enum distribution distribution = 0; distribution < DISTRIBUTIONS; distribution++)
+        with_each_algorithm(3 + 2 * (int)distribution, distribution, true, inexact_reductions);
 }
 
 static void one_host_rounds_narrow_floats_once(void **state)

@@ -22,7 +22,7 @@ static bool traffic_is_least(const struct check *check)
     return !each_sends_all_but_one || check->most_sent == passes * (nranks - 1);
 }
 
-static void prove_once(struct check check, enum spread spread)
+static void prove_once(struct check check, enum distribution distribution)
 {
     char text[PLAN_TEXT_BYTES];
     enum verdict verdict = check_plan(&check);
@@ -30,26 +30,26 @@ static void prove_once(struct check check, enum spread spread)
     if (verdict == PLAN_IS_SOUND && traffic_is_least(&check))
         return;
     if (nfailed++ < 20)
-        printf(
-            "%s by %s, %d ranks in spread %d, root %d, placing %d: verdict %d at rank %d, round %d; %ld blocks sent, "
-            "%ld between hosts\n",
-            kind_name(check.plan->kind), plan_describe(check.plan, text), check.plan->layout->nranks, spread,
-            check.root, check.placing, verdict, check.rank, check.k, check.most_sent, check.between_hosts);
+        printf("%s by %s, %d ranks in host layout %d, root %d, placing %d: verdict %d at rank %d, round %d; %ld chunks "
+               "sent, "
+               "%ld between hosts\n",
+               kind_name(check.plan->kind), plan_describe(check.plan, text), check.plan->layout->nranks, distribution,
+               check.root, check.placing, verdict, check.rank, check.k, check.most_sent, check.between_hosts);
 }
 
-static void prove(const struct plan *plan, enum spread spread)
+static void prove(const struct plan *plan, enum distribution distribution)
 {
     int nranks = plan->layout->nranks, rooted = kind_has_root(plan->kind);
     if (nranks > MOST_RANKS_IN_FULL && (plan->nchunks > 1 || plan->nrounds > 64))
         return;
     if (nranks > EVERY_ROOT_UP_TO) {
-        prove_once((struct check){plan, rooted * (nranks * 5 / 7), OUT_OF_PLACE}, spread);
-        prove_once((struct check){plan, rooted * (nranks % 2 ? nranks - 1 : 0), IN_PLACE}, spread);
+        prove_once((struct check){plan, rooted * (nranks * 5 / 7), OUT_OF_PLACE}, distribution);
+        prove_once((struct check){plan, rooted * (nranks % 2 ? nranks - 1 : 0), IN_PLACE}, distribution);
         return;
     }
     for (int root = 0; root < (rooted ? nranks : 1); root++)
         for (enum placing placing = OUT_OF_PLACE; placing <= ODD_RANKS_IN_PLACE; placing++)
-            prove_once((struct check){plan, root, placing}, spread);
+            prove_once((struct check){plan, root, placing}, distribution);
 }
 
 static void prove_chosen_radices(const struct layout *layout)
@@ -67,23 +67,23 @@ static void prove_chosen_radices(const struct layout *layout)
     }
 }
 
-static void prove_spread(int nranks, enum spread spread)
+static void prove_distribution(int nranks, enum distribution distribution)
 {
     static struct algorithm_table table;
     static int hosts[1 << MAX_PHASES];
     struct layout layout;
-    spread_ranks(spread, nranks, hosts);
+    distribute_ranks(distribution, nranks, hosts);
     if (layout_create(&layout, nranks, hosts) != ncclSuccess)
         abort();
     for (enum call_kind kind = 0; kind <= CALL_BARRIER; kind++) {
         algorithm_table_fill(&table, kind, &layout);
-        /* Only two-level plans depend on the spread, and a barrier's plans are all-gather's. */
+        /* Only two-level plans depend on the distribution, and a barrier's plans are all-gather's. */
         for (const struct plan *plan = table.plans; plan < table.plans + table.count; plan++)
-            if ((spread == HOST_EACH || plan->algorithm == ALGORITHM_TWO_LEVEL) &&
+            if ((distribution == HOST_EACH || plan->algorithm == ALGORITHM_TWO_LEVEL) &&
                 (kind != CALL_BARRIER || nranks <= EVERY_ROOT_UP_TO))
-                prove(plan, spread);
+                prove(plan, distribution);
     }
-    if (spread == HOST_EACH)
+    if (distribution == HOST_EACH)
         prove_chosen_radices(&layout);
     layout_destroy(&layout);
 }
@@ -98,8 +98,8 @@ int main(int argc, char **argv)
             return 2;
         }
         for (int nranks = first; nranks <= last; nranks++)
-            for (enum spread spread = 0; spread < ONE_HOST; spread++)
-                prove_spread(nranks, spread);
+            for (enum distribution distribution = 0; distribution < ONE_HOST; distribution++)
+                prove_distribution(nranks, distribution);
     }
     printf("%ld runs checked, %ld failed\n", nchecked, nfailed);
     return nfailed || !nchecked;

@@ -40,13 +40,14 @@ static void radices_follow_the_stated_rule(void **state)
 }
 
 /* The description of the plan for a float32 sum whose largest buffer has about this many bytes. */
-static const char *chosen(struct settings settings, int nranks, enum spread spread, enum call_kind kind, size_t bytes)
+static const char *chosen(struct settings settings, int nranks, enum distribution distribution, enum call_kind kind,
+                          size_t bytes)
 {
     static char text[PLAN_TEXT_BYTES];
     struct selector selector;
     const struct plan *plan;
     struct call call = {kind, ELEMENT_FLOAT32, .count = divide_up(bytes, kind_is_sliced(kind) ? 4 : 4 * nranks)};
-    spread_ranks(spread, nranks, hosts);
+    distribute_ranks(distribution, nranks, hosts);
     assert_int_equal(selector_open(&selector, &settings, nranks, hosts, tcp), ncclSuccess);
     assert_int_equal(selector_choose(&selector, &call, &plan), ncclSuccess);
     plan_describe(plan, text);
@@ -159,9 +160,10 @@ static void bad_values_are_refused_and_quoted(void **state)
     expect_refusal(offsetof(struct settings, algorithm), "alltoall:ring");
 }
 
-static void expect_family(const char *prefix, int nranks, enum spread spread, enum call_kind kind, size_t bytes)
+static void expect_family(const char *prefix, int nranks, enum distribution distribution, enum call_kind kind,
+                          size_t bytes)
 {
-    const char *text = chosen((struct settings){0}, nranks, spread, kind, bytes);
+    const char *text = chosen((struct settings){0}, nranks, distribution, kind, bytes);
     if (strncmp(text, prefix, strlen(prefix)) != 0)
         fail_msg("%s of %zu bytes on %d ranks takes %s, not %s", kind_name(kind), bytes, nranks, text, prefix);
 }
@@ -194,13 +196,13 @@ static int count_peers(const struct plan *plan, int rank)
     return peers;
 }
 
-/* For any size, spread and kind there is a plan, its scratch fits, and an all-reduce has few peers. */
+/* For any size, distribution and kind there is a plan, its scratch fits, and an all-reduce has few peers. */
 static void every_choice_is_within_bounds(void **state)
 {
     (void)state;
     for (int nranks = 2; nranks <= 1024; nranks += 1 + nranks / 8) {
         struct selector selector;
-        spread_ranks(nranks % 2 ? HOST_EACH : nranks / 2 % SPREADS, nranks, hosts);
+        distribute_ranks(nranks % 2 ? HOST_EACH : nranks / 2 % DISTRIBUTIONS, nranks, hosts);
         assert_int_equal(selector_open(&selector, &(struct settings){0}, nranks, hosts, tcp), ncclSuccess);
         for (enum call_kind kind = 0; kind <= CALL_BARRIER; kind++) {
             for (size_t bytes = 1; bytes < 64 * GIB; bytes = bytes * 7 + 1) {

@@ -98,6 +98,7 @@ def interrupted(host: str) -> str:
         LOG_WITH_ERROR_COLUMN,
         LOG_IN_MILLISECONDS,
         RCCL_CSV,
+        RCCL_CSV.replace('"AllReduce"', '" AllReduce "'),
         "Results\n\n" + RCCL_CSV.replace(",", ";") + ";;;\n",
         "\ufeff" + LOG.replace("\n", "\r\n"),
         prefixed("\x1b[32m", LOG),

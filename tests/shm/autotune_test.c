@@ -1,4 +1,4 @@
-/* The choice between staging and the kernel's copy, on made-up times. */
+/* The choice between staging and CMA, on made-up times. */
 #include "base/util.h"
 #include "host/autotune.h"
 #include <setjmp.h>
@@ -8,7 +8,7 @@
 
 enum { LONGEST_PERIOD = AUTOTUNE_SHORTEST_PERIOD << AUTOTUNE_DOUBLINGS };
 
-/* Counts the exchanges that the kernel copied. The one numbered `late` takes far longer. */
+/* Counts the exchanges that went by CMA. The one numbered `late` takes far longer. */
 static int run(struct autotune *autotune, size_t bytes, int exchanges, uint64_t staged_ns, uint64_t cma_ns, int late)
 {
     int copied = 0;

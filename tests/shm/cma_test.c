@@ -1,4 +1,4 @@
-/* Long exchanges between two ranks, while this program counts, refuses and delays the kernel's copies. */
+/* Long exchanges between two ranks, while this program counts, refuses and delays their CMA copies. */
 #include "harness/harness.h"
 #include <errno.h>
 #include <sched.h>
@@ -144,7 +144,7 @@ static void a_copy_from_a_reused_buffer_does_not_count(struct rank *rank)
 static void both_ways_are_tried(struct rank *rank)
 {
     for (enum exchange kind = 0; kind <= ALL_GATHER; kind++) {
-        int exchanges[2] = {0}; /* by whether the kernel copied */
+        int exchanges[2] = {0}; /* by whether they went by CMA */
         do {
             copies.asked = 0;
             exchange(rank, kind, SHORT_WORDS);

@@ -112,7 +112,7 @@ static void messages_arrive_whole_in_any_order_of_steps(void **state)
 }
 
 /* Offers are made, withdrawn and, in the end, refused at any point of a message. */
-static void offers_and_staged_steps_mix(void **state)
+static void rendezvous_and_staged_steps_mix(void **state)
 {
     (void)state;
     static struct end ends[2];
@@ -214,7 +214,7 @@ int main(void)
     for (size_t i = 0; i < sizeof pattern; i++)
         pattern[i] = (char)random_bits(&seed);
     const struct CMUnitTest tests[] = {cmocka_unit_test(messages_arrive_whole_in_any_order_of_steps),
-                                       cmocka_unit_test(offers_and_staged_steps_mix),
+                                       cmocka_unit_test(rendezvous_and_staged_steps_mix),
                                        cmocka_unit_test(an_offer_gives_what_is_asked_until_it_is_withdrawn),
                                        cmocka_unit_test(a_reply_goes_in_the_slot_that_was_read),
                                        cmocka_unit_test(the_copier_changes_its_way_after_two_trials),

@@ -170,7 +170,7 @@ class _Reader:
             self.began = self.began or line_number
             self.read_titles(match[1])
         elif (match := _PROGRAM.search(line)) and "concluded" not in line and (match[1] or not self.began):
-            self.collective = collective_named((match[1] or match[2]).strip())
+            self.collective = collective_named(match[1] or match[2])
         elif self.titles and len(words) >= len(self.titles) and words[0][0].isdigit() and "." in words[-2]:
             raise BadInput("this looks like a row, but does not begin with a size, a count and a type")
 

@@ -79,7 +79,7 @@ def find_collective(text: str) -> str | None:
 
 def collective_named(name: str) -> str:
     """Keeps a name that is none of the eleven, such as rccl-tests' all_reduce_bias, apart from them."""
-    name = name.removesuffix("_mpi").removesuffix("_perf")
+    name = name.strip().removesuffix("_mpi").removesuffix("_perf")
     return _BY_LETTERS.get(re.sub("[_-]", "", name.lower()), name)
 
 

@@ -1,4 +1,4 @@
-/* Has the kernel copy from a peer's ordinary memory: one copy, where shared memory takes two. */
+/* Cross Memory Attach (CMA): Linux reads a peer's ordinary memory in one copy, where shared memory takes two. */
 #pragma once
 
 #include <stdbool.h>

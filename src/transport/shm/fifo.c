@@ -13,7 +13,7 @@ size_t fifos_bytes(int nlocal)
 }
 
 /* A step's bytes start in its cell and go on in its slot. The cell's detail holds both lengths, and the slot.
- * A step with neither is an rendezvous. */
+ * A step with neither is a rendezvous. */
 enum { DETAIL_SLOT_SHIFT = 56 };
 
 static inline uint64_t lengths_of(size_t in_cell, size_t in_slot)
@@ -106,17 +106,13 @@ static inline void finish_step(struct fifo *fifo, const struct ring_cell *cell, 
         sleepers_wake(fifo->sleepers, fifo->peer, 1, fifo->doorbell);
 }
 
-static void stage(struct fifo *fifo, char *slot, const char *from, size_t bytes)
+static void stage(void *context, char *slot, char *from, size_t bytes)
 {
+    struct fifo *fifo = context;
     if (fifo->kept)
         memcpy(slot, from, bytes);
     else
         nontemporal_copy(&fifo->nontemporal, slot, from, bytes);
-}
-
-static void stage_piece(void *fifo, char *slot, char *piece, size_t bytes)
-{
-    stage(fifo, slot, piece, bytes);
 }
 
 static void deliver_piece(void *context, char *slot, char *piece, size_t bytes)
@@ -173,14 +169,15 @@ static ncclResult_t fifo_send(struct link *link, const struct iovec *pieces, int
     *moved = cell ? in_cell + in_slot : 0;
     if (!cell)
         return ncclSuccess;
-    pieces_walk(slot_at(fifo, *next_slot(fifo)), in_slot, pieces, npieces, in_cell, stage_piece, fifo);
+    pieces_walk(slot_at(fifo, *next_slot(fifo)), in_slot, pieces, npieces, in_cell, stage, fifo);
     pieces_copy(cell->data, in_cell, pieces, npieces, 0, true);
     publish(fifo, cell, in_cell, in_slot);
     fifo->slots_to_fill -= fifo->slots_to_fill && in_slot;
     return ncclSuccess;
 }
 
-/* Takes from the offers that come next. If they give nothing, returns the ordinary step that follows, if any. */
+/* Fetches from each rendezvous that comes next. If none gives anything, returns the ordinary step that follows, if any.
+ */
 static struct ring_cell *take_rendezvous(struct fifo *fifo, struct iovec piece, size_t *moved)
 {
     struct ring_cell *cell;
@@ -226,7 +223,7 @@ bool fifo_send_whole(struct fifo *fifo, struct message_header header, const void
     if (!cell)
         return false;
     if (header.bytes)
-        stage(fifo, total > in_cell ? slot_at(fifo, *next_slot(fifo)) : cell->data + sizeof header, payload,
+        stage(fifo, total > in_cell ? slot_at(fifo, *next_slot(fifo)) : cell->data + sizeof header, (char *)payload,
               header.bytes);
     memcpy(cell->data, &header, sizeof header);
     publish(fifo, cell, in_cell, total - in_cell);
@@ -246,7 +243,7 @@ bool fifo_recv_whole(struct fifo *fifo, struct message_header header, void *payl
     return true;
 }
 
-/* A sender does not sleep on an rendezvous. It stages instead, so that a send that fits the ring needs no receiver. */
+/* A sender does not sleep on a rendezvous. It stages instead, so that a send that fits the ring needs no receiver. */
 static bool fifo_arm(struct link *link, bool sending, struct pollfd *event)
 {
     struct fifo *fifo = (struct fifo *)link;

@@ -1,4 +1,4 @@
-/* A link through shared memory: a ring in each direction. */
+/* The shm FIFO, a link through shared memory: a ring in each direction. */
 #pragma once
 
 #include "transport/link.h"
@@ -29,9 +29,9 @@ struct fifo {
     int peer;
 
     /* The owner sets these three. */
-    bool allows_cma;                 /* the message being sent may be offered, not staged; no piece is then empty */
-    bool delivers_uncached;          /* the message being received would not stay in the cache */
-    const struct cma_peer *cma_peer; /* the peer */
+    bool allows_cma;        /* the message being sent may go by rendezvous; no piece is then empty */
+    bool delivers_uncached; /* the message being received would not stay in the cache */
+    const struct cma_peer *cma_peer;
 
     struct shm_rendezvous *rendezvous; /* this end's, until it is over */
     size_t rendezvous_moved;           /* of its bytes, those reported as sent */

@@ -1,4 +1,4 @@
-/* Copies into shared memory that another core has read, and will read again.
+/* Chooses between ordinary and non-temporal copies into shared memory that another core has read, and will read again.
  *
  * Ordinary stores are best while the two cores share a cache. If they do not, as on the chiplets of a server, taking
  * each line back from the reader can cost several times as much as sending the data through main memory. Processes

@@ -1,6 +1,6 @@
-/* Bytes that a sender leaves where they are, for the receiver to fetch.
+/* The rendezvous protocol: a sender leaves its bytes where they are, and the receiver fetches them by CMA.
  *
- * Either end may close an rendezvous at any time without waiting for the other. So the receiver copies first, and its
+ * Either end may close a rendezvous at any time without waiting for the other. So the receiver copies first, and its
  * copy counts only if the rendezvous is still open afterwards: the sender may have reused the buffer. */
 #pragma once
 

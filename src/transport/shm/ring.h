@@ -22,7 +22,7 @@ struct ring_cell {
 struct ring {
     _Alignas(2 * CACHE_LINE) _Atomic uint64_t finished; /* the steps that a reader is done with */
     uint8_t handed_back[RING_SLOTS];                    /* by turn: the slot that a FIFO's writer may use next */
-    _Alignas(2 * CACHE_LINE) _Atomic uint64_t consumed; /* for the board of one host's collectives */
+    _Alignas(2 * CACHE_LINE) _Atomic uint64_t consumed; /* for shared-memory collectives */
     _Alignas(2 * CACHE_LINE) struct ring_cell cells[RING_CELLS];
     char slots[];
 };

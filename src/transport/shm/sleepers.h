@@ -1,7 +1,7 @@
 /* Which of a host's ranks are asleep, in memory that they share.
  *
  * A waker stores its data and then reads this table with no fence between, to keep the fast path short. It can
- * therefore miss a rank that is just lying down, and so a rank's first sleep is always brief. */
+ * therefore miss a rank that is just going to sleep, and so a rank's first sleep is always brief. */
 #pragma once
 
 #include "base/util.h"

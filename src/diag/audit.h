@@ -1,0 +1,16 @@
+/* Ranks that disagree need not wait for each other, as when each takes itself for a broadcast's root. So each compares
+ * the milestones in its flight recorder with those of the ranks before and after it, and fails the team if they differ.
+ */
+#pragma once
+
+#include "bootstrap/team.h"
+
+/* Starts as zeros. */
+struct audit {
+    uint64_t published; /* the collectives issued when the next rank was last told the milestones */
+    _Atomic bool failed;
+};
+
+void audit_tick(struct audit *audit, struct team *team);
+/* After the rank's last call, with fresh news. Returns a mismatch that the application has not yet been told. */
+ncclResult_t audit_finish(struct audit *audit, struct team *team);
