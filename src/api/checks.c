@@ -73,12 +73,12 @@ ncclResult_t check_call(const struct ncclComm *comm, struct call *call, const ch
     call->stride = call_bytes(call);
     call_assign(call, &comm->engine_rank);
     REJECT_FOR(function, stream_is_foreign(comm, call->stream),
-               "the communicator is on the host, so its stream must be NULL or come from "
-               "tuttiHostStreamCreate");
+               "the communicator is on the host, so its stream must be NULL or come from tuttiHostStreamCreate");
     return call->count ? check_buffers(team, call, function) : ncclSuccess;
 }
 
-ncclResult_t issue_call(struct ncclComm *comm, struct call *call, const char *function)
+/* Flattened, since calls between its parts would be a good share of a small collective's time. */
+__attribute__((flatten)) ncclResult_t issue_call(struct ncclComm *comm, struct call *call, const char *function)
 {
     if (group_depth())
         return group_note(group_enlist(comm, function) ?: check_call(comm, call, function) ?: group_add(comm, call));

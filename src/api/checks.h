@@ -12,6 +12,9 @@
 #define REJECT(...) REJECT_FOR(__func__, __VA_ARGS__)
 #define REQUIRE(pointer) REJECT(!(pointer), #pointer " is NULL")
 
+/* A second name for an exported call of the same file. */
+#define ALIAS(name, original) extern typeof(original)(name) __attribute__((alias(#original)))
+
 /* Turns the application's type and operator into the engines', and fills in the rest of the call. */
 ncclResult_t check_call(const struct ncclComm *comm, struct call *call, const char *function);
 /* Checks a call, and runs it or adds it to the open group. */

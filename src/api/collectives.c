@@ -46,111 +46,31 @@ static inline ncclResult_t issue(ncclComm_t comm, struct call call, const ncclCo
     return group_end(apply_config(comm, config, call.stream, function) ?: issue_call(comm, &call, function));
 }
 
-ncclResult_t ncclAllReduce(const void *send, void *recv, size_t count, ncclDataType_t type, ncclRedOp_t op,
-                           ncclComm_t comm, tuttiStream_t stream)
-{
-    return issue(comm, describe(CALL_ALL_REDUCE, send, recv, count, type, op, 0, stream), NULL, __func__);
-}
+/* Each collective also has a form that takes a config. The last arguments are its parameters after the count. */
+#define COLLECTIVE(name, name_with_config, kind, op, root, ...)                                                       \
+    ncclResult_t name(const void *send, void *recv, size_t count, __VA_ARGS__, ncclComm_t comm, tuttiStream_t stream) \
+    {                                                                                                                 \
+        return issue(comm, describe(kind, send, recv, count, type, op, root, stream), NULL, __func__);                \
+    }                                                                                                                 \
+    ncclResult_t name_with_config(const void *send, void *recv, size_t count, __VA_ARGS__, ncclComm_t comm,           \
+                                  tuttiStream_t stream, const ncclCollConfig_t *config)                               \
+    {                                                                                                                 \
+        return issue(comm, describe(kind, send, recv, count, type, op, root, stream), config, __func__);              \
+    }
 
-ncclResult_t ncclAllReduceConfig(const void *send, void *recv, size_t count, ncclDataType_t type, ncclRedOp_t op,
-                                 ncclComm_t comm, tuttiStream_t stream, const ncclCollConfig_t *config)
-{
-    return issue(comm, describe(CALL_ALL_REDUCE, send, recv, count, type, op, 0, stream), config, __func__);
-}
-
-ncclResult_t ncclAllGather(const void *send, void *recv, size_t count, ncclDataType_t type, ncclComm_t comm,
-                           tuttiStream_t stream)
-{
-    return issue(comm, describe(CALL_ALL_GATHER, send, recv, count, type, ncclSum, 0, stream), NULL, __func__);
-}
-
-ncclResult_t ncclAllGatherConfig(const void *send, void *recv, size_t count, ncclDataType_t type, ncclComm_t comm,
-                                 tuttiStream_t stream, const ncclCollConfig_t *config)
-{
-    return issue(comm, describe(CALL_ALL_GATHER, send, recv, count, type, ncclSum, 0, stream), config, __func__);
-}
-
-ncclResult_t ncclReduceScatter(const void *send, void *recv, size_t count, ncclDataType_t type, ncclRedOp_t op,
-                               ncclComm_t comm, tuttiStream_t stream)
-{
-    return issue(comm, describe(CALL_REDUCE_SCATTER, send, recv, count, type, op, 0, stream), NULL, __func__);
-}
-
-ncclResult_t ncclReduceScatterConfig(const void *send, void *recv, size_t count, ncclDataType_t type, ncclRedOp_t op,
-                                     ncclComm_t comm, tuttiStream_t stream, const ncclCollConfig_t *config)
-{
-    return issue(comm, describe(CALL_REDUCE_SCATTER, send, recv, count, type, op, 0, stream), config, __func__);
-}
-
-ncclResult_t ncclBroadcast(const void *send, void *recv, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
-                           tuttiStream_t stream)
-{
-    return issue(comm, describe(CALL_BROADCAST, send, recv, count, type, ncclSum, root, stream), NULL, __func__);
-}
-
-ncclResult_t ncclBroadcastConfig(const void *send, void *recv, size_t count, ncclDataType_t type, int root,
-                                 ncclComm_t comm, tuttiStream_t stream, const ncclCollConfig_t *config)
-{
-    return issue(comm, describe(CALL_BROADCAST, send, recv, count, type, ncclSum, root, stream), config, __func__);
-}
-
-ncclResult_t ncclReduce(const void *send, void *recv, size_t count, ncclDataType_t type, ncclRedOp_t op, int root,
-                        ncclComm_t comm, tuttiStream_t stream)
-{
-    return issue(comm, describe(CALL_REDUCE, send, recv, count, type, op, root, stream), NULL, __func__);
-}
-
-ncclResult_t ncclReduceConfig(const void *send, void *recv, size_t count, ncclDataType_t type, ncclRedOp_t op, int root,
-                              ncclComm_t comm, tuttiStream_t stream, const ncclCollConfig_t *config)
-{
-    return issue(comm, describe(CALL_REDUCE, send, recv, count, type, op, root, stream), config, __func__);
-}
-
-ncclResult_t ncclAlltoAll(const void *send, void *recv, size_t count, ncclDataType_t type, ncclComm_t comm,
-                          tuttiStream_t stream)
-{
-    return issue(comm, describe(CALL_ALL_TO_ALL, send, recv, count, type, ncclSum, 0, stream), NULL, __func__);
-}
-
-ncclResult_t ncclAlltoAllConfig(const void *send, void *recv, size_t count, ncclDataType_t type, ncclComm_t comm,
-                                tuttiStream_t stream, const ncclCollConfig_t *config)
-{
-    return issue(comm, describe(CALL_ALL_TO_ALL, send, recv, count, type, ncclSum, 0, stream), config, __func__);
-}
-
-ncclResult_t ncclGather(const void *send, void *recv, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
-                        tuttiStream_t stream)
-{
-    return issue(comm, describe(CALL_GATHER, send, recv, count, type, ncclSum, root, stream), NULL, __func__);
-}
-
-ncclResult_t ncclGatherConfig(const void *send, void *recv, size_t count, ncclDataType_t type, int root,
-                              ncclComm_t comm, tuttiStream_t stream, const ncclCollConfig_t *config)
-{
-    return issue(comm, describe(CALL_GATHER, send, recv, count, type, ncclSum, root, stream), config, __func__);
-}
-
-ncclResult_t ncclScatter(const void *send, void *recv, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
-                         tuttiStream_t stream)
-{
-    return issue(comm, describe(CALL_SCATTER, send, recv, count, type, ncclSum, root, stream), NULL, __func__);
-}
-
-ncclResult_t ncclScatterConfig(const void *send, void *recv, size_t count, ncclDataType_t type, int root,
-                               ncclComm_t comm, tuttiStream_t stream, const ncclCollConfig_t *config)
-{
-    return issue(comm, describe(CALL_SCATTER, send, recv, count, type, ncclSum, root, stream), config, __func__);
-}
+COLLECTIVE(ncclAllReduce, ncclAllReduceConfig, CALL_ALL_REDUCE, op, 0, ncclDataType_t type, ncclRedOp_t op)
+COLLECTIVE(ncclAllGather, ncclAllGatherConfig, CALL_ALL_GATHER, ncclSum, 0, ncclDataType_t type)
+COLLECTIVE(ncclReduceScatter, ncclReduceScatterConfig, CALL_REDUCE_SCATTER, op, 0, ncclDataType_t type, ncclRedOp_t op)
+COLLECTIVE(ncclBroadcast, ncclBroadcastConfig, CALL_BROADCAST, ncclSum, root, ncclDataType_t type, int root)
+COLLECTIVE(ncclReduce, ncclReduceConfig, CALL_REDUCE, op, root, ncclDataType_t type, ncclRedOp_t op, int root)
+COLLECTIVE(ncclAlltoAll, ncclAlltoAllConfig, CALL_ALL_TO_ALL, ncclSum, 0, ncclDataType_t type)
+COLLECTIVE(ncclGather, ncclGatherConfig, CALL_GATHER, ncclSum, root, ncclDataType_t type, int root)
+COLLECTIVE(ncclScatter, ncclScatterConfig, CALL_SCATTER, ncclSum, root, ncclDataType_t type, int root)
+ALIAS(ncclAllToAll, ncclAlltoAll);
 
 ncclResult_t ncclBcast(void *buffer, size_t count, ncclDataType_t type, int root, ncclComm_t comm, tuttiStream_t stream)
 {
     return ncclBroadcast(buffer, buffer, count, type, root, comm, stream);
-}
-
-ncclResult_t ncclAllToAll(const void *send, void *recv, size_t count, ncclDataType_t type, ncclComm_t comm,
-                          hipStream_t stream)
-{
-    return ncclAlltoAll(send, recv, count, type, comm, stream);
 }
 
 ncclResult_t ncclAllReduceWithBias(const void *send, void *recv, size_t count, ncclDataType_t type, ncclRedOp_t op,

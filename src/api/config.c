@@ -19,16 +19,6 @@ ncclResult_t versioned_read(const void *theirs, void *ours, const char *initiali
     return ncclSuccess;
 }
 
-static ncclResult_t read_net(const char *name, enum net_kind *net)
-{
-    struct settings settings;
-    if (!setting_parse(&settings_table[SETTING_net], name, &settings))
-        return fail(ncclInvalidUsage, "The config's netName is \"%s\", but must be one of %s", name,
-                    settings_table[SETTING_net].words);
-    *net = settings.net;
-    return ncclSuccess;
-}
-
 static bool is_set(int field)
 {
     return field != NCCL_CONFIG_UNDEF_INT;
@@ -52,8 +42,11 @@ ncclResult_t config_read(const ncclConfig_t *given, const struct config *inherit
     if (is_set(read.maxCTAs) && read.maxCTAs < MAX(read.minCTAs, 1))
         return fail(ncclInvalidArgument, "The config's maxCTAs is %d, but must be at least %d", read.maxCTAs,
                     MAX(read.minCTAs, 1));
-    if (read.netName)
-        TRY(read_net(read.netName, &config->net));
+    struct settings parsed = {0};
+    if (read.netName && !setting_parse(&settings_table[SETTING_net], read.netName, &parsed))
+        return fail(ncclInvalidUsage, "The config's netName is \"%s\", but must be one of %s", read.netName,
+                    settings_table[SETTING_net].words);
+    config->net = parsed.net;
     config->blocking = read.blocking != 0;
     config->max_blocks = MAX(read.maxCTAs, 0);
     snprintf(config->name, sizeof config->name, "%s", read.commName ?: "");

@@ -134,7 +134,4 @@ ncclTeam ncclTeamCft(void)
     return (ncclTeam){0};
 }
 
-ncclTeam ncclTeamCftMultimem(void)
-{
-    return (ncclTeam){0};
-}
+ALIAS(ncclTeamCftMultimem, ncclTeamCft);

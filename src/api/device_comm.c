@@ -3,6 +3,7 @@
 #include <string.h>
 #include <tutti_device.h>
 
+static const char function[] = "ncclDevCommCreate";
 static const size_t MOST_BYTES = 256 * GIB;
 enum { MOST_ALIGNMENT = 4096, MOST_REQUIREMENTS = 65536 };
 
@@ -51,14 +52,13 @@ static ncclResult_t check_features(const ncclDevCommRequirements *wanted)
     for (const ncclDevResourceRequirements *buffer = wanted->resourceRequirementsList;
          buffer && ++count <= MOST_REQUIREMENTS; buffer = buffer->next)
         network |= buffer->ginSignalCount || buffer->ginCounterCount;
-    if (count > MOST_REQUIREMENTS)
-        return fail(ncclInvalidArgument, "ncclDevCommCreate: there are over %d requirements, or a list has a loop",
-                    MOST_REQUIREMENTS);
-    if (network || multimem || wanted->cftCaps || wanted->cftBarrierCount)
-        return fail(ncclInvalidArgument, "ncclDevCommCreate: %s is not supported; peer pointers and LSA barriers are",
-                    network    ? "networking from kernels (GIN)"
-                    : multimem ? "multimem"
-                               : "CFT");
+    REJECT_FOR(function, count > MOST_REQUIREMENTS, "there are over %d requirements, or a list has a loop",
+               MOST_REQUIREMENTS);
+    REJECT_FOR(function, network || multimem || wanted->cftCaps || wanted->cftBarrierCount,
+               "%s is not supported; peer pointers and LSA barriers are",
+               network    ? "networking from kernels (GIN)"
+               : multimem ? "multimem"
+                          : "CFT");
     if (wanted->version / 100 > NCCL_VERSION_CODE / 100 && !wanted->useRuntimeVersion)
         return fail(
             ncclInvalidUsage,
@@ -73,13 +73,11 @@ static ncclResult_t lay_out(const ncclDevResourceRequirements *list, bool assign
     *bytes = RESOURCES_START;
     for (const ncclDevResourceRequirements *buffer = list; buffer; buffer = buffer->next) {
         size_t alignment = buffer->bufferAlign;
-        if (alignment > MOST_ALIGNMENT || (alignment & (alignment - 1)))
-            return fail(ncclInvalidArgument,
-                        "ncclDevCommCreate: bufferAlign is %zu, and must be a power of two up to %d", alignment,
-                        MOST_ALIGNMENT);
+        REJECT_FOR(function, alignment > MOST_ALIGNMENT || (alignment & (alignment - 1)),
+                   "bufferAlign is %zu, and must be a power of two up to %d", alignment, MOST_ALIGNMENT);
         *bytes = round_up(*bytes, MAX(alignment, (size_t)RESOURCE_UNIT));
-        if (buffer->bufferSize > MOST_BYTES - *bytes)
-            return fail(ncclInvalidArgument, "ncclDevCommCreate: the buffers come to over %zu GiB", MOST_BYTES / GIB);
+        REJECT_FOR(function, buffer->bufferSize > MOST_BYTES - *bytes, "the buffers come to over %zu GiB",
+                   MOST_BYTES / GIB);
         if (assign && buffer->outBufferHandle)
             *buffer->outBufferHandle = *bytes / RESOURCE_UNIT;
         *bytes += buffer->bufferSize;

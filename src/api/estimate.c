@@ -7,27 +7,20 @@
 /* RCCL numbers its protocols LL, LL128, Simple. Tutti keeps flags apart from data, as the last one does. */
 enum { PROTOCOL_SIMPLE = 2 };
 
-static ncclResult_t simulate(ncclSimInfo_t *info)
-{
-    ncclSimInfo_t ours = NCCL_SIM_INFO_INITIALIZER;
-    float microseconds;
-    TRY(group_estimate(&microseconds));
-    REJECT_FOR("ncclGroupSimulateEnd", !info, "info is NULL");
-    TRY(versioned_read(info, &ours, "NCCL_SIM_INFO_INITIALIZER"));
-    ours.estimatedTime = microseconds;
-    memcpy(info, &ours, MIN(ours.size, sizeof ours));
-    return ncclSuccess;
-}
-
 ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t *info)
 {
     if (!group_depth())
         return fail(ncclInvalidUsage, "%s: this thread has no open group", __func__);
     if (group_depth() > 1)
         return group_end(ncclSuccess);
-    ncclResult_t result = simulate(info);
-    group_discard();
-    return result;
+    ncclSimInfo_t ours = NCCL_SIM_INFO_INITIALIZER;
+    float microseconds;
+    TRY(group_simulate_end(&microseconds));
+    REQUIRE(info);
+    TRY(versioned_read(info, &ours, "NCCL_SIM_INFO_INITIALIZER"));
+    ours.estimatedTime = microseconds;
+    memcpy(info, &ours, MIN(ours.size, sizeof ours));
+    return ncclSuccess;
 }
 
 ncclResult_t rcclGetAlgoInfo(ncclComm_t comm, int collective, uint64_t count, ncclDataType_t type, int collnet,

@@ -1,11 +1,8 @@
 #include "api/checks.h"
 #include <tutti.h>
 
-static ncclResult_t check_stream(tuttiStream_t stream, const char *function)
-{
-    REJECT_FOR(function, !stream || !host_engine.stream_exists(stream), "%p is not a host stream", (void *)stream);
-    return ncclSuccess;
-}
+#define REQUIRE_STREAM(stream) \
+    REJECT(!(stream) || !host_engine.stream_exists(stream), "%p is not a host stream", (void *)(stream))
 
 ncclResult_t tuttiHostStreamCreate(tuttiStream_t *stream)
 {
@@ -18,7 +15,7 @@ ncclResult_t tuttiHostStreamCreate(tuttiStream_t *stream)
 
 ncclResult_t tuttiHostStreamDestroy(tuttiStream_t stream)
 {
-    TRY(check_stream(stream, __func__));
+    REQUIRE_STREAM(stream);
     if (group_depth())
         return fail(ncclInvalidUsage, "%s: the open group may have calls for the stream. End it first", __func__);
     host_engine.stream_destroy((struct host_stream *)stream);
@@ -27,7 +24,7 @@ ncclResult_t tuttiHostStreamDestroy(tuttiStream_t stream)
 
 ncclResult_t tuttiHostStreamMark(tuttiStream_t stream, uint64_t *mark)
 {
-    TRY(check_stream(stream, __func__));
+    REQUIRE_STREAM(stream);
     REQUIRE(mark);
     *mark = host_engine.stream_mark((struct host_stream *)stream);
     return ncclSuccess;
@@ -35,7 +32,7 @@ ncclResult_t tuttiHostStreamMark(tuttiStream_t stream, uint64_t *mark)
 
 ncclResult_t tuttiHostStreamWait(tuttiStream_t stream, uint64_t mark, uint64_t timeout_ns)
 {
-    TRY(check_stream(stream, __func__));
+    REQUIRE_STREAM(stream);
     REJECT(mark > host_engine.stream_mark((struct host_stream *)stream), "the stream has given no mark %llu",
            (unsigned long long)mark);
     return host_engine.stream_wait((struct host_stream *)stream, mark, timeout_ns);
@@ -43,7 +40,7 @@ ncclResult_t tuttiHostStreamWait(tuttiStream_t stream, uint64_t mark, uint64_t t
 
 ncclResult_t tuttiHostStreamSynchronize(tuttiStream_t stream)
 {
-    TRY(check_stream(stream, __func__));
+    REQUIRE_STREAM(stream);
     struct host_stream *own = (struct host_stream *)stream;
     return host_engine.stream_wait(own, host_engine.stream_mark(own), TUTTI_WAIT_FOREVER);
 }

@@ -44,25 +44,23 @@ ncclResult_t ncclCommInitRankScalable(ncclComm_t *comm, int nranks, int rank, in
     return group_note(join(comm, nranks, ids, rank, CURRENT_DEVICE, config, __func__));
 }
 
-static ncclResult_t init_all(ncclComm_t *comms, int nranks, const int *devices)
+static ncclResult_t init_all(ncclComm_t *comms, int nranks, const int *devices, const char *function)
 {
-    if (!comms || nranks < 1 || nranks > MAX_RANKS)
-        return fail(ncclInvalidArgument, "ncclCommInitAll: it takes places for 1 to %d communicators, not %d",
-                    MAX_RANKS, comms ? nranks : 0);
+    REJECT_FOR(function, !comms || nranks < 1 || nranks > MAX_RANKS,
+               "it takes places for 1 to %d communicators, not %d", MAX_RANKS, comms ? nranks : 0);
     struct settings settings;
     struct gpu_device first;
     TRY(settings_load(&settings));
     TRY(device_choose(&settings, 0, &first));
     int ngpus = first.kind == DEVICE_HOST ? 0 : gpu_engine.count_devices(first.kind);
     for (int rank = 0; rank < nranks && devices && ngpus; rank++)
-        if (devices[rank] < 0 || devices[rank] >= ngpus)
-            return fail(ncclInvalidArgument, "ncclCommInitAll: rank %d asks for GPU %d, but they are 0 to %d", rank,
-                        devices[rank], ngpus - 1);
+        REJECT_FOR(function, devices[rank] < 0 || devices[rank] >= ngpus,
+                   "rank %d asks for GPU %d, but they are 0 to %d", rank, devices[rank], ngpus - 1);
     ncclUniqueId id;
     TRY(team_make_id(&id));
     for (int rank = 0; rank < nranks; rank++) {
         int ordinal = !ngpus ? CURRENT_DEVICE : devices ? devices[rank] : rank % ngpus;
-        TRY(join(&comms[rank], nranks, &id, rank, ordinal, NULL, "ncclCommInitAll"));
+        TRY(join(&comms[rank], nranks, &id, rank, ordinal, NULL, function));
     }
     return ncclSuccess;
 }
@@ -70,7 +68,7 @@ static ncclResult_t init_all(ncclComm_t *comms, int nranks, const int *devices)
 ncclResult_t ncclCommInitAll(ncclComm_t *comms, int nranks, const int *devices)
 {
     group_start();
-    return group_end(init_all(comms, nranks, devices));
+    return group_end(init_all(comms, nranks, devices, __func__));
 }
 
 static ncclResult_t check_parent(struct ncclComm *parent, ncclComm_t *child, const ncclConfig_t *given,

@@ -43,10 +43,7 @@ void ncclResetDebugInit(void)
 }
 
 /* NCCL exports this too, though no header has it. */
-void ncclResetDebugInitInternal(void)
-{
-    log_restart();
-}
+ALIAS(ncclResetDebugInitInternal, ncclResetDebugInit);
 
 ncclResult_t ncclSetEncryption(const ncclEncryptionConfig_t *config)
 {

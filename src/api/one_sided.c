@@ -15,8 +15,10 @@ static ncclResult_t run_step(const struct group_step *step)
 
 /* `call` has all but its peer and channel. */
 static ncclResult_t add_call(struct ncclComm *comm, struct one_sided call, int peer, int index, int context,
-                             const char *function)
+                             unsigned flags, const char *function)
 {
+    TRY(group_enlist(comm, function));
+    REJECT_FOR(function, flags, "the flags are %#x, but must be 0", flags);
     const struct team *team = comm->team;
     size_t bytes;
     REJECT_FOR(function, peer < 0 || peer >= team->nranks, "the peer is %d, but the ranks are 0 to %d", peer,
@@ -37,22 +39,12 @@ static ncclResult_t add_call(struct ncclComm *comm, struct one_sided call, int p
     return group_add_step(&step.step, sizeof step);
 }
 
-static ncclResult_t add_signal(struct ncclComm *comm, struct one_sided call, int peer, int index, int context,
-                               unsigned flags, const char *function)
+static ncclResult_t describe_put(struct one_sided *call, size_t count, ncclDataType_t type, const char *function)
 {
-    TRY(group_enlist(comm, function));
-    REJECT_FOR(function, flags, "the flags are %#x, but must be 0", flags);
-    return add_call(comm, call, peer, index, context, function);
-}
-
-static ncclResult_t describe_put(struct one_sided *call, size_t count, ncclDataType_t type)
-{
-    if ((unsigned)type >= ncclNumTypes)
-        return fail(ncclInvalidArgument, "ncclPutSignal: %d is not a data type", (int)type);
-    if (__builtin_mul_overflow(count, element_bytes((enum element)type), &call->bytes))
-        return fail(ncclInvalidArgument, "ncclPutSignal: a count of %zu is more than memory can hold", count);
-    if (!call->window || (count && !call->from))
-        return fail(ncclInvalidArgument, "ncclPutSignal: the %s is NULL", call->window ? "buffer" : "window");
+    REJECT_FOR(function, (unsigned)type >= ncclNumTypes, "%d is not a data type", (int)type);
+    REJECT_FOR(function, __builtin_mul_overflow(count, element_bytes((enum element)type), &call->bytes),
+               "a count of %zu is more than memory can hold", count);
+    REJECT_FOR(function, !call->window || (count && !call->from), "the %s is NULL", call->window ? "buffer" : "window");
     return ncclSuccess;
 }
 
@@ -62,25 +54,25 @@ ncclResult_t ncclPutSignal(const void *send, size_t count, ncclDataType_t type, 
 {
     struct one_sided call = {.from = send, .window = window, .offset = offset, .stream = stream};
     group_start();
-    return group_end(describe_put(&call, count, type)
-                         ?: add_signal(comm, call, peer, signal, context, flags, __func__));
+    return group_end(describe_put(&call, count, type, __func__)
+                         ?: add_call(comm, call, peer, signal, context, flags, __func__));
 }
 
 ncclResult_t ncclSignal(int peer, int signal, int context, unsigned int flags, ncclComm_t comm, tuttiStream_t stream)
 {
     group_start();
-    return group_end(add_signal(comm, (struct one_sided){.stream = stream}, peer, signal, context, flags, __func__));
+    return group_end(add_call(comm, (struct one_sided){.stream = stream}, peer, signal, context, flags, __func__));
 }
 
-static ncclResult_t add_waits(int nwaits, const ncclWaitSignalDesc_t *waits, struct ncclComm *comm, void *stream)
+static ncclResult_t add_waits(int nwaits, const ncclWaitSignalDesc_t *waits, struct ncclComm *comm, void *stream,
+                              const char *function)
 {
-    const char *function = "ncclWaitSignal";
     TRY(group_enlist(comm, function));
     REJECT_FOR(function, !waits || nwaits < 1, "it takes one descriptor or more, not %d", waits ? nwaits : 0);
     for (const ncclWaitSignalDesc_t *wait = waits; wait < waits + nwaits; wait++) {
         REJECT_FOR(function, wait->opCnt < 1, "opCnt is %d, but must be 1 or more", wait->opCnt);
         TRY(add_call(comm, (struct one_sided){.awaited = wait->opCnt, .stream = stream}, wait->peer, wait->sigIdx,
-                     wait->ctx, function));
+                     wait->ctx, 0, function));
     }
     return ncclSuccess;
 }
@@ -88,5 +80,5 @@ static ncclResult_t add_waits(int nwaits, const ncclWaitSignalDesc_t *waits, str
 ncclResult_t ncclWaitSignal(int nwaits, ncclWaitSignalDesc_t *waits, ncclComm_t comm, tuttiStream_t stream)
 {
     group_start();
-    return group_end(add_waits(nwaits, waits, comm, stream));
+    return group_end(add_waits(nwaits, waits, comm, stream, __func__));
 }

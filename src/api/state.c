@@ -3,13 +3,20 @@
 #include "api/checks.h"
 #include <tutti.h>
 
-ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state)
-{
-    HOLD(comm);
-    REQUIRE(state);
-    *state = comm_state(comm);
-    return ncclSuccess;
-}
+#define QUERY(name, type, answer, value)                       \
+    ncclResult_t name(ncclComm_t comm, typeof(type) *(answer)) \
+    {                                                          \
+        HOLD(comm);                                            \
+        REQUIRE(answer);                                       \
+        *(answer) = (type)(value);                             \
+        return ncclSuccess;                                    \
+    }
+
+QUERY(ncclCommGetAsyncError, ncclResult_t, state, comm_state(comm))
+QUERY(ncclCommCount, int, nranks, comm->team->nranks)
+QUERY(ncclCommUserRank, int, rank, comm->team->rank)
+QUERY(ncclCommCuDevice, int, device, comm->device.kind == DEVICE_HOST ? -1 : comm->device.ordinal)
+QUERY(tuttiCommDeviceKind, tuttiDeviceKind_t, kind, comm->device.kind)
 
 const char *ncclGetLastError(ncclComm_t comm)
 {
@@ -21,36 +28,10 @@ const char *ncclGetLastError(ncclComm_t comm)
     return error_text();
 }
 
-ncclResult_t ncclCommCount(ncclComm_t comm, int *nranks)
+static ncclResult_t submit(struct ncclComm *comm, ncclResult_t (*run)(struct async_job *job))
 {
-    HOLD(comm);
-    REQUIRE(nranks);
-    *nranks = comm->team->nranks;
-    return ncclSuccess;
-}
-
-ncclResult_t ncclCommUserRank(ncclComm_t comm, int *rank)
-{
-    HOLD(comm);
-    REQUIRE(rank);
-    *rank = comm->team->rank;
-    return ncclSuccess;
-}
-
-ncclResult_t ncclCommCuDevice(ncclComm_t comm, int *device)
-{
-    HOLD(comm);
-    REQUIRE(device);
-    *device = comm->device.kind == DEVICE_HOST ? -1 : comm->device.ordinal;
-    return ncclSuccess;
-}
-
-ncclResult_t tuttiCommDeviceKind(ncclComm_t comm, tuttiDeviceKind_t *kind)
-{
-    HOLD(comm);
-    REQUIRE(kind);
-    *kind = (tuttiDeviceKind_t)comm->device.kind;
-    return ncclSuccess;
+    struct async_job job = {comm, run, .background = !comm->config.blocking};
+    return group_note(group_submit_job(&job, sizeof job));
 }
 
 ncclResult_t ncclCommFinalize(ncclComm_t comm)
@@ -60,7 +41,7 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm)
     HOLD(comm);
     REJECT(comm->obstacles & OBSTACLE_REVOKED, "the communicator has been revoked. Destroy it");
     TRY(comm_pass_obstacles(comm, OBSTACLE_SUSPENDED, __func__));
-    return comm_finalize(comm);
+    return submit(comm, comm_run_finalize);
 }
 
 ncclResult_t ncclCommRevoke(ncclComm_t comm, int flags)
@@ -71,7 +52,8 @@ ncclResult_t ncclCommRevoke(ncclComm_t comm, int flags)
     REJECT(flags != NCCL_REVOKE_DEFAULT, "%#x is not a flag", flags);
     REJECT(comm->obstacles & (OBSTACLE_REVOKED | OBSTACLE_FINALIZED),
            "the communicator is already revoked or finalized");
-    return comm_revoke_and_drain(comm);
+    comm_revoke(comm);
+    return submit(comm, comm_run_revoke);
 }
 
 ncclResult_t ncclCommSuspend(ncclComm_t comm, int flags)
@@ -79,7 +61,7 @@ ncclResult_t ncclCommSuspend(ncclComm_t comm, int flags)
     HOLD(comm);
     REJECT(flags & ~NCCL_SUSPEND_MEM, "%#x is not a flag", flags);
     TRY(comm_ready(comm, __func__));
-    return flags ? comm_suspend(comm) : ncclSuccess;
+    return flags ? submit(comm, comm_run_suspend) : ncclSuccess;
 }
 
 /* Staging grows again on demand. */

@@ -83,12 +83,7 @@ ncclResult_t ncclAlltoAllv(const void *send, const size_t send_counts[], const s
     return group_end(lower_all_to_all(&lowering, send, send_counts, send_offsets, recv, recv_counts, recv_offsets));
 }
 
-ncclResult_t ncclAllToAllv(const void *send, const size_t send_counts[], const size_t send_offsets[], void *recv,
-                           const size_t recv_counts[], const size_t recv_offsets[], ncclDataType_t type,
-                           ncclComm_t comm, hipStream_t stream)
-{
-    return ncclAlltoAllv(send, send_counts, send_offsets, recv, recv_counts, recv_offsets, type, comm, stream);
-}
+ALIAS(ncclAllToAllv, ncclAlltoAllv);
 
 ncclResult_t tuttiAllGatherv(const void *send, void *recv, const size_t counts[], const size_t offsets[],
                              ncclDataType_t type, ncclComm_t comm, tuttiStream_t stream)

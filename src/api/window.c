@@ -20,9 +20,9 @@ static ncclResult_t run_register(struct async_job *job)
     return ncclSuccess;
 }
 
-static ncclResult_t submit_register(ncclComm_t comm, void *buffer, size_t bytes, ncclWindow_t *handle, int flags)
+static ncclResult_t submit_register(ncclComm_t comm, void *buffer, size_t bytes, ncclWindow_t *handle, int flags,
+                                    const char *function)
 {
-    const char *function = "ncclCommWindowRegister";
     HOLD_FOR(comm, function);
     REJECT_FOR(function, !handle, "the place for the window is NULL");
     *handle = NULL;
@@ -34,36 +34,34 @@ static ncclResult_t submit_register(ncclComm_t comm, void *buffer, size_t bytes,
 
 ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void *buffer, size_t bytes, ncclWindow_t *window, int flags)
 {
-    return group_note(submit_register(comm, buffer, bytes, window, flags));
+    return group_note(submit_register(comm, buffer, bytes, window, flags, __func__));
 }
 
+/* Registration may succeed with a NULL handle, which has no window and a NULL buffer. */
 static ncclResult_t window_of(const struct ncclComm *comm, ncclWindow_t handle, const struct window **window,
                               const char *function)
 {
-    *window = comm->obstacles & OBSTACLE_UNBUILT ? NULL : window_with_handle(comm->team->windows, handle);
-    return *window ? ncclSuccess
-                   : fail(ncclInvalidArgument, "%s: %p is not a window of this communicator", function, (void *)handle);
+    *window = !handle || comm->obstacles & OBSTACLE_UNBUILT ? NULL : window_with_handle(comm->team->windows, handle);
+    REJECT_FOR(function, handle && !*window, "%p is not a window of this communicator", (void *)handle);
+    return ncclSuccess;
 }
 
 ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t handle)
 {
     const struct window *window;
     HOLD(comm);
-    if (!handle)
-        return ncclSuccess;
     TRY(window_of(comm, handle, &window, __func__));
-    windows_deregister(comm->team, window);
+    if (window)
+        windows_deregister(comm->team, window);
     return ncclSuccess;
 }
 
-/* Registration may succeed with a NULL window, and so that has a NULL buffer. */
 ncclResult_t ncclWinGetUserPtr(ncclComm_t comm, ncclWindow_t handle, void **buffer)
 {
-    const struct window *window = NULL;
+    const struct window *window;
     HOLD(comm);
     REQUIRE(buffer);
-    if (handle)
-        TRY(window_of(comm, handle, &window, __func__));
+    TRY(window_of(comm, handle, &window, __func__));
     *buffer = window ? window->base : NULL;
     return ncclSuccess;
 }

@@ -22,7 +22,7 @@ enum { CURRENT_DEVICE = -1, ENGINE_COUNT = 2 };
 /* A device communicator's buffers start at or after RESOURCES_START, since its window's description comes first. */
 enum { RESOURCE_UNIT = 128, RESOURCES_START = 128 };
 
-/* Only engines look inside. It is zeroes until `open` succeeds; close, drain and the calls that undo take that too. */
+/* Only engines look inside. It is zeroes until `open` succeeds: drain, close, deregister and destroy accept that. */
 struct engine_rank {
     struct host_rank *host;
     struct gpu_rank *gpu;

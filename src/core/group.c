@@ -249,9 +249,6 @@ __attribute__((cold)) static ncclResult_t drop(const struct group *group, ncclRe
 
 static ncclResult_t run(struct group *group)
 {
-    ncclResult_t checked = check(group);
-    if (checked != ncclSuccess)
-        return drop(group, checked);
     ncclResult_t result = run_steps(group, false);
     for (int i = 0; i < ENGINE_COUNT; i++)
         result = submit(&group->lists[i]) ?: result;
@@ -328,31 +325,29 @@ ncclResult_t group_end(ncclResult_t result)
     group_note(result);
     if (--group->depth)
         return result;
-    ncclResult_t ended = run(group);
+    ncclResult_t ended = check(group);
+    ended = ended ? drop(group, ended) : run(group);
     reset(group, ended);
     return ended ?: result;
 }
 
-void group_discard(void)
+ncclResult_t group_simulate_end(float *microseconds)
 {
-    this_group.depth = 0;
-    reset(&this_group, ncclInvalidUsage);
-}
-
-ncclResult_t group_estimate(float *microseconds)
-{
-    TRY(this_group.refusal);
+    struct group *group = current_group();
+    ncclResult_t result = group->refusal;
     *microseconds = 0;
-    for (const struct ncclComm *comm = this_group.enlisted; comm; comm = comm->member.next) {
+    for (const struct ncclComm *comm = group->enlisted; comm; comm = comm->member.next) {
         const struct call_list *list = list_of(comm);
         double sum = 0;
-        for (size_t i = 0; i < list->count; i++) {
+        for (size_t i = 0; i < list->count && !result; i++) {
             struct prediction prediction = {0};
             if (list->comms[i] == comm && !call_is_empty(&list->calls[i]))
-                TRY(predict_call(comm->team, &list->calls[i], &prediction));
+                result = predict_call(comm->team, &list->calls[i], &prediction);
             sum += prediction.microseconds;
         }
         *microseconds = MAX(*microseconds, (float)sum);
     }
-    return ncclSuccess;
+    group->depth = 0;
+    reset(group, ncclInvalidUsage);
+    return result;
 }

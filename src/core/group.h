@@ -17,11 +17,9 @@ struct group_member {
 void group_start(void);
 /* Notes `result` first, for a call that is lowered to a group of several. */
 ncclResult_t group_end(ncclResult_t result);
-/* Ends the outermost group, and runs none of it. */
-void group_discard(void);
+/* Ends the outermost group, runs none of it, and gives what the cost model expects of its slowest communicator. */
+ncclResult_t group_simulate_end(float *microseconds);
 int group_depth(void);
-/* What the cost model expects of the open group's slowest communicator. */
-ncclResult_t group_estimate(float *microseconds);
 
 /* Runs a checked call outside any group. The caller holds the communicator as its issuer. */
 ncclResult_t group_run_alone(struct ncclComm *comm, struct call *call);

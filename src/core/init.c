@@ -22,16 +22,14 @@ ncclResult_t device_choose(const struct settings *settings, int ordinal, struct 
     return gpu_engine.find_device(chosen_device_kind ?: (enum device_kind)settings->device, ordinal, device);
 }
 
-static bool any_member_on(const struct team *team, enum device_kind kind)
-{
-    for (int rank = 0; rank < team->nranks; rank++)
-        if (team->members[rank].device == kind)
-            return true;
-    return false;
-}
-
+/* Only some AMD GPUs encode fp8 as FNUZ. */
 static ncclResult_t compare_fp8(struct ncclComm *comm)
 {
+    bool has_hip = false;
+    for (int rank = 0; rank < comm->team->nranks; rank++)
+        has_hip |= comm->team->members[rank].device == DEVICE_HIP;
+    if (!has_hip)
+        return ncclSuccess;
     bool *fnuz = calloc(comm->team->nranks, sizeof *fnuz);
     if (!fnuz)
         return fail(ncclSystemError, "Out of host memory for %d ranks", comm->team->nranks);
@@ -52,8 +50,7 @@ static ncclResult_t build(struct ncclComm *comm, struct init_job *init)
     TRY(joined);
     comm->joined = true;
     TRY(watchdog_start(team));
-    if (any_member_on(team, DEVICE_HIP))
-        TRY(compare_fp8(comm));
+    TRY(compare_fp8(comm));
     return comm->engine->open(&comm->engine_rank, team, &comm->device, comm->config.max_blocks);
 }
 

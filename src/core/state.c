@@ -14,13 +14,7 @@ ncclResult_t comm_state(struct ncclComm *comm)
     return comm_check(comm) ?: async_jobs_check(comm);
 }
 
-static ncclResult_t submit(struct ncclComm *comm, ncclResult_t (*run)(struct async_job *job))
-{
-    struct async_job job = {comm, run, .background = !comm->config.blocking};
-    return group_note(group_submit_job(&job, sizeof job));
-}
-
-static ncclResult_t run_finalize(struct async_job *job)
+ncclResult_t comm_run_finalize(struct async_job *job)
 {
     struct ncclComm *comm = job->comm;
     comm->obstacles |= OBSTACLE_FINALIZED;
@@ -30,25 +24,14 @@ static ncclResult_t run_finalize(struct async_job *job)
     return diagnose_last_audit(comm->team) ?: team_check(comm->team);
 }
 
-ncclResult_t comm_finalize(struct ncclComm *comm)
-{
-    return submit(comm, run_finalize);
-}
-
 /* The calls end with the error that revoking gave them, which is no failure of the revoking. */
-static ncclResult_t run_revoke(struct async_job *job)
+ncclResult_t comm_run_revoke(struct async_job *job)
 {
     job->comm->engine->drain(&job->comm->engine_rank);
     return ncclSuccess;
 }
 
-ncclResult_t comm_revoke_and_drain(struct ncclComm *comm)
-{
-    comm_revoke(comm);
-    return submit(comm, run_revoke);
-}
-
-static ncclResult_t run_suspend(struct async_job *job)
+ncclResult_t comm_run_suspend(struct async_job *job)
 {
     struct ncclComm *comm = job->comm;
     TRY(comm->engine->drain(&comm->engine_rank));
@@ -56,11 +39,6 @@ static ncclResult_t run_suspend(struct async_job *job)
         TRY(comm->engine->suspend(&comm->engine_rank));
     comm->obstacles |= OBSTACLE_SUSPENDED;
     return ncclSuccess;
-}
-
-ncclResult_t comm_suspend(struct ncclComm *comm)
-{
-    return submit(comm, run_suspend);
 }
 
 ncclResult_t comm_destroy(struct ncclComm *comm)

@@ -3,11 +3,13 @@
 
 #include "core/communicator.h"
 
-/* The caller holds the communicator. All but the first submit an async job. */
+/* What ncclCommGetAsyncError gives. The caller holds the communicator. */
 ncclResult_t comm_state(struct ncclComm *comm);
-ncclResult_t comm_finalize(struct ncclComm *comm);
-ncclResult_t comm_revoke_and_drain(struct ncclComm *comm);
-ncclResult_t comm_suspend(struct ncclComm *comm);
+
+/* The `run` of an async job. Revoking starts with comm_revoke, which does not wait. */
+ncclResult_t comm_run_finalize(struct async_job *job);
+ncclResult_t comm_run_revoke(struct async_job *job);
+ncclResult_t comm_run_suspend(struct async_job *job);
 
 /* These hold it themselves. Its last holder frees it. */
 ncclResult_t comm_destroy(struct ncclComm *comm);

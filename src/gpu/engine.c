@@ -1,7 +1,6 @@
 #include "gpu/rank.h"
 #include "gpu/resources.h"
 #include "gpu/window.h"
-#include <tutti_device.h>
 
 static ncclResult_t open_rank(struct engine_rank *rank, struct team *team, const struct gpu_device *device, int blocks)
 {
@@ -32,11 +31,6 @@ static void close_rank(struct engine_rank *rank)
     gpu_signals_close(signals);
 }
 
-static ncclResult_t one_sided(struct engine_rank *rank, const struct one_sided *call)
-{
-    return gpu_one_sided(rank->gpu->team, &rank->gpu->gpu, &rank->gpu->signals, call);
-}
-
 static ncclResult_t memory_register(struct engine_rank *rank, void *buffer, size_t bytes, void **handle)
 {
     return gpu_register(rank->gpu, buffer, bytes, handle);
@@ -62,34 +56,6 @@ static ncclResult_t record_event(struct engine_rank *rank, void *event, void *st
     return result;
 }
 
-static ncclResult_t suspend(struct engine_rank *rank)
-{
-    return gpu_suspend(rank->gpu);
-}
-
-static void memory_stats(const struct engine_rank *rank, size_t *total, size_t *suspendable)
-{
-    *total = gpu_memory_bytes(rank->gpu);
-    *suspendable = gpu_suspendable_bytes(rank->gpu);
-}
-
-static const char *dev_comm_obstacle(const struct engine_rank *rank)
-{
-    return resources_obstacle(rank->gpu);
-}
-
-static ncclResult_t dev_comm_create(struct engine_rank *rank, size_t bytes, ncclDevComm *comm)
-{
-    TRY(resources_create(rank->gpu, bytes, comm));
-    comm->windowTable = gpu_window_table(rank->gpu->team);
-    return ncclSuccess;
-}
-
-static ncclResult_t dev_comm_destroy(struct engine_rank *rank, ncclWindow_t window)
-{
-    return resources_destroy(rank->gpu, window);
-}
-
 const struct engine_ops gpu_engine = {
     .submit_order = 0,
     .open = open_rank,
@@ -97,18 +63,18 @@ const struct engine_ops gpu_engine = {
     .is_idle = is_idle,
     .close = close_rank,
     .submit = gpu_submit,
-    .one_sided = one_sided,
+    .one_sided = gpu_one_sided,
     .memory_alloc = gpu_memory_alloc,
     .memory_free = gpu_memory_free,
     .memory_register = memory_register,
     .memory_deregister = memory_deregister,
     .poll = poll_rank,
     .record_event = record_event,
-    .suspend = suspend,
-    .memory_stats = memory_stats,
-    .dev_comm_obstacle = dev_comm_obstacle,
-    .dev_comm_create = dev_comm_create,
-    .dev_comm_destroy = dev_comm_destroy,
+    .suspend = gpu_suspend,
+    .memory_stats = gpu_memory_stats,
+    .dev_comm_obstacle = resources_obstacle,
+    .dev_comm_create = resources_create,
+    .dev_comm_destroy = resources_destroy,
     .find_device = gpu_find_device,
     .count_devices = runtime_count_devices,
 };

@@ -25,8 +25,7 @@ ncclResult_t gpu_submit(struct call *calls, size_t ncalls);
 /* Turns a fault that a kernel has reported into the team's failure. Cheap, thread-safe, and makes no driver call. */
 void gpu_poll(struct gpu_rank *rank);
 
-/* The GPU memory that the rank holds now. */
-size_t gpu_memory_bytes(const struct gpu_rank *rank);
 /* On all ranks, after gpu_drain: frees the staging that has grown and that no graph uses. It grows again on demand. */
-ncclResult_t gpu_suspend(struct gpu_rank *rank);
-size_t gpu_suspendable_bytes(const struct gpu_rank *rank);
+ncclResult_t gpu_suspend(struct engine_rank *handle);
+/* The GPU memory that the rank holds now, and how much of it gpu_suspend would free. */
+void gpu_memory_stats(const struct engine_rank *handle, size_t *total, size_t *suspendable);

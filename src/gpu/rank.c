@@ -181,8 +181,9 @@ void gpu_close(struct gpu_rank *rank)
     sweep(-1);
 }
 
-ncclResult_t gpu_suspend(struct gpu_rank *rank)
+ncclResult_t gpu_suspend(struct engine_rank *handle)
 {
+    struct gpu_rank *rank = handle->gpu;
     struct visit visit;
     TRY(team_check(rank->team));
     TRY(visit_begin(&rank->gpu, &visit));
@@ -191,12 +192,8 @@ ncclResult_t gpu_suspend(struct gpu_rank *rank)
     return ncclSuccess;
 }
 
-size_t gpu_memory_bytes(const struct gpu_rank *rank)
+void gpu_memory_stats(const struct engine_rank *handle, size_t *total, size_t *suspendable)
 {
-    return rank->home.part_bytes + rank->grown.bytes;
-}
-
-size_t gpu_suspendable_bytes(const struct gpu_rank *rank)
-{
-    return rank->grown.suspendable_bytes;
+    *total = handle->gpu->home.part_bytes + handle->gpu->grown.bytes;
+    *suspendable = handle->gpu->grown.suspendable_bytes;
 }

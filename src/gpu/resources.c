@@ -1,5 +1,6 @@
 #include "gpu/resources.h"
 #include "gpu/rank.h"
+#include "gpu/window.h"
 #include <stdlib.h>
 #include <tutti_device.h>
 
@@ -18,8 +19,9 @@ struct attempt {
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
-const char *resources_obstacle(const struct gpu_rank *rank)
+const char *resources_obstacle(const struct engine_rank *handle)
 {
+    const struct gpu_rank *rank = handle->gpu;
     if (rank->team->nhosts > 1)
         return "the ranks are on several hosts";
     if (rank->home.scattered)
@@ -81,8 +83,9 @@ static ncclResult_t share(struct gpu_rank *rank, struct resources *resources, si
     return result;
 }
 
-ncclResult_t resources_create(struct gpu_rank *rank, size_t bytes, ncclDevComm *comm)
+ncclResult_t resources_create(struct engine_rank *handle, size_t bytes, ncclDevComm *comm)
 {
+    struct gpu_rank *rank = handle->gpu;
     struct visit visit;
     TRY(visit_begin(&rank->gpu, &visit));
     struct resources *resources = calloc(1, sizeof *resources);
@@ -96,6 +99,7 @@ ncclResult_t resources_create(struct gpu_rank *rank, size_t bytes, ncclDevComm *
     comm->resourceWindow = resources->window;
     comm->resourceWindow_inlined.lsaFlatBase = resources->region.base;
     comm->resourceWindow_inlined.stride4G = resources->region.stride >> 32;
+    comm->windowTable = gpu_window_table(rank->team);
     comm->abortFlag = &rank->blank.page->stopped;
     pthread_mutex_lock(&lock);
     resources->next = rank->resources;
@@ -120,8 +124,9 @@ static bool destroy(struct gpu_rank *rank, ncclWindow_t window)
     return true;
 }
 
-ncclResult_t resources_destroy(struct gpu_rank *rank, ncclWindow_t window)
+ncclResult_t resources_destroy(struct engine_rank *handle, ncclWindow_t window)
 {
+    struct gpu_rank *rank = handle->gpu;
     struct visit visit;
     bool found = false;
     if (rank) {

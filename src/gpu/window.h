@@ -18,10 +18,9 @@ ncclResult_t gpu_window_mapper(const struct gpu_device *gpu, const struct settin
 /* The device's list of the team's windows, laid out as NCCL's ncclDevCommWindowTable. NULL if it can have none. */
 void *gpu_window_table(const struct team *team);
 
-/* Enqueues the call on its stream. *signals is NULL before a rank's first. */
+/* Enqueues the call on its stream. A rank's first opens its signals. */
 struct gpu_signals;
-ncclResult_t gpu_one_sided(struct team *team, const struct gpu_device *gpu, struct gpu_signals **signals,
-                           const struct one_sided *call);
+ncclResult_t gpu_one_sided(struct engine_rank *handle, const struct one_sided *call);
 /* Waits for the enqueued calls, unless the team fails. Both take NULL. */
 void gpu_signals_drain(const struct team *team, const struct gpu_signals *signals);
 /* Waits for neither streams nor graphs. */

@@ -149,17 +149,19 @@ static ncclResult_t capture_call(struct gpu_signals *signals, const struct one_s
     return result ?: enqueue(signals, call);
 }
 
-ncclResult_t gpu_one_sided(struct team *team, const struct gpu_device *gpu, struct gpu_signals **opened,
-                           const struct one_sided *given)
+ncclResult_t gpu_one_sided(struct engine_rank *handle, const struct one_sided *given)
 {
+    struct gpu_rank *rank = handle->gpu;
+    struct team *team = rank->team;
+    const struct gpu_device *gpu = &rank->gpu;
     GPU_VISIT(gpu);
     struct one_sided call = *given;
     struct capture capture;
     TRY(visit.result);
     TRY(runtime_capture_info(gpu, call.stream, &capture));
-    if (!*opened)
-        TRY(open_signals(team, gpu, opened));
-    struct gpu_signals *signals = *opened;
+    if (!rank->signals)
+        TRY(open_signals(team, gpu, &rank->signals));
+    struct gpu_signals *signals = rank->signals;
     TRY(one_sided_begin(team->windows, &call, !capture.graph));
     if (capture.graph)
         return capture_call(signals, &call, capture.graph);

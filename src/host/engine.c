@@ -1,4 +1,3 @@
-#include "base/engine.h"
 #include "host/window.h"
 
 static ncclResult_t open_rank(struct engine_rank *rank, struct team *team, const struct gpu_device *device, int blocks)
@@ -28,11 +27,6 @@ static void close_rank(struct engine_rank *rank)
         host_close(rank->host);
 }
 
-static ncclResult_t one_sided(struct engine_rank *rank, const struct one_sided *call)
-{
-    return host_one_sided(rank->host, call);
-}
-
 static ncclResult_t memory_alloc(const struct gpu_device *device, size_t bytes, void **memory)
 {
     (void)device;
@@ -59,7 +53,7 @@ const struct engine_ops host_engine = {
     .is_idle = is_idle,
     .close = close_rank,
     .submit = host_submit,
-    .one_sided = one_sided,
+    .one_sided = host_one_sided,
     .memory_alloc = memory_alloc,
     .memory_free = host_memory_free,
     .memory_register = memory_register,

@@ -139,8 +139,9 @@ static ncclResult_t run_one_sided(struct host_rank *rank, const void *argument)
     return team_check(rank->team);
 }
 
-ncclResult_t host_one_sided(struct host_rank *rank, const struct one_sided *given)
+ncclResult_t host_one_sided(struct engine_rank *handle, const struct one_sided *given)
 {
+    struct host_rank *rank = handle->host;
     struct one_sided call = *given;
     TRY(one_sided_begin(rank->team->windows, &call, true));
     return host_submit_function(rank, call.stream, run_one_sided, &call, sizeof call);

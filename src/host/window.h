@@ -1,6 +1,7 @@
 /* Shareable host memory, and windows and one-sided calls on it. */
 #pragma once
 
+#include "base/engine.h"
 #include "host/host.h"
 #include "mem/allocation.h"
 #include "mem/signals.h"
@@ -13,4 +14,4 @@ void host_memory_free(void *memory);
 struct window_mapper *host_window_mapper(void);
 
 /* Runs the call now if its stream is NULL, and otherwise queues a copy. */
-ncclResult_t host_one_sided(struct host_rank *rank, const struct one_sided *call);
+ncclResult_t host_one_sided(struct engine_rank *handle, const struct one_sided *call);
