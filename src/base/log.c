@@ -44,10 +44,9 @@ __attribute__((format(printf, 3, 4))) static void print_line(int fd, const char 
 
 static void write_record(const char *severity, const char *format, va_list arguments)
 {
-    char host[HOST_NAME_MAX + 1] = "", prefix[sizeof host + 64];
-    gethostname(host, sizeof host - 1);
-    snprintf(prefix, sizeof prefix, "%.*s:%d:%d [%d] NCCL %s ", (int)strcspn(host, "."), host, getpid(), gettid(),
-             log_device, severity);
+    char prefix[HOST_NAME_MAX + 64];
+    path_expand("%h:%p", prefix, sizeof prefix);
+    APPEND(prefix, sizeof prefix, ":%d [%d] NCCL %s ", gettid(), log_device, severity);
     write_line(destination, prefix, format, arguments);
 }
 

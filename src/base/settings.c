@@ -171,12 +171,10 @@ const char *setting_format(const struct setting *setting, const struct settings 
 void settings_agreed(const struct settings *settings, char text[SETTINGS_AGREED_BYTES])
 {
     setting_TEXT value;
-    size_t used = 0;
     memset(text, 0, SETTINGS_AGREED_BYTES);
     for (const struct setting *setting = settings_table; setting < settings_table + SETTINGS; setting++)
-        if (setting->agreed && used < SETTINGS_AGREED_BYTES)
-            used += snprintf(text + used, SETTINGS_AGREED_BYTES - used, "%s=%s\n", setting->name,
-                             setting_format(setting, settings, value));
+        if (setting->agreed)
+            APPEND(text, SETTINGS_AGREED_BYTES, "%s=%s\n", setting->name, setting_format(setting, settings, value));
 }
 
 ncclResult_t settings_load(struct settings *settings)

@@ -5,7 +5,6 @@
 #include <ctype.h>
 #include <errno.h>
 #include <limits.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -35,14 +34,7 @@ const struct setting *setting_named(const char *name, size_t length)
     return NULL;
 }
 
-__attribute__((format(printf, 2, 3))) static void complain(struct setting_texts *texts, const char *format, ...)
-{
-    size_t used = strlen(texts->complaints);
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(texts->complaints + used, sizeof texts->complaints - used, format, arguments);
-    va_end(arguments);
-}
+#define complain(texts, ...) APPEND((texts)->complaints, sizeof(texts)->complaints, __VA_ARGS__)
 
 /* Levenshtein's distance, in any case. `name` is at most LONGEST_NAME long. */
 static int typos_between(struct substring name, const char *known)

@@ -1,7 +1,6 @@
 #include "base/util.h"
 #include <errno.h>
 #include <signal.h>
-#include <stdio.h>
 
 void read_first_line(const char *directory, const char *name, char *text, int bytes)
 {

@@ -6,10 +6,14 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <stdio.h>
+#include <string.h>
 #include <sys/param.h>
 #include <time.h>
 
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
+/* Adds to a string in a buffer of `size` bytes, as far as it has room. */
+#define APPEND(text, size, ...) ((void)snprintf((text) + strlen(text), (size) - strlen(text), __VA_ARGS__))
 #define KIB ((size_t)1 << 10)
 #define MIB ((size_t)1 << 20)
 #define GIB ((size_t)1 << 30)

@@ -1,6 +1,6 @@
 #include "diag/diagnose.h"
 #include "diag/inquiry.h"
-#include <stdio.h>
+#include "diag/wording.h"
 #include <unistd.h>
 
 /* Fails the team if the recorders known so far show a cause. */
@@ -32,15 +32,16 @@ void diagnose_mismatch(struct team *team, int peer, uint64_t index)
 
     /* The other rank has gone too far ahead, does not answer, or replays another graph. */
     struct recorder_entry entry;
-    char own[RANK_TEXT_BYTES], other[RANK_TEXT_BYTES] = "another rank", call[ENTRY_TEXT_BYTES] = "a call not on record";
-    if (peer >= 0)
-        team_describe(team, peer, other);
+    char text[ERROR_TEXT_BYTES] = "ranks disagree on a call", other[RANK_TEXT_BYTES];
+    say_rank(text, team, team->rank);
     if (recorder_read(team->recorder, index, &entry))
-        entry_describe_numbered(&entry, call);
+        say_call(text, "", &entry);
+    else
+        say(text, "a call not on record");
     team_fail(team, ncclInvalidUsage,
-              "ranks disagree on a call\n  %s: %s\n  %s: a different call, not on record\n"
+              "%s\n  %s: a different call, not on record\n"
               "  Every rank must make the same calls, and launch the same graphs, in the same order.",
-              team_describe(team, team->rank, own), call, other);
+              text, peer < 0 ? "another rank" : team_describe(team, peer, other));
 }
 
 /* A link usually ends because its peer has failed, died or left, and that news is then on its way. */

@@ -1,7 +1,5 @@
 #include "diag/snapshot.h"
 #include "base/util.h"
-#include <inttypes.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -147,31 +145,4 @@ bool snapshot_has_reached(const struct snapshot *snapshot, int caller, const str
     if (!counts)
         return !snapshot->all_peers;
     return (call->kind == CALL_SEND ? counts->received : counts->sent) >= call->sequence;
-}
-
-static void describe_after(const struct recorder_entry *entry, char text[ENTRY_TEXT_BYTES], int length)
-{
-    char arguments[64] = "", other[32] = "";
-    const char *op = entry->op == RECORDER_PREMULSUM ? "premulsum" : op_name(entry->op);
-    if (entry->kind < CALL_BARRIER || kind_is_transfer(entry->kind))
-        snprintf(arguments, sizeof arguments, " count=%" PRIu64 " %s%s%s", entry->count, element_name(entry->type),
-                 kind_reduces(entry->kind) ? " " : "", kind_reduces(entry->kind) ? op : "");
-    if (kind_has_root(entry->kind) || kind_is_transfer(entry->kind))
-        snprintf(other, sizeof other, " %s=%d", kind_has_root(entry->kind) ? "root" : "peer", entry->peer);
-    snprintf(text + length, ENTRY_TEXT_BYTES - length, "%s%s%s%s", entry->is_part ? "AlltoAllv: " : "",
-             kind_name(entry->kind), arguments, other);
-}
-
-const char *entry_describe(const struct recorder_entry *entry, char text[ENTRY_TEXT_BYTES])
-{
-    describe_after(entry, text, 0);
-    return text;
-}
-
-const char *entry_describe_numbered(const struct recorder_entry *entry, char text[ENTRY_TEXT_BYTES])
-{
-    describe_after(entry, text,
-                   snprintf(text, ENTRY_TEXT_BYTES, "%s %" PRIu64 ", ",
-                            entry_is_message(entry) ? "transfer" : "operation", entry->sequence));
-    return text;
 }

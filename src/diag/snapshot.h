@@ -60,9 +60,3 @@ static inline bool entry_can_wait(const struct recorder_entry *entry)
 {
     return !call_is_empty(&(struct call){.kind = entry->kind, .count = entry->count});
 }
-
-enum { ENTRY_TEXT_BYTES = 128 };
-/* Writes "AllReduce count=409600 float32 sum". */
-const char *entry_describe(const struct recorder_entry *entry, char text[ENTRY_TEXT_BYTES]);
-/* Writes "operation 7, AllReduce count=409600 float32 sum", or "transfer 2, Send ...". */
-const char *entry_describe_numbered(const struct recorder_entry *entry, char text[ENTRY_TEXT_BYTES]);

@@ -71,7 +71,7 @@ static bool find_differing_collectives(const struct survey *survey, struct rank_
 static void say_rank_call(char text[ERROR_TEXT_BYTES], const struct survey *survey, struct rank_call made)
 {
     say_rank(text, survey->team, made.rank);
-    say(text, "%s", entry_describe(made.call, (char[ENTRY_TEXT_BYTES]){0}));
+    say_arguments(text, made.call);
     if (kind_is_transfer(made.call->kind)) {
         say(text, " (%zu bytes)", entry_bytes(made.call));
         return;

@@ -112,11 +112,6 @@ struct chain {
     uint64_t fewest_collectives, followed;
 };
 
-static bool is_absent(const struct snapshot *peer, int caller, const struct recorder_entry *call)
-{
-    return !peer || !snapshot_has_reached(peer, caller, call);
-}
-
 /* Adds the ranks that have not reached a call, and says whether there are any. */
 static bool follow_call(const struct survey *survey, struct chain *chain, int caller, const struct recorder_entry *call)
 {
@@ -127,7 +122,7 @@ static bool follow_call(const struct survey *survey, struct chain *chain, int ca
         chain->followed = call->sequence;
     struct partners partners = partners_of(survey, call);
     for (int peer = partners.first; peer < partners.end; peer++) {
-        if (!is_absent(survey->of[peer], caller, call))
+        if (survey->of[peer] && snapshot_has_reached(survey->of[peer], caller, call))
             continue;
         unmet = true;
         if (!chain->included[peer])

@@ -1,17 +1,5 @@
 #include "diag/wording.h"
 #include <inttypes.h>
-#include <stdarg.h>
-#include <stdio.h>
-#include <string.h>
-
-void say(char text[ERROR_TEXT_BYTES], const char *format, ...)
-{
-    size_t length = strlen(text);
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(text + length, ERROR_TEXT_BYTES - length, format, arguments);
-    va_end(arguments);
-}
 
 void say_communicator(char text[ERROR_TEXT_BYTES], const struct team *team)
 {
@@ -26,9 +14,21 @@ void say_rank(char text[ERROR_TEXT_BYTES], const struct team *team, int rank)
     say(text, "\n  %s: ", team_describe(team, rank, (char[RANK_TEXT_BYTES]){0}));
 }
 
+void say_arguments(char text[ERROR_TEXT_BYTES], const struct recorder_entry *entry)
+{
+    say(text, "%s%s", entry->is_part ? "AlltoAllv: " : "", kind_name(entry->kind));
+    if (entry->kind < CALL_BARRIER || kind_is_transfer(entry->kind))
+        say(text, " count=%" PRIu64 " %s", entry->count, element_name(entry->type));
+    if (kind_reduces(entry->kind))
+        say(text, " %s", entry->op == RECORDER_PREMULSUM ? "premulsum" : op_name(entry->op));
+    if (kind_has_root(entry->kind) || kind_is_transfer(entry->kind))
+        say(text, " %s=%d", kind_has_root(entry->kind) ? "root" : "peer", entry->peer);
+}
+
 void say_call(char text[ERROR_TEXT_BYTES], const char *before, const struct recorder_entry *entry)
 {
-    say(text, "%s%s", before, entry_describe_numbered(entry, (char[ENTRY_TEXT_BYTES]){0}));
+    say(text, "%s%s %" PRIu64 ", ", before, entry_is_message(entry) ? "transfer" : "operation", entry->sequence);
+    say_arguments(text, entry);
 }
 
 void say_last_call(char text[ERROR_TEXT_BYTES], const struct snapshot *snapshot)

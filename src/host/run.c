@@ -162,9 +162,15 @@ ncclResult_t host_abandon(const struct call *calls, size_t ncalls, ncclResult_t 
     return code;
 }
 
-static ncclResult_t run_large_group(struct call *calls, size_t nsent, size_t ncalls)
+/* Not inlined, so that a call that skips the queues needs no large frame. */
+__attribute__((noinline)) static ncclResult_t run_in_queues(struct call *calls, size_t nsent, size_t ncalls)
 {
     size_t left = ncalls - nsent;
+    if (left <= QUEUES_ON_STACK) {
+        struct call_queue queues[QUEUES_ON_STACK];
+        struct host_rank *ranks[QUEUES_ON_STACK];
+        return run_group(calls, nsent, ncalls, queues, ranks);
+    }
     struct call_queue *queues = malloc(left * (sizeof *queues + sizeof(struct host_rank *)));
     if (!queues)
         return host_abandon(calls + nsent, left, fail_errno("cannot allocate a group of %zu calls", ncalls));
@@ -173,19 +179,10 @@ static ncclResult_t run_large_group(struct call *calls, size_t nsent, size_t nca
     return result;
 }
 
-__attribute__((noinline)) static ncclResult_t run_small_group(struct call *calls, size_t nsent, size_t ncalls)
-{
-    struct call_queue queues[QUEUES_ON_STACK];
-    struct host_rank *ranks[QUEUES_ON_STACK];
-    return run_group(calls, nsent, ncalls, queues, ranks);
-}
-
 ncclResult_t host_run(struct call *calls, size_t ncalls)
 {
-    size_t done = eager_run(calls, ncalls), left = ncalls - done;
-    ncclResult_t result = ncclSuccess;
-    if (left)
-        result = (left <= QUEUES_ON_STACK ? run_small_group : run_large_group)(calls, done, ncalls);
+    size_t done = eager_run(calls, ncalls);
+    ncclResult_t result = done < ncalls ? run_in_queues(calls, done, ncalls) : ncclSuccess;
     calls_complete(calls, ncalls);
     return result;
 }

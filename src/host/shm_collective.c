@@ -203,7 +203,7 @@ static bool post(struct host_rank *rank, struct pass *pass)
         }
     }
     struct ring_cell *cell = ring_cell(ring_of(shm, me), step);
-    cell->detail = call->signature;
+    cell->signature = call->signature;
     /* Release: the data and the signature come before the step. */
     atomic_store_explicit(&cell->step, step, memory_order_release);
     pass->posted++;
@@ -242,7 +242,7 @@ static enum host_progress hear_writers(struct host_rank *rank, struct pass *pass
             rank->awaited = peer;
             return PROGRESS_STALLED;
         }
-        if (cell->detail != pass->call->signature) {
+        if (cell->signature != pass->call->signature) {
             diagnose_mismatch(rank->team, peer, pass->call->index);
             return PROGRESS_FAILED;
         }

@@ -17,7 +17,7 @@ struct host_ticket {
 /* A failure and its text, kept for whoever waits. */
 struct kept_error {
     ncclResult_t code;
-    char *text;
+    char *text; /* NULL if there was no memory for it */
 };
 
 struct host_job {
@@ -69,17 +69,12 @@ __attribute__((constructor)) static void handle_forks(void)
 static void keep_first(struct kept_error *error, ncclResult_t code, const char *text)
 {
     if (code != ncclSuccess && error->code == ncclSuccess)
-        *error = (struct kept_error){code, strdup(text)};
-}
-
-static const char *text_of(const struct kept_error *error)
-{
-    return error->text ?: "a queued call failed";
+        *error = (struct kept_error){code, text ? strdup(text) : NULL};
 }
 
 static ncclResult_t report(const struct kept_error *error)
 {
-    return error->code == ncclSuccess ? ncclSuccess : fail(error->code, "%s", text_of(error));
+    return error->code == ncclSuccess ? ncclSuccess : fail(error->code, "%s", error->text ?: "a queued call failed");
 }
 
 static struct host_ticket *find_ticket(const struct host_job *job, const struct group_counts *groups)
@@ -127,7 +122,7 @@ static ncclResult_t run_job(struct host_job *job)
     for (struct host_ticket *ticket = job->tickets; ticket < job->tickets + job->ntickets; ticket++) {
         struct host_stream *stream = ticket->stream;
         if (stream && stream->error.code == ncclSuccess) {
-            keep_first(&stream->error, job->error.code, text_of(&job->error));
+            keep_first(&stream->error, job->error.code, job->error.text);
             stream->failed_mark = ticket->number;
         }
         ticket->groups->finished = ticket->number;

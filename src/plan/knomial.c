@@ -39,26 +39,19 @@ static struct span payload(const struct scope *scope, const struct branch *branc
     return parts(scope, buffer, member, MIN(branch->stride, scope->size - around(scope, member - scope->root)));
 }
 
-static void descend(const struct scope *scope, int k, enum buffer via, struct round *round)
+/* Broadcast, or with a part for each member, scatter. */
+static void descend(const struct scope *scope, int k, struct round *round)
 {
     struct branch branch = branch_at(scope, height(scope) - 1 - k);
-    enum buffer held = branch.is_root ? scope->input : branch.is_leaf ? scope->output : via;
+    enum buffer held = branch.is_root                         ? scope->input
+                       : branch.is_leaf || scope->nparts == 1 ? scope->output
+                                                              : scope->partial;
     if (branch.parent >= 0)
         recv_from(round, scope, branch.parent, payload(scope, &branch, held, scope->me));
     for (int i = branch.nchildren - 1; i >= 0; i--)
         send_to(round, scope, child(scope, &branch, i), payload(scope, &branch, held, child(scope, &branch, i)));
     if (branch.stride == 1)
         copy_span(round, payload(scope, &branch, held, scope->me), payload(scope, &branch, scope->output, scope->me));
-}
-
-static void broadcast(const struct scope *scope, int k, struct round *round)
-{
-    descend(scope, k, scope->output, round);
-}
-
-static void scatter(const struct scope *scope, int k, struct round *round)
-{
-    descend(scope, k, scope->partial, round);
 }
 
 static void gather(const struct scope *scope, int k, struct round *round)
@@ -100,6 +93,6 @@ static struct needs reduce_needs(const struct scope *scope)
 }
 
 const struct generator knomial_reduce = {reduce_needs, reduce};
-const struct generator knomial_broadcast = {copying_needs, broadcast};
+const struct generator knomial_broadcast = {copying_needs, descend};
 const struct generator knomial_gather = {copying_needs, gather};
-const struct generator knomial_scatter = {copying_needs, scatter};
+const struct generator knomial_scatter = {copying_needs, descend};

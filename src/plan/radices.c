@@ -1,6 +1,5 @@
 #include "plan/radices.h"
 #include "base/util.h"
-#include <stdio.h>
 
 /* UCC's order, which settles ties and the order of the phases. */
 static const int preferred[] = {8, 4, 2, 9, 7, 6, 5, 3};
@@ -76,9 +75,8 @@ int radix_power(int radix, int exponent)
 
 const char *radices_text(const struct radices *radices, char text[RADICES_TEXT_BYTES])
 {
-    size_t length = 0;
     text[0] = '\0';
-    for (int i = 0; i < radices->count && length < RADICES_TEXT_BYTES; i++)
-        length += snprintf(text + length, RADICES_TEXT_BYTES - length, "%s%d", i ? "x" : "", radices->at[i]);
+    for (int i = 0; i < radices->count; i++)
+        APPEND(text, RADICES_TEXT_BYTES, "%s%d", i ? "x" : "", radices->at[i]);
     return text;
 }

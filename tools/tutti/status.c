@@ -1,7 +1,7 @@
 /* Shows what the ranks on this machine are doing. It reads their recorders, so it needs nothing from the ranks. */
 #include "commands.h"
 #include "common/tool.h"
-#include "diag/snapshot.h"
+#include "diag/wording.h"
 #include <ctype.h>
 #include <fcntl.h>
 #include <glob.h>
@@ -157,13 +157,15 @@ static void print_rank(const struct seen_rank *rank, const struct seen_rank *tea
            devices[(unsigned)rank->label.device < COUNT_OF(devices) ? rank->label.device : 0]);
     print_state(rank);
 
-    char text[ENTRY_TEXT_BYTES];
+    char text[ERROR_TEXT_BYTES] = "";
     const struct recorder_entry *last = snapshot_entry(snapshot, snapshot->completed);
     const struct recorder_entry *current = snapshot_entry(snapshot, snapshot->completed + 1);
     if (last)
-        printf("    last:      %s\n", entry_describe_numbered(last, text));
+        say_call(text, "    last:      ", last);
     if (current)
-        printf("    current:   %s\n", entry_describe_numbered(current, text));
+        say_call(text, last ? "\n    current:   " : "    current:   ", current);
+    if (*text)
+        puts(text);
     if (snapshot->issued > snapshot->completed + 1)
         printf("    pending:   %" PRIu64 " calls\n", snapshot->issued - snapshot->completed);
     int awaited = 0;

@@ -12,25 +12,6 @@ size_t fifos_bytes(int nlocal)
     return (size_t)nlocal * nlocal * ring_bytes(slot_bytes(nlocal));
 }
 
-/* A step's bytes start in its cell and go on in its slot. The cell's detail holds both lengths, and the slot.
- * A step with neither is a rendezvous. */
-enum { DETAIL_SLOT_SHIFT = 56 };
-
-static inline uint64_t lengths_of(size_t in_cell, size_t in_slot)
-{
-    return in_slot << 8 | in_cell;
-}
-
-static inline uint64_t lengths_in(const struct ring_cell *cell)
-{
-    return cell->detail & ((1ull << DETAIL_SLOT_SHIFT) - 1);
-}
-
-static inline unsigned slot_in(const struct ring_cell *cell)
-{
-    return cell->detail >> DETAIL_SLOT_SHIFT;
-}
-
 /* A short first piece is a header; with that out of the way, the data starts on a cache line. */
 static inline size_t bytes_in_cell(size_t first_piece, size_t total)
 {
@@ -72,7 +53,9 @@ static inline struct ring_cell *cell_to_write(struct fifo *fifo, bool takes_slot
 static inline void publish(struct fifo *fifo, struct ring_cell *cell, size_t in_cell, size_t in_slot)
 {
     uint64_t step = ++fifo->out.steps;
-    cell->detail = (uint64_t)*next_slot(fifo) << DETAIL_SLOT_SHIFT | lengths_of(in_cell, in_slot);
+    cell->in_slot = in_slot;
+    cell->in_cell = in_cell;
+    cell->slot = *next_slot(fifo);
     /* Release: the bytes come before the step. */
     atomic_store_explicit(&cell->step, step, memory_order_release);
     sleepers_wake(fifo->sleepers, fifo->peer, 1, fifo->doorbell);
@@ -101,7 +84,7 @@ static unsigned trade(struct fifo *fifo, unsigned slot)
 static inline void finish_step(struct fifo *fifo, const struct ring_cell *cell, bool took_slot)
 {
     if (took_slot)
-        fifo->in.ring->handed_back[fifo->in.turns++ % RING_SLOTS] = trade(fifo, slot_in(cell));
+        fifo->in.ring->handed_back[fifo->in.turns++ % RING_SLOTS] = trade(fifo, cell->slot);
     if (ring_finish(fifo->in.ring, ++fifo->in.steps, took_slot))
         sleepers_wake(fifo->sleepers, fifo->peer, 1, fifo->doorbell);
 }
@@ -182,7 +165,7 @@ static struct ring_cell *take_rendezvous(struct fifo *fifo, struct iovec piece, 
 {
     struct ring_cell *cell;
     *moved = 0;
-    while ((cell = fifo_arrival(fifo)) && !lengths_in(cell)) {
+    while ((cell = fifo_arrival(fifo)) && !cell->in_cell && !cell->in_slot) {
         *moved = rendezvous_take(&cell->rendezvous, fifo->cma_peer, piece.iov_base, piece.iov_len);
         if (!rendezvous_is_over(&cell->rendezvous, rendezvous_state(&cell->rendezvous)))
             return NULL;
@@ -199,11 +182,11 @@ static ncclResult_t fifo_recv(struct link *link, const struct iovec *pieces, int
     struct ring_cell *cell = take_rendezvous(fifo, *pieces, moved);
     if (!cell)
         return ncclSuccess;
-    size_t in_cell = cell->detail & 0xff, total = in_cell + (lengths_in(cell) >> 8), at = fifo->taken;
+    size_t in_cell = cell->in_cell, total = in_cell + cell->in_slot, at = fifo->taken;
     if (at < in_cell)
         at += pieces_copy(cell->data + at, in_cell - at, pieces, npieces, 0, false);
     if (at >= in_cell)
-        at += pieces_walk(slot_at(fifo, slot_in(cell)) + (at - in_cell), total - at, pieces, npieces, at - fifo->taken,
+        at += pieces_walk(slot_at(fifo, cell->slot) + (at - in_cell), total - at, pieces, npieces, at - fifo->taken,
                           deliver_piece, fifo);
     *moved = at - fifo->taken;
     fifo->taken = at < total ? at : 0;
@@ -234,11 +217,11 @@ bool fifo_recv_whole(struct fifo *fifo, struct message_header header, void *payl
 {
     size_t total = sizeof header + header.bytes, in_cell = bytes_in_cell(sizeof header, total);
     const struct ring_cell *cell = fifo_arrival(fifo);
-    if (fifo->taken || lengths_in(cell) != lengths_of(in_cell, total - in_cell) ||
+    if (fifo->taken || cell->in_cell != in_cell || cell->in_slot != total - in_cell ||
         memcmp(cell->data, &header, sizeof header) != 0)
         return false;
     if (header.bytes)
-        memcpy(payload, total > in_cell ? slot_at(fifo, slot_in(cell)) : cell->data + sizeof header, header.bytes);
+        memcpy(payload, total > in_cell ? slot_at(fifo, cell->slot) : cell->data + sizeof header, header.bytes);
     finish_step(fifo, cell, total > in_cell);
     return true;
 }

@@ -12,7 +12,13 @@ enum { RING_CELLS = 64, RING_SLOTS = 8, CELL_BYTES = CACHE_LINE - 16 };
 
 struct ring_cell {
     _Atomic uint64_t step; /* from 1 */
-    uint64_t detail;
+    union {
+        uint64_t signature; /* of a shared-memory collective */
+        struct {
+            uint32_t in_slot;
+            uint16_t in_cell, slot;
+        }; /* of a FIFO: the bytes start in the cell and go on in that slot; a rendezvous has none */
+    };
     union {
         char data[CELL_BYTES];
         struct shm_rendezvous rendezvous; /* in a FIFO */
