@@ -20,13 +20,12 @@ static ncclResult_t add_call(struct ncclComm *comm, struct one_sided call, int p
     TRY(group_enlist(comm, function));
     REJECT_FOR(function, flags, "the flags are %#x, but must be 0", flags);
     const struct team *team = comm->team;
-    size_t bytes;
     REJECT_FOR(function, peer < 0 || peer >= team->nranks, "the peer is %d, but the ranks are 0 to %d", peer,
                team->nranks - 1);
     REJECT_FOR(function, index < 0 || index >= SIGNAL_INDICES || context < 0 || context >= SIGNAL_CONTEXTS,
                "signals are 0 to %d and contexts 0 to %d, not %d and %d", SIGNAL_INDICES - 1, SIGNAL_CONTEXTS - 1,
                index, context);
-    REJECT_FOR(function, !signals_memory(team->windows, &bytes),
+    REJECT_FOR(function, !windows_signals(team->windows)->memory,
                "one-sided calls need shared memory, which NCCL_SHM_DISABLE forbids");
     REJECT_FOR(function, local_rank_of(team, peer) < 0,
                "rank %d is on another host, which one-sided calls do not reach. Use ncclSend and ncclRecv", peer);

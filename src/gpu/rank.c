@@ -28,7 +28,7 @@ static bool release_unused(struct gpu_rank *rank, bool unpin)
         order_close(rank);
         runtime_stream_destroy(&rank->gpu, rank->stream);
         rank->stream = NULL;
-        loans_close(rank);
+        registrations_close(rank);
         windows_release(rank->windows);
         rank->windows = NULL;
     }
@@ -135,7 +135,7 @@ static ncclResult_t set_up(struct gpu_rank *rank, int max_blocks)
         TRY(proxy_open(rank->team, &rank->gpu, &rank->proxy));
     else
         TRY(health_start(rank));
-    TRY(loans_open(rank));
+    TRY(registrations_open(rank));
     return order_open(rank);
 }
 
@@ -173,7 +173,7 @@ void gpu_close(struct gpu_rank *rank)
         proxy_close(rank->proxy);
     else
         health_stop(rank);
-    loans_retract(rank);
+    registrations_retract(rank);
     region_withdraw(&rank->home, rank->team);
     staging_withdraw(rank);
     rank->team = NULL;

@@ -76,8 +76,8 @@ struct gpu_rank {
     struct launch_barrier barrier;
     struct time_slicing time_slicing;
     struct proxy *proxy;
-    struct loans *loans;         /* NULL if registration gains nothing */
-    struct resources *resources; /* of the device API */
+    struct registrations *registrations; /* NULL if registration gains nothing */
+    struct resources *resources;         /* of the device API */
     uint64_t resources_made;
     struct gpu_rank *next_closed;
 };

@@ -1,7 +1,7 @@
 /* GPU memory that a run of ranks each own an equal part of, and that a rank maps side by side. */
 #pragma once
 
-#include "gpu/driver/runtime.h"
+#include "gpu/memory.h"
 #include "kernels/work.h"
 
 struct region {
@@ -9,11 +9,10 @@ struct region {
     size_t part_bytes;
     size_t stride; /* from one part to the next; if 0, opening makes it part_bytes */
     int first_owner, nowners;
-    uint64_t key;    /* names the region within its team */
-    uint64_t mapped; /* a bit for each part */
+    uint64_t key; /* names the region within its team */
     /* Then the parts lie anywhere: every rank has one, `base` is this rank's, and `stride` stays 0. */
     bool scattered;
-    char *parts[GPU_MAX_RANKS];
+    struct mapping parts[GPU_MAX_RANKS];
 };
 
 /* Allocates this rank's part, if it has one, and offers it to the others. Waits for nobody. */
@@ -27,7 +26,7 @@ void region_close(struct region *region, const struct gpu_device *gpu);
 
 static inline char *region_part(const struct region *region, int part)
 {
-    return region->scattered ? region->parts[part] : region->base + part * region->stride;
+    return region->scattered ? region->parts[part].address : region->base + part * region->stride;
 }
 
 static inline bool region_has_owner(const struct region *region, int rank)

@@ -46,7 +46,7 @@ static void skip_idle_calls(struct share *share)
 
 static ncclResult_t look_at_share(struct gpu_rank *rank)
 {
-    loans_update(rank);
+    registrations_update(rank);
     struct share *share = &rank->share;
     TRY(runtime_capture_info(&rank->gpu, share->calls->stream, &share->capture));
     for (const struct call *call = share->calls + 1; call < share->end; call++) {

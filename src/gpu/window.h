@@ -1,16 +1,8 @@
-/* Shareable GPU memory, and windows and one-sided calls on it. None of these needs the GPU to be current. */
+/* Windows and one-sided calls on GPU memory. None of these needs the GPU to be current. */
 #pragma once
 
-#include "gpu/driver/runtime.h"
-#include "mem/allocation.h"
-#include "mem/signals.h"
+#include "gpu/memory.h"
 #include "mem/window.h"
-
-/* Memory that a window may cover, if the GPU has virtual memory. It is in the list of allocations, and is not cleared.
- */
-ncclResult_t gpu_memory_alloc(const struct gpu_device *gpu, size_t bytes, void **memory);
-/* Takes NULL. */
-void gpu_memory_free(void *memory);
 
 /* *mapper is NULL if the GPU, or a setting, rules windows out. *engine is read when a window is registered. */
 ncclResult_t gpu_window_mapper(const struct gpu_device *gpu, const struct settings *settings,

@@ -12,7 +12,8 @@
 struct gpu_signals {
     struct gpu_device gpu;
     struct windows *windows;
-    char *memory, *device_memory;
+    struct signals *shared; /* the windows' */
+    char *device_memory;
     void *latest;             /* an event after the last eager call */
     struct gpu_kernel kernel; /* loaded when first needed */
 
@@ -23,9 +24,9 @@ struct gpu_signals {
     int graphs; /* calls in live graphs */
     bool idle, closed;
 
-    struct signal_tally {
+    struct signal_totals {
         uint64_t sent, awaited;
-    } tallies[][SIGNAL_CHANNELS]; /* by local rank, until the kernel takes over */
+    } totals[][SIGNAL_CHANNELS]; /* by local rank, until the kernel takes over */
 };
 
 static void destroy(struct gpu_signals *signals)
@@ -35,7 +36,7 @@ static void destroy(struct gpu_signals *signals)
         if (visit.result == ncclSuccess)
             runtime_event_destroy(visit.gpu, signals->latest);
         if (visit.result == ncclSuccess && signals->device_memory)
-            runtime_unregister_host(visit.gpu, signals->memory);
+            runtime_unregister_host(visit.gpu, signals->shared->memory);
     }
     windows_release(signals->windows);
     free(signals);
@@ -46,12 +47,12 @@ static void *watch(void *argument)
     struct gpu_signals *signals = argument;
     struct signal_watch state = {0};
     pthread_mutex_lock(&signals->lock);
-    for (bool busy; (busy = signals->graphs || one_sided_pending(signals->windows)) || !signals->closed;) {
+    for (bool busy; (busy = signals->graphs || signals_pending(signals->shared)) || !signals->closed;) {
         signals->idle = !busy;
         if (busy) {
             pthread_mutex_unlock(&signals->lock);
-            if (!signals_watch(signals->windows, &state))
-                signals_break(signals->windows);
+            if (!windows_watch_signals(signals->windows, &state))
+                signals_break(signals->shared);
             pthread_mutex_lock(&signals->lock);
             condition_wait_for(&signals->changed, &signals->lock, 20 * MILLISECOND);
         } else {
@@ -81,25 +82,23 @@ static void graph_gone(void *signals)
 static ncclResult_t set_up(struct gpu_signals *signals)
 {
     struct gpu_properties properties;
-    size_t bytes;
-    void *device_memory;
-    signals->memory = signals_memory(signals->windows, &bytes);
     TRY(runtime_properties(&signals->gpu, &properties));
     if (!properties.stream_values)
         TRY(runtime_kernel(&signals->gpu, "signals", "step_signal", &signals->kernel));
     TRY(runtime_event_create(&signals->gpu, false, &signals->latest));
-    TRY(runtime_register_host(&signals->gpu, signals->memory, bytes, &device_memory));
-    signals->device_memory = device_memory;
+    TRY(runtime_register_host(&signals->gpu, signals->shared->memory, signals->shared->bytes,
+                              (void **)&signals->device_memory));
     return thread_start(&signals->watcher, "tutti-signals", watch, signals);
 }
 
 static ncclResult_t open_signals(struct team *team, const struct gpu_device *gpu, struct gpu_signals **opened)
 {
-    struct gpu_signals *signals = calloc(1, sizeof *signals + team->nlocal * sizeof *signals->tallies);
+    struct gpu_signals *signals = calloc(1, sizeof *signals + team->nlocal * sizeof *signals->totals);
     if (!signals)
         return fail_errno("cannot allocate a rank's signals");
     signals->gpu = *gpu;
     signals->windows = windows_hold(team);
+    signals->shared = windows_signals(signals->windows);
     pthread_mutex_init(&signals->lock, NULL);
     pthread_cond_init(&signals->changed, NULL);
     ncclResult_t result = set_up(signals);
@@ -112,7 +111,7 @@ static ncclResult_t open_signals(struct team *team, const struct gpu_device *gpu
 
 static void *on_device(const struct gpu_signals *signals, const _Atomic uint64_t *word)
 {
-    return signals->device_memory + ((const char *)word - signals->memory);
+    return signals->device_memory + ((const char *)word - signals->shared->memory);
 }
 
 static ncclResult_t enqueue(struct gpu_signals *signals, const struct one_sided *call)
@@ -125,14 +124,14 @@ static ncclResult_t enqueue(struct gpu_signals *signals, const struct one_sided 
         return runtime_launch(&signals->gpu, &signals->kernel, 1, 1,
                               &(struct signal_step){count, wanted, call->awaited, done, call->number}, call->stream);
 
-    struct signal_tally *tally = &signals->tallies[call->peer][call->channel];
+    struct signal_totals *totals = &signals->totals[call->peer][call->channel];
     struct stream_value values[3], *value = values;
     if (call->awaited) {
-        tally->awaited += call->awaited;
-        *value++ = (struct stream_value){VALUE_WRITE, tally->awaited, wanted, .wide = true};
-        *value++ = (struct stream_value){VALUE_WAIT_AT_LEAST, tally->awaited, count, .wide = true};
+        totals->awaited += call->awaited;
+        *value++ = (struct stream_value){VALUE_WRITE, totals->awaited, wanted, .wide = true};
+        *value++ = (struct stream_value){VALUE_WAIT_AT_LEAST, totals->awaited, count, .wide = true};
     } else {
-        *value++ = (struct stream_value){VALUE_WRITE, ++tally->sent, count, .wide = true};
+        *value++ = (struct stream_value){VALUE_WRITE, ++totals->sent, count, .wide = true};
     }
     *value++ = (struct stream_value){VALUE_WRITE, call->number, done, .wide = true};
     return runtime_stream_values(&signals->gpu, call->stream, values, value - values);
@@ -169,7 +168,7 @@ ncclResult_t gpu_one_sided(struct engine_rank *handle, const struct one_sided *g
     tell_watcher(signals, 0);
     ncclResult_t result = runtime_event_wait(gpu, signals->latest, call.stream, false) ?: enqueue(signals, &call);
     if (result != ncclSuccess)
-        one_sided_cancel(team->windows);
+        signals_cancel(signals->shared);
     return result ?: runtime_event_record(gpu, signals->latest, call.stream, false);
 }
 
@@ -179,7 +178,7 @@ void gpu_signals_drain(const struct team *team, const struct gpu_signals *signal
         return;
     GPU_VISIT(&signals->gpu);
     /* The event ends the wait if the GPU has faulted, and so will never write that the calls are done. */
-    while (visit.result == ncclSuccess && !team->failure && one_sided_pending(signals->windows) &&
+    while (visit.result == ncclSuccess && !team->failure && signals_pending(signals->shared) &&
            runtime_event_query(visit.gpu, signals->latest) == ncclInProgress)
         usleep(100);
 }

@@ -49,7 +49,7 @@ static reference refer_to(const struct gpu_rank *rank, const void *buffer, size_
         return (reference)buffer;
     const struct window *window = window_holding(rank->team, buffer, bytes);
     size_t offset = window ? (const char *)buffer - window->base : 0;
-    int slot = window ? window->slot : loans_find(rank, buffer, bytes, &offset);
+    int slot = window ? window->slot : registrations_find(rank, buffer, bytes, &offset);
     if (slot >= 0)
         return IN_WINDOW | (reference)slot << WINDOW_OFFSET_BITS | offset;
     struct pointer_info info;

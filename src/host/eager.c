@@ -43,7 +43,7 @@ static bool try_receive(const struct call *call)
 
 static bool try_collective(const struct call *call)
 {
-    return call_uses_shm(call) && !call_is_empty(call) && call_bytes(call) < DIRECT_FROM_BYTES && !call->bias &&
+    return call_uses_shm(call) && !call_is_empty(call) && call_bytes(call) < ZERO_COPY_FROM_BYTES && !call->bias &&
            may_skip_queue(call) && shm_collective_run(call->host, call);
 }
 

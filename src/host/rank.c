@@ -38,7 +38,7 @@ static ncclResult_t share_memory(struct host_rank *rank)
     for (enum call_kind kind = 0; kind <= CALL_BARRIER; kind++)
         rank->shm_kinds |= (unsigned)!planned_is_forced(rank->planned, kind) << kind;
     if (!rank->proxied)
-        TRY(direct_open(rank, (void *)(memory + head - CACHE_LINE), &rank->direct));
+        TRY(zero_copy_open(rank, (void *)(memory + head - CACHE_LINE), &rank->zero_copy));
     return shm_collective_open(rank, memory + head);
 }
 
@@ -74,7 +74,7 @@ ncclResult_t host_open(struct team *team, bool proxied, struct host_rank **opene
 void host_close(struct host_rank *rank)
 {
     planned_close(rank->planned);
-    direct_close(rank->direct);
+    zero_copy_close(rank->zero_copy);
     shm_collective_close(&rank->shm);
     if (rank->shared)
         munmap(rank->shared, rank->shared_bytes);

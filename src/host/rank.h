@@ -19,7 +19,7 @@ struct host_rank {
     bool allows_cma;    /* peers may read this rank's buffers by CMA */
     unsigned shm_kinds; /* a bit for each kind of collective that runs in `shm`; the rest follow their plans */
     struct shm_collective shm;
-    struct direct *direct; /* NULL unless `shm` is open, and no rank is proxied */
+    struct zero_copy *zero_copy; /* NULL unless `shm` is open, and no rank is proxied */
     struct planned *planned;
 
     /* NULL if no data may pass through shared memory. */

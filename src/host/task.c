@@ -20,10 +20,10 @@ void task_start(struct host_task *task, const struct call *call)
                                          .pieces = &task->piece,
                                          .npieces = 1};
     } else if (needs_peers(call)) {
-        struct direct *direct = call->host->direct;
-        task->direct =
-            call_bytes(call) >= DIRECT_FROM_BYTES && direct && call_uses_shm(call) && direct_start(direct, call);
-        if (task->direct)
+        struct zero_copy *zero_copy = call->host->zero_copy;
+        task->zero_copy = call_bytes(call) >= ZERO_COPY_FROM_BYTES && zero_copy && call_uses_shm(call) &&
+                          zero_copy_start(zero_copy, call);
+        if (task->zero_copy)
             return;
         if (call_uses_shm(call))
             shm_collective_start(call->host, call);
@@ -49,7 +49,7 @@ enum host_progress task_advance(struct host_task *task)
         return message_advance(rank, &task->message);
 
     if (needs_peers(call)) {
-        enum host_progress progress = task->direct          ? direct_advance(rank->direct)
+        enum host_progress progress = task->zero_copy       ? zero_copy_advance(rank->zero_copy)
                                       : call_uses_shm(call) ? shm_collective_advance(rank)
                                                             : planned_advance(rank->planned);
         if (progress != PROGRESS_DONE)
@@ -68,7 +68,7 @@ void task_abandon(struct host_task *task)
     if (kind_is_transfer(task->call->kind))
         message_abandon(task->call->host, &task->message);
     else
-        direct_abandon(task->call->host->direct);
+        zero_copy_abandon(task->call->host->zero_copy);
 }
 
 static int compare_calls(const void *left, const void *right)

@@ -7,7 +7,7 @@ struct host_task {
     const struct call *call;
     struct message message; /* of a send or receive */
     struct iovec piece;
-    bool direct; /* of a collective */
+    bool zero_copy; /* of a collective */
 };
 
 /* The call stays in place until the task is done, and is not between a rank and itself. */

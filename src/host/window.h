@@ -1,15 +1,11 @@
-/* Shareable host memory, and windows and one-sided calls on it. */
+/* Windows and one-sided calls on host memory. */
 #pragma once
 
 #include "base/engine.h"
 #include "host/host.h"
 #include "mem/allocation.h"
-#include "mem/signals.h"
+#include "mem/shared.h"
 #include "mem/window.h"
-
-/* Zeroed whole pages of a memfd, in the list of allocations. */
-ncclResult_t host_memory_alloc(size_t bytes, void **memory);
-void host_memory_free(void *memory);
 
 struct window_mapper *host_window_mapper(void);
 

@@ -1,83 +1,76 @@
 #include "host/zero_copy.h"
 #include "host/rank.h"
 #include "mem/allocation.h"
+#include "mem/registration_cache.h"
+#include "mem/shared.h"
 #include "mem/window.h"
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
-/* Peers keep this many of a rank's allocations mapped. */
-enum { LOANS = 256, STEP_BYTES = 1024 * 1024 };
+/* Peers keep this many of a rank's allocations mapped for each side, so one buffer never displaces the other. */
+enum { SLOTS_EACH = 128, STEP_BYTES = 1024 * 1024 };
 enum side { SEND, RECV, SIDES };
 
-#define LOAN_KEY(id) ((uint64_t)'D' << 48 | (id))
-
-struct letter {
+struct buffer_descriptor {
     uint64_t id[SIDES]; /* of the allocation; 0 if the buffer is not offered */
     size_t offset[SIDES];
-    uint16_t loan[SIDES];
-    const char *address; /* of the input, if the kernel may fetch from it */
+    uint16_t slot[SIDES]; /* in the registration cache */
+    const char *address;  /* of the input, if CMA may read it */
 };
-_Static_assert(sizeof(struct letter) <= CELL_BYTES, "a letter shares a cache line with the board's flag");
+_Static_assert(sizeof(struct buffer_descriptor) <= CELL_BYTES, "a descriptor shares a cache line with its slot's flag");
 
-/* Every rank has the same table, since all see the same letters. A rank's own entries have only the id. */
-struct loan {
-    uint64_t id;
-    char *base;
-    size_t bytes;
+/* A barrier follows each phase that reads. */
+enum phase {
+    PHASE_DESCRIPTORS,
+    PHASE_READ,
+    PHASE_READ_BARRIER,
+    PHASE_SHARES,
+    PHASE_SHARES_BARRIER,
+    PHASE_END,
+    PHASE_STAGED
 };
 
-/* The ranks meet after each phase that reads. */
-enum phase { PHASE_LETTERS, PHASE_READ, PHASE_READ_MEET, PHASE_SHARES, PHASE_SHARES_MEET, PHASE_END, PHASE_BOARD };
-
-struct direct {
+struct zero_copy {
     struct host_rank *rank;
-    struct direct_shared *shared;
-    struct loan (*loans)[LOANS]; /* by rank */
-    unsigned next_loan;
+    struct zero_copy_shared *shared;
+    struct registration_cache cache; /* every rank's has the same ids, since all see the same descriptors */
+    unsigned next_slot;
     struct autotune autotunes[2]; /* of all-to-all and all-gather; only rank 0 holds them */
 
     /* The call in progress. */
     const struct call *call;
-    struct call meeting;
+    struct call sync; /* the all-gather of descriptors, or a barrier */
     enum phase phase;
     bool split; /* each rank reduces a share, and then fetches the others */
-    bool by_kernel;
-    uint64_t timed_from_ns; /* for a autotune, or 0 */
+    bool by_cma;
+    uint64_t timed_from_ns; /* for autotuning, or 0 */
     bool offered[SIDES];
     size_t at;
-    struct letter mine, letters[];
+    struct buffer_descriptor mine, descriptors[];
 };
 
-ncclResult_t direct_open(struct host_rank *rank, struct direct_shared *shared, struct direct **opened)
+ncclResult_t zero_copy_open(struct host_rank *rank, struct zero_copy_shared *shared, struct zero_copy **opened)
 {
-    struct direct *direct = calloc(1, sizeof *direct + rank->team->nranks * sizeof(struct letter));
-    if (!direct)
-        return fail_errno("cannot allocate letters for %d ranks", rank->team->nranks);
-    direct->rank = rank;
-    direct->shared = shared;
-    *opened = direct;
+    struct zero_copy *zc = calloc(1, sizeof *zc + rank->team->nranks * sizeof(struct buffer_descriptor));
+    if (!zc)
+        return fail_errno("cannot allocate descriptors for %d ranks", rank->team->nranks);
+    zc->rank = rank;
+    zc->shared = shared;
+    *opened = zc;
     return ncclSuccess;
 }
 
-void direct_close(struct direct *direct)
+void zero_copy_close(struct zero_copy *zc)
 {
-    if (!direct)
-        return;
-    for (int peer = 0; direct->loans && peer < direct->rank->team->nranks; peer++)
-        for (struct loan *loan = direct->loans[peer]; loan < direct->loans[peer] + LOANS; loan++)
-            if (loan->base)
-                munmap(loan->base, loan->bytes);
-    free(direct->loans);
-    free(direct);
+    if (zc)
+        cache_close(&zc->cache);
+    free(zc);
 }
 
-void direct_abandon(struct direct *direct)
+void zero_copy_abandon(struct zero_copy *zc)
 {
-    if (direct)
-        direct->shared->abandoned = true;
+    if (zc)
+        zc->shared->abandoned = true;
 }
 
 static bool find_buffer(const struct call *call, enum side side, struct allocation *found)
@@ -88,41 +81,40 @@ static bool find_buffer(const struct call *call, enum side side, struct allocati
            allocation_find_registered(side == SEND ? call->send : call->recv, bytes, found);
 }
 
-static ncclResult_t describe_buffer(struct direct *direct, enum side side)
+static ncclResult_t describe_buffer(struct zero_copy *zc, enum side side)
 {
-    const struct call *call = direct->call;
-    struct team *team = direct->rank->team;
-    struct letter *mine = &direct->mine;
+    const struct call *call = zc->call;
+    struct buffer_descriptor *mine = &zc->mine;
     struct allocation found;
     if (!find_buffer(call, side, &found))
         return ncclSuccess;
     mine->id[side] = found.id;
     mine->offset[side] = (const char *)(side == SEND ? call->send : call->recv) - found.base;
     if (side == RECV && found.id == mine->id[SEND]) {
-        mine->loan[RECV] = mine->loan[SEND];
+        mine->slot[RECV] = mine->slot[SEND];
         return ncclSuccess;
     }
-    /* A new loan for one buffer must not displace the other's. */
-    for (int loan = side; loan < LOANS; loan += SIDES) {
-        mine->loan[side] = loan;
-        if (direct->loans[team->rank][loan].id == found.id)
+    const struct cache_entry *own = cache_at(&zc->cache, zc->rank->team->rank, 0);
+    for (int slot = side * SLOTS_EACH, end = slot + SLOTS_EACH; slot < end; slot++) {
+        mine->slot[side] = slot;
+        if (own[slot].id == found.id)
             return ncclSuccess;
     }
-    mine->loan[side] = direct->next_loan++ % (LOANS / SIDES) * SIDES + side;
-    direct->offered[side] = true;
-    return team_offer_fd(team, LOAN_KEY(found.id), found.descriptor);
+    mine->slot[side] = side * SLOTS_EACH + zc->next_slot++ % SLOTS_EACH;
+    zc->offered[side] = true;
+    return cache_offer(&zc->cache, found.id, found.base, &(struct memory_extent){0});
 }
 
 /* Where each rank stages as much as it fetches. With more ranks, one staged block of an all-gather serves many. */
-static bool suits_kernel(const struct direct *direct, const struct call *call)
+static bool suits_cma(const struct zero_copy *zc, const struct call *call)
 {
-    return direct->rank->allows_cma && direct->rank->team->nranks == 2 && call_bytes(call) >= CMA_FROM_BYTES &&
-           (call->kind == CALL_ALL_TO_ALL || call->kind == CALL_ALL_GATHER) && !direct->shared->kernel_refused;
+    return zc->rank->allows_cma && zc->rank->team->nranks == 2 && call_bytes(call) >= CMA_FROM_BYTES &&
+           (call->kind == CALL_ALL_TO_ALL || call->kind == CALL_ALL_GATHER) && !zc->shared->cma_refused;
 }
 
-static struct autotune *autotune_of(struct direct *direct)
+static struct autotune *autotune_of(struct zero_copy *zc)
 {
-    return &direct->autotunes[direct->call->kind == CALL_ALL_GATHER];
+    return &zc->autotunes[zc->call->kind == CALL_ALL_GATHER];
 }
 
 static bool must_be_staged(const struct call *call)
@@ -130,261 +122,244 @@ static bool must_be_staged(const struct call *call)
     return call->premultiplier.present || (call->kind == CALL_ALL_TO_ALL && call->send == call->recv);
 }
 
-static ncclResult_t write_letter(struct direct *direct)
+static ncclResult_t write_descriptor(struct zero_copy *zc)
 {
-    const struct call *call = direct->call;
-    direct->mine = (struct letter){0};
-    if (!direct->loans && !(direct->loans = calloc(direct->rank->team->nranks, sizeof *direct->loans)))
-        return fail_errno("cannot allocate a table of peers' buffers");
+    const struct call *call = zc->call;
+    zc->mine = (struct buffer_descriptor){0};
+    if (!zc->cache.entries)
+        TRY(cache_open(&zc->cache, host_memory_read_only, zc->rank->team, SIDES * SLOTS_EACH));
     if (must_be_staged(call))
         return ncclSuccess;
-    if (suits_kernel(direct, call) &&
-        (direct->rank->team->rank || rank_favours_cma(direct->rank, autotune_of(direct), call_bytes(call))))
-        direct->mine.address = call->send;
-    return describe_buffer(direct, SEND) ?: describe_buffer(direct, RECV);
+    if (suits_cma(zc, call) && (zc->rank->team->rank || rank_favours_cma(zc->rank, autotune_of(zc), call_bytes(call))))
+        zc->mine.address = call->send;
+    return describe_buffer(zc, SEND) ?: describe_buffer(zc, RECV);
 }
 
-/* A meeting's signature follows from the call's, so the board notices a rank that is in another call. It is not the
- * same, since a rank that made its window on the other side of this call posts data, not a letter. */
-static void meet(struct direct *direct, enum phase phase)
+/* This signature follows from the call's, so a rank that is in another call is noticed. It is not the
+ * same, since a rank that made its window on the other side of this call posts data, not a descriptor. */
+static void synchronize(struct zero_copy *zc, enum phase phase)
 {
-    const struct call *call = direct->call;
-    size_t bytes = phase == PHASE_LETTERS ? sizeof(struct letter) : 0;
-    direct->phase = phase;
-    direct->meeting = (struct call){.kind = bytes ? CALL_ALL_GATHER : CALL_BARRIER,
-                                    .type = ELEMENT_UINT8,
-                                    .count = bytes,
-                                    .stride = bytes,
-                                    .send = &direct->mine,
-                                    .recv = direct->letters,
-                                    .host = call->host,
-                                    .index = call->index,
-                                    .signature = ~call->signature};
-    shm_collective_start(direct->rank, &direct->meeting);
+    const struct call *call = zc->call;
+    size_t bytes = phase == PHASE_DESCRIPTORS ? sizeof(struct buffer_descriptor) : 0;
+    zc->phase = phase;
+    zc->sync = (struct call){.kind = bytes ? CALL_ALL_GATHER : CALL_BARRIER,
+                             .type = ELEMENT_UINT8,
+                             .count = bytes,
+                             .stride = bytes,
+                             .send = &zc->mine,
+                             .recv = zc->descriptors,
+                             .host = call->host,
+                             .index = call->index,
+                             .signature = ~call->signature};
+    shm_collective_start(zc->rank, &zc->sync);
 }
 
 static bool worth_trying(const struct team *team, const struct call *call)
 {
-    /* Ranks that take turns on the processors pay dearly to meet, and save little of a copy that all of them read. */
+    /* Ranks that take turns on the processors pay dearly for a barrier, and save little of a copy that all of them
+     * read. */
     if (team->oversubscribed)
-        return call_bytes(call) >= 8 * DIRECT_FROM_BYTES && call->kind != CALL_BROADCAST &&
+        return call_bytes(call) >= 8 * ZERO_COPY_FROM_BYTES && call->kind != CALL_BROADCAST &&
                call->kind != CALL_ALL_GATHER;
-    /* One reader is slower than the board, on which all ranks share the work. */
+    /* One reader is slower than staging, in which all ranks share the work. */
     if (call->kind == CALL_REDUCE)
         return team->nranks == 2;
-    /* The board already reduces in its slots, so there is less to gain, and it takes a further meeting. */
-    return call->kind != CALL_ALL_REDUCE || call_bytes(call) >= 4 * DIRECT_FROM_BYTES;
+    /* Staging already reduces in its slots, so there is less to gain, and it takes a further barrier. */
+    return call->kind != CALL_ALL_REDUCE || call_bytes(call) >= 4 * ZERO_COPY_FROM_BYTES;
 }
 
 /* A window is made by all ranks together. A rank that registers alone must name a step that no other has reached. */
-static bool letters_agreed(const struct direct *direct, const struct call *call)
+static bool descriptors_agreed(const struct zero_copy *zc, const struct call *call)
 {
-    if (windows_made_before(direct->rank->team, call->index))
+    if (windows_made_before(zc->rank->team, call->index))
         return true;
     /* Relaxed: no rank gets a whole ring ahead of the writer before it has acquired the writer's next step. */
-    uint64_t steps = direct->rank->shm.steps,
-             from = atomic_load_explicit(&direct->shared->from_step, memory_order_relaxed);
+    uint64_t steps = zc->rank->shm.steps, from = atomic_load_explicit(&zc->shared->from_step, memory_order_relaxed);
     struct allocation found;
     if (!from && find_buffer(call, SEND, &found))
-        atomic_compare_exchange_strong(&direct->shared->from_step, &(uint64_t){0}, steps + RING_CELLS + 1);
+        atomic_compare_exchange_strong(&zc->shared->from_step, &(uint64_t){0}, steps + RING_CELLS + 1);
     return from && steps >= from;
 }
 
-bool direct_start(struct direct *direct, const struct call *call)
+bool zero_copy_start(struct zero_copy *zc, const struct call *call)
 {
-    struct team *team = direct->rank->team;
-    if (!worth_trying(team, call) || !(letters_agreed(direct, call) || suits_kernel(direct, call)))
+    struct team *team = zc->rank->team;
+    if (!worth_trying(team, call) || !(descriptors_agreed(zc, call) || suits_cma(zc, call)))
         return false;
-    direct->call = call;
-    ncclResult_t result = write_letter(direct);
+    zc->call = call;
+    ncclResult_t result = write_descriptor(zc);
     if (result != ncclSuccess)
         team_fail(team, result, "%s", error_text());
-    meet(direct, PHASE_LETTERS);
+    synchronize(zc, PHASE_DESCRIPTORS);
     return true;
 }
 
-static ncclResult_t borrow(struct direct *direct, int peer, enum side side)
+static ncclResult_t import(struct zero_copy *zc, int peer, enum side side)
 {
-    struct team *team = direct->rank->team;
-    uint64_t id = direct->letters[peer].id[side];
-    struct loan *loan = &direct->loans[peer][direct->letters[peer].loan[side]];
-    if (!id || loan->id == id)
-        return ncclSuccess;
-    if (loan->base)
-        munmap(loan->base, loan->bytes);
-    *loan = (struct loan){id};
-    if (peer == team->rank)
-        return ncclSuccess;
-
-    int descriptor;
-    struct stat file;
-    TRY(team_fetch_fd(team, peer, LOAN_KEY(id), &descriptor));
-    void *base = fstat(descriptor, &file) ? MAP_FAILED : mmap(NULL, file.st_size, PROT_READ, MAP_SHARED, descriptor, 0);
-    ncclResult_t result = base == MAP_FAILED ? fail_errno("cannot map a buffer of rank %d", peer) : ncclSuccess;
-    close(descriptor);
-    if (result == ncclSuccess)
-        *loan = (struct loan){id, base, file.st_size};
-    return result;
+    const struct buffer_descriptor *descriptor = &zc->descriptors[peer];
+    return descriptor->id[side] ? cache_fill(&zc->cache, peer, descriptor->slot[side], descriptor->id[side], 0)
+                                : ncclSuccess;
 }
 
-static void withdraw_offers(struct direct *direct)
+static void withdraw_offers(struct zero_copy *zc)
 {
     for (enum side side = 0; side < SIDES; side++) {
-        if (direct->offered[side])
-            team_withdraw_fd(direct->rank->team, LOAN_KEY(direct->mine.id[side]));
-        direct->offered[side] = false;
+        if (zc->offered[side])
+            cache_withdraw(&zc->cache, zc->mine.id[side]);
+        zc->offered[side] = false;
     }
 }
 
-static void turn_to_board(struct direct *direct)
+static void fall_back_to_staging(struct zero_copy *zc)
 {
-    withdraw_offers(direct);
-    direct->phase = PHASE_BOARD;
-    shm_collective_start(direct->rank, direct->call);
+    withdraw_offers(zc);
+    zc->phase = PHASE_STAGED;
+    shm_collective_start(zc->rank, zc->call);
 }
 
-static ncclResult_t read_letters(struct direct *direct)
+static ncclResult_t read_descriptors(struct zero_copy *zc)
 {
-    const struct call *call = direct->call;
-    int nranks = direct->rank->team->nranks;
-    const struct letter *letters = direct->letters;
-    direct->split = call->kind == CALL_ALL_REDUCE;
+    const struct call *call = zc->call;
+    int nranks = zc->rank->team->nranks;
+    const struct buffer_descriptor *descriptors = zc->descriptors;
+    zc->split = call->kind == CALL_ALL_REDUCE;
     bool registered = true, addressed = true;
     for (int peer = 0; peer < nranks; peer++) {
-        registered &= (!call_reads(call, peer) || letters[peer].id[SEND]) && (!direct->split || letters[peer].id[RECV]);
-        addressed &= letters[peer].address != NULL;
+        registered &=
+            (!call_reads(call, peer) || descriptors[peer].id[SEND]) && (!zc->split || descriptors[peer].id[RECV]);
+        addressed &= descriptors[peer].address != NULL;
     }
     /* Rank 1 gives its address whenever it can, and rank 0 chooses. */
-    bool timed = !registered && direct->rank->team->rank == 0 && letters[1].address && !must_be_staged(call);
-    direct->timed_from_ns = timed ? now_ns() : 0;
+    bool timed = !registered && zc->rank->team->rank == 0 && descriptors[1].address && !must_be_staged(call);
+    zc->timed_from_ns = timed ? now_ns() : 0;
     if (!registered && !addressed) {
-        turn_to_board(direct);
+        fall_back_to_staging(zc);
         return ncclSuccess;
     }
-    direct->by_kernel = !registered;
+    zc->by_cma = !registered;
     for (int peer = 0; registered && peer < nranks; peer++)
-        TRY(borrow(direct, peer, SEND) ?: borrow(direct, peer, RECV));
-    direct->phase = PHASE_READ;
-    direct->at = 0;
+        TRY(import(zc, peer, SEND) ?: import(zc, peer, RECV));
+    zc->phase = PHASE_READ;
+    zc->at = 0;
     return ncclSuccess;
 }
 
-static const char *buffer_of(const struct direct *direct, int peer, enum side side)
+static const char *buffer_of(const struct zero_copy *zc, int peer, enum side side)
 {
-    const struct letter *letter = &direct->letters[peer];
-    if (peer == direct->rank->team->rank)
-        return side == SEND ? direct->call->send : direct->call->recv;
-    return direct->loans[peer][letter->loan[side]].base + letter->offset[side];
+    const struct buffer_descriptor *descriptor = &zc->descriptors[peer];
+    if (peer == zc->rank->team->rank)
+        return side == SEND ? zc->call->send : zc->call->recv;
+    return cache_at(&zc->cache, peer, descriptor->slot[side])->mapping.address + descriptor->offset[side];
 }
 
-static size_t share_bytes(const struct direct *direct)
+static size_t share_bytes(const struct zero_copy *zc)
 {
-    size_t bytes = call_bytes(direct->call);
-    return direct->split ? round_up(divide_up(bytes, direct->rank->team->nranks), CACHE_LINE) : bytes;
+    size_t bytes = call_bytes(zc->call);
+    return zc->split ? round_up(divide_up(bytes, zc->rank->team->nranks), CACHE_LINE) : bytes;
 }
 
 /* The current step's part of a block, or of the share that `owner` reduces. */
-static size_t step_bytes(const struct direct *direct, int owner, size_t *offset)
+static size_t step_bytes(const struct zero_copy *zc, int owner, size_t *offset)
 {
-    size_t bytes = call_bytes(direct->call), share = share_bytes(direct);
-    *offset = MIN((direct->split ? owner * share : 0) + direct->at, bytes);
-    return MIN(MIN(share - direct->at, STEP_BYTES), bytes - *offset);
+    size_t bytes = call_bytes(zc->call), share = share_bytes(zc);
+    *offset = MIN((zc->split ? owner * share : 0) + zc->at, bytes);
+    return MIN(MIN(share - zc->at, STEP_BYTES), bytes - *offset);
 }
 
-static void fetch(const struct direct *direct, char *to, int peer, enum side side, size_t offset, size_t bytes)
+static void fetch(const struct zero_copy *zc, char *to, int peer, enum side side, size_t offset, size_t bytes)
 {
-    const struct host_rank *rank = direct->rank;
-    if (direct->by_kernel && peer != rank->team->rank) {
-        if (!direct->shared->kernel_refused &&
-            !cma_read(&rank->cma_peers[peer], to, direct->letters[peer].address + offset, bytes))
-            direct->shared->kernel_refused = true;
+    const struct host_rank *rank = zc->rank;
+    if (zc->by_cma && peer != rank->team->rank) {
+        if (!zc->shared->cma_refused &&
+            !cma_read(&rank->cma_peers[peer], to, zc->descriptors[peer].address + offset, bytes))
+            zc->shared->cma_refused = true;
         return;
     }
-    const char *from = buffer_of(direct, peer, side) + offset;
-    if (to != from && rank_bypasses_cache(direct->rank, direct->call))
+    const char *from = buffer_of(zc, peer, side) + offset;
+    if (to != from && rank_bypasses_cache(zc->rank, zc->call))
         rank->kernels->copy_uncached(to, from, bytes);
     else if (to != from)
         memcpy(to, from, bytes);
 }
 
-static void read_inputs(const struct direct *direct)
+static void read_inputs(const struct zero_copy *zc)
 {
-    const struct call *call = direct->call;
-    int me = direct->rank->team->rank, nranks = direct->rank->team->nranks;
-    size_t offset, bytes = step_bytes(direct, me, &offset);
+    const struct call *call = zc->call;
+    int me = zc->rank->team->rank, nranks = zc->rank->team->nranks;
+    size_t offset, bytes = step_bytes(zc, me, &offset);
     size_t from = offset + (kind_sends_blocks(call->kind) ? me * call->stride : 0);
     char *to = (char *)call->recv + offset;
     if (kind_reduces(call->kind)) {
-        const void **sources = direct->rank->shm.sources;
+        const void **sources = zc->rank->shm.sources;
         for (int peer = 0; peer < nranks; peer++)
-            sources[peer] = buffer_of(direct, peer, SEND) + from;
-        direct->rank->kernels->reduce((struct reduction){call->type, call->op, nranks}, sources, nranks, to, NULL,
-                                      bytes / element_bytes(call->type),
-                                      !direct->split && rank_bypasses_cache(direct->rank, direct->call));
+            sources[peer] = buffer_of(zc, peer, SEND) + from;
+        zc->rank->kernels->reduce((struct reduction){call->type, call->op, nranks}, sources, nranks, to, NULL,
+                                  bytes / element_bytes(call->type),
+                                  !zc->split && rank_bypasses_cache(zc->rank, zc->call));
         return;
     }
     /* Each rank starts at itself, so that they do not all read one cache at once. */
     for (int i = 0; i < nranks; i++) {
         int peer = (me + i) % nranks;
         if (call_reads(call, peer))
-            fetch(direct, to + (kind_receives_blocks(call->kind) ? peer * call->stride : 0), peer, SEND, from, bytes);
+            fetch(zc, to + (kind_receives_blocks(call->kind) ? peer * call->stride : 0), peer, SEND, from, bytes);
     }
 }
 
-static void read_shares(const struct direct *direct)
+static void read_shares(const struct zero_copy *zc)
 {
-    int me = direct->rank->team->rank, nranks = direct->rank->team->nranks;
+    int me = zc->rank->team->rank, nranks = zc->rank->team->nranks;
     for (int i = 1; i < nranks; i++) {
         int owner = (me + i) % nranks;
-        size_t offset, bytes = step_bytes(direct, owner, &offset);
-        fetch(direct, (char *)direct->call->recv + offset, owner, RECV, offset, bytes);
+        size_t offset, bytes = step_bytes(zc, owner, &offset);
+        fetch(zc, (char *)zc->call->recv + offset, owner, RECV, offset, bytes);
     }
 }
 
-static enum host_progress finish(struct direct *direct)
+static enum host_progress finish(struct zero_copy *zc)
 {
-    if (direct->timed_from_ns)
-        autotune_record(autotune_of(direct), call_bytes(direct->call), now_ns() - direct->timed_from_ns);
+    if (zc->timed_from_ns)
+        autotune_record(autotune_of(zc), call_bytes(zc->call), now_ns() - zc->timed_from_ns);
     return PROGRESS_DONE;
 }
 
-enum host_progress direct_advance(struct direct *direct)
+enum host_progress zero_copy_advance(struct zero_copy *zc)
 {
-    struct team *team = direct->rank->team;
-    enum phase phase = direct->phase;
+    struct team *team = zc->rank->team;
+    enum phase phase = zc->phase;
     if (phase == PHASE_READ || phase == PHASE_SHARES) {
-        bool writes = call_writes(direct->call, team->rank);
+        bool writes = call_writes(zc->call, team->rank);
         if (writes)
-            (phase == PHASE_READ ? read_inputs : read_shares)(direct);
-        if (!writes || (direct->at += STEP_BYTES) >= share_bytes(direct))
-            meet(direct, phase + 1);
+            (phase == PHASE_READ ? read_inputs : read_shares)(zc);
+        if (!writes || (zc->at += STEP_BYTES) >= share_bytes(zc))
+            synchronize(zc, phase + 1);
         return PROGRESS_MOVED;
     }
 
     /* If a rank has taken its buffer back, what was read may be wrong, and the team's failure is on its way. The
-     * meeting's release and acquire put all ranks' reads before this load. */
+     * barrier's release and acquire put all ranks' reads before this load. */
     if (phase == PHASE_END)
-        return direct->shared->abandoned ? PROGRESS_STALLED : finish(direct);
+        return zc->shared->abandoned ? PROGRESS_STALLED : finish(zc);
 
-    enum host_progress progress = shm_collective_advance(direct->rank);
+    enum host_progress progress = shm_collective_advance(zc->rank);
     if (progress != PROGRESS_DONE)
         return progress;
-    if (phase == PHASE_BOARD)
-        return finish(direct);
-    if (phase == PHASE_LETTERS) {
-        ncclResult_t result = read_letters(direct);
+    if (phase == PHASE_STAGED)
+        return finish(zc);
+    if (phase == PHASE_DESCRIPTORS) {
+        ncclResult_t result = read_descriptors(zc);
         if (result != ncclSuccess) {
             team_fail(team, result, "%s", error_text());
             return PROGRESS_FAILED;
         }
-    } else if (phase == PHASE_READ_MEET && direct->split) {
-        direct->phase = PHASE_SHARES;
-        direct->at = 0;
-    } else if (direct->by_kernel && direct->shared->kernel_refused) {
-        turn_to_board(direct);
+    } else if (phase == PHASE_READ_BARRIER && zc->split) {
+        zc->phase = PHASE_SHARES;
+        zc->at = 0;
+    } else if (zc->by_cma && zc->shared->cma_refused) {
+        fall_back_to_staging(zc);
     } else {
-        withdraw_offers(direct);
-        direct->phase = PHASE_END;
+        withdraw_offers(zc);
+        zc->phase = PHASE_END;
     }
     return PROGRESS_MOVED;
 }

@@ -1,49 +1,46 @@
+#include "mem/signals.h"
 #include "base/log.h"
-#include "mem/window_state.h"
 
-void *signals_memory(const struct windows *windows, size_t *bytes)
+/* A rank's part of the shared memory. */
+struct receiver {
+    _Atomic uint64_t done;
+    _Alignas(CACHE_LINE) struct signal signals[]; /* by the local rank that sends them, then by channel */
+};
+
+size_t signals_bytes(int nlocal)
 {
-    *bytes = windows->nlocal * windows->seat_bytes;
-    return windows->seats;
+    return nlocal *
+           round_up(sizeof(struct receiver) + (size_t)nlocal * SIGNAL_CHANNELS * sizeof(struct signal), 4 * KIB);
 }
 
-static ncclResult_t find_target(const struct windows *windows, struct one_sided *call)
+static struct receiver *receiver_at(const struct signals *signals, int local_rank)
 {
-    const struct window *window = window_with_handle(windows, call->window);
-    if (!window)
-        return fail(ncclInvalidArgument, "ncclPutSignal: %p is not a window of this communicator",
-                    (void *)call->window);
-    size_t size = window->sizes[call->peer];
-    if (call->offset > size || call->bytes > size - call->offset)
-        return fail(ncclInvalidArgument,
-                    "ncclPutSignal: %zu bytes at offset %zu do not fit the %zu of rank %d's window", call->bytes,
-                    call->offset, size, windows->team->local_ranks[call->peer]);
-    call->to = window->flat + call->peer * window->stride + call->offset;
-    return ncclSuccess;
+    return (struct receiver *)(signals->memory + local_rank * (signals->bytes / signals->nlocal));
 }
 
-ncclResult_t one_sided_begin(struct windows *windows, struct one_sided *call, bool counted)
+void signals_begin(struct signals *signals, struct one_sided *call, bool counted)
 {
-    int receiver = call->awaited ? windows->local_rank : call->peer;
-    int sender = call->awaited ? call->peer : windows->local_rank;
-    call->signal = &window_seat_of(windows, receiver)->signals[sender][call->channel];
-    call->done = &window_seat_of(windows, windows->local_rank)->one_sided_done;
-    pthread_mutex_lock(&windows->lock);
-    ncclResult_t result = call->window ? find_target(windows, call) : ncclSuccess;
-    if (result == ncclSuccess && counted)
-        call->number = ++windows->one_sided_issued;
-    pthread_mutex_unlock(&windows->lock);
-    return result;
+    int receiver = call->awaited ? signals->local_rank : call->peer;
+    int sender = call->awaited ? call->peer : signals->local_rank;
+    call->signal = &receiver_at(signals, receiver)->signals[sender * SIGNAL_CHANNELS + call->channel];
+    call->done = &receiver_at(signals, signals->local_rank)->done;
+    if (counted)
+        call->number = ++signals->issued;
 }
 
-void one_sided_cancel(struct windows *windows)
+void signals_cancel(struct signals *signals)
 {
-    windows->one_sided_issued--;
+    signals->issued--;
 }
 
-bool one_sided_pending(const struct windows *windows)
+uint64_t signals_done(const struct signals *signals)
 {
-    return window_seat_of(windows, windows->local_rank)->one_sided_done < windows->one_sided_issued;
+    return receiver_at(signals, signals->local_rank)->done;
+}
+
+bool signals_pending(const struct signals *signals)
+{
+    return signals_done(signals) < signals->issued;
 }
 
 static void report_wait(struct team *team, int sender, int channel, const struct signal *signal,
@@ -73,27 +70,20 @@ static void report_wait(struct team *team, int sender, int channel, const struct
     }
 }
 
-bool signals_watch(struct windows *windows, struct signal_watch *watch)
+void signals_watch(const struct signals *signals, struct team *team, struct signal_watch *watch)
 {
-    const struct window_seat *seat = window_seat_of(windows, windows->local_rank);
-    pthread_mutex_lock(&windows->lock);
-    struct team *team = windows->team;
-    for (int i = 0; team && !team->failure && i < windows->nlocal * SIGNAL_CHANNELS; i++) {
-        const struct signal *signal = &seat->signals[i / SIGNAL_CHANNELS][i % SIGNAL_CHANNELS];
-        if (signal->wanted > signal->count) {
-            report_wait(team, i / SIGNAL_CHANNELS, i % SIGNAL_CHANNELS, signal, watch);
+    const struct signal *own = receiver_at(signals, signals->local_rank)->signals;
+    for (int i = 0; !team->failure && i < signals->nlocal * SIGNAL_CHANNELS; i++) {
+        if (own[i].wanted > own[i].count) {
+            report_wait(team, i / SIGNAL_CHANNELS, i % SIGNAL_CHANNELS, &own[i], watch);
             break;
         }
     }
-    bool well = team && !team->failure;
-    pthread_mutex_unlock(&windows->lock);
-    return well;
 }
 
-void signals_break(struct windows *windows)
+void signals_break(const struct signals *signals)
 {
-    struct window_seat *seat = window_seat_of(windows, windows->local_rank);
-    for (int sender = 0; sender < windows->nlocal; sender++)
-        for (int channel = 0; channel < SIGNAL_CHANNELS; channel++)
-            seat->signals[sender][channel].count = UINT64_C(1) << 62; /* CUDA compares by the sign of a difference */
+    struct signal *own = receiver_at(signals, signals->local_rank)->signals;
+    for (int i = 0; i < signals->nlocal * SIGNAL_CHANNELS; i++)
+        own[i].count = UINT64_C(1) << 62; /* CUDA compares by the sign of a difference */
 }

@@ -28,14 +28,23 @@ struct one_sided {
     _Atomic uint64_t *done; /* takes `number` when the call has ended */
 };
 
-/* The memory that holds all of a host's signals, or NULL if it has none. */
-void *signals_memory(const struct windows *windows, size_t *bytes);
+/* A rank's view of its host's signals. */
+struct signals {
+    char *memory; /* NULL if no data may pass through shared memory */
+    size_t bytes;
+    int nlocal, local_rank;
+    _Atomic uint64_t issued; /* the one-sided calls that have been numbered */
+};
 
-/* Finds a call's addresses. With `counted`, it numbers the call too, and windows stay mapped until that has ended. */
-ncclResult_t one_sided_begin(struct windows *windows, struct one_sided *call, bool counted);
+/* The zeroed memory that a host's ranks must share, in whole pages. */
+size_t signals_bytes(int nlocal);
+/* Finds a call's signal. With `counted`, it numbers the call too. */
+void signals_begin(struct signals *signals, struct one_sided *call, bool counted);
 /* Takes back the last number, of a call that will never run. */
-void one_sided_cancel(struct windows *windows);
-bool one_sided_pending(const struct windows *windows);
+void signals_cancel(struct signals *signals);
+/* The number of the last call to end. */
+uint64_t signals_done(const struct signals *signals);
+bool signals_pending(const struct signals *signals);
 
 /* Zero at first. */
 struct signal_watch {
@@ -44,8 +53,7 @@ struct signal_watch {
     bool warned;
 };
 
-/* To be called every so often while a wait may be running. It reports a sender that is late or has left.
- * False if waits must end, since the team has failed or is gone. */
-bool signals_watch(struct windows *windows, struct signal_watch *watch);
+/* Reports a sender that is late or has left. */
+void signals_watch(const struct signals *signals, struct team *team, struct signal_watch *watch);
 /* Satisfies all of this rank's waits, until a peer signals again. */
-void signals_break(struct windows *windows);
+void signals_break(const struct signals *signals);

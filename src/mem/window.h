@@ -1,7 +1,8 @@
 /* Windows: buffers that all ranks register together, and that each rank then has mapped for every rank of its host. */
 #pragma once
 
-#include "bootstrap/team.h"
+#include "mem/handle.h"
+#include "mem/signals.h"
 
 enum { MAX_WINDOWS = 2048 };
 
@@ -17,23 +18,9 @@ struct window {
     ncclWindow_t handle;
 };
 
-/* The allocation that holds a buffer, as another process can map it. */
-struct window_piece {
-    int descriptor; /* the caller closes it */
-    size_t bytes;
-    size_t offset; /* of the buffer */
-    size_t granularity;
-};
-
-/* What a kind of memory does for windows. It is the first member of a struct of that kind's own. */
+/* What an engine does for windows. It may be the first member of a struct of the engine's own. */
 struct window_mapper {
-    ncclResult_t (*share)(struct window_mapper *mapper, void *buffer, size_t bytes, struct window_piece *piece);
-    /* Optional. Undoes `share`. */
-    void (*unshare)(void *buffer);
-    ncclResult_t (*reserve)(struct window_mapper *mapper, size_t bytes, void **address);
-    void (*unreserve)(struct window_mapper *mapper, void *address, size_t bytes);
-    ncclResult_t (*map)(struct window_mapper *mapper, void *address, size_t bytes, int descriptor);
-    void (*unmap)(struct window_mapper *mapper, void *address, size_t bytes);
+    const struct mapper *memory;
     /* Optional. Makes a mapped window known to the device, and replaces its handle. */
     ncclResult_t (*publish)(struct window_mapper *mapper, struct team *team, struct window *window);
     /* Optional. */
@@ -65,6 +52,12 @@ const struct window *window_at(const struct team *team, int slot);
 /* The window with that handle, or NULL: of one team, or of any in the process. */
 const struct window *window_with_handle(const struct windows *windows, ncclWindow_t handle);
 const struct window *window_find(ncclWindow_t handle, struct team **team);
+
+struct signals *windows_signals(struct windows *windows);
+/* Finds a call's addresses. With `counted`, it numbers the call too, and windows stay mapped until that has ended. */
+ncclResult_t one_sided_begin(struct windows *windows, struct one_sided *call, bool counted);
+/* To be called every so often while a wait may be running. False if waits must end: the team has failed or is gone. */
+bool windows_watch_signals(struct windows *windows, struct signal_watch *watch);
 
 /* A rank's place on this host, or -1 if it is on another. */
 static inline int local_rank_of(const struct team *team, int rank)

@@ -152,8 +152,8 @@ static void lone_registration(struct rank *rank, int nranks)
         MUST(rank, ncclCommDeregister(rank->comm, handle));
         buffer_free(rank, &buffer);
     }
-    int borrowed = mappings_of_buffers();
-    REQUIRE(rank, borrowed == 128 * (rank->nranks - 1), "%d of the peers' buffers are mapped", borrowed);
+    int cached = mappings_of_buffers();
+    REQUIRE(rank, cached == 128 * (rank->nranks - 1), "%d of the peers' buffers are mapped", cached);
 }
 
 /* A buffer that is freed while it is registered, and whose address is given out again, must not be taken for the old.
@@ -179,8 +179,8 @@ static void freed_early(struct rank *rank, int nranks)
     }
 }
 
-/* More registrations than a rank has loans. */
-static void gpu_loans(struct rank *rank, int nranks)
+/* More registrations than a rank has slots in the registration cache. */
+static void many_registrations(struct rank *rank, int nranks)
 {
     enum { COUNT = 16 * WORDS + 1 };
     for (int round = 0; round < 70; round++) {
@@ -201,7 +201,7 @@ static void gpu_loans(struct rank *rank, int nranks)
 }
 
 /* Rank 2 registers and leaves before the others have heard of it. */
-static void lender_leaves(struct rank *rank, int nranks)
+static void owner_leaves(struct rank *rank, int nranks)
 {
     struct buffer buffer = numbered_buffer(rank, PAGE);
     void *handle;
@@ -321,9 +321,9 @@ static const struct test_case cases[] = {
     CASE_ON(ON_HOST, unmapping, .nranks = 2),
     CASE_ON(ON_HOST, lone_registration, .nranks = 2),
     CASE_ON(ON_ANY, freed_early, .nranks = 2),
-    CASE_ON(ON_GPU, gpu_loans, .nranks = 3),
-    CASE_ON(ON_GPU, gpu_loans, .nranks = 2, .settings = "TUTTI_GPU_PATH=spin"),
-    CASE_ON(ON_GPU, lender_leaves, .nranks = 3),
+    CASE_ON(ON_GPU, many_registrations, .nranks = 3),
+    CASE_ON(ON_GPU, many_registrations, .nranks = 2, .settings = "TUTTI_GPU_PATH=spin"),
+    CASE_ON(ON_GPU, owner_leaves, .nranks = 3),
     CASE_ON(ON_ANY, other_hosts, .nranks = 4, .hosts = "2"),
     CASE_ON(ON_ANY, no_window, .nranks = 2, .settings = "NCCL_SHM_DISABLE=1"),
 };
