@@ -74,7 +74,8 @@ BODY(split_after_revoke)
     OK(ncclRecv(&value, 1, ncclInt, (rank->rank + 1) % 3, rank->comm, rank->stream));
     job_barrier(rank, 1);
     OK(ncclCommRevoke(rank->comm, NCCL_REVOKE_DEFAULT));
-    CHECK(tuttiHostStreamSynchronize(rank->stream) != ncclSuccess && settle(rank, rank->comm) == ncclSuccess);
+    REFUSED(tuttiHostStreamSynchronize(rank->stream), ncclRemoteError, "has revoked the communicator");
+    CHECK(settle(rank, rank->comm) == ncclSuccess);
     REFUSED(tuttiBarrier(rank->comm, NULL), ncclInvalidUsage, "revoked");
     REFUSED(ncclCommFinalize(rank->comm), ncclInvalidArgument, "revoked");
     REFUSED(ncclCommRevoke(rank->comm, 0), ncclInvalidArgument, "already revoked");

@@ -57,6 +57,7 @@ static void *abort_soon(void *argument)
     while (!(comm = __atomic_load_n(&rank->comm, __ATOMIC_ACQUIRE)))
         sleep_seconds(0.001);
     sleep_seconds(0.03);
+    await_blocked(getpid());
     OK(ncclCommAbort(comm));
     return NULL;
 }
@@ -65,8 +66,7 @@ BODY(abort_ends_a_blocking_init)
 {
     pthread_t thread;
     pthread_create(&thread, NULL, abort_soon, rank);
-    CHECK(ncclCommInitRank(&rank->comm, 2, job_id(rank->job), 0) != ncclSuccess);
-    CHECK(strstr(ncclGetLastError(NULL), "aborted"));
+    REFUSED(ncclCommInitRank(&rank->comm, 2, job_id(rank->job), 0), ncclRemoteError, "This rank has aborted");
     pthread_join(thread, NULL);
     CHECK(rank->comm == NULL);
 }
@@ -77,7 +77,7 @@ static void abort_during(struct rank *rank, ncclResult_t (*wait)(struct rank *ra
     if (rank->rank == 0) {
         pthread_t thread;
         pthread_create(&thread, NULL, abort_soon, rank);
-        CHECK(wait(rank) != ncclSuccess && strstr(ncclGetLastError(NULL), "aborted"));
+        REFUSED(wait(rank), ncclRemoteError, "This rank has aborted");
         pthread_join(thread, NULL);
         rank->comm = NULL;
         return;
@@ -176,9 +176,9 @@ BODY(a_rank_with_no_device_tells_the_others)
 {
     setenv("HIP_VISIBLE_DEVICES", "-1", 1);
     OK(tuttiSetDeviceKind(rank->rank ? tuttiDeviceHip : tuttiDeviceHost));
-    ncclResult_t result = ncclCommInitRank(&rank->comm, 2, job_id(rank->job), rank->rank);
-    CHECK(rank->rank ? result != ncclSuccess && result != ncclRemoteError : result == ncclRemoteError);
-    CHECK(strcasestr(ncclGetLastError(NULL), "hip") && rank->comm == NULL);
+    REFUSED(ncclCommInitRank(&rank->comm, 2, job_id(rank->job), rank->rank),
+            rank->rank ? ncclUnhandledCudaError : ncclRemoteError, "HIP was asked for");
+    CHECK(rank->comm == NULL);
 }
 
 BODY(a_rank_with_a_bad_setting_tells_the_others)

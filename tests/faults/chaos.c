@@ -137,6 +137,8 @@ static void expect_cause(const struct rank *rank, const struct run *run, ncclRes
     if (getenv("SHOW_ERRORS"))
         fprintf(stderr, "rank %d: %s\n", rank->rank, text);
     REQUIRE(rank, run->struck && !is_harmless(run->fault), "an error with no cause: %s", text);
+    REQUIRE(rank, result != ncclInternalError && (result != ncclInvalidUsage || run->fault == MISMATCH),
+            "\"%s\" blames what is not at fault: %s", ncclGetErrorString(result), text);
     /* Another rank's abort, which the shortage led to on another communicator, may reach the victim first. */
     if (rank->rank == run->victim && run->fault >= DESCRIPTORS && !strstr(text, "has aborted") &&
         !strstr(text, "a rank left") && !strstr(text, "has left"))

@@ -160,8 +160,11 @@ static void abort_from_thread(struct rank *rank)
             ncclAllReduce(memory, memory, variant_of(rank), ncclFloat, ncclSum, rank->comm, rank->stream);
         pthread_join(thread, NULL);
         rank->comm = NULL;
-        REQUIRE(rank, outcome(rank, result) != ncclSuccess || rank->gpu.kind != DEVICE_HOST,
-                "an aborted call succeeded");
+        /* On a GPU the call was only enqueued, and its stream must drain. */
+        if (rank->gpu.kind == DEVICE_HOST)
+            EXPECT_FAILURE(rank, result, ncclRemoteError, "This rank has aborted");
+        else
+            MUST(rank, outcome(rank, result));
     } else if (rank->rank == 1) {
         EXPECT_FAILURE(rank, all_reduce(rank, variant_of(rank)), ncclRemoteError, named(rank->job, 0), "aborted");
     }

@@ -56,6 +56,8 @@ enum device_kind device_of_rank(const char *devices, int rank);
 /* Zeroed memory that the processes forked later share. */
 void *shared_alloc(size_t bytes);
 void sleep_seconds(double seconds);
+/* Waits until that thread of this process is blocked, as it is in a call that waits for a peer. */
+void await_blocked(pid_t thread);
 double seconds_now(void);
 /* Of all the process's threads. */
 double processor_seconds(void);

@@ -34,6 +34,18 @@ void sleep_seconds(double seconds)
     usleep((useconds_t)(seconds * 1e6));
 }
 
+void await_blocked(pid_t thread)
+{
+    char path[64], state = 0;
+    snprintf(path, sizeof path, "/proc/self/task/%d/stat", thread);
+    while (state != 'S') {
+        sleep_seconds(0.001);
+        FILE *file = fopen(path, "r");
+        REQUIRE(NULL, file && fscanf(file, "%*[^)]) %c", &state) == 1, "cannot read %s: %m", path);
+        fclose(file);
+    }
+}
+
 double processor_seconds(void)
 {
     return (double)clock() / CLOCKS_PER_SEC;

@@ -241,8 +241,8 @@ def test_abort_ends_another_thread_s_wait():
     def body(comm):
         ready.wait()
         if comm.rank == 0:
-            threading.Timer(0.1, comm.abort).start()
-        with pytest.raises(tutti.Error, match="abort|closed"):
+            threading.Timer(0.5, comm.abort).start()
+        with pytest.raises(tutti.RemoteError, match="rank 0 .* has aborted" if comm.rank else "This rank has aborted"):
             comm.recv(np.ones(1), 1) if comm.rank == 0 else wait_for_failure(comm)
 
     def wait_for_failure(comm):

@@ -215,7 +215,7 @@ def test_refusals_leave_the_group_usable(job):
             dist.all_gather_into_tensor(torch.ones(3), torch.ones(2))
         with pytest.raises(tutti.ArgumentError, match="dense"):
             dist.broadcast(torch.ones(2).to_sparse(), 0)
-        with pytest.raises((ValueError, RuntimeError), match="(?i)gloo"):
+        with pytest.raises(ValueError, match="(?i)gloo"):
             dist.monitored_barrier()
         with pytest.raises(RuntimeError, match="split"):
             dist.split_group(split_ranks=[[0, 1]])
@@ -346,7 +346,7 @@ def test_destroying_a_group_ends_its_receives(job):
         work = dist.irecv(torch.ones(1), 1 - rank, group)
         time.sleep(0.05)
         dist.destroy_process_group(group)
-        with pytest.raises(tutti.Error):
+        with pytest.raises(tutti.RemoteError, match="PROBE"):
             work.wait()
 
     job(2, body)

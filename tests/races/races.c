@@ -93,6 +93,8 @@ BODY(abort_one_of_a_queued_group)
     MUST(rank, ncclCommAbort(other));
 }
 
+/* TSan cannot follow a thread that starts in the child of a threaded process. */
+#ifndef __SANITIZE_THREAD__
 static void use_a_new_stream(const struct rank *rank)
 {
     ncclUniqueId id;
@@ -125,6 +127,7 @@ BODY(streams_after_fork)
     waitpid(child, &status, 0);
     REQUIRE(rank, status == 0, "the child ended with status %#x", status);
 }
+#endif
 
 /* Ranks 2 and 3 die, and the survivors know of one. */
 BODY(shrink_past_a_second_death)
@@ -157,11 +160,18 @@ BODY(retry_after_a_failed_group)
         sleep_seconds(0.2);
         MUST(rank, ncclCommRevoke(doomed, NCCL_REVOKE_DEFAULT));
     }
-    REQUIRE(rank, sum_on_both(doomed, rank->comm, values, NULL) != ncclSuccess, "the group succeeded");
+    ncclResult_t result = sum_on_both(doomed, rank->comm, values, NULL);
+    REQUIRE(rank,
+            result == (rank->rank ? ncclInvalidUsage : ncclRemoteError) && strstr(ncclGetLastError(NULL), "revoked"),
+            "the group gave %d: %s", result, ncclGetLastError(NULL));
     MUST(rank, ncclCommAbort(doomed));
     int ten = 10, sum = 0;
-    ncclResult_t result = ncclAllReduce(&ten, &sum, 1, ncclInt32, ncclSum, rank->comm, NULL);
-    REQUIRE(rank, result != ncclSuccess || sum == 20, "success, but the sum is %d", sum);
+    result = ncclAllReduce(&ten, &sum, 1, ncclInt32, ncclSum, rank->comm, NULL);
+    if (result == ncclSuccess)
+        REQUIRE(rank, sum == 20, "success, but the sum is %d", sum);
+    else
+        REQUIRE(rank, result == ncclRemoteError && strstr(ncclGetLastError(NULL), "a group was dropped"),
+                "the retry gave %d: %s", result, ncclGetLastError(NULL));
 }
 
 /* Frameworks abort as an ordinary way to end. */
@@ -187,7 +197,9 @@ static const struct test_case cases[] = {
     CASE(bystander_of_a_mismatch, .nranks = 3),
     CASE(window_out_of_order, .nranks = 2, .host_streams = true),
     CASE(abort_one_of_a_queued_group, .nranks = 2, .host_streams = true),
+#ifndef __SANITIZE_THREAD__
     CASE(streams_after_fork, .nranks = 1, .host_streams = true),
+#endif
     CASE(shrink_past_a_second_death, .nranks = 4),
     CASE(retry_after_a_failed_group, .nranks = 2),
     CASE(abort_after_the_last_call, .nranks = 2),

@@ -82,7 +82,9 @@ static void refusals(struct rank *rank, int nranks)
     REFUSED(rank, ncclWaitSignal(1, &(ncclWaitSignalDesc_t){0}, comm, rank->stream), ncclInvalidArgument, "opCnt");
     REFUSED(rank, ncclMemFree(mine + PAGE), ncclInvalidArgument, "did not come from");
     REFUSED(rank, ncclMemAlloc(&memory, SIZE_MAX), ncclInvalidArgument, "more than memory");
-    REQUIRE(rank, ncclMemAlloc(&memory, (size_t)1 << 46) != ncclSuccess && !memory, "64 TiB were allocated");
+    REFUSED(rank, ncclMemAlloc(&memory, (size_t)1 << 46), on_gpu(rank) ? ncclUnhandledCudaError : ncclSystemError,
+            on_gpu(rank) ? "out of memory" : "more memory than this machine has");
+    CHECK(!memory);
 
     MUST(rank, ncclAllReduce(mine, mine, 2, ncclInt32, ncclMax, comm, rank->stream));
     REQUIRE(rank, word_at(rank, mine + 4) == 1000000U * (rank->nranks - 1) + 1, "the communicator no longer works");
