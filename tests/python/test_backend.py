@@ -343,10 +343,14 @@ def test_destroying_a_group_ends_its_receives(job):
         dist.recv(torch.ones(1), 1 - rank, group)
         sent.wait()
         dist.barrier()
-        work = dist.irecv(torch.ones(1), 1 - rank, group)
-        time.sleep(0.05)
-        dist.destroy_process_group(group)
-        with pytest.raises(tutti.RemoteError, match="PROBE"):
-            work.wait()
+        if rank == 0:
+            work = dist.irecv(torch.ones(1), 1, group)
+            time.sleep(0.05)
+            dist.destroy_process_group(group)
+            with pytest.raises(tutti.UsageError, match="destroyed before the transfer ended"):
+                work.wait()
+        dist.barrier()
+        if rank == 1:
+            dist.destroy_process_group(group)
 
     job(2, body)

@@ -1,5 +1,5 @@
 /* Long exchanges between two ranks, while this program counts, refuses and delays their CMA copies. */
-#include "harness/harness.h"
+#include "harness/runner.h"
 #include <errno.h>
 #include <sched.h>
 #include <stdio.h>
@@ -161,16 +161,17 @@ static void the_setting_keeps_the_kernel_out(struct rank *rank)
     CHECK(copies.asked == 0);
 }
 
-/* clang-format off */
-#define CASE(body, setting) {#body, body, setting}
-/* clang-format on */
-static const struct test_case {
+#define CMA_CASE(body, when) {#body, body, "TUTTI_KERNEL_COPY=" when}
+static const struct cma_case {
     const char *name;
     void (*body)(struct rank *rank);
     const char *setting;
-} cases[] = {CASE(each_exchange_is_fetched, "always"),  CASE(a_refused_exchange_is_staged, "always"),
-             CASE(a_refusal_may_come_midway, "always"), CASE(a_copy_from_a_reused_buffer_does_not_count, "always"),
-             CASE(both_ways_are_tried, "auto"),         CASE(the_setting_keeps_the_kernel_out, "never")},
+} cases[] = {CMA_CASE(each_exchange_is_fetched, "always"),
+             CMA_CASE(a_refused_exchange_is_staged, "always"),
+             CMA_CASE(a_refusal_may_come_midway, "always"),
+             CMA_CASE(a_copy_from_a_reused_buffer_does_not_count, "always"),
+             CMA_CASE(both_ways_are_tried, "auto"),
+             CMA_CASE(the_setting_keeps_the_kernel_out, "never")},
   *current;
 
 static void run_case(struct rank *rank, int nranks)
@@ -184,21 +185,23 @@ static void run_case(struct rank *rank, int nranks)
     free(out);
 }
 
-int main(void)
+static int run_on_two_processors(struct job *job)
 {
     cpu_set_t processors;
     if (sched_getaffinity(0, sizeof processors, &processors) || CPU_COUNT(&processors) < 2)
-        return EXIT_SKIPPED;
-    int failed = 0;
+        return skipped("CMA needs a processor for each rank");
+    job->context = shared_alloc(sizeof(int));
+    return job_run(job);
+}
+
+int main(int argc, char **argv)
+{
+    runner_parse(argc, argv, "", "");
     for (current = cases; current < cases + COUNT_OF(cases); current++) {
         for (enum layout layout = AS_PROCESSES; layout <= AS_THREADS; layout++) {
-            setenv("TUTTI_KERNEL_COPY", current->setting, 1);
-            int status = job_run(&(struct job){
-                .nranks = 2, .layout = layout, .seconds = 30, .body = run_case, .context = shared_alloc(sizeof(int))});
-            printf("%s: %s as %s\n", status ? "FAILED" : "ok", current->name, layout_name(layout));
-            fflush(stdout);
-            failed |= status != 0;
+            struct job job = {2, layout, .settings = current->setting, .body = run_case};
+            runner_add(&(struct test_case){current->name, job, .run = run_on_two_processors});
         }
     }
-    return failed;
+    return runner_finish();
 }
