@@ -1,5 +1,6 @@
 /* Ranks whose calls disagree. */
 #include "faults/scenario.h"
+#include <signal.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -174,6 +175,25 @@ static void differ_until_destroyed(struct rank *rank)
         MUST(rank, result);
 }
 
+/* Rank 0 tells its milestones and then stops, so it answers no question. */
+static void differ_from_stopped(struct rank *rank)
+{
+    cue_await(rank->job, rank->rank);
+    if (rank->rank == 1) {
+        job_signal(rank->job, 0, SIGSTOP);
+        fault_begins(rank->job);
+    }
+    ncclResult_t result = ncclBroadcast(NULL, NULL, 0, ncclInt, rank->rank, rank->comm, rank->stream);
+    if (rank->rank == 0) {
+        sleep_seconds(1);
+        cue_give(rank->job);
+    }
+    for (; result == ncclSuccess; sleep_seconds(0.01))
+        MUST(rank, ncclCommGetAsyncError(rank->comm, &result));
+    job_signal(rank->job, 0, SIGCONT);
+    EXPECT_FAILURE(rank, result, ncclInvalidUsage, "operation 1 of", "root=0", "root=1");
+}
+
 /* The ranks end far apart, with no call in common among their last thousand. */
 static void differ_far_apart(struct rank *rank)
 {
@@ -207,6 +227,7 @@ const struct scenario mismatch_scenarios[] = {
     {"mismatch_without_waiting", 2, ANYWHERE, differ_without_waiting, BY_QUERY},
     {"mismatch_at_finalize", 2, ANYWHERE, differ_without_waiting, BY_FINALIZE},
     {"mismatch_at_destroy", 2, ANYWHERE, differ_until_destroyed},
+    {"mismatch_with_stopped", 2, ACROSS_HOSTS, differ_from_stopped},
     {"mismatch_far_apart", 4, ON_HOST | ACROSS_HOSTS, differ_far_apart},
     {"copy_as_other_types", 3, ANYWHERE, copy_as_other_types},
     {0},
