@@ -17,7 +17,7 @@ struct buffer_descriptor {
     uint16_t slot[SIDES]; /* in the registration cache */
     const char *address;  /* of the input, if CMA may read it */
 };
-_Static_assert(sizeof(struct buffer_descriptor) <= CELL_BYTES, "a descriptor shares a cache line with its slot's flag");
+_Static_assert(sizeof(struct buffer_descriptor) <= CELL_BYTES, "a descriptor shares a cache line with its cell's flag");
 
 /* A barrier follows each phase that reads. */
 enum phase {
@@ -135,8 +135,8 @@ static ncclResult_t write_descriptor(struct zero_copy *zc)
     return describe_buffer(zc, SEND) ?: describe_buffer(zc, RECV);
 }
 
-/* This signature follows from the call's, so a rank that is in another call is noticed. It is not the
- * same, since a rank that made its window on the other side of this call posts data, not a descriptor. */
+/* The step's signature follows from the call's, so a rank that is in another call is noticed. It is not the same, since
+ * a rank that made its window on the other side of this call posts data, not a descriptor. */
 static void synchronize(struct zero_copy *zc, enum phase phase)
 {
     const struct call *call = zc->call;
@@ -156,8 +156,7 @@ static void synchronize(struct zero_copy *zc, enum phase phase)
 
 static bool worth_trying(const struct team *team, const struct call *call)
 {
-    /* Ranks that take turns on the processors pay dearly for a barrier, and save little of a copy that all of them
-     * read. */
+    /* Oversubscribed ranks pay dearly for a barrier, and save little of a copy that all of them read. */
     if (team->oversubscribed)
         return call_bytes(call) >= 8 * ZERO_COPY_FROM_BYTES && call->kind != CALL_BROADCAST &&
                call->kind != CALL_ALL_GATHER;

@@ -45,9 +45,10 @@ static void unreserve(const void *protection, void *address, size_t bytes)
 static ncclResult_t map(const void *protection, const union memory_handle *handle, void *at, size_t bytes,
                         struct mapping *mapping)
 {
-    struct stat file;
-    if (!bytes && fstat(handle->descriptor, &file) == 0)
-        bytes = file.st_size;
+    struct stat file = {.st_size = (off_t)bytes};
+    if (!bytes && fstat(handle->descriptor, &file) != 0)
+        return fail_errno("cannot find the size of shared memory");
+    bytes = file.st_size;
     void *address = mmap(at, bytes, *(const int *)protection, MAP_SHARED | (at ? MAP_FIXED : 0), handle->descriptor, 0);
     if (address == MAP_FAILED)
         return fail_errno("cannot map %zu bytes of shared memory", bytes);

@@ -37,7 +37,7 @@ struct windows {
         _Atomic size_t bytes;
     } ranges[MAX_WINDOWS];
 
-    pthread_mutex_t lock; /* guards the rest, and is never held while a window is mapped or unmapped */
+    pthread_mutex_t lock; /* guards the rest but `next`, and is never held while a window is mapped or unmapped */
     pthread_cond_t changed;
     struct team *team; /* NULL once closed */
     int holds;

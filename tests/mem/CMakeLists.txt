@@ -1,0 +1,1 @@
+tutti_unit_test(flat_map_test)
