@@ -38,8 +38,15 @@ function(add_standin_kernels)
     foreach(source ${sources})
         cmake_path(GET source STEM module)
         set(object ${PROJECT_BINARY_DIR}/tests/standin/${module}.host.o)
+        # The proxy's kernels share memory with a thread. Without a record of calls, TSan takes fibres for the worker.
+        set(own_flags)
+        if(TUTTI_SANITIZE MATCHES thread AND module STREQUAL proxy)
+            set(own_flags -fsanitize=thread
+                -mllvm=-tsan-instrument-func-entry-exit=0 -mllvm=-tsan-instrument-memintrinsics=0)
+        endif()
         add_custom_command(OUTPUT ${object} DEPENDS ${source} DEPFILE ${object}.d VERBATIM
-            COMMAND ${CMAKE_C_COMPILER_LAUNCHER} ${TUTTI_CLANG} ${flags} -MD -MF ${object}.d -c ${source} -o ${object})
+            COMMAND ${CMAKE_C_COMPILER_LAUNCHER} ${TUTTI_CLANG} ${flags} ${own_flags}
+                -MD -MF ${object}.d -c ${source} -o ${object})
         list(APPEND objects ${object})
     endforeach()
     add_library(standin_kernel_objects STATIC ${objects})
