@@ -14,7 +14,7 @@ tutti_standin_test(amd_matrix_hip6 gfx942 LABELS long ENVIRONMENT STANDIN_HIP_VE
 tutti_standin_test(amd_matrix_hip5 gfx90a LABELS long ENVIRONMENT STANDIN_HIP_VERSION=507 STANDIN_DEVICES=2
     COMMAND matrix_test ${common} --ranks 2)
 tutti_standin_test(amd_engine_hip6 gfx942 LABELS long ENVIRONMENT STANDIN_HIP_VERSION=603 STANDIN_DEVICES=3
-    COMMAND gpu_test -d hip)
+    COMMAND gpu_test -j 3 -d hip)
 tutti_standin_test(amd_nvidia_and_host gfx1100
     ENVIRONMENT LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/tests/standin-hip:${PROJECT_BINARY_DIR}/tests/standin-cuda
     COMMAND matrix_test --device hip,cuda,host --sweep smoke -e 1M --ranks 3 --layout processes,threads)

@@ -14,8 +14,8 @@ tutti_test(api_flat_without_blocking LABELS unsanitized COMMAND api_cases resour
 include(../standin/standin.cmake)
 tutti_standin_test(api_cuda_shared cuda COMMAND api_cases cuda/*)
 tutti_standin_test(api_cuda_apart cuda ENVIRONMENT STANDIN_DEVICES=2 LABELS long COMMAND api_cases cuda/*)
-tutti_standin_test(api_gpu_swaps cuda LABELS threaded COMMAND api_cases gpu_swaps/*)
-tutti_standin_test(api_gpu_lanes cuda LABELS threaded COMMAND api_cases gpu_lanes/*)
+tutti_standin_test(api_gpu_swaps cuda LABELS threaded COMMAND api_cases -j 2 gpu_swaps/*)
+tutti_standin_test(api_gpu_lanes cuda LABELS threaded COMMAND api_cases -j 2 gpu_lanes/*)
 tutti_standin_test(api_gfx942 gfx942 COMMAND api_cases gfx942/*)
 
 set(python ${PROJECT_SOURCE_DIR}/.venv/bin/python)

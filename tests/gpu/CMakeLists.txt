@@ -2,8 +2,9 @@ include(../standin/standin.cmake)
 
 add_executable(gpu_test gpu_test.c)
 target_link_libraries(gpu_test PRIVATE harness)
-tutti_standin_test(gpu_engine cuda COMMAND gpu_test -d cuda)
-tutti_standin_test(gpu_engine_two_gpus cuda LABELS long ENVIRONMENT STANDIN_DEVICES=2 COMMAND gpu_test -d cuda)
+tutti_standin_test(gpu_engine cuda COMMAND gpu_test -j 3 -d cuda)
+tutti_standin_test(gpu_engine_two_gpus cuda LABELS long ENVIRONMENT STANDIN_DEVICES=2
+    COMMAND gpu_test -j 3 -d cuda)
 
 add_executable(gpu_costs gpu_costs.c)
 target_link_libraries(gpu_costs PRIVATE harness)

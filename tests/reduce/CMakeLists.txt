@@ -26,7 +26,8 @@ tutti_standin_test(combine_device cuda COMMAND combine_device)
 
 add_executable(windows_test windows_test.c one_sided_cases.c)
 target_link_libraries(windows_test PRIVATE harness)
-tutti_test(windows_host LABELS threaded COMMAND windows_test -d host)
-tutti_standin_test(windows_cuda cuda COMMAND windows_test -d cuda)
-tutti_standin_test(windows_cuda_4_gpus cuda ENVIRONMENT STANDIN_DEVICES=4 LABELS long COMMAND windows_test -d cuda)
-tutti_standin_test(windows_hip gfx942 LABELS long COMMAND windows_test -d hip)
+tutti_test(windows_host LABELS threaded COMMAND windows_test -j 3 -d host)
+tutti_standin_test(windows_cuda cuda COMMAND windows_test -j 3 -d cuda)
+tutti_standin_test(windows_cuda_4_gpus cuda ENVIRONMENT STANDIN_DEVICES=4 LABELS long
+    COMMAND windows_test -j 3 -d cuda)
+tutti_standin_test(windows_hip gfx942 LABELS long COMMAND windows_test -j 3 -d hip)
