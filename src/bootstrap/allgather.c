@@ -36,7 +36,7 @@ static void call_roll(struct team_control *control, enum vigil_outcome outcome, 
         return;
     uint64_t called_at = now_ns();
     gossip_spread(control, NEWS_ROLL_CALL, EVERYONE, &control->step, sizeof control->step);
-    while (!team->failure && service_wait(&control->changed, called_at + ROLL_CALL_TIME))
+    while (!team->failure && loop_wait(&control->changed, called_at + ROLL_CALL_TIME))
         ;
     char text[ERROR_TEXT_BYTES], who[RANK_TEXT_BYTES], *end = text;
     int absent = 0;
@@ -58,7 +58,7 @@ static struct kept *find_blocks(struct team_control *control, uint64_t round)
 {
     struct kept *kept;
     TAILQ_FOREACH(kept, &control->blocks, entry)
-    if (kept->exchange.step == control->step && kept->exchange.round == round)
+    if (kept->allgather.step == control->step && kept->allgather.round == round)
         break;
     return kept;
 }
@@ -72,7 +72,7 @@ static ncclResult_t run_round(struct team_control *control, struct vigil *vigil,
     size_t size = MIN(distance, team->nranks - distance) * each;
     struct connection *out = gossip_find(control, to, true);
     if (out)
-        frame_send(out, &(struct frame){FRAME_EXCHANGE, .exchange = {control->step, round}, .body = held, size});
+        frame_send(out, &(struct frame){FRAME_ALLGATHER, .allgather = {control->step, round}, .body = held, size});
     struct kept *kept;
     char who[RANK_TEXT_BYTES], self[RANK_TEXT_BYTES];
     while (!(kept = find_blocks(control, round)) ||
@@ -111,11 +111,11 @@ ncclResult_t bootstrap_allgather(struct team *team, const void *mine, void *all,
         memcpy(held, mine, bytes_each);
     struct vigil vigil = {now_ns()};
     ncclResult_t result = ncclSuccess;
-    service_lock();
+    loop_lock();
     team->control->step++;
     for (int round = 0; 1 << round < team->nranks && result == ncclSuccess; round++)
         result = run_round(team->control, &vigil, round, held, bytes_each);
-    service_unlock();
+    loop_unlock();
     for (int i = 0; i < team->nranks && bytes_each && result == ncclSuccess; i++)
         memcpy((char *)all + (team->rank + team->nranks - i) % team->nranks * bytes_each, held + i * bytes_each,
                bytes_each);

@@ -1,4 +1,4 @@
-/* What the files behind team.h share. All of it is under the service lock.
+/* What the files behind team.h share. All of it is under the event loop's lock.
  *   meeting.c  collects check-ins, in whichever process the id names
  *   join.c     a rank's side of that, up to the table of members
  *   excuse.c   what a rank says if it cannot get that far
@@ -33,7 +33,7 @@ struct kept {
     TAILQ_ENTRY(kept) entry;
     union {
         struct news_head news;
-        struct exchange_head exchange;
+        struct allgather_head allgather;
     };
     size_t size;
     _Alignas(max_align_t) char body[];
@@ -44,9 +44,9 @@ struct team_control {
     struct team *team;
     pthread_cond_t changed;
     unsigned generation;
-    struct door door;
-    bool door_is_open, has_left;
-    struct peer_info own, *records;
+    struct listener listener;
+    bool listener_is_open, has_left;
+    struct peer_info own, *peer_infos;
     int recorder_fd;
 
     char failure_text[ERROR_TEXT_BYTES], remote_text[ERROR_TEXT_BYTES];
@@ -54,7 +54,7 @@ struct team_control {
     ncclResult_t remote_code;
 
     /* Callbacks run in `calling`, without the lock. */
-    struct task calling;
+    struct timer calling;
     bool in_callback, observer_told;
     int ticking;
     pthread_t ticker;
@@ -68,8 +68,8 @@ struct team_control {
     char upstream_name[RANK_TEXT_BYTES];
     bool checked_in, redirected, warned;
     bool abandoned;
-    bool stranded;          /* the rank to wait behind is gone, and so is the meeting */
-    bool calling_is_futile; /* the meeting has been sent the failure, or cannot be reached */
+    bool stranded;          /* the rank to wait behind is gone, and so is the root */
+    bool calling_is_futile; /* the root has been sent the failure, or cannot be reached */
     bool turned_away;       /* a caller has been told of a shortage here */
 
     /* gossip.c */
@@ -78,7 +78,7 @@ struct team_control {
     struct kept_list history;
     struct kept *undelivered;
     size_t history_bytes;
-    struct task judging;
+    struct timer judging;
 
     /* exchange.c */
     uint64_t step; /* set-up collectives begun */
@@ -92,7 +92,7 @@ struct team_control {
     struct link_slot *_Atomic *links; /* by rank and lane */
     LIST_HEAD(, offer) offers;
     struct connections fetchers;
-    struct task serving;
+    struct timer serving;
 };
 
 /* team.c */
@@ -103,9 +103,9 @@ void control_take_failure(struct team_control *control, const struct frame *fram
 void control_pass_failure(const struct team_control *control, struct connection *connection);
 /* Fails the team for the way that a connection to `who` ended. */
 void control_fail_for(struct team_control *control, const char *who, enum ending ending, const char *why);
-ncclResult_t control_open_door(struct team_control *control);
+ncclResult_t control_open_listener(struct team_control *control);
 /* Fails the team if it returns NULL. */
-struct connection *control_dial(struct team_control *control, const struct peer_info *peer, enum purpose purpose,
+struct connection *control_connect(struct team_control *control, const struct peer_info *peer, enum purpose purpose,
                                 uint64_t argument);
 struct kept *control_keep(struct team_control *control, const struct frame *frame, struct kept_list *list);
 void kept_free_all(struct kept_list *list);
@@ -120,25 +120,25 @@ enum vigil_outcome control_wait(struct team_control *control, struct vigil *vigi
 /* Warns, or fails the team, as the outcome says. */
 void control_report_late(struct team_control *control, enum vigil_outcome outcome, const char *text);
 
-/* meeting.c. For ID_LISTENING, meeting_open fills in the endpoint. */
-ncclResult_t meeting_open(struct id *id, const struct settings *settings);
-/* Closes the id's meeting, if this process holds it and nobody has come. */
-void meeting_cancel(const struct id *id);
+/* meeting.c. For ID_LISTENING, root_open fills in the endpoint. */
+ncclResult_t root_open(struct id *id, const struct settings *settings);
+/* Closes the id's root, if this process holds it and nobody has come. */
+void root_cancel(const struct id *id);
 /* False if this process does not hold it. */
-bool meeting_fail(const struct id *id, const char *text);
+bool root_fail(const struct id *id, const char *text);
 
 /* join.c */
-enum verdict join_admit(struct team_control *control, struct connection *connection);
+enum reply_status join_admit(struct team_control *control, struct connection *connection);
 void join_close(struct team_control *control);
 
 /* excuse.c */
-/* Takes the service lock itself. */
+/* Takes the event loop's lock itself. */
 void excuse_failed_join(struct team_control *control);
-bool excuse_is_known(const struct team_control *control, const struct excuse *excuse);
+bool excuse_is_known(const struct team_control *control, const struct child_failure *excuse);
 
 /* gossip.c */
 void gossip_start(struct team_control *control);
-enum verdict gossip_admit(struct team_control *control, struct connection *connection);
+enum reply_status gossip_admit(struct team_control *control, struct connection *connection);
 void gossip_spread(struct team_control *control, enum news_kind kind, int to, const void *body, size_t size);
 void gossip_send_hint(struct team_control *control, int to, const void *body, size_t size);
 /* The graph's connection to `peer` that this rank made, or that the peer did; NULL if there is none. */
@@ -157,5 +157,5 @@ void network_close(struct team *team);
 ncclResult_t network_link(const struct team_control *control, struct connection *connection, struct link **link);
 
 /* handout.c */
-enum verdict handout_admit(struct team_control *control, struct connection *connection);
+enum reply_status handout_admit(struct team_control *control, struct connection *connection);
 void handout_close(struct team_control *control);

@@ -45,14 +45,14 @@ struct connection *gossip_find(const struct team_control *control, int peer, boo
 static void mend(struct team_control *control)
 {
     const struct team *team = control->team;
-    if (!control->records || control->has_left)
+    if (!control->peer_infos || control->has_left)
         return;
     int next = team->rank;
     do
         next = (next + 1) % team->nranks;
     while (next != team->rank && control->peers[next].presence != PEER_PRESENT);
     if (next != team->rank && !gossip_find(control, next, true) && !gossip_find(control, next, false))
-        add_neighbour(control, control_dial(control, &control->records[next], PURPOSE_REPAIR, 0), next);
+        add_neighbour(control, control_connect(control, &control->peer_infos[next], PURPOSE_REPAIR, 0), next);
 }
 
 /* Departures are remembered for good, and other news while there is room. */
@@ -93,7 +93,7 @@ static void hear_reply(struct team_control *control, const struct frame *frame)
 {
     if (frame->news.to == control->team->rank) {
         remember(control, frame);
-        task_schedule(&control->calling, 0);
+        timer_schedule(&control->calling, 0);
     } else if (control->peers[frame->news.to].via_at) {
         pass_reply(control, frame, control->peers[frame->news.to].via);
     }
@@ -109,7 +109,7 @@ static void hear(struct team_control *control, const struct frame *frame, int fr
         return;
     origin->sequence = news->sequence;
     /* Ranks that share a limit all reach it at once, and one excuse is enough. */
-    if (news->kind == NEWS_EXCUSE && excuse_is_known(control, frame->body))
+    if (news->kind == NEWS_CHILD_FAILED && excuse_is_known(control, frame->body))
         return;
     if (news->kind == NEWS_NOTE && news->to == EVERYONE && !own) {
         origin->via = from;
@@ -129,13 +129,13 @@ static void hear(struct team_control *control, const struct frame *frame, int fr
         mend(control);
         pthread_cond_broadcast(&control->changed);
     }
-    task_schedule(&control->calling, 0);
+    timer_schedule(&control->calling, 0);
 }
 
 void gossip_spread(struct team_control *control, enum news_kind kind, int to, const void *body, size_t size)
 {
     int rank = control->team->rank;
-    if (!control->records || control->has_left)
+    if (!control->peer_infos || control->has_left)
         return;
     if (to != EVERYONE && control->peers[to].via_at && now_ns() - control->peers[to].via_at < REPLY_TIME &&
         pass_reply(control, &(struct frame){FRAME_NEWS, .news = {0, rank, to, kind}, .body = body, .size = size},
@@ -171,9 +171,9 @@ struct kept *gossip_next_note(struct team_control *control)
     return NULL;
 }
 
-static void judge_absent(struct task *task)
+static void judge_absent(struct timer *timer)
 {
-    struct team_control *control = CONTAINER_OF(task, struct team_control, judging);
+    struct team_control *control = CONTAINER_OF(timer, struct team_control, judging);
     const struct team *team = control->team;
     for (int rank = 0; rank < team->nranks; rank++) {
         char who[RANK_TEXT_BYTES];
@@ -194,7 +194,7 @@ static void on_ended(struct connection *connection, enum ending ending, const ch
     bool repair = connection->hello.purpose == PURPOSE_REPAIR;
     /* A rank that goes in the middle of a handshake has no way to say why. */
     bool unexplained = ending == ENDED_ABSENT || (ending == ENDED_CLOSED && !connection->heard &&
-                                                  (repair || !control->records || !connection->calling));
+                                                  (repair || !control->peer_infos || !connection->calling));
     char who[RANK_TEXT_BYTES];
     if (peer->presence != PEER_LEFT && peer->presence != PEER_DEAD && !unexplained) {
         peer->presence = PEER_DEAD;
@@ -202,7 +202,7 @@ static void on_ended(struct connection *connection, enum ending ending, const ch
     } else if (peer->presence == PEER_PRESENT || (peer->presence == PEER_MISSING && !repair)) {
         peer->presence = repair ? PEER_MISSING : PEER_LOST;
         control->judging.run = judge_absent;
-        task_schedule(&control->judging, now_ns() + NEWS_TIME);
+        timer_schedule(&control->judging, now_ns() + NEWS_TIME);
     }
     if (ending != ENDED_LOCALLY && ending != ENDED_STARVED)
         mend(control);
@@ -225,7 +225,7 @@ static bool on_frame(struct connection *connection, uint32_t type, const void *b
     case FRAME_FAILURE:
         control_take_failure(control, &frame);
         return true;
-    case FRAME_EXCHANGE:
+    case FRAME_ALLGATHER:
         control_keep(control, &frame, &control->blocks);
         pthread_cond_broadcast(&control->changed);
         return true;
@@ -245,13 +245,13 @@ static const struct connection_events events = {.frame = on_frame, .drained = on
 int team_find_gone(const struct team *team, const struct rank_bits *ignored)
 {
     int gone = -1;
-    service_lock();
+    loop_lock();
     for (int rank = 0; rank < team->nranks && gone < 0; rank++) {
         enum presence presence = team->control->peers[rank].presence;
         if ((presence == PEER_DEAD || presence == PEER_LEFT) && !rank_bits_have(ignored, rank))
             gone = rank;
     }
-    service_unlock();
+    loop_unlock();
     return gone;
 }
 
@@ -260,17 +260,17 @@ void gossip_start(struct team_control *control)
     const struct team *team = control->team;
     for (int distance = 1; distance < team->nranks; distance *= 2) {
         int peer = (team->rank + distance) % team->nranks;
-        add_neighbour(control, control_dial(control, &control->records[peer], PURPOSE_GRAPH, 0), peer);
+        add_neighbour(control, control_connect(control, &control->peer_infos[peer], PURPOSE_GRAPH, 0), peer);
     }
 }
 
-enum verdict gossip_admit(struct team_control *control, struct connection *connection)
+enum reply_status gossip_admit(struct team_control *control, struct connection *connection)
 {
     const struct hello *hello = &connection->hello;
     if (!control->peers || (hello->purpose != PURPOSE_GRAPH && hello->purpose != PURPOSE_REPAIR))
-        return VERDICT_NO_DOOR;
+        return REPLY_NO_LISTENER;
     add_neighbour(control, connection, hello->rank);
-    return VERDICT_WELCOME;
+    return REPLY_WELCOME;
 }
 
 void gossip_leave(struct team_control *control)
@@ -278,5 +278,5 @@ void gossip_leave(struct team_control *control)
     if (!control->team->failure)
         gossip_spread(control, NEWS_LEFT, EVERYONE, NULL, 0);
     connections_close(&control->graph);
-    task_cancel(&control->judging);
+    timer_cancel(&control->judging);
 }

@@ -26,9 +26,9 @@ ncclResult_t id_from_settings(const struct settings *settings, struct id *id)
     id->ticket = hash_mix(ID_MAGIC, id->endpoint.addresses[0].port);
     static const char purpose[] = "tutti key";
     uint8_t digest[DIGEST_BYTES];
-    service_lock();
+    loop_lock();
     ncclResult_t result = digest_keyed(settings->key, strlen(settings->key), purpose, sizeof purpose, digest);
-    service_unlock();
+    loop_unlock();
     if (result == ncclSuccess)
         memcpy(id->secret, digest, SECRET_BYTES);
     return result;
@@ -44,10 +44,10 @@ ncclResult_t team_make_id(ncclUniqueId *bytes)
     } else {
         TRY(random_bytes(&id.ticket, sizeof id.ticket));
         TRY(random_bytes(id.secret, sizeof id.secret));
-        service_lock();
-        ncclResult_t result = meeting_open(&id, &settings);
-        service_settle();
-        service_unlock();
+        loop_lock();
+        ncclResult_t result = root_open(&id, &settings);
+        loop_settle();
+        loop_unlock();
         TRY(result);
     }
     memcpy(bytes, &id, sizeof id);
@@ -58,10 +58,10 @@ void team_discard_id(const ncclUniqueId *bytes)
 {
     struct id id;
     memcpy(&id, bytes, sizeof id);
-    service_lock();
-    meeting_cancel(&id);
-    service_settle();
-    service_unlock();
+    loop_lock();
+    root_cancel(&id);
+    loop_settle();
+    loop_unlock();
 }
 
 /* The secret stays the parent's. A proof covers the ticket, so one made for another team is of no use. */
@@ -69,7 +69,7 @@ void team_derive_id(const struct team *parent, int leader, uint64_t salt, ncclUn
 {
     const struct team_control *control = parent->control;
     struct id id = {ID_MAGIC, PROTOCOL_VERSION, ID_DERIVED, hash_mix(hash_mix(parent->job, leader), salt),
-                    .endpoint = control->records[leader].endpoint};
-    memcpy(id.secret, control->door.credentials.secret, SECRET_BYTES);
+                    .endpoint = control->peer_infos[leader].endpoint};
+    memcpy(id.secret, control->listener.credentials.secret, SECRET_BYTES);
     memcpy(bytes, &id, sizeof id);
 }

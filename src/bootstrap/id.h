@@ -5,7 +5,7 @@
 #include "bootstrap/oob/handshake.h"
 
 enum id_kind {
-    ID_LISTENING, /* the process that made it holds the meeting */
+    ID_LISTENING, /* the process that made it holds the root */
     ID_DERIVED,   /* rank 0 will, in a process that listens already */
     ID_FIXED,     /* rank 0 will, at NCCL_COMM_ID */
     ID_KINDS
@@ -25,5 +25,5 @@ struct id {
 _Static_assert(sizeof(struct id) == sizeof(ncclUniqueId), "an id fills NCCL's 128 bytes");
 
 ncclResult_t id_parse(const ncclUniqueId *bytes, struct id *id);
-/* The id that NCCL_COMM_ID and TUTTI_KEY stand for. It takes the service lock itself. */
+/* The id that NCCL_COMM_ID and TUTTI_KEY stand for. It takes the event loop's lock itself. */
 ncclResult_t id_from_settings(const struct settings *settings, struct id *id);

@@ -60,9 +60,9 @@ ncclResult_t network_open(struct team *team)
     if (team->nhosts == 1 || wanted == NET_SOCKET)
         return ncclSuccess;
     int lacking = 0;
-    while (lacking < team->nranks && control->records[lacking].has_rdma)
+    while (lacking < team->nranks && control->peer_infos[lacking].has_rdma)
         lacking++;
-    bool encrypted = control->door.credentials.key.present;
+    bool encrypted = control->listener.credentials.key.present;
     char who[RANK_TEXT_BYTES];
     if (wanted == NET_AUTO && (encrypted || lacking < team->nranks))
         return ncclSuccess;
@@ -92,8 +92,8 @@ ncclResult_t network_link(const struct team_control *control, struct connection 
     const struct network *network = control->network;
     enum lane lane = connection->hello.argument;
     if (!connection->over_tcp || !network || !network->addresses)
-        return stream_link_open(connection, link);
+        return tcp_link_open(connection, link);
     return ucx_link_open(network->port, network->addresses + connection->peer * network->address_bytes,
-                         control->team->rank * LANES + lane, connection->peer * LANES + lane, connection->source.fd,
+                         control->team->rank * LANES + lane, connection->peer * LANES + lane, connection->watcher.fd,
                          link);
 }

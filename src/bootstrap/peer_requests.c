@@ -15,14 +15,14 @@ struct link_slot {
     int peer;
     struct connection *connection; /* NULL while the peer's call is awaited */
     struct link *_Atomic link;
-    struct task complaint;
+    struct timer complaint;
     enum ending ending;
     char why[512];
 };
 
 struct offer {
     uint64_t key;
-    struct source source;
+    struct watcher watcher;
     LIST_ENTRY(offer) entry;
 };
 
@@ -46,9 +46,9 @@ static void complain(struct team_control *control, int peer, enum ending ending,
         control_fail_for(control, who, ending, why);
 }
 
-static void complain_of_link(struct task *task)
+static void complain_of_link(struct timer *timer)
 {
-    struct link_slot *slot = CONTAINER_OF(task, struct link_slot, complaint);
+    struct link_slot *slot = CONTAINER_OF(timer, struct link_slot, complaint);
     complain(slot->control, slot->peer, slot->ending, slot->why);
 }
 
@@ -62,7 +62,7 @@ static void on_link_opened(struct connection *connection)
         return;
     }
     log_info(LOG_NET, "rank %d has a %s link to rank %d", team->rank, link->methods->name, slot->peer);
-    task_cancel(&slot->complaint);
+    timer_cancel(&slot->complaint);
     slot->link = link;
     doorbell_ring(&team->doorbell, team->doorbell.name);
 }
@@ -75,7 +75,7 @@ static void on_link_ended(struct connection *connection, enum ending ending, con
     slot->ending = ending;
     snprintf(slot->why, sizeof slot->why, "%s", why);
     if (ending != ENDED_NOT_WANTED)
-        task_schedule(&slot->complaint, ending == ENDED_ABSENT || ending == ENDED_CLOSED ? now_ns() + NEWS_TIME : 0);
+        timer_schedule(&slot->complaint, ending == ENDED_ABSENT || ending == ENDED_CLOSED ? now_ns() + NEWS_TIME : 0);
 }
 
 static const struct connection_events link_events = {.opened = on_link_opened, .ended = on_link_ended};
@@ -99,12 +99,12 @@ ncclResult_t team_link(struct team *team, int peer, enum lane lane, struct link 
     struct team_control *control = team->control;
     struct link_slot *slot = control->links[peer * LANES + lane];
     if (!slot) {
-        service_lock();
-        if (!control->links[peer * LANES + lane] && !team->failure && control->generation == service_generation() &&
+        loop_lock();
+        if (!control->links[peer * LANES + lane] && !team->failure && control->generation == loop_generation() &&
             (slot = make_slot(control, peer, lane)) &&
-            (slot->connection = control_dial(control, &control->records[peer], PURPOSE_LINK, lane)))
+            (slot->connection = control_connect(control, &control->peer_infos[peer], PURPOSE_LINK, lane)))
             connection_adopt(slot->connection, &link_events, slot, peer, NULL);
-        service_unlock();
+        loop_unlock();
         slot = control->links[peer * LANES + lane];
     }
     *link = slot ? slot->link : NULL;
@@ -112,17 +112,17 @@ ncclResult_t team_link(struct team *team, int peer, enum lane lane, struct link 
 }
 
 /* If both ends call at once, the lower rank's call is the one that counts. */
-static enum verdict admit_link(struct team_control *control, struct connection *connection, int peer, enum lane lane)
+static enum reply_status admit_link(struct team_control *control, struct connection *connection, int peer, enum lane lane)
 {
     struct link_slot *slot = control->links[peer * LANES + lane];
     if (slot && (slot->link || peer >= control->team->rank || (slot->connection && !slot->connection->calling)))
-        return VERDICT_NOT_WANTED;
+        return REPLY_NOT_WANTED;
     if (!slot && !(slot = make_slot(control, peer, lane)))
-        return VERDICT_NO_DOOR;
+        return REPLY_NO_LISTENER;
     connection_close(slot->connection);
     slot->connection = connection;
     connection_adopt(connection, &link_events, slot, peer, NULL);
-    return VERDICT_WELCOME;
+    return REPLY_WELCOME;
 }
 
 static struct offer *find_offer(const struct team_control *control, uint64_t key)
@@ -134,14 +134,14 @@ static struct offer *find_offer(const struct team_control *control, uint64_t key
     return offer;
 }
 
-static void serve_fetchers(struct task *task)
+static void serve_fetchers(struct timer *timer)
 {
-    struct team_control *control = CONTAINER_OF(task, struct team_control, serving);
+    struct team_control *control = CONTAINER_OF(timer, struct team_control, serving);
     for (struct connection *fetcher = LIST_FIRST(&control->fetchers), *next; fetcher; fetcher = next) {
         next = LIST_NEXT(fetcher, sibling);
         const struct offer *offer = find_offer(control, fetcher->hello.argument);
         if (offer)
-            door_hand_over(fetcher, offer->source.fd);
+            listener_hand_over(fetcher, offer->watcher.fd);
     }
 }
 
@@ -150,18 +150,18 @@ static void on_fetcher_ended(struct connection *connection, enum ending ending, 
     (void)connection, (void)ending, (void)why;
 }
 
-enum verdict handout_admit(struct team_control *control, struct connection *connection)
+enum reply_status handout_admit(struct team_control *control, struct connection *connection)
 {
     static const struct connection_events fetcher_events = {.ended = on_fetcher_ended};
     const struct hello *hello = &connection->hello;
-    if (hello->purpose == PURPOSE_LINK && hello->argument < LANES && control->records)
+    if (hello->purpose == PURPOSE_LINK && hello->argument < LANES && control->peer_infos)
         return admit_link(control, connection, hello->rank, hello->argument);
     if (hello->purpose != PURPOSE_DESCRIPTOR || connection->over_tcp)
-        return VERDICT_NO_DOOR;
+        return REPLY_NO_LISTENER;
     connection_adopt(connection, &fetcher_events, control, hello->rank, &control->fetchers);
     control->serving.run = serve_fetchers;
-    task_schedule(&control->serving, 0);
-    return VERDICT_LATER;
+    timer_schedule(&control->serving, 0);
+    return REPLY_LATER;
 }
 
 static void withdraw(struct offer *offer)
@@ -169,7 +169,7 @@ static void withdraw(struct offer *offer)
     if (!offer)
         return;
     LIST_REMOVE(offer, entry);
-    source_close(&offer->source);
+    watcher_close(&offer->watcher);
     free(offer);
 }
 
@@ -183,20 +183,20 @@ ncclResult_t team_offer_fd(struct team *team, uint64_t key, int fd)
         return fail_errno("cannot keep a descriptor for other ranks");
     }
     offer->key = key;
-    service_lock();
+    loop_lock();
     withdraw(find_offer(control, key));
-    source_open(&offer->source, copy);
+    watcher_open(&offer->watcher, copy);
     LIST_INSERT_HEAD(&control->offers, offer, entry);
     serve_fetchers(&control->serving);
-    service_unlock();
+    loop_unlock();
     return ncclSuccess;
 }
 
 void team_withdraw_fd(struct team *team, uint64_t key)
 {
-    service_lock();
+    loop_lock();
     withdraw(find_offer(team->control, key));
-    service_unlock();
+    loop_unlock();
 }
 
 static void on_fetch_ended(struct connection *connection, enum ending ending, const char *why)
@@ -239,7 +239,7 @@ static void await_fetch(struct fetch *fetch, int peer)
     if (fetch->fd >= 0)
         return;
     uint64_t deadline = now_ns() + (fetch->ending == ENDED_ABSENT ? NEWS_TIME : 0);
-    while (!team->failure && control->peers[peer].presence != PEER_LEFT && service_wait(&control->changed, deadline))
+    while (!team->failure && control->peers[peer].presence != PEER_LEFT && loop_wait(&control->changed, deadline))
         ;
     complain(control, peer, fetch->ending, fetch->why);
 }
@@ -249,13 +249,13 @@ ncclResult_t team_fetch_fd(struct team *team, int peer, uint64_t key, int *fd)
     static const struct connection_events events = {.opened = on_fetch_opened, .ended = on_fetch_ended};
     struct team_control *control = team->control;
     struct fetch fetch = {control, .fd = -1};
-    service_lock();
-    fetch.connection = control_dial(control, &control->records[peer], PURPOSE_DESCRIPTOR, key);
+    loop_lock();
+    fetch.connection = control_connect(control, &control->peer_infos[peer], PURPOSE_DESCRIPTOR, key);
     if (fetch.connection) {
         connection_adopt(fetch.connection, &events, &fetch, peer, NULL);
         await_fetch(&fetch, peer);
     }
-    service_unlock();
+    loop_unlock();
     if (fetch.fd < 0)
         return team_check(team);
     *fd = fetch.fd;
@@ -271,7 +271,7 @@ void handout_close(struct team_control *control)
         if (slot->link)
             slot->link->methods->close(slot->link);
         connection_close(slot->connection);
-        task_cancel(&slot->complaint);
+        timer_cancel(&slot->complaint);
         free(slot);
     }
     for (struct offer *offer = LIST_FIRST(&control->offers), *next; offer; offer = next) {
@@ -279,5 +279,5 @@ void handout_close(struct team_control *control)
         withdraw(offer);
     }
     connections_close(&control->fetchers);
-    task_cancel(&control->serving);
+    timer_cancel(&control->serving);
 }

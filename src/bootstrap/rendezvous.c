@@ -1,4 +1,4 @@
-/* A rank checks in at the meeting, waits there or behind another rank for the table, and learns from it who is where.
+/* A rank checks in at the root, waits there or behind another rank for the table, and learns from it who is where.
  */
 #include "base/log.h"
 #include "bootstrap/control.h"
@@ -12,7 +12,7 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-/* The meeting knows who is late, so a rank leaves it this long to say so first. */
+/* The root knows who is late, so a rank leaves it this long to say so first. */
 #define MEETING_GRACE SECOND
 #define CAUSE_GRACE (300 * MILLISECOND)
 
@@ -20,45 +20,45 @@ static const struct connection_events upstream_events;
 
 static int compare_hosts(const void *left, const void *right, void *table)
 {
-    const struct peer_info *records = table;
+    const struct peer_info *peer_infos = table;
     int a = *(const int *)left, b = *(const int *)right;
-    return records[a].host != records[b].host ? (records[a].host < records[b].host ? -1 : 1) : a - b;
+    return peer_infos[a].host != peer_infos[b].host ? (peer_infos[a].host < peer_infos[b].host ? -1 : 1) : a - b;
 }
 
 /* Sorting puts each host's ranks together, in `order`. */
-static void place_members(struct team *team, struct peer_info *records, struct member *members, int *order)
+static void place_members(struct team *team, struct peer_info *peer_infos, struct member *members, int *order)
 {
     for (int rank = 0; rank < team->nranks; rank++)
         order[rank] = rank;
-    qsort_r(order, team->nranks, sizeof *order, compare_hosts, records);
+    qsort_r(order, team->nranks, sizeof *order, compare_hosts, peer_infos);
     for (int i = 0, first = 0; i < team->nranks; i++) {
-        const struct peer_info *record = &records[order[i]];
-        if (record->host != records[order[first]].host)
+        const struct peer_info *peer_info = &peer_infos[order[i]];
+        if (peer_info->host != peer_infos[order[first]].host)
             first = i;
         struct member *member = &members[order[i]];
         *member =
-            (struct member){record->machine, record->process, order[first], i - first, record->pid, record->device};
-        memcpy(member->hostname, record->hostname, sizeof member->hostname);
+            (struct member){peer_info->machine, peer_info->process, order[first], i - first, peer_info->pid, peer_info->device};
+        memcpy(member->hostname, peer_info->hostname, sizeof member->hostname);
     }
     /* So far `host` is the host's first rank. */
     for (int rank = 0; rank < team->nranks; rank++) {
         members[rank].host = members[rank].local_rank == 0 ? team->nhosts++ : members[members[rank].host].host;
-        if (records[rank].host == records[team->rank].host)
+        if (peer_infos[rank].host == peer_infos[team->rank].host)
             order[team->nlocal++] = rank;
     }
     team->local_rank = members[team->rank].local_rank;
 }
 
-static bool is_oversubscribed(const struct team *team, const struct peer_info *records)
+static bool is_oversubscribed(const struct team *team, const struct peer_info *peer_infos)
 {
     uint64_t processors[PROCESSOR_WORDS] = {0};
     int spare = 0;
     for (int rank = 0; rank < team->nranks; rank++) {
-        if (records[rank].machine != records[team->rank].machine)
+        if (peer_infos[rank].machine != peer_infos[team->rank].machine)
             continue;
         spare--;
         for (int i = 0; i < PROCESSOR_WORDS; i++)
-            processors[i] |= records[rank].processors[i];
+            processors[i] |= peer_infos[rank].processors[i];
     }
     for (int i = 0; i < PROCESSOR_WORDS; i++)
         spare += __builtin_popcountll(processors[i]);
@@ -68,30 +68,30 @@ static bool is_oversubscribed(const struct team *team, const struct peer_info *r
 static struct frame table_frame(const struct team_control *control)
 {
     const struct team *team = control->team;
-    return (struct frame){FRAME_TABLE, .job = team->job, .body = control->records,
-                          .size = team->nranks * sizeof *control->records};
+    return (struct frame){FRAME_TABLE, .job = team->job, .body = control->peer_infos,
+                          .size = team->nranks * sizeof *control->peer_infos};
 }
 
 static void take_table(struct team_control *control, uint64_t job, const struct peer_info *table)
 {
     struct team *team = control->team;
-    struct peer_info *records = calloc(team->nranks, sizeof *records);
+    struct peer_info *peer_infos = calloc(team->nranks, sizeof *peer_infos);
     struct member *members = calloc(team->nranks, sizeof *members);
     int *local_ranks = calloc(team->nranks, sizeof *local_ranks);
-    if (!records || !members || !local_ranks) {
-        free(records);
+    if (!peer_infos || !members || !local_ranks) {
+        free(peer_infos);
         free(members);
         free(local_ranks);
         control_fail(control, ncclSystemError, "out of host memory for a table of %d ranks", team->nranks);
         return;
     }
-    memcpy(records, table, team->nranks * sizeof *records);
-    place_members(team, records, members, local_ranks);
+    memcpy(peer_infos, table, team->nranks * sizeof *peer_infos);
+    place_members(team, peer_infos, members, local_ranks);
     team->job = job;
     team->members = members;
     team->local_ranks = local_ranks;
-    team->oversubscribed = is_oversubscribed(team, records);
-    control->records = records;
+    team->oversubscribed = is_oversubscribed(team, peer_infos);
+    control->peer_infos = peer_infos;
 
     struct frame frame = table_frame(control);
     if (!connections_make_room(&control->waiters, sizeof frame.job + frame.size))
@@ -120,21 +120,21 @@ static void send_check_in(struct team_control *control)
     const struct team *team = control->team;
     char agreed[TEAM_NAME_BYTES + SETTINGS_AGREED_BYTES];
     settings_agreed(&team->settings, agreed + sprintf(agreed, "Tutti version %s\n", TUTTI_VERSION));
-    struct frame frame = frame_with_text(FRAME_CHECK_IN, 0, agreed);
-    frame.check_in = (struct check_in){control->own, team->nranks, team->settings.warn_after, team->settings.timeout};
+    struct frame frame = frame_with_text(FRAME_JOIN, 0, agreed);
+    frame.request = (struct join_request){control->own, team->nranks, team->settings.warn_after, team->settings.timeout};
     if (control->upstream && !team->failure)
         frame_send(control->upstream, &frame);
     control_pass_failure(control, control->upstream);
 }
 
-static ncclResult_t call_meeting(struct team_control *control, bool again)
+static ncclResult_t call_root(struct team_control *control, bool again)
 {
     static const enum patience patience[ID_KINDS] = {PATIENCE_NONE, PATIENCE_FOR_DOOR, PATIENCE_FOR_PROCESS};
     const struct id *id = &control->id;
-    struct hello hello = {.ticket = id->ticket, .purpose = PURPOSE_CHECK_IN, control->team->rank, again};
+    struct hello hello = {.ticket = id->ticket, .purpose = PURPOSE_RENDEZVOUS, control->team->rank, again};
     set_upstream(control,
-                 connection_dial(&id->endpoint, id->endpoint.place != identity_of_place(),
-                                 again ? PATIENCE_NONE : patience[id->kind], hello, &control->door.credentials));
+                 connect_to(&id->endpoint, id->endpoint.place != identity_of_place(),
+                                 again ? PATIENCE_NONE : patience[id->kind], hello, &control->listener.credentials));
     return control->upstream ? ncclSuccess : ncclSystemError;
 }
 
@@ -152,8 +152,8 @@ static bool on_upstream_frame(struct connection *connection, uint32_t type, cons
         return true;
     case FRAME_WAIT_THERE:
         control->redirected = true;
-        record_describe(&frame.record, control->upstream_name);
-        set_upstream(control, control_dial(control, &frame.record, PURPOSE_WAIT, 0));
+        peer_info_describe(&frame.peer_info, control->upstream_name);
+        set_upstream(control, control_connect(control, &frame.peer_info, PURPOSE_WAIT, 0));
         send_check_in(control);
         return true;
     case FRAME_LATE:
@@ -180,8 +180,8 @@ static void on_upstream_ended(struct connection *connection, enum ending ending,
     control->upstream = NULL;
     if (control->team->failure)
         return;
-    if (control->redirected && ending == ENDED_ABSENT && call_meeting(control, true) == ncclSuccess) {
-        /* That rank may have gone because the meeting failed. If so, the meeting answers with the true cause. */
+    if (control->redirected && ending == ENDED_ABSENT && call_root(control, true) == ncclSuccess) {
+        /* That rank may have gone because the root failed. If so, the root answers with the true cause. */
         char text[2 * RANK_TEXT_BYTES];
         snprintf(text, sizeof text, "%s died during ncclCommInitRank", control->upstream_name);
         struct frame frame = frame_with_text(FRAME_FAILURE, ncclRemoteError, text);
@@ -198,7 +198,7 @@ static void on_upstream_ended(struct connection *connection, enum ending ending,
         pthread_cond_broadcast(&control->changed);
     } else {
         control_fail_for(control, control->upstream_name, ending, why);
-        if (control->redirected && call_meeting(control, true) == ncclSuccess)
+        if (control->redirected && call_root(control, true) == ncclSuccess)
             control_pass_failure(control, control->upstream);
     }
 }
@@ -213,14 +213,14 @@ static bool on_waiter_frame(struct connection *connection, uint32_t type, const 
         return false;
     if (frame.type == FRAME_FAILURE) {
         control_take_failure(control, &frame);
-    } else if (frame.type != FRAME_CHECK_IN) {
+    } else if (frame.type != FRAME_JOIN) {
         return false;
-    } else if (control->records) {
+    } else if (control->peer_infos) {
         frame = table_frame(control);
         frame_send(connection, &frame);
         connection_close(connection);
     } else {
-        record_describe(&frame.record, connection->label);
+        peer_info_describe(&frame.peer_info, connection->label);
     }
     return true;
 }
@@ -234,12 +234,12 @@ static void on_waiter_ended(struct connection *connection, enum ending ending, c
                      ending, why);
 }
 
-enum verdict join_admit(struct team_control *control, struct connection *connection)
+enum reply_status join_admit(struct team_control *control, struct connection *connection)
 {
     static const struct connection_events events = {.frame = on_waiter_frame, .ended = on_waiter_ended};
     connection_adopt(connection, &events, control, connection->hello.rank, &control->waiters);
     control_pass_failure(control, connection);
-    return VERDICT_WELCOME;
+    return REPLY_WELCOME;
 }
 
 void join_close(struct team_control *control)
@@ -270,18 +270,18 @@ static ncclResult_t describe_self(struct team *team)
 static ncclResult_t equip(struct team_control *control)
 {
     struct team *team = control->team;
-    TRY(doors_listen(&team->settings, &control->own.endpoint));
+    TRY(listeners_bind(&team->settings, &control->own.endpoint));
     TRY(doorbell_open(&team->doorbell));
     control->peers = calloc(team->nranks, sizeof *control->peers);
     control->links = calloc((size_t)team->nranks * LANES, sizeof *control->links);
     return control->peers && control->links ? ncclSuccess : fail_errno("cannot allocate a team of %d", team->nranks);
 }
 
-/* The meeting is over, so ranks with the table are calling. If they have failed, they bring the true cause. */
+/* The root is over, so ranks with the table are calling. If they have failed, they bring the true cause. */
 static void await_cause(struct team_control *control)
 {
     uint64_t deadline = now_ns() + CAUSE_GRACE;
-    while (!control->team->failure && service_wait(&control->changed, deadline))
+    while (!control->team->failure && loop_wait(&control->changed, deadline))
         ;
     control_fail_for(control, control->upstream_name, ENDED_ABSENT, "it was to pass on the table of ranks");
 }
@@ -290,13 +290,13 @@ static void await_table(struct team_control *control)
 {
     struct vigil vigil = {now_ns() + (control->id.kind == ID_LISTENING || control->team->rank == 0) * MEETING_GRACE};
     uint64_t start = now_ns();
-    while (!control->records && !control->team->failure) {
+    while (!control->peer_infos && !control->team->failure) {
         if (control->stranded) {
             await_cause(control);
             return;
         }
         enum vigil_outcome outcome = control_wait(control, &vigil);
-        if (outcome == VIGIL_WOKEN || control->records || (outcome == VIGIL_WARN && control->warned))
+        if (outcome == VIGIL_WOKEN || control->peer_infos || (outcome == VIGIL_WARN && control->warned))
             continue;
         if (control->checked_in && vigil.start < start + MEETING_GRACE / 2) {
             vigil = (struct vigil){start + MEETING_GRACE, control->warned};
@@ -310,14 +310,14 @@ static void await_table(struct team_control *control)
     }
 }
 
-/* A rank that has failed calls the meeting all the same, so that the others do not wait for it. */
+/* A rank that has failed calls the root all the same, so that the others do not wait for it. */
 static ncclResult_t meet(struct team_control *control)
 {
     struct team *team = control->team;
     struct id *id = &control->id;
     if (team->nranks == 1)
         TRY(random_bytes(id->secret, sizeof id->secret));
-    TRY(control_open_door(control));
+    TRY(control_open_listener(control));
     /* One descriptor is held back for the call. */
     int spare = eventfd(0, EFD_CLOEXEC);
     ncclResult_t result = equip(control);
@@ -326,19 +326,19 @@ static ncclResult_t meet(struct team_control *control)
     if (result != ncclSuccess)
         control_fail(control, result, "%s", error_text());
     if (team->nranks == 1) {
-        meeting_cancel(id);
+        root_cancel(id);
         if (!team->failure)
             take_table(control, hash_mix(control->own.ticket, now_ns()), &control->own);
         return ncclSuccess;
     }
     if (team->rank == 0 && id->kind != ID_LISTENING) {
-        TRY(meeting_open(id, &team->settings));
-        if (doors_name())
-            id->endpoint = (struct endpoint){identity_of_place(), doors_name()};
+        TRY(root_open(id, &team->settings));
+        if (listeners_name())
+            id->endpoint = (struct endpoint){identity_of_place(), listeners_name()};
     }
     snprintf(control->upstream_name, RANK_TEXT_BYTES, "%s",
              id->kind == ID_LISTENING ? "the maker of the unique id" : "rank 0");
-    TRY(call_meeting(control, false));
+    TRY(call_root(control, false));
     send_check_in(control);
     await_table(control);
     return ncclSuccess;
@@ -363,9 +363,9 @@ static ncclResult_t join(struct team *team, const ncclUniqueId *id)
         team_fail(team, ncclInvalidArgument, "%s", team->control->bad_setting);
     TRY(read_id(team, id));
     TRY(describe_self(team));
-    service_lock();
+    loop_lock();
     ncclResult_t result = meet(team->control);
-    service_unlock();
+    loop_unlock();
     TRY(result);
     TRY(team_check(team));
     TRY(network_open(team));

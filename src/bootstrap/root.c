@@ -1,4 +1,4 @@
-/* A meeting collects a check-in from every rank, and then hands out the table of members.
+/* A root collects a check-in from every rank, and then hands out the table of members.
  * It keeps only the first few callers on the line. Later ones are sent to wait behind an earlier rank, so the ranks
  * form a tree in the order that they came. The table and failures go along that tree, and every death breaks it. */
 #include "bootstrap/control.h"
@@ -10,23 +10,23 @@
 #include <unistd.h>
 
 enum { FAN_OUT = 8, RANGES_LISTED = 32, AGREED_BYTES = SETTINGS_AGREED_BYTES + TEAM_NAME_BYTES };
-/* A meeting that has failed stays this long, to tell latecomers why. */
+/* A root that has failed stays this long, to tell latecomers why. */
 #define WAKE_TIME (5 * SECOND)
 
-struct meeting {
-    struct door door;
+struct bootstrap_root {
+    struct listener listener;
     enum id_kind kind;
-    struct listener *listener;
+    struct acceptor *acceptor;
     struct connections callers, held;
     char holder[RANK_TEXT_BYTES];
 
     int nranks, count;
-    struct peer_info *records; /* by rank */
+    struct peer_info *peer_infos; /* by rank */
     int *arrivals;
     char agreed[AGREED_BYTES]; /* as the first rank has them */
     char difference[1024];
 
-    struct task timer;
+    struct timer timer;
     uint64_t start, warn_at, fail_at;
     int warner;
     bool warned;
@@ -36,52 +36,52 @@ struct meeting {
     int untold;
 };
 
-static void close_meeting(struct meeting *meeting)
+static void close_root(struct bootstrap_root *root)
 {
-    connections_close(&meeting->callers);
-    connections_close(&meeting->held);
-    if (meeting->listener)
-        listener_close(meeting->listener);
-    task_cancel(&meeting->timer);
-    door_close(&meeting->door);
-    free(meeting->records);
-    free(meeting->arrivals);
-    free(meeting);
+    connections_close(&root->callers);
+    connections_close(&root->held);
+    if (root->acceptor)
+        acceptor_close(root->acceptor);
+    timer_cancel(&root->timer);
+    listener_close(&root->listener);
+    free(root->peer_infos);
+    free(root->arrivals);
+    free(root);
 }
 
-static void tell_held(struct meeting *meeting, struct frame frame)
+static void tell_held(struct bootstrap_root *root, struct frame frame)
 {
     struct connection *connection;
-    LIST_FOREACH(connection, &meeting->held, sibling)
+    LIST_FOREACH(connection, &root->held, sibling)
     frame_send(connection, &frame);
 }
 
-__attribute__((format(printf, 3, 4))) static void fail_meeting(struct meeting *meeting, ncclResult_t code,
+__attribute__((format(printf, 3, 4))) static void fail_root(struct bootstrap_root *root, ncclResult_t code,
                                                                const char *format, ...)
 {
-    if (meeting->failure)
+    if (root->failure)
         return;
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(meeting->failure_text, sizeof meeting->failure_text, format, arguments);
+    vsnprintf(root->failure_text, sizeof root->failure_text, format, arguments);
     va_end(arguments);
-    meeting->failure = code;
-    meeting->untold = MAX(meeting->untold, meeting->nranks) - meeting->count;
-    tell_held(meeting, frame_with_text(FRAME_FAILURE, code, meeting->failure_text));
-    connections_close(&meeting->held);
-    bool all_told = meeting->nranks && meeting->untold <= 0 && meeting->count <= FAN_OUT;
-    task_schedule(&meeting->timer, all_told ? 0 : now_ns() + WAKE_TIME);
+    root->failure = code;
+    root->untold = MAX(root->untold, root->nranks) - root->count;
+    tell_held(root, frame_with_text(FRAME_FAILURE, code, root->failure_text));
+    connections_close(&root->held);
+    bool all_told = root->nranks && root->untold <= 0 && root->count <= FAN_OUT;
+    timer_schedule(&root->timer, all_told ? 0 : now_ns() + WAKE_TIME);
 }
 
-static void describe_absent(const struct meeting *meeting, char text[ERROR_TEXT_BYTES])
+static void describe_absent(const struct bootstrap_root *root, char text[ERROR_TEXT_BYTES])
 {
-    int absent = meeting->nranks - meeting->count, ranges = 0;
+    int absent = root->nranks - root->count, ranges = 0;
     char *end = text + sprintf(text, "%s", absent == 1 ? "rank" : "ranks");
-    for (int first = 0, last; first < meeting->nranks && ranges <= RANGES_LISTED; first = last + 1) {
+    for (int first = 0, last; first < root->nranks && ranges <= RANGES_LISTED; first = last + 1) {
         last = first;
-        if (meeting->records[first].ticket)
+        if (root->peer_infos[first].ticket)
             continue;
-        while (last + 1 < meeting->nranks && !meeting->records[last + 1].ticket)
+        while (last + 1 < root->nranks && !root->peer_infos[last + 1].ticket)
             last++;
         const char *format = ranges == RANGES_LISTED ? "%s..." : last > first + 1 ? "%s%d-%d" : "%s%d";
         if (last == first + 1)
@@ -89,40 +89,40 @@ static void describe_absent(const struct meeting *meeting, char text[ERROR_TEXT_
         end += sprintf(end, format, ranges++ ? ", " : " ", first, last);
     }
     sprintf(end, " %s not reached ncclCommInitRank after %.1f s; %d of %d ranks are waiting there",
-            absent == 1 ? "has" : "have", (double)(now_ns() - meeting->start) / SECOND, meeting->count,
-            meeting->nranks);
+            absent == 1 ? "has" : "have", (double)(now_ns() - root->start) / SECOND, root->count,
+            root->nranks);
 }
 
-static void set_timer(struct meeting *meeting)
+static void set_timer(struct bootstrap_root *root)
 {
-    uint64_t due = MIN(meeting->warned ? NEVER : meeting->warn_at, meeting->fail_at);
+    uint64_t due = MIN(root->warned ? NEVER : root->warn_at, root->fail_at);
     if (due != NEVER)
-        task_schedule(&meeting->timer, due);
+        timer_schedule(&root->timer, due);
 }
 
-static void on_timer(struct task *task)
+static void on_timer(struct timer *timer)
 {
-    struct meeting *meeting = CONTAINER_OF(task, struct meeting, timer);
-    if (meeting->failure) {
-        close_meeting(meeting);
+    struct bootstrap_root *root = CONTAINER_OF(timer, struct bootstrap_root, timer);
+    if (root->failure) {
+        close_root(root);
         return;
     }
     char text[ERROR_TEXT_BYTES];
-    describe_absent(meeting, text);
-    if (now_ns() >= meeting->fail_at) {
-        fail_meeting(meeting, ncclTimeout, "%s", text);
+    describe_absent(root, text);
+    if (now_ns() >= root->fail_at) {
+        fail_root(root, ncclTimeout, "%s", text);
         return;
     }
-    tell_held(meeting, frame_with_text(FRAME_LATE, meeting->warner, text));
-    meeting->warned = true;
-    set_timer(meeting);
+    tell_held(root, frame_with_text(FRAME_LATE, root->warner, text));
+    root->warned = true;
+    set_timer(root);
 }
 
 /* Notes the first line in which a rank's settings differ from the first rank's. */
-static void compare_settings(struct meeting *meeting, const struct peer_info *record, const char *theirs)
+static void compare_settings(struct bootstrap_root *root, const struct peer_info *peer_info, const char *theirs)
 {
-    const char *ours = meeting->agreed;
-    if (meeting->difference[0] || strcmp(ours, theirs) == 0)
+    const char *ours = root->agreed;
+    if (root->difference[0] || strcmp(ours, theirs) == 0)
         return;
     size_t length;
     while (length = strcspn(ours, "\n"), ours[length] && strncmp(ours, theirs, length + 1) == 0) {
@@ -130,220 +130,220 @@ static void compare_settings(struct meeting *meeting, const struct peer_info *re
         theirs += length + 1;
     }
     char first[RANK_TEXT_BYTES], second[RANK_TEXT_BYTES];
-    snprintf(meeting->difference, sizeof meeting->difference,
+    snprintf(root->difference, sizeof root->difference,
              "ranks differ in what must be the same on all of them\n  %s: %.*s\n  %s: %.*s",
-             record_describe(&meeting->records[meeting->arrivals[0]], first), (int)MIN(length, 300), ours,
-             record_describe(record, second), (int)MIN(strcspn(theirs, "\n"), 300), theirs);
+             peer_info_describe(&root->peer_infos[root->arrivals[0]], first), (int)MIN(length, 300), ours,
+             peer_info_describe(peer_info, second), (int)MIN(strcspn(theirs, "\n"), 300), theirs);
 }
 
-/* Fails the meeting if the rank does not fit in. */
-static void seat(struct meeting *meeting, const struct frame *frame)
+/* Fails the root if the rank does not fit in. */
+static void seat(struct bootstrap_root *root, const struct frame *frame)
 {
-    const struct check_in *check_in = &frame->check_in;
-    const struct peer_info *record = &check_in->record;
+    const struct join_request *request = &frame->request;
+    const struct peer_info *peer_info = &request->peer_info;
     char who[RANK_TEXT_BYTES], other[RANK_TEXT_BYTES];
-    record_describe(record, who);
+    peer_info_describe(peer_info, who);
     uint64_t now = now_ns();
-    if (meeting->count == 0) {
-        meeting->start = now;
-        meeting->nranks = check_in->nranks;
-        meeting->records = calloc(meeting->nranks, sizeof *meeting->records);
-        meeting->arrivals = calloc(meeting->nranks, sizeof *meeting->arrivals);
-        memcpy(meeting->agreed, frame->body, frame->size);
+    if (root->count == 0) {
+        root->start = now;
+        root->nranks = request->nranks;
+        root->peer_infos = calloc(root->nranks, sizeof *root->peer_infos);
+        root->arrivals = calloc(root->nranks, sizeof *root->arrivals);
+        memcpy(root->agreed, frame->body, frame->size);
     }
-    if (!meeting->records || !meeting->arrivals) {
-        fail_meeting(meeting, ncclRemoteError, "%s is out of host memory", meeting->holder);
-    } else if (check_in->nranks != meeting->nranks) {
-        meeting->untold = check_in->nranks;
-        fail_meeting(meeting, ncclInvalidUsage, "ranks disagree on nranks: %s has %d, and %s has %d",
-                     record_describe(&meeting->records[meeting->arrivals[0]], other), meeting->nranks, who,
-                     (int)check_in->nranks);
-    } else if (meeting->records[record->rank].ticket) {
-        fail_meeting(meeting, ncclInvalidUsage, "two callers both claim to be rank %d: %s and %s", record->rank,
-                     record_describe(&meeting->records[record->rank], other), who);
+    if (!root->peer_infos || !root->arrivals) {
+        fail_root(root, ncclRemoteError, "%s is out of host memory", root->holder);
+    } else if (request->nranks != root->nranks) {
+        root->untold = request->nranks;
+        fail_root(root, ncclInvalidUsage, "ranks disagree on nranks: %s has %d, and %s has %d",
+                     peer_info_describe(&root->peer_infos[root->arrivals[0]], other), root->nranks, who,
+                     (int)request->nranks);
+    } else if (root->peer_infos[peer_info->rank].ticket) {
+        fail_root(root, ncclInvalidUsage, "two callers both claim to be rank %d: %s and %s", peer_info->rank,
+                     peer_info_describe(&root->peer_infos[peer_info->rank], other), who);
     } else {
-        meeting->records[record->rank] = *record;
-        meeting->arrivals[meeting->count++] = record->rank;
-        compare_settings(meeting, record, frame->body);
-        if (check_in->timeout)
-            meeting->fail_at = MIN(meeting->fail_at, now + check_in->timeout);
-        if (check_in->warn_after && now + check_in->warn_after < meeting->warn_at) {
-            meeting->warn_at = now + check_in->warn_after;
-            meeting->warner = record->rank;
+        root->peer_infos[peer_info->rank] = *peer_info;
+        root->arrivals[root->count++] = peer_info->rank;
+        compare_settings(root, peer_info, frame->body);
+        if (request->timeout)
+            root->fail_at = MIN(root->fail_at, now + request->timeout);
+        if (request->warn_after && now + request->warn_after < root->warn_at) {
+            root->warn_at = now + request->warn_after;
+            root->warner = peer_info->rank;
         }
-        set_timer(meeting);
+        set_timer(root);
     }
 }
 
-static void conclude(struct meeting *meeting)
+static void conclude(struct bootstrap_root *root)
 {
-    struct frame table = {FRAME_TABLE, .body = meeting->records, .size = meeting->nranks * sizeof(struct peer_info)};
-    if (meeting->difference[0]) {
-        fail_meeting(meeting, ncclInvalidUsage, "%s", meeting->difference);
+    struct frame table = {FRAME_TABLE, .body = root->peer_infos, .size = root->nranks * sizeof(struct peer_info)};
+    if (root->difference[0]) {
+        fail_root(root, ncclInvalidUsage, "%s", root->difference);
     } else if (random_bytes(&table.job, sizeof table.job) != ncclSuccess) {
-        fail_meeting(meeting, ncclRemoteError, "%s", error_text());
-    } else if (!connections_make_room(&meeting->held, sizeof table.job + table.size)) {
+        fail_root(root, ncclRemoteError, "%s", error_text());
+    } else if (!connections_make_room(&root->held, sizeof table.job + table.size)) {
         /* Ranks that got the table would take those that did not for dead. */
-        fail_meeting(meeting, ncclRemoteError, "%s is out of host memory", meeting->holder);
+        fail_root(root, ncclRemoteError, "%s is out of host memory", root->holder);
     } else {
-        tell_held(meeting, table);
-        close_meeting(meeting);
+        tell_held(root, table);
+        close_root(root);
     }
 }
 
-static void turn_away(struct meeting *meeting, struct connection *connection)
+static void turn_away(struct bootstrap_root *root, struct connection *connection)
 {
-    struct frame frame = frame_with_text(FRAME_FAILURE, meeting->failure, meeting->failure_text);
+    struct frame frame = frame_with_text(FRAME_FAILURE, root->failure, root->failure_text);
     frame_send(connection, &frame);
     connection_close(connection);
 }
 
-static void check_in(struct meeting *meeting, struct connection *connection, const struct frame *frame)
+static void take_request(struct bootstrap_root *root, struct connection *connection, const struct frame *frame)
 {
-    if (!meeting->failure)
-        seat(meeting, frame);
-    if (meeting->failure) {
-        turn_away(meeting, connection);
-        if (--meeting->untold == 0 && meeting->count <= FAN_OUT)
-            task_schedule(&meeting->timer, 0);
+    if (!root->failure)
+        seat(root, frame);
+    if (root->failure) {
+        turn_away(root, connection);
+        if (--root->untold == 0 && root->count <= FAN_OUT)
+            timer_schedule(&root->timer, 0);
         return;
     }
     /* The last rank need not wait anywhere. */
-    int arrival = meeting->count - 1;
-    if (arrival < FAN_OUT || meeting->count == meeting->nranks) {
-        connection_adopt(connection, connection->events, meeting, frame->record.rank, &meeting->held);
-        if (frame->record.process == identity_of_process())
-            record_describe(&frame->record, meeting->holder);
-        tell_held(meeting, frame_with_text(FRAME_WAIT_HERE, 0, meeting->holder));
+    int arrival = root->count - 1;
+    if (arrival < FAN_OUT || root->count == root->nranks) {
+        connection_adopt(connection, connection->events, root, frame->peer_info.rank, &root->held);
+        if (frame->peer_info.process == identity_of_process())
+            peer_info_describe(&frame->peer_info, root->holder);
+        tell_held(root, frame_with_text(FRAME_WAIT_HERE, 0, root->holder));
     } else {
         frame_send(connection, &(struct frame){FRAME_WAIT_THERE,
-                                               .record = meeting->records[meeting->arrivals[arrival / FAN_OUT - 1]]});
+                                               .peer_info = root->peer_infos[root->arrivals[arrival / FAN_OUT - 1]]});
         connection_close(connection);
     }
-    if (meeting->count == meeting->nranks)
-        conclude(meeting);
+    if (root->count == root->nranks)
+        conclude(root);
 }
 
 static bool on_frame(struct connection *connection, uint32_t type, const void *bytes, size_t size)
 {
-    struct meeting *meeting = connection->owner;
+    struct bootstrap_root *root = connection->owner;
     struct frame frame;
     if (!frame_parse(type, bytes, size, MAX_RANKS, &frame))
         return false;
-    if (frame.type == FRAME_CHECK_IN && connection->peer < 0) {
-        check_in(meeting, connection, &frame);
+    if (frame.type == FRAME_JOIN && connection->peer < 0) {
+        take_request(root, connection, &frame);
         return true;
     }
     if (frame.type != FRAME_FAILURE)
         return false;
-    fail_meeting(meeting, frame.code, "%s", (const char *)frame.body);
+    fail_root(root, frame.code, "%s", (const char *)frame.body);
     if (connection->events)
-        turn_away(meeting, connection);
+        turn_away(root, connection);
     return true;
 }
 
 static void on_ended(struct connection *connection, enum ending ending, const char *why)
 {
-    struct meeting *meeting = connection->owner;
+    struct bootstrap_root *root = connection->owner;
     char who[RANK_TEXT_BYTES];
     if (ending == ENDED_LOCALLY)
-        fail_meeting(meeting, ncclRemoteError, "%s failed: %s", meeting->holder, why);
+        fail_root(root, ncclRemoteError, "%s failed: %s", root->holder, why);
     else if (connection->peer >= 0 && ending == ENDED_STARVED)
-        fail_meeting(meeting, ncclRemoteError, "%s failed: %s",
-                     record_describe(&meeting->records[connection->peer], who), why);
+        fail_root(root, ncclRemoteError, "%s failed: %s",
+                     peer_info_describe(&root->peer_infos[connection->peer], who), why);
     else if (connection->peer >= 0)
-        fail_meeting(meeting, ncclRemoteError, "%s %s during ncclCommInitRank: %s",
-                     record_describe(&meeting->records[connection->peer], who),
+        fail_root(root, ncclRemoteError, "%s %s during ncclCommInitRank: %s",
+                     peer_info_describe(&root->peer_infos[connection->peer], who),
                      ending == ENDED_SILENT ? "fell silent" : "died", why);
 }
 
-static enum verdict admit(struct door *door, struct connection *connection)
+static enum reply_status admit(struct listener *listener, struct connection *connection)
 {
     static const struct connection_events events = {.frame = on_frame, .ended = on_ended};
-    struct meeting *meeting = CONTAINER_OF(door, struct meeting, door);
+    struct bootstrap_root *root = CONTAINER_OF(listener, struct bootstrap_root, listener);
     const struct hello *hello = &connection->hello;
-    if (hello->purpose != PURPOSE_CHECK_IN || hello->raw)
-        return VERDICT_NO_DOOR;
-    /* Where an id can serve again, a rank that comes back after a failure is early for the next meeting. */
-    if (meeting->failure && meeting->kind != ID_LISTENING && !hello->argument && meeting->records && hello->rank >= 0 &&
-        hello->rank < meeting->nranks && meeting->records[hello->rank].ticket)
-        return VERDICT_NO_DOOR;
-    connection_adopt(connection, &events, meeting, -1, &meeting->callers);
-    return VERDICT_WELCOME;
+    if (hello->purpose != PURPOSE_RENDEZVOUS || hello->raw)
+        return REPLY_NO_LISTENER;
+    /* Where an id can serve again, a rank that comes back after a failure is early for the next root. */
+    if (root->failure && root->kind != ID_LISTENING && !hello->argument && root->peer_infos && hello->rank >= 0 &&
+        hello->rank < root->nranks && root->peer_infos[hello->rank].ticket)
+        return REPLY_NO_LISTENER;
+    connection_adopt(connection, &events, root, -1, &root->callers);
+    return REPLY_WELCOME;
 }
 
-static void blocked(struct door *door)
+static void blocked(struct listener *listener)
 {
-    struct meeting *meeting = CONTAINER_OF(door, struct meeting, door);
-    fail_meeting(meeting, ncclRemoteError, "%s failed: %s", meeting->holder, error_text());
+    struct bootstrap_root *root = CONTAINER_OF(listener, struct bootstrap_root, listener);
+    fail_root(root, ncclRemoteError, "%s failed: %s", root->holder, error_text());
 }
 
-static void exiting(struct door *door)
+static void exiting(struct listener *listener)
 {
-    struct meeting *meeting = CONTAINER_OF(door, struct meeting, door);
-    fail_meeting(meeting, ncclRemoteError, "%s exited before all ranks had reached ncclCommInitRank", meeting->holder);
-    close_meeting(meeting);
+    struct bootstrap_root *root = CONTAINER_OF(listener, struct bootstrap_root, listener);
+    fail_root(root, ncclRemoteError, "%s exited before all ranks had reached ncclCommInitRank", root->holder);
+    close_root(root);
 }
 
-static struct meeting *find_meeting(const struct id *id)
+static struct bootstrap_root *find_root(const struct id *id)
 {
-    struct door *door = door_find(id->ticket);
-    return door && door->admit == admit ? CONTAINER_OF(door, struct meeting, door) : NULL;
+    struct listener *listener = listener_find(id->ticket);
+    return listener && listener->admit == admit ? CONTAINER_OF(listener, struct bootstrap_root, listener) : NULL;
 }
 
 /* A name may stand for several addresses, of which this host need not have all. */
-static ncclResult_t listen_at_fixed_address(struct meeting *meeting, const struct endpoint *endpoint)
+static ncclResult_t listen_at_fixed_address(struct bootstrap_root *root, const struct endpoint *endpoint)
 {
-    ncclResult_t result = listener_open(&endpoint->addresses[0], &meeting->listener);
+    ncclResult_t result = acceptor_open(&endpoint->addresses[0], &root->acceptor);
     for (int i = 1; result != ncclSuccess && i < ENDPOINT_ADDRESSES && endpoint->addresses[i].port; i++)
-        result = listener_open(&endpoint->addresses[i], &meeting->listener);
+        result = acceptor_open(&endpoint->addresses[i], &root->acceptor);
     return result;
 }
 
-ncclResult_t meeting_open(struct id *id, const struct settings *settings)
+ncclResult_t root_open(struct id *id, const struct settings *settings)
 {
-    struct meeting *meeting = find_meeting(id);
-    if (meeting && !meeting->failure)
+    struct bootstrap_root *root = find_root(id);
+    if (root && !root->failure)
         return ncclSuccess;
-    if (meeting)
-        close_meeting(meeting);
-    if (!(meeting = malloc(sizeof *meeting)))
+    if (root)
+        close_root(root);
+    if (!(root = malloc(sizeof *root)))
         return fail_errno("cannot allocate a meeting");
-    *meeting = (struct meeting){
-        .door = {id->ticket, {.key = tls_current_key(), .silence = settings->link_timeout}, admit, blocked, exiting},
+    *root = (struct bootstrap_root){
+        .listener = {id->ticket, {.key = tls_current_key(), .silence = settings->link_timeout}, admit, blocked, exiting},
         .kind = id->kind,
         .timer.run = on_timer,
         .warn_at = NEVER,
         .fail_at = NEVER};
-    memcpy(meeting->door.credentials.secret, id->secret, SECRET_BYTES);
+    memcpy(root->listener.credentials.secret, id->secret, SECRET_BYTES);
     char hostname[64] = "";
     gethostname(hostname, sizeof hostname - 1);
-    snprintf(meeting->holder, sizeof meeting->holder, "the maker of the unique id (%s, pid %d)", hostname, getpid());
-    ncclResult_t result = door_open(&meeting->door);
+    snprintf(root->holder, sizeof root->holder, "the maker of the unique id (%s, pid %d)", hostname, getpid());
+    ncclResult_t result = listener_open(&root->listener);
     if (result != ncclSuccess) {
-        free(meeting);
+        free(root);
         return result;
     }
     if (id->kind == ID_LISTENING)
-        result = doors_listen(settings, &id->endpoint);
+        result = listeners_bind(settings, &id->endpoint);
     else if (id->kind == ID_FIXED)
-        result = listen_at_fixed_address(meeting, &id->endpoint);
+        result = listen_at_fixed_address(root, &id->endpoint);
     if (result != ncclSuccess)
-        close_meeting(meeting);
+        close_root(root);
     return result;
 }
 
-bool meeting_fail(const struct id *id, const char *text)
+bool root_fail(const struct id *id, const char *text)
 {
-    struct meeting *meeting = find_meeting(id);
-    if (meeting)
-        fail_meeting(meeting, ncclRemoteError, "%s", text);
-    return meeting;
+    struct bootstrap_root *root = find_root(id);
+    if (root)
+        fail_root(root, ncclRemoteError, "%s", text);
+    return root;
 }
 
-void meeting_cancel(const struct id *id)
+void root_cancel(const struct id *id)
 {
-    struct meeting *meeting = find_meeting(id);
-    if (meeting && meeting->kind == ID_LISTENING && meeting->count == 0)
-        close_meeting(meeting);
+    struct bootstrap_root *root = find_root(id);
+    if (root && root->kind == ID_LISTENING && root->count == 0)
+        close_root(root);
 }

@@ -12,7 +12,7 @@
 /* A forked child may be handed its parent's team, but has none of its sockets. */
 static bool is_served(const struct team_control *control)
 {
-    return control->door_is_open && control->generation == service_generation();
+    return control->listener_is_open && control->generation == loop_generation();
 }
 
 static bool observer_is_due(const struct team_control *control)
@@ -20,9 +20,9 @@ static bool observer_is_due(const struct team_control *control)
     return control->team->failure && control->observer.failed && !control->observer_told;
 }
 
-static void run_callbacks(struct task *task)
+static void run_callbacks(struct timer *timer)
 {
-    struct team_control *control = CONTAINER_OF(task, struct team_control, calling);
+    struct team_control *control = CONTAINER_OF(timer, struct team_control, calling);
     control->in_callback = true;
     for (;;) {
         __auto_type on_note = control->on_note;
@@ -32,13 +32,13 @@ static void run_callbacks(struct task *task)
         if (!tell_observer && !note)
             break;
         control->observer_told |= tell_observer;
-        service_unlock();
+        loop_unlock();
         if (note)
             on_note(control->team, note->news.origin, note->body, note->size);
         else
             observer.failed(observer.context);
         free(note);
-        service_lock();
+        loop_lock();
     }
     control->in_callback = false;
     pthread_cond_broadcast(&control->changed);
@@ -46,21 +46,21 @@ static void run_callbacks(struct task *task)
 
 static void await_callbacks(struct team_control *control)
 {
-    while (is_served(control) && !service_is_caller() &&
+    while (is_served(control) && !loop_is_caller() &&
            (control->in_callback || control->ticking || observer_is_due(control)))
-        service_wait(&control->changed, NEVER);
+        loop_wait(&control->changed, NEVER);
 }
 
 void team_observe(struct team *team, const struct team_observer *observer)
 {
     struct team_control *control = team->control;
-    service_lock();
+    loop_lock();
     await_callbacks(control);
     control->observer = observer ? *observer : (struct team_observer){0};
     control->observer_told = false;
     if (is_served(control) && observer_is_due(control))
-        task_schedule(&control->calling, 0);
-    service_unlock();
+        timer_schedule(&control->calling, 0);
+    loop_unlock();
 }
 
 static void run_tick(struct team_control *control)
@@ -70,9 +70,9 @@ static void run_tick(struct team_control *control)
         return;
     control->ticking++;
     control->ticker = pthread_self();
-    service_unlock();
+    loop_unlock();
     observer.tick(observer.context);
-    service_lock();
+    loop_lock();
     control->ticking--;
     pthread_cond_broadcast(&control->changed);
 }
@@ -80,48 +80,48 @@ static void run_tick(struct team_control *control)
 void team_tick(struct team *team)
 {
     struct team_control *control = team->control;
-    service_lock();
+    loop_lock();
     /* A thread must not wait for itself, as it would if a signal handler called exit() during its tick. */
     while (control->ticking && !pthread_equal(control->ticker, pthread_self()) && is_served(control))
-        service_wait(&control->changed, NEVER);
+        loop_wait(&control->changed, NEVER);
     run_tick(control);
-    service_unlock();
+    loop_unlock();
 }
 
 void team_tick_unless_ticking(struct team *team)
 {
-    service_lock();
+    loop_lock();
     if (!team->control->ticking)
         run_tick(team->control);
-    service_unlock();
+    loop_unlock();
 }
 
 void team_on_note(struct team *team, void (*on_note)(struct team *team, int from, const void *note, size_t size))
 {
     struct team_control *control = team->control;
-    service_lock();
+    loop_lock();
     control->on_note = on_note;
     if (!on_note)
         await_callbacks(control);
     else if (is_served(control))
-        task_schedule(&control->calling, 0);
-    service_unlock();
+        timer_schedule(&control->calling, 0);
+    loop_unlock();
 }
 
 void team_send_note(struct team *team, int peer, const void *note, size_t size)
 {
-    service_lock();
+    loop_lock();
     if (is_served(team->control) && size && size <= TEAM_NOTE_BYTES)
         gossip_spread(team->control, NEWS_NOTE, peer, note, size);
-    service_unlock();
+    loop_unlock();
 }
 
 void team_send_hint(struct team *team, int peer, const void *note, size_t size)
 {
-    service_lock();
+    loop_lock();
     if (is_served(team->control) && size && size <= TEAM_NOTE_BYTES)
         gossip_send_hint(team->control, peer, note, size);
-    service_unlock();
+    loop_unlock();
 }
 
 void control_pass_failure(const struct team_control *control, struct connection *connection)
@@ -154,7 +154,7 @@ static void set_failure(struct team_control *control, ncclResult_t code, const c
     if (team->doorbell.name)
         doorbell_ring(&team->doorbell, team->doorbell.name);
     pthread_cond_broadcast(&control->changed);
-    task_schedule(&control->calling, 0);
+    timer_schedule(&control->calling, 0);
 }
 
 void control_take_failure(struct team_control *control, const struct frame *frame)
@@ -192,19 +192,19 @@ ncclResult_t team_fail(struct team *team, ncclResult_t code, const char *format,
     va_start(arguments, format);
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
-    service_lock();
+    loop_lock();
     fail_with_text(team->control, code, text);
-    service_unlock();
+    loop_unlock();
     return fail(team->failure, "%s", team->control->failure_text);
 }
 
 void team_abandon(struct team *team, const char *own_text, const char *remote_text)
 {
-    service_lock();
+    loop_lock();
     set_failure(team->control, ncclRemoteError, own_text, ncclRemoteError, remote_text);
     team->control->abandoned = true;
     pthread_cond_broadcast(&team->control->changed);
-    service_unlock();
+    loop_unlock();
 }
 
 ncclResult_t team_check(struct team *team)
@@ -264,7 +264,7 @@ enum vigil_outcome control_wait(struct team_control *control, struct vigil *vigi
     const struct settings *settings = &control->team->settings;
     uint64_t warn_at = settings->warn_after && !vigil->warned ? vigil->start + settings->warn_after : NEVER;
     uint64_t fail_at = settings->timeout ? vigil->start + settings->timeout : NEVER;
-    if (service_wait(&control->changed, MIN(warn_at, fail_at)))
+    if (loop_wait(&control->changed, MIN(warn_at, fail_at)))
         return VIGIL_WOKEN;
     vigil->warned = true;
     return fail_at <= warn_at ? VIGIL_TIME_OUT : VIGIL_WARN;
@@ -278,7 +278,7 @@ void control_report_late(struct team_control *control, enum vigil_outcome outcom
         control_fail(control, ncclTimeout, "%s", text);
 }
 
-struct connection *control_dial(struct team_control *control, const struct peer_info *peer, enum purpose purpose,
+struct connection *control_connect(struct team_control *control, const struct peer_info *peer, enum purpose purpose,
                                 uint64_t argument)
 {
     struct hello hello = {.raw = purpose == PURPOSE_LINK || purpose == PURPOSE_DESCRIPTOR,
@@ -289,7 +289,7 @@ struct connection *control_dial(struct team_control *control, const struct peer_
     /* Pretended hosts use TCP, so that they test it, but not for frames within one process. */
     bool over_tcp = peer->host != control->own.host && (hello.raw || peer->endpoint.name != control->own.endpoint.name);
     struct connection *connection =
-        connection_dial(&peer->endpoint, over_tcp, PATIENCE_NONE, hello, &control->door.credentials);
+        connect_to(&peer->endpoint, over_tcp, PATIENCE_NONE, hello, &control->listener.credentials);
     if (!connection)
         control_fail(control, ncclSystemError, "%s", error_text());
     return connection;
@@ -320,45 +320,45 @@ void kept_free_all(struct kept_list *list)
     TAILQ_INIT(list);
 }
 
-static enum verdict admit(struct door *door, struct connection *connection)
+static enum reply_status admit(struct listener *listener, struct connection *connection)
 {
-    struct team_control *control = CONTAINER_OF(door, struct team_control, door);
+    struct team_control *control = CONTAINER_OF(listener, struct team_control, listener);
     const struct hello *hello = &connection->hello;
     if (hello->rank < 0 || hello->rank >= control->team->nranks || control->has_left)
-        return VERDICT_NO_DOOR;
+        return REPLY_NO_LISTENER;
     if (hello->raw)
         return handout_admit(control, connection);
     return hello->purpose == PURPOSE_WAIT ? join_admit(control, connection) : gossip_admit(control, connection);
 }
 
-static void blocked(struct door *door)
+static void blocked(struct listener *listener)
 {
-    struct team_control *control = CONTAINER_OF(door, struct team_control, door);
+    struct team_control *control = CONTAINER_OF(listener, struct team_control, listener);
     control->turned_away = true;
     control_fail(control, ncclSystemError, "%s", error_text());
     pthread_cond_broadcast(&control->changed);
 }
 
-static void leave(struct door *door)
+static void leave(struct listener *listener)
 {
-    struct team_control *control = CONTAINER_OF(door, struct team_control, door);
+    struct team_control *control = CONTAINER_OF(listener, struct team_control, listener);
     join_close(control);
     gossip_leave(control);
     control->has_left = true;
 }
 
-ncclResult_t control_open_door(struct team_control *control)
+ncclResult_t control_open_listener(struct team_control *control)
 {
-    struct door *door = &control->door;
-    *door = (struct door){.ticket = control->own.ticket,
+    struct listener *listener = &control->listener;
+    *listener = (struct listener){.ticket = control->own.ticket,
                           .credentials = {.key = tls_current_key(), .silence = control->team->settings.link_timeout},
                           .admit = admit,
                           .blocked = blocked,
                           .exiting = leave};
-    memcpy(door->credentials.secret, control->id.secret, SECRET_BYTES);
-    TRY(door_open(door));
-    control->door_is_open = true;
-    control->generation = service_generation();
+    memcpy(listener->credentials.secret, control->id.secret, SECRET_BYTES);
+    TRY(listener_open(listener));
+    control->listener_is_open = true;
+    control->generation = loop_generation();
     return ncclSuccess;
 }
 
@@ -391,19 +391,19 @@ void team_destroy(struct team *team)
     if (!team)
         return;
     struct team_control *control = team->control;
-    service_lock();
+    loop_lock();
     control->on_note = NULL;
     control->observer = (struct team_observer){0};
     await_callbacks(control);
     bool served = is_served(control);
     if (served) {
-        leave(&control->door);
+        leave(&control->listener);
         handout_close(control);
-        task_cancel(&control->calling);
-        door_close(&control->door);
-        service_settle();
+        timer_cancel(&control->calling);
+        listener_close(&control->listener);
+        loop_settle();
     }
-    service_unlock();
+    loop_unlock();
     if (served)
         network_close(team);
     if (team->recorders)
@@ -415,7 +415,7 @@ void team_destroy(struct team *team)
     kept_free_all(&control->blocks);
     free(control->links);
     free(control->peers);
-    free(control->records);
+    free(control->peer_infos);
     explicit_bzero(control, sizeof *control);
     free(control);
     free(team->members);

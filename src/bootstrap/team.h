@@ -67,10 +67,10 @@ ncclResult_t team_join(struct team *team, const ncclUniqueId *id);
 /* Tells the others that this rank has left in good order, unless the team has failed. Never waits for a peer. */
 void team_destroy(struct team *team);
 
-/* For a rank that has run out of something before team_join: fails the id's meeting, even with no descriptor free.
- * False if there was no meeting to tell. */
+/* For a rank that has run out of something before team_join: fails the id's root, even with no descriptor free.
+ * False if there was no root to tell. */
 bool team_report_init_failure(const ncclUniqueId *id, int rank, const char *cause);
-/* A child's meeting may not be open, so the parent carries the news, even if it has failed. The cause is the child's
+/* A child's root may not be open, so the parent carries the news, even if it has failed. The cause is the child's
  * failure or, with no child, this thread's last error. */
 void team_report_child_failure(struct team *parent, uint64_t salt, const struct team *child);
 /* Fails the child if such news has come. */

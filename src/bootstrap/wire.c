@@ -3,12 +3,12 @@
 #include <string.h>
 
 static const size_t head_bytes[FRAME_TYPES] = {
-    [FRAME_CHECK_IN] = sizeof(struct check_in),
+    [FRAME_JOIN] = sizeof(struct join_request),
     [FRAME_WAIT_THERE] = sizeof(struct peer_info),
     [FRAME_LATE] = sizeof(int32_t),
     [FRAME_TABLE] = sizeof(uint64_t),
     [FRAME_FAILURE] = sizeof(int32_t),
-    [FRAME_EXCHANGE] = sizeof(struct exchange_head),
+    [FRAME_ALLGATHER] = sizeof(struct allgather_head),
     [FRAME_NEWS] = sizeof(struct news_head),
 };
 
@@ -22,19 +22,19 @@ static bool has_text(const struct frame *frame, size_t most)
     return frame->size && frame->size <= most && strnlen(frame->body, frame->size) == frame->size - 1;
 }
 
-static bool record_is_sound(const struct peer_info *record, int64_t nranks)
+static bool peer_info_is_sound(const struct peer_info *peer_info, int64_t nranks)
 {
-    return record->ticket && is_rank(record->rank, nranks) && record->device <= DEVICE_HIP &&
-           memchr(record->hostname, 0, sizeof record->hostname);
+    return peer_info->ticket && is_rank(peer_info->rank, nranks) && peer_info->device <= DEVICE_HIP &&
+           memchr(peer_info->hostname, 0, sizeof peer_info->hostname);
 }
 
 static bool table_is_sound(const struct frame *frame, int nranks)
 {
-    const struct peer_info *records = frame->body;
-    if (frame->size != nranks * sizeof *records)
+    const struct peer_info *peer_infos = frame->body;
+    if (frame->size != nranks * sizeof *peer_infos)
         return false;
     for (int rank = 0; rank < nranks; rank++)
-        if (!record_is_sound(&records[rank], nranks) || records[rank].rank != rank)
+        if (!peer_info_is_sound(&peer_infos[rank], nranks) || peer_infos[rank].rank != rank)
             return false;
     return true;
 }
@@ -48,8 +48,8 @@ static bool news_is_sound(const struct frame *frame, int nranks)
         return false;
     if (news->kind == NEWS_NOTE)
         return frame->size && frame->size <= TEAM_NOTE_BYTES;
-    if (news->kind == NEWS_EXCUSE)
-        return frame->size == sizeof(struct excuse);
+    if (news->kind == NEWS_CHILD_FAILED)
+        return frame->size == sizeof(struct child_failure);
     return news->kind < NEWS_KINDS && frame->size == (news->kind == NEWS_LEFT ? 0 : sizeof(uint64_t));
 }
 
@@ -59,15 +59,15 @@ bool frame_parse(uint32_t type, const void *bytes, size_t size, int nranks, stru
         return false;
     size_t head = head_bytes[type];
     *frame = (struct frame){.type = type, .body = (const char *)bytes + head, .size = size - head};
-    memcpy(&frame->check_in, bytes, head);
+    memcpy(&frame->request, bytes, head);
     switch (frame->type) {
-    case FRAME_CHECK_IN:
-        return frame->check_in.nranks <= MAX_RANKS && record_is_sound(&frame->record, frame->check_in.nranks) &&
+    case FRAME_JOIN:
+        return frame->request.nranks <= MAX_RANKS && peer_info_is_sound(&frame->peer_info, frame->request.nranks) &&
                has_text(frame, SETTINGS_AGREED_BYTES + TEAM_NAME_BYTES);
     case FRAME_WAIT_HERE:
         return has_text(frame, RANK_TEXT_BYTES);
     case FRAME_WAIT_THERE:
-        return record_is_sound(&frame->record, nranks) && frame->size == 0;
+        return peer_info_is_sound(&frame->peer_info, nranks) && frame->size == 0;
     case FRAME_LATE:
         return is_rank(frame->rank, nranks) && has_text(frame, ERROR_TEXT_BYTES);
     case FRAME_TABLE:
@@ -84,7 +84,7 @@ bool frame_parse(uint32_t type, const void *bytes, size_t size, int nranks, stru
 
 void frame_send(struct connection *connection, const struct frame *frame)
 {
-    connection_send(connection, frame->type, &frame->check_in, head_bytes[frame->type], frame->body, frame->size);
+    connection_send(connection, frame->type, &frame->request, head_bytes[frame->type], frame->body, frame->size);
 }
 
 struct frame frame_with_text(enum frame_type type, int32_t number, const char *text)
@@ -92,8 +92,8 @@ struct frame frame_with_text(enum frame_type type, int32_t number, const char *t
     return (struct frame){.type = type, .code = number, .body = text, .size = strlen(text) + 1};
 }
 
-const char *record_describe(const struct peer_info *record, char text[RANK_TEXT_BYTES])
+const char *peer_info_describe(const struct peer_info *peer_info, char text[RANK_TEXT_BYTES])
 {
-    snprintf(text, RANK_TEXT_BYTES, "rank %d (%s, pid %d)", record->rank, record->hostname, record->pid);
+    snprintf(text, RANK_TEXT_BYTES, "rank %d (%s, pid %d)", peer_info->rank, peer_info->hostname, peer_info->pid);
     return text;
 }

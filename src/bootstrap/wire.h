@@ -1,4 +1,4 @@
-/* The frames that ranks and meetings send each other. Any change here needs a new PROTOCOL_VERSION. */
+/* The frames that ranks and roots send each other. Any change here needs a new PROTOCOL_VERSION. */
 #pragma once
 
 #include "bootstrap/oob/connection.h"
@@ -6,7 +6,7 @@
 
 /* Why a connection was made: hello.purpose. */
 enum purpose {
-    PURPOSE_CHECK_IN,
+    PURPOSE_RENDEZVOUS,
     PURPOSE_WAIT,       /* for the table, behind a rank that came earlier */
     PURPOSE_GRAPH,      /* to rank + 2^k */
     PURPOSE_REPAIR,     /* to the next rank that has not gone */
@@ -16,13 +16,13 @@ enum purpose {
 
 /* Each has a head of fixed size, and perhaps a body. */
 enum frame_type {
-    FRAME_CHECK_IN = 1, /* struct check_in; the settings that must agree */
-    FRAME_WAIT_HERE,    /* no head; who holds the meeting */
+    FRAME_JOIN = 1, /* struct join_request; the settings that must agree */
+    FRAME_WAIT_HERE,    /* no head; who holds the root */
     FRAME_WAIT_THERE,   /* struct peer_info */
     FRAME_LATE,         /* int32_t, the rank that is to print it; a text */
-    FRAME_TABLE,        /* uint64_t, the job; a record for each rank */
+    FRAME_TABLE,        /* uint64_t, the job; a peer_info for each rank */
     FRAME_FAILURE,      /* int32_t, the code; a text */
-    FRAME_EXCHANGE,     /* struct exchange_head; blocks */
+    FRAME_ALLGATHER,     /* struct allgather_head; blocks */
     FRAME_NEWS,         /* struct news_head; a note, an excuse, or a set-up step's number */
     FRAME_TYPES
 };
@@ -39,20 +39,20 @@ struct peer_info {
     char hostname[64];
 };
 
-struct check_in {
-    struct peer_info record;
+struct join_request {
+    struct peer_info peer_info;
     int64_t nranks;
     uint64_t warn_after, timeout;
 };
 
-struct exchange_head {
+struct allgather_head {
     uint64_t step, round;
 };
 
-enum news_kind { NEWS_NOTE, NEWS_LEFT, NEWS_ROLL_CALL, NEWS_PRESENT, NEWS_EXCUSE, NEWS_KINDS };
+enum news_kind { NEWS_NOTE, NEWS_LEFT, NEWS_ROLL_CALL, NEWS_PRESENT, NEWS_CHILD_FAILED, NEWS_KINDS };
 
 /* Why a rank will not come to a child of the team. */
-struct excuse {
+struct child_failure {
     uint64_t salt;
     char text[ERROR_TEXT_BYTES];
 };
@@ -66,11 +66,11 @@ struct news_head {
 struct frame {
     enum frame_type type;
     union {
-        struct check_in check_in;
-        struct peer_info record;
+        struct join_request request;
+        struct peer_info peer_info;
         int32_t rank, code;
         uint64_t job;
-        struct exchange_head exchange;
+        struct allgather_head allgather;
         struct news_head news;
     };
     const void *body;
@@ -82,4 +82,4 @@ bool frame_parse(uint32_t type, const void *bytes, size_t size, int nranks, stru
 void frame_send(struct connection *connection, const struct frame *frame);
 struct frame frame_with_text(enum frame_type type, int32_t number, const char *text);
 
-const char *record_describe(const struct peer_info *record, char text[RANK_TEXT_BYTES]);
+const char *peer_info_describe(const struct peer_info *peer_info, char text[RANK_TEXT_BYTES]);

@@ -24,6 +24,6 @@ tutti_test(network_slow LABELS long COMMAND network_test slow_*)
 tutti_test(network_scale LABELS long unsanitized COMMAND network_test scale_*)
 
 # The script builds these for libFuzzer. Here they only meet the warnings and the linter.
-add_library(fuzz_targets OBJECT fuzz_door.c fuzz_id.c fuzz_settings.c fuzz_wire.c)
+add_library(fuzz_targets OBJECT fuzz_listener.c fuzz_id.c fuzz_settings.c fuzz_wire.c)
 target_link_libraries(fuzz_targets PRIVATE tutti_core)
 tutti_test(fuzzers LABELS long unsanitized COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/fuzz ${CMAKE_CURRENT_BINARY_DIR}/fuzz 2)

@@ -15,9 +15,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     if (!frame_parse(data[0], data + 8, size - 8, nranks, &frame))
         return 0;
     ENSURE((const uint8_t *)frame.body + frame.size == data + size);
-    if (frame.type == FRAME_CHECK_IN || frame.type == FRAME_WAIT_THERE)
-        ENSURE(strlen(record_describe(&frame.record, text)) < sizeof text && frame.record.rank >= 0);
-    if (frame.type == FRAME_CHECK_IN || frame.type == FRAME_WAIT_HERE || frame.type == FRAME_LATE ||
+    if (frame.type == FRAME_JOIN || frame.type == FRAME_WAIT_THERE)
+        ENSURE(strlen(peer_info_describe(&frame.peer_info, text)) < sizeof text && frame.peer_info.rank >= 0);
+    if (frame.type == FRAME_JOIN || frame.type == FRAME_WAIT_HERE || frame.type == FRAME_LATE ||
         frame.type == FRAME_FAILURE)
         ENSURE(strlen(frame.body) + 1 == frame.size);
     if (frame.type == FRAME_NEWS)

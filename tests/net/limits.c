@@ -98,7 +98,7 @@ static void death_among_many(void)
     printf("256 hosts: the last survivor's call returned %.0f ms after the kill\n", (last - killed) * 1000);
 }
 
-/* Ranks come in order, so that the last waits behind another rank, and not at the meeting. */
+/* Ranks come in order, so that the last waits behind another rank, and not at the root. */
 static int victim;
 
 static void wait_for_one_more(int rank, int nranks)

@@ -10,7 +10,7 @@ enum shortage { DESCRIPTORS, ONE_ALLOCATION, ALL_MEMORY };
 enum way { INIT, SPLIT, SPLIT_REVOKED, SHRINK, GROW };
 enum network { ONE_HOST, TCP, TLS };
 
-/* Above this many, some ranks wait behind others, and may miss the cause of a failure that comes as the meeting ends.
+/* Above this many, some ranks wait behind others, and may miss the cause of a failure that comes as the root ends.
  */
 enum { RANKS_HELD = 8, MOST_TRIALS_MISREAD = 2 };
 
@@ -141,7 +141,7 @@ static void memory_at_init(void)
     }
 }
 
-/* A growth's newcomer cannot hear from a rank 0 that fails before it has opened the meeting. */
+/* A growth's newcomer cannot hear from a rank 0 that fails before it has opened the root. */
 static void memory_in_children(void)
 {
     for (enum shortage shortage = ONE_ALLOCATION; shortage <= ALL_MEMORY; shortage++)

@@ -26,11 +26,11 @@ static int call(int port, const void *bytes, size_t size)
     return fd;
 }
 
-static struct answer read_answer(int fd)
+static struct hello_reply read_reply(int fd)
 {
-    struct answer answer;
-    REQUIRE(NULL, recv(fd, &answer, sizeof answer, MSG_WAITALL) == sizeof answer, "no answer");
-    return answer;
+    struct hello_reply reply;
+    REQUIRE(NULL, recv(fd, &reply, sizeof reply, MSG_WAITALL) == sizeof reply, "no answer");
+    return reply;
 }
 
 static void pretend_host(int rank)
@@ -77,16 +77,16 @@ static void junk(void)
     /* The ticket is no secret. It earns a challenge, and a wrong proof earns nothing. */
     struct hello hello = {HELLO_MAGIC, PROTOCOL_VERSION, .ticket = id.ticket, .rank = 2};
     int fd = call(port, &hello, sizeof hello);
-    struct answer answer = read_answer(fd);
-    REQUIRE(NULL, answer.verdict == VERDICT_CHALLENGE, "verdict %d", answer.verdict);
-    send(fd, answer.bytes, DIGEST_BYTES, 0);
-    answer = read_answer(fd);
+    struct hello_reply reply = read_reply(fd);
+    REQUIRE(NULL, reply.status == REPLY_CHALLENGE, "status %d", reply.status);
+    send(fd, reply.bytes, DIGEST_BYTES, 0);
+    reply = read_reply(fd);
     REQUIRE(NULL,
-            answer.verdict == VERDICT_OTHER_SECRET && !memcmp(answer.bytes, (char[DIGEST_BYTES]){0}, DIGEST_BYTES),
-            "verdict %d", answer.verdict);
+            reply.status == REPLY_OTHER_SECRET && !memcmp(reply.bytes, (char[DIGEST_BYTES]){0}, DIGEST_BYTES),
+            "status %d", reply.status);
     hello.version = 77;
-    answer = read_answer(call(port, &hello, offsetof(struct hello, encrypted)));
-    REQUIRE(NULL, answer.verdict == VERDICT_OTHER_VERSION && answer.version == PROTOCOL_VERSION, "version 77 passed");
+    reply = read_reply(call(port, &hello, offsetof(struct hello, encrypted)));
+    REQUIRE(NULL, reply.status == REPLY_OTHER_VERSION && reply.version == PROTOCOL_VERSION, "version 77 passed");
 
     board->stage = 1;
     lab_await(&board->arrived, 3);
@@ -118,7 +118,7 @@ static void impostor(void)
     REQUIRE(NULL, listener >= 0 && !bind(listener, &address.any, sizeof address.v4) && !listen(listener, 4),
             "cannot listen: %m");
     for (int i = 0; i < 2; i++) {
-        struct answer welcome = {ANSWER_MAGIC, i ? PROTOCOL_VERSION : 77, VERDICT_WELCOME};
+        struct hello_reply welcome = {REPLY_MAGIC, i ? PROTOCOL_VERSION : 77, REPLY_WELCOME};
         int fd = accept(listener, NULL, NULL);
         REQUIRE(NULL, fd >= 0 && send(fd, &welcome, sizeof welcome, 0) > 0, "cannot answer: %m");
     }
@@ -207,7 +207,7 @@ static void knock_as_nobody(int rank, int nranks)
     int fd = socket(AF_UNIX, SOCK_STREAM, 0);
     REQUIRE(NULL, fd >= 0 && connect(fd, &address.any, length) == 0 && seteuid(0) == 0, "cannot connect: %m");
     send(fd, &(struct hello){HELLO_MAGIC, PROTOCOL_VERSION, .ticket = id.ticket}, sizeof(struct hello), MSG_NOSIGNAL);
-    REQUIRE(NULL, read_answer(fd).verdict == VERDICT_OTHER_USER, "another user was let in");
+    REQUIRE(NULL, read_reply(fd).status == REPLY_OTHER_USER, "another user was let in");
     board->stage = 1;
 }
 

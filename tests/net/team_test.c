@@ -10,7 +10,7 @@
 
 static struct teams all;
 
-static ncclResult_t exchange_blocks(struct teams *teams, struct team *team)
+static ncclResult_t gather_blocks(struct teams *teams, struct team *team)
 {
     const size_t sizes[] = {0, 1, 13, teams->count < 10 ? 300000 : 100};
     for (size_t s = 0; s < COUNT_OF(sizes); s++) {
@@ -28,13 +28,13 @@ static ncclResult_t exchange_blocks(struct teams *teams, struct team *team)
     return ncclSuccess;
 }
 
-static void any_number_of_ranks_join_and_exchange(void **state)
+static void any_number_of_ranks_join_and_allgather(void **state)
 {
     (void)state;
     static const int counts[] = {1, 2, 3, 7, 8, 9, 10, 37};
     for (size_t i = 0; i < COUNT_OF(counts); i++) {
         teams_start(&all, counts[i], i % 3);
-        teams_run(&all, exchange_blocks);
+        teams_run(&all, gather_blocks);
         teams_expect(&all, ncclSuccess, NULL);
         teams_destroy(&all);
     }
@@ -242,7 +242,7 @@ static void *tick_once(void *team)
     return NULL;
 }
 
-static void the_watch_passes_over_a_tick_under_way(void **state)
+static void the_watchdog_passes_over_a_tick_under_way(void **state)
 {
     (void)state;
     struct ticks ticks = {0};
@@ -382,7 +382,7 @@ static void a_set_up_call_names_who_is_not_there(void **state)
     struct team *late = all.at[5];
     all.at[5] = NULL;
     all.at[2]->settings.timeout = 500 * MILLISECOND;
-    teams_run(&all, exchange_blocks);
+    teams_run(&all, gather_blocks);
     teams_expect(&all, ncclTimeout, "has not reached a set-up call");
     assert_int_equal(strncmp(team_failure_text(all.at[0]), "rank 5 (", 8), 0);
     team_destroy(late);
@@ -390,7 +390,7 @@ static void a_set_up_call_names_who_is_not_there(void **state)
 
     teams_start(&all, 9, 0);
     teams_drop(&all, 5);
-    teams_run(&all, exchange_blocks);
+    teams_run(&all, gather_blocks);
     teams_expect(&all, ncclRemoteError, "rank 5 (");
     teams_destroy(&all);
 }
@@ -400,7 +400,7 @@ int main(void)
     alarm(150);
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(nothing_is_left_behind),
-        cmocka_unit_test(any_number_of_ranks_join_and_exchange),
+        cmocka_unit_test(any_number_of_ranks_join_and_allgather),
         cmocka_unit_test(many_threads_need_few_descriptors),
         cmocka_unit_test(hosts_are_numbered_and_share_memory),
         cmocka_unit_test(a_fetch_waits_for_its_offer),
@@ -408,7 +408,7 @@ int main(void)
         cmocka_unit_test(every_reply_comes_once),
         cmocka_unit_test(a_failure_reaches_every_rank),
         cmocka_unit_test(ticks_run_one_at_a_time),
-        cmocka_unit_test(the_watch_passes_over_a_tick_under_way),
+        cmocka_unit_test(the_watchdog_passes_over_a_tick_under_way),
         cmocka_unit_test(a_derived_id_works_after_a_failure),
         cmocka_unit_test(ranks_that_do_not_fit_are_named),
         cmocka_unit_test(ids_that_cannot_serve_are_refused),

@@ -1,5 +1,5 @@
 /* The calling side of a connection. It tries each of a process's addresses in turn, pass after pass, until one leads to
- * the door or the answers show that none will. */
+ * the listener or the answers show that none will. */
 #include "bootstrap/oob/listener.h"
 #include "topo/identity.h"
 #include <errno.h>
@@ -11,7 +11,7 @@
 #define FIRST_CONNECT_TIME (250 * MILLISECOND)
 #define FIRST_REST (500 * MICROSECOND)
 
-enum { MOST_DOUBLINGS = 7, NO_DOOR = ENOENT };
+enum { MOST_DOUBLINGS = 7, NO_LISTENER = ENOENT };
 
 static int count_addresses(const struct connection *connection)
 {
@@ -29,31 +29,31 @@ static void give_up(struct connection *connection, enum ending ending)
     for (int i = 0; i < count_addresses(connection); i++)
         length += snprintf(tried + length, sizeof tried - length, "%s%s (%.60s)", i ? ", " : "",
                            connection->over_tcp ? address_text(&dial->target.addresses[i], address) : "its Unix socket",
-                           dial->errors[i] == NO_DOOR ? "not part of this job" : strerror(dial->errors[i]));
+                           dial->errors[i] == NO_LISTENER ? "not part of this job" : strerror(dial->errors[i]));
     connection_end(connection, ending, "tried %s", tried);
 }
 
 static void judge_pass(struct connection *connection)
 {
     struct dial *dial = &connection->dial;
-    bool no_door = false, no_process = false, may_mend = false;
+    bool no_listener = false, no_process = false, may_mend = false;
     for (int i = 0; i < count_addresses(connection); i++) {
         int error = dial->errors[i];
-        no_door |= error == NO_DOOR;
+        no_listener |= error == NO_LISTENER;
         no_process |= error == ECONNREFUSED;
         may_mend |= error == ETIMEDOUT || error == EHOSTUNREACH || error == ECONNRESET || error == EPIPE;
     }
     /* A full Unix backlog means a stopped process, which is late and no more. */
-    bool expected = dial->errors[0] == EAGAIN || (no_door && dial->patience >= PATIENCE_FOR_DOOR) ||
+    bool expected = dial->errors[0] == EAGAIN || (no_listener && dial->patience >= PATIENCE_FOR_DOOR) ||
                     (no_process && dial->patience == PATIENCE_FOR_PROCESS);
     uint64_t now = now_ns(), silence = connection->credentials.silence;
     if (expected)
         dial->failing_since = 0;
     else if (!may_mend || (silence && now - dial->failing_since >= silence)) {
-        give_up(connection, (no_door || no_process) && !may_mend ? ENDED_ABSENT : ENDED_UNREACHABLE);
+        give_up(connection, (no_listener || no_process) && !may_mend ? ENDED_ABSENT : ENDED_UNREACHABLE);
         return;
     }
-    task_schedule(&connection->timer, now + (FIRST_REST << dial->pass));
+    timer_schedule(&connection->timer, now + (FIRST_REST << dial->pass));
     dial->pass = MIN(dial->pass + 1, MOST_DOUBLINGS);
     dial->address = 0;
 }
@@ -61,7 +61,7 @@ static void judge_pass(struct connection *connection)
 static void attempt_failed(struct connection *connection, int error)
 {
     struct dial *dial = &connection->dial;
-    source_close(&connection->source);
+    watcher_close(&connection->watcher);
     connection->state = STATE_RESTING;
     connection->challenged = false;
     connection->greeting_bytes = 0;
@@ -69,7 +69,7 @@ static void attempt_failed(struct connection *connection, int error)
         dial->failing_since = now_ns();
     dial->errors[dial->address++] = error;
     if (dial->address < count_addresses(connection))
-        task_schedule(&connection->timer, 0);
+        timer_schedule(&connection->timer, 0);
     else
         judge_pass(connection);
 }
@@ -83,10 +83,10 @@ static void call_own_process(struct connection *connection)
         return;
     }
     twin->hello = connection->hello;
-    struct door *door = door_find(twin->hello.ticket);
-    if (!door || door->admit(door, twin) != VERDICT_WELCOME) {
+    struct listener *listener = listener_find(twin->hello.ticket);
+    if (!listener || listener->admit(listener, twin) != REPLY_WELCOME) {
         connection_close(twin);
-        attempt_failed(connection, NO_DOOR);
+        attempt_failed(connection, NO_LISTENER);
         return;
     }
     connection->twin = twin;
@@ -98,7 +98,7 @@ static void call_own_process(struct connection *connection)
 static void attempt(struct connection *connection)
 {
     struct dial *dial = &connection->dial;
-    if (!connection->over_tcp && !connection->hello.raw && dial->target.name == doors_name()) {
+    if (!connection->over_tcp && !connection->hello.raw && dial->target.name == listeners_name()) {
         call_own_process(connection);
         return;
     }
@@ -126,7 +126,7 @@ static void attempt(struct connection *connection)
     if (silence)
         allowed = MIN(allowed, MAX(silence / 2 / naddresses, FIRST_CONNECT_TIME));
     connection->state = STATE_CONNECTING;
-    task_schedule(&connection->timer, now_ns() + allowed);
+    timer_schedule(&connection->timer, now_ns() + allowed);
     dial_advance(connection);
 }
 
@@ -136,9 +136,9 @@ static void say_hello(struct connection *connection)
         connection_end(connection, ENDED_LOCALLY, "%s", error_text());
     } else if (!connection->over_tcp && !connection_is_own_user(connection)) {
         connection_end(connection, ENDED_REJECTED, "it belongs to another user");
-    } else if (send(connection->source.fd, &connection->hello, sizeof connection->hello, MSG_NOSIGNAL) >= 0 ||
+    } else if (send(connection->watcher.fd, &connection->hello, sizeof connection->hello, MSG_NOSIGNAL) >= 0 ||
                errno == EPIPE || errno == ECONNRESET) {
-        /* A door that has hung up already may have left its reason. */
+        /* A listener that has hung up already may have left its reason. */
         connection->state = STATE_AWAITING_ANSWER;
         connection_start_pulse(connection);
         connection_want(connection, EPOLLIN);
@@ -156,46 +156,46 @@ static void meet_challenge(struct connection *connection)
     memcpy(connection->challenge, connection->greeting.answer.bytes, DIGEST_BYTES);
     if (connection_prove(connection, true, proof) != ncclSuccess)
         connection_end(connection, ENDED_LOCALLY, "%s", error_text());
-    else if (send(connection->source.fd, proof, sizeof proof, MSG_NOSIGNAL) < 0)
+    else if (send(connection->watcher.fd, proof, sizeof proof, MSG_NOSIGNAL) < 0)
         attempt_failed(connection, ECONNRESET);
 }
 
 static void take_answer(struct connection *connection)
 {
-    const struct answer *answer = &connection->greeting.answer;
-    switch (answer->verdict) {
-    case VERDICT_WELCOME:
+    const struct hello_reply *answer = &connection->greeting.answer;
+    switch (answer->status) {
+    case REPLY_WELCOME:
         if (!connection->over_tcp || (connection->challenged && connection_proof_holds(connection, answer->bytes)))
             connection_begin(connection);
         else
             connection_end(connection, ENDED_REJECTED, "it does not know the job's secret");
         return;
-    case VERDICT_CHALLENGE:
+    case REPLY_CHALLENGE:
         if (!connection->over_tcp || connection->challenged)
             break;
         meet_challenge(connection);
         return;
-    case VERDICT_NO_DOOR:
-        attempt_failed(connection, NO_DOOR);
+    case REPLY_NO_LISTENER:
+        attempt_failed(connection, NO_LISTENER);
         return;
-    case VERDICT_NOT_WANTED:
+    case REPLY_NOT_WANTED:
         connection_end(connection, ENDED_NOT_WANTED, "it declined");
         return;
-    case VERDICT_OTHER_USER:
+    case REPLY_OTHER_USER:
         connection_end(connection, ENDED_REJECTED, "it belongs to another user");
         return;
-    case VERDICT_OTHER_SECRET:
+    case REPLY_OTHER_SECRET:
         connection_end(connection, ENDED_REJECTED,
                        "it has another secret. Give all ranks one unique id or, with NCCL_COMM_ID, one TUTTI_KEY");
         return;
-    case VERDICT_OTHER_ENCRYPTION:
+    case REPLY_OTHER_ENCRYPTION:
         connection_end(connection, ENDED_REJECTED, "%s. Call ncclSetEncryption alike in every process, first of all",
                        connection->hello.encrypted ? "it does not use encryption" : "it requires encryption");
         return;
-    case VERDICT_NO_MEMORY:
+    case REPLY_NO_MEMORY:
         connection_end(connection, ENDED_STARVED, "out of host memory for a connection");
         return;
-    case VERDICT_NO_DESCRIPTORS:
+    case REPLY_NO_DESCRIPTORS:
         errno = EMFILE;
         error_set_errno("cannot accept a connection");
         connection_end(connection, ENDED_STARVED, "%s", error_text());
@@ -210,12 +210,12 @@ void dial_advance(struct connection *connection)
         say_hello(connection);
         return;
     }
-    const struct answer *answer = &connection->greeting.answer;
+    const struct hello_reply *answer = &connection->greeting.answer;
     int whole = connection_read_greeting(connection, sizeof *answer);
-    if (whole <= 0 && connection->greeting_bytes < offsetof(struct answer, verdict)) {
+    if (whole <= 0 && connection->greeting_bytes < offsetof(struct hello_reply, status)) {
         if (whole < 0)
             attempt_failed(connection, ECONNRESET);
-    } else if (answer->magic != ANSWER_MAGIC) {
+    } else if (answer->magic != REPLY_MAGIC) {
         attempt_failed(connection, EPROTO);
     } else if (answer->version != PROTOCOL_VERSION) {
         connection_end(connection, ENDED_REJECTED,
@@ -240,7 +240,7 @@ void dial_time_out(struct connection *connection)
         attempt_failed(connection, ETIMEDOUT);
 }
 
-struct connection *connection_dial(const struct endpoint *target, bool over_tcp, enum patience patience,
+struct connection *connect_to(const struct endpoint *target, bool over_tcp, enum patience patience,
                                    struct hello hello, const struct credentials *credentials)
 {
     struct connection *connection = connection_create();
@@ -258,8 +258,8 @@ struct connection *connection_dial(const struct endpoint *target, bool over_tcp,
     struct address *next = connection->dial.target.addresses;
     for (int near = 1; near >= 0; near--)
         for (int i = 0; i < ENDPOINT_ADDRESSES; i++)
-            if (target->addresses[i].port && doors_are_near(&target->addresses[i]) == near)
+            if (target->addresses[i].port && listeners_are_near(&target->addresses[i]) == near)
                 *next++ = target->addresses[i];
-    task_schedule(&connection->timer, 0);
+    timer_schedule(&connection->timer, 0);
     return connection;
 }

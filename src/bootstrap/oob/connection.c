@@ -75,24 +75,24 @@ void connection_adopt(struct connection *connection, const struct connection_eve
         LIST_INSERT_HEAD(list, connection, sibling);
 }
 
-/* The memory goes when `work` next runs, since the service thread may be about to look at it. */
+/* The memory goes when `work` next runs, since the event loop may be about to look at it. */
 static void discard(struct connection *connection)
 {
     if (connection->closing)
-        service_linger(-1);
+        loop_linger(-1);
     connection_adopt(connection, NULL, NULL, connection->peer, NULL);
     connection->state = STATE_CLOSED;
-    source_close(&connection->source);
+    watcher_close(&connection->watcher);
     if (connection->received_fd >= 0)
         close(connection->received_fd);
     if (connection->twin) {
         connection->twin->twin = NULL;
         connection->twin->twin_closed = true;
         connection->twin->out_of_memory |= connection->out_of_memory;
-        task_schedule(&connection->twin->work, 0);
+        timer_schedule(&connection->twin->work, 0);
     }
-    task_cancel(&connection->timer);
-    task_schedule(&connection->work, 0);
+    timer_cancel(&connection->timer);
+    timer_schedule(&connection->work, 0);
 }
 
 void connection_end(struct connection *connection, enum ending ending, const char *format, ...)
@@ -118,7 +118,7 @@ void connection_end(struct connection *connection, enum ending ending, const cha
 
 bool connection_want(struct connection *connection, unsigned events)
 {
-    if (source_want(&connection->source, events))
+    if (watcher_want(&connection->watcher, events))
         return true;
     connection_end(connection, ENDED_LOCALLY, "cannot watch a socket: %m");
     return false;
@@ -136,7 +136,7 @@ static void run_out_of_memory(struct connection *connection)
     if (!connection->out_of_memory)
         buffer_append(&connection->out, &(struct frame_header){FRAME_OUT_OF_MEMORY}, sizeof(struct frame_header));
     connection->out_of_memory = true;
-    task_schedule(&connection->work, 0);
+    timer_schedule(&connection->work, 0);
 }
 
 /* It raises no event, so any thread may call it. A broken stream is left for the reading side to report, after the
@@ -150,14 +150,14 @@ static void flush(struct connection *connection)
             buffer_append(&twin->in, out->bytes + out->start, buffer_size(out));
         else
             run_out_of_memory(twin);
-        task_schedule(&twin->work, 0);
+        timer_schedule(&twin->work, 0);
     }
-    while (connection->source.fd >= 0 && buffer_size(out)) {
+    while (connection->watcher.fd >= 0 && buffer_size(out)) {
         ssize_t sent = connection->tls
                            ? tls_write(connection->tls, out->bytes + out->start, buffer_size(out))
-                           : send(connection->source.fd, out->bytes + out->start, buffer_size(out), MSG_NOSIGNAL);
+                           : send(connection->watcher.fd, out->bytes + out->start, buffer_size(out), MSG_NOSIGNAL);
         if (sent < 0 && errno == EAGAIN) {
-            source_want(&connection->source, EPOLLIN | EPOLLOUT);
+            watcher_want(&connection->watcher, EPOLLIN | EPOLLOUT);
             return;
         }
         if (sent < 0)
@@ -165,8 +165,8 @@ static void flush(struct connection *connection)
         out->start += sent;
     }
     buffer_empty(out);
-    if (connection->source.events)
-        source_want(&connection->source, EPOLLIN);
+    if (connection->watcher.events)
+        watcher_want(&connection->watcher, EPOLLIN);
 }
 
 void connection_send(struct connection *connection, uint32_t type, const void *head, size_t head_size, const void *body,
@@ -183,9 +183,9 @@ void connection_send(struct connection *connection, uint32_t type, const void *h
     } else {
         run_out_of_memory(connection);
     }
-    /* The service thread gathers all that a round of events sends into one write. */
-    if (service_is_caller())
-        task_schedule(&connection->work, 0);
+    /* The event loop gathers all that a round of events sends into one write. */
+    if (loop_is_caller())
+        timer_schedule(&connection->work, 0);
     else if (connection->state == STATE_OPEN)
         flush(connection);
 }
@@ -241,7 +241,7 @@ static void receive(struct connection *connection)
         }
         size_t room = in->capacity - in->end;
         ssize_t got = connection->tls ? tls_read(connection->tls, in->bytes + in->end, room)
-                                      : recv(connection->source.fd, in->bytes + in->end, room, 0);
+                                      : recv(connection->watcher.fd, in->bytes + in->end, room, 0);
         if (got < 0 && errno == EAGAIN)
             return;
         if (got <= 0) {
@@ -265,15 +265,15 @@ static void linger(struct connection *connection)
     flush(connection);
     int unacknowledged = 0;
     if (connection->over_tcp)
-        ioctl(connection->source.fd, SIOCOUTQ, &unacknowledged);
+        ioctl(connection->watcher.fd, SIOCOUTQ, &unacknowledged);
     if ((!buffer_size(&connection->out) && !unacknowledged) || now > connection->give_up_at) {
         discard(connection);
         return;
     }
-    if (!buffer_size(&connection->out) && !connection->hello.raw && connection->source.fd >= 0)
-        shutdown(connection->source.fd, SHUT_WR);
-    if (connection->source.events || connection_want(connection, EPOLLIN))
-        task_schedule(&connection->timer, now + MAX((now - connection->unanswered_since) / 4, MILLISECOND));
+    if (!buffer_size(&connection->out) && !connection->hello.raw && connection->watcher.fd >= 0)
+        shutdown(connection->watcher.fd, SHUT_WR);
+    if (connection->watcher.events || connection_want(connection, EPOLLIN))
+        timer_schedule(&connection->timer, now + MAX((now - connection->unanswered_since) / 4, MILLISECOND));
 }
 
 void connection_close(struct connection *connection)
@@ -286,7 +286,7 @@ void connection_close(struct connection *connection)
     }
     connection_adopt(connection, NULL, NULL, connection->peer, NULL);
     connection->closing = true;
-    service_linger(+1);
+    loop_linger(+1);
     connection->unanswered_since = now_ns();
     uint64_t allowed = connection->state == STATE_OPEN ? LINGER_SENDING : LINGER_CALLING;
     /* A receiver may be as late as it likes for raw bytes. */
@@ -295,7 +295,7 @@ void connection_close(struct connection *connection)
     if (connection->state == STATE_OPEN)
         linger(connection);
     else if (connection->state != STATE_RESTING)
-        task_schedule(&connection->timer, connection->give_up_at);
+        timer_schedule(&connection->timer, connection->give_up_at);
 }
 
 void connections_close(struct connections *list)
@@ -307,11 +307,11 @@ void connections_close(struct connections *list)
 void connection_start_pulse(struct connection *connection)
 {
     if (connection->closing)
-        task_schedule(&connection->timer, connection->give_up_at);
+        timer_schedule(&connection->timer, connection->give_up_at);
     else if (connection->over_tcp && connection->credentials.silence)
-        task_schedule(&connection->timer, now_ns() + connection->credentials.silence / PULSES_PER_SILENCE);
+        timer_schedule(&connection->timer, now_ns() + connection->credentials.silence / PULSES_PER_SILENCE);
     else
-        task_cancel(&connection->timer);
+        timer_cancel(&connection->timer);
 }
 
 /* A host is silent when its kernel acknowledges nothing; that of a stopped process still does. Once such a process has
@@ -322,7 +322,7 @@ static void pulse(struct connection *connection)
     uint64_t now = now_ns(), silence = connection->credentials.silence, interval = silence / PULSES_PER_SILENCE;
     struct tcp_info info = {0};
     socklen_t size = sizeof info;
-    getsockopt(connection->source.fd, IPPROTO_TCP, TCP_INFO, &info, &size);
+    getsockopt(connection->watcher.fd, IPPROTO_TCP, TCP_INFO, &info, &size);
     bool full = size > offsetof(struct tcp_info, tcpi_snd_wnd) && info.tcpi_snd_wnd < info.tcpi_snd_mss;
     bool waiting = !full && (info.tcpi_unacked || info.tcpi_probes);
     uint64_t quiet = info.tcpi_last_ack_recv * MILLISECOND;
@@ -340,9 +340,9 @@ static void pulse(struct connection *connection)
 static void open_for_business(struct connection *connection)
 {
     connection->state = STATE_OPEN;
-    if (connection->source.fd >= 0 && !connection_want(connection, connection->hello.raw ? 0 : EPOLLIN))
+    if (connection->watcher.fd >= 0 && !connection_want(connection, connection->hello.raw ? 0 : EPOLLIN))
         return;
-    task_schedule(&connection->work, 0);
+    timer_schedule(&connection->work, 0);
     if (connection->events && connection->events->opened)
         connection->events->opened(connection);
 }
@@ -363,7 +363,7 @@ void connection_begin(struct connection *connection)
     connection_start_pulse(connection);
     if (!connection->hello.encrypted) {
         open_for_business(connection);
-    } else if (tls_open(connection->source.fd, !connection->calling, &connection->credentials.key, &connection->tls)) {
+    } else if (tls_open(connection->watcher.fd, !connection->calling, &connection->credentials.key, &connection->tls)) {
         connection_end(connection, ENDED_LOCALLY, "%s", error_text());
     } else {
         connection->state = STATE_SECURING;
@@ -381,9 +381,9 @@ static void end_for_want_of_memory(struct connection *connection)
         events->ended(connection, ENDED_LOCALLY, "out of host memory for a message");
 }
 
-static void on_work(struct task *task)
+static void on_work(struct timer *timer)
 {
-    struct connection *connection = CONTAINER_OF(task, struct connection, work);
+    struct connection *connection = CONTAINER_OF(timer, struct connection, work);
     if (connection->state == STATE_CLOSED) {
         tls_close(connection->tls);
         free(connection->in.bytes);
@@ -403,25 +403,25 @@ static void on_work(struct task *task)
     }
 }
 
-static void on_ready(struct source *source)
+static void on_ready(struct watcher *watcher)
 {
-    struct connection *connection = CONTAINER_OF(source, struct connection, source);
+    struct connection *connection = CONTAINER_OF(watcher, struct connection, watcher);
     if (connection->state == STATE_OPEN) {
-        if (source->events & EPOLLOUT)
-            task_schedule(&connection->work, 0);
+        if (watcher->events & EPOLLOUT)
+            timer_schedule(&connection->work, 0);
         receive(connection);
     } else if (connection->state == STATE_SECURING) {
         secure(connection);
     } else if (connection->calling) {
         dial_advance(connection);
     } else {
-        door_advance(connection);
+        listener_advance(connection);
     }
 }
 
-static void on_timer(struct task *task)
+static void on_timer(struct timer *timer)
 {
-    struct connection *connection = CONTAINER_OF(task, struct connection, timer);
+    struct connection *connection = CONTAINER_OF(timer, struct connection, timer);
     if (connection->closing && connection->state == STATE_OPEN)
         linger(connection);
     else if (connection->closing ? now_ns() >= connection->give_up_at : !connection->events)
@@ -444,7 +444,7 @@ struct connection *connection_create(void)
         return NULL;
     }
     *connection = (struct connection){.received_fd = -1,
-                                      .source = {.fd = -1, .ready = on_ready},
+                                      .watcher = {.fd = -1, .ready = on_ready},
                                       .work.run = on_work,
                                       .timer.run = on_timer,
                                       .in = {in, .capacity = RESERVE_BYTES},
@@ -454,7 +454,7 @@ struct connection *connection_create(void)
 
 void connection_take_socket(struct connection *connection, int fd)
 {
-    source_open(&connection->source, fd);
+    watcher_open(&connection->watcher, fd);
     if (connection->over_tcp)
         setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
 }

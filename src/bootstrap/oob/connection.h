@@ -1,5 +1,5 @@
-/* An authenticated connection to a door of another process, or of this one. It carries either frames, which the
- * service thread moves, or raw bytes, which its owner moves. Events come on the service thread. */
+/* An authenticated connection to a listener of another process, or of this one. It carries either frames, which the
+ * event_loop thread moves, or raw bytes, which its owner moves. Events come on the event loop. */
 #pragma once
 
 #include "bootstrap/oob/address.h"
@@ -15,8 +15,8 @@ struct frame_header {
 
 enum ending {
     ENDED_CLOSED,      /* it was open, and the other end has closed or died */
-    ENDED_ABSENT,      /* the process, or its door, is not there */
-    ENDED_NOT_WANTED,  /* the door declined */
+    ENDED_ABSENT,      /* the process, or its listener, is not there */
+    ENDED_NOT_WANTED,  /* the listener declined */
     ENDED_UNREACHABLE, /* no address led to the host */
     ENDED_SILENT,      /* the host stopped answering */
     ENDED_REJECTED,    /* another version, user, secret or key */
@@ -80,8 +80,8 @@ struct connection {
 
     enum connection_state state;
     bool calling, over_tcp, closing, out_of_memory, twin_closed;
-    struct source source;
-    struct task work, timer;
+    struct watcher watcher;
+    struct timer work, timer;
     struct credentials credentials;
     struct tls *tls;
     struct connection *twin; /* the other end, if it is in this process: then there is no socket */
@@ -93,14 +93,14 @@ struct connection {
     uint8_t challenge[DIGEST_BYTES];
     union {
         struct hello hello;
-        struct answer answer;
+        struct hello_reply answer;
         uint8_t proof[DIGEST_BYTES];
     } greeting;
     size_t greeting_bytes;
 };
 
-/* Starts to call the door `hello.ticket`. Frames may be sent at once. NULL, with an error, if memory has run out. */
-struct connection *connection_dial(const struct endpoint *target, bool over_tcp, enum patience patience,
+/* Starts to call the listener `hello.ticket`. Frames may be sent at once. NULL, with an error, if memory has run out. */
+struct connection *connect_to(const struct endpoint *target, bool over_tcp, enum patience patience,
                                    struct hello hello, const struct credentials *credentials);
 void connection_adopt(struct connection *connection, const struct connection_events *events, void *owner, int peer,
                       struct connections *list);
@@ -131,4 +131,4 @@ void connection_begin(struct connection *connection);
 void connection_start_pulse(struct connection *connection);
 void dial_advance(struct connection *connection);
 void dial_time_out(struct connection *connection);
-void door_advance(struct connection *connection);
+void listener_advance(struct connection *connection);

@@ -1,5 +1,5 @@
 /* The one background thread of a process that looks after all its sockets. It runs while anything holds it.
- * Unless a comment says otherwise, everything built on it is called with the service lock held. */
+ * Unless a comment says otherwise, everything built on it is called with the event loop's lock held. */
 #pragma once
 
 #include "base/util.h"
@@ -8,44 +8,44 @@
 #define CONTAINER_OF(pointer, type, field) ((type *)((char *)(pointer) - offsetof(type, field)))
 #define NEVER UINT64_MAX
 
-/* A descriptor that a forked child must not keep. `ready` may be called in vain, even just after source_close, so only
- * a task may free a source. */
-struct source {
+/* A descriptor that a forked child must not keep. `ready` may be called in vain, even just after watcher_close, so only
+ * a timer may free a watcher. */
+struct watcher {
     int fd;
     unsigned events;
-    void (*ready)(struct source *source);
-    LIST_ENTRY(source) entry;
+    void (*ready)(struct watcher *watcher);
+    LIST_ENTRY(watcher) entry;
 };
 
-struct task {
-    void (*run)(struct task *task);
+struct timer {
+    void (*run)(struct timer *timer);
     uint64_t due;
     bool queued;
-    TAILQ_ENTRY(task) entry;
+    TAILQ_ENTRY(timer) entry;
 };
 
-void service_lock(void);
-void service_unlock(void);
+void loop_lock(void);
+void loop_unlock(void);
 /* False once the deadline has passed. */
-bool service_wait(pthread_cond_t *condition, uint64_t deadline);
+bool loop_wait(pthread_cond_t *condition, uint64_t deadline);
 
-ncclResult_t service_hold(void);
-void service_release(void);
+ncclResult_t loop_hold(void);
+void loop_release(void);
 /* A hold for bytes that are still on their way out. A process that exits waits a moment for these. */
-void service_linger(int change);
+void loop_linger(int change);
 /* If nothing else holds the thread, gives it a moment to end, so that the caller leaves nothing behind. */
-void service_settle(void);
+void loop_settle(void);
 /* A process that exits with its communicators alive leaves them in good order. It takes the lock itself. */
-void service_exit(void);
-bool service_is_caller(void);
+void loop_exit(void);
+bool loop_is_caller(void);
 /* Differs in a forked child, where nothing that the parent opened may be touched. */
-unsigned service_generation(void);
+unsigned loop_generation(void);
 
-void source_open(struct source *source, int fd);
-/* `events` are epoll's; with none, the thread ignores the source. False, with errno, if the kernel has no room. */
-bool source_want(struct source *source, unsigned events);
-void source_close(struct source *source);
+void watcher_open(struct watcher *watcher, int fd);
+/* `events` are epoll's; with none, the thread ignores the watcher. False, with errno, if the kernel has no room. */
+bool watcher_want(struct watcher *watcher, unsigned events);
+void watcher_close(struct watcher *watcher);
 
-/* Runs a task once at `due`, in place of any earlier request. Tasks due at 0 run in order. */
-void task_schedule(struct task *task, uint64_t due);
-void task_cancel(struct task *task);
+/* Runs a timer once at `due`, in place of any earlier request. Timers due at 0 run in order. */
+void timer_schedule(struct timer *timer, uint64_t due);
+void timer_cancel(struct timer *timer);

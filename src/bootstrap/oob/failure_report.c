@@ -47,45 +47,45 @@ struct word {
 static bool put(const struct connection *connection, const void *bytes, size_t size)
 {
     return size == 0 || (connection->tls ? tls_write(connection->tls, bytes, size)
-                                         : send(connection->source.fd, bytes, size, MSG_NOSIGNAL)) == (ssize_t)size;
+                                         : send(connection->watcher.fd, bytes, size, MSG_NOSIGNAL)) == (ssize_t)size;
 }
 
-static bool hears(struct connection *connection, enum verdict verdict)
+static bool hears(struct connection *connection, enum reply_status status)
 {
-    struct answer *answer = &connection->greeting.answer;
-    return recv(connection->source.fd, answer, sizeof *answer, MSG_WAITALL) == sizeof *answer &&
-           answer->magic == ANSWER_MAGIC && answer->verdict == verdict;
+    struct hello_reply *answer = &connection->greeting.answer;
+    return recv(connection->watcher.fd, answer, sizeof *answer, MSG_WAITALL) == sizeof *answer &&
+           answer->magic == REPLY_MAGIC && answer->status == status;
 }
 
 static bool shake_hands(struct connection *connection)
 {
-    const struct answer *answer = &connection->greeting.answer;
+    const struct hello_reply *answer = &connection->greeting.answer;
     if (random_bytes(connection->hello.nonce, sizeof connection->hello.nonce) != ncclSuccess ||
         !put(connection, &connection->hello, sizeof connection->hello))
         return false;
     if (!connection->over_tcp)
-        return connection_is_own_user(connection) && hears(connection, VERDICT_WELCOME);
-    if (!hears(connection, VERDICT_CHALLENGE))
+        return connection_is_own_user(connection) && hears(connection, REPLY_WELCOME);
+    if (!hears(connection, REPLY_CHALLENGE))
         return false;
     uint8_t proof[DIGEST_BYTES];
     memcpy(connection->challenge, answer->bytes, DIGEST_BYTES);
-    service_lock();
+    loop_lock();
     ncclResult_t proved = connection_prove(connection, true, proof);
-    service_unlock();
-    if (proved != ncclSuccess || !put(connection, proof, sizeof proof) || !hears(connection, VERDICT_WELCOME))
+    loop_unlock();
+    if (proved != ncclSuccess || !put(connection, proof, sizeof proof) || !hears(connection, REPLY_WELCOME))
         return false;
-    service_lock();
+    loop_lock();
     bool sound = connection_proof_holds(connection, answer->bytes) &&
-                 (!connection->hello.encrypted || tls_open(connection->source.fd, false, &connection->credentials.key,
+                 (!connection->hello.encrypted || tls_open(connection->watcher.fd, false, &connection->credentials.key,
                                                            &connection->tls) == ncclSuccess);
-    service_unlock();
+    loop_unlock();
     return sound && (!connection->tls || tls_handshake(connection->tls) == 0);
 }
 
 static bool say_at(struct word *word, const union socket_address *address, socklen_t length)
 {
     struct connection *connection = &word->connection;
-    int fd = connection->source.fd = socket(address->any.sa_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    int fd = connection->watcher.fd = socket(address->any.sa_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
     if (fd < 0)
         return false;
     struct timeval patience = {PATIENCE_SECONDS};

@@ -14,7 +14,7 @@ int connection_read_greeting(struct connection *connection, size_t size)
         message.msg_control = control;
         message.msg_controllen = CMSG_LEN(sizeof(int));
     }
-    ssize_t got = recvmsg(connection->source.fd, &message, MSG_CMSG_CLOEXEC);
+    ssize_t got = recvmsg(connection->watcher.fd, &message, MSG_CMSG_CLOEXEC);
     if (got <= 0)
         return got < 0 && errno == EAGAIN ? 0 : -1;
     struct cmsghdr *rights = CMSG_FIRSTHDR(&message);
@@ -27,7 +27,7 @@ int connection_read_greeting(struct connection *connection, size_t size)
 bool connection_is_own_user(const struct connection *connection)
 {
     struct ucred peer;
-    return getsockopt(connection->source.fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer}) == 0 &&
+    return getsockopt(connection->watcher.fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer}) == 0 &&
            peer.uid == geteuid();
 }
 

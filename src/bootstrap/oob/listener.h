@@ -1,38 +1,38 @@
-/* The called side. A process has one set of listeners, behind which each rank and each meeting has a door. */
+/* The called side. A process has one set of acceptors, behind which each rank and each root has a listener. */
 #pragma once
 
 #include "bootstrap/oob/connection.h"
 
-struct door {
+struct listener {
     uint64_t ticket;
     struct credentials credentials;
-    /* Sees a caller that has proved itself, and adopts it to say VERDICT_WELCOME or VERDICT_LATER. */
-    enum verdict (*admit)(struct door *door, struct connection *connection);
+    /* Sees a caller that has proved itself, and adopts it to say REPLY_WELCOME or REPLY_LATER. */
+    enum reply_status (*admit)(struct listener *listener, struct connection *connection);
     /* The process can take no calls; error_text() says why. */
-    void (*blocked)(struct door *door);
+    void (*blocked)(struct listener *listener);
     /* The process is exiting. */
-    void (*exiting)(struct door *door);
-    LIST_ENTRY(door) entry;
+    void (*exiting)(struct listener *listener);
+    LIST_ENTRY(listener) entry;
 };
 
-/* An open door holds the service thread. */
-ncclResult_t door_open(struct door *door);
-void door_close(struct door *door);
-struct door *door_find(uint64_t ticket);
-/* Answers a caller that was told VERDICT_LATER with a descriptor, and closes the connection. */
-void door_hand_over(struct connection *connection, int fd);
-
-/* Listens as the settings say, unless the process does already. Needs an open door. */
-ncclResult_t doors_listen(const struct settings *settings, struct endpoint *endpoint);
-/* One more listener, at a given address. */
-struct listener;
-ncclResult_t listener_open(const struct address *address, struct listener **listener);
+/* An open listener holds the event loop. */
+ncclResult_t listener_open(struct listener *listener);
 void listener_close(struct listener *listener);
+struct listener *listener_find(uint64_t ticket);
+/* Answers a caller that was told REPLY_LATER with a descriptor, and closes the connection. */
+void listener_hand_over(struct connection *connection, int fd);
 
-uint64_t doors_name(void);
-bool doors_are_near(const struct address *address);
+/* Listens as the settings say, unless the process does already. Needs an open listener. */
+ncclResult_t listeners_bind(const struct settings *settings, struct endpoint *endpoint);
+/* One more acceptor, at a given address. */
+struct acceptor;
+ncclResult_t acceptor_open(const struct address *address, struct acceptor **acceptor);
+void acceptor_close(struct acceptor *acceptor);
 
-/* For the service: its thread is ending; this is a forked child; the process is exiting. */
-void doors_stop(void);
-void doors_forget(void);
-void doors_exit(void);
+uint64_t listeners_name(void);
+bool listeners_are_near(const struct address *address);
+
+/* For the event_loop: its thread is ending; this is a forked child; the process is exiting. */
+void listeners_stop(void);
+void listeners_forget(void);
+void listeners_exit(void);

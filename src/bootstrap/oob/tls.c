@@ -130,10 +130,10 @@ static unsigned client_key(SSL *session, const char *hint, char *identity, unsig
 /* This runs before OpenSSL's own exit handler, which was registered earlier. */
 static void finish_at_exit(void)
 {
-    service_exit();
-    service_lock();
+    loop_exit();
+    loop_lock();
     openssl_has_ended = true;
-    service_unlock();
+    loop_unlock();
 }
 
 static ncclResult_t load_ssl(void)
@@ -170,13 +170,13 @@ ncclResult_t tls_set_key(const char *psk)
                     TLS_KEY_MIN_BYTES);
     static const char purpose[] = "tutti tls";
     struct tls_key key = {.present = psk};
-    service_lock();
+    loop_lock();
     ncclResult_t result = psk ? load_ssl() : ncclSuccess;
     if (psk && result == ncclSuccess)
         result = digest_keyed(psk, strlen(psk), purpose, sizeof purpose, key.bytes);
     if (result == ncclSuccess)
         current_key = key;
-    service_unlock();
+    loop_unlock();
     return result;
 }
 

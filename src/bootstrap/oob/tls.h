@@ -9,7 +9,7 @@
 enum { DIGEST_BYTES = 32, TLS_KEY_MIN_BYTES = 32 };
 
 /* Encrypts the TCP connections of communicators made from now on with a pre-shared key, or with NULL stops doing so.
- * It takes the service lock itself. */
+ * It takes the event loop's lock itself. */
 ncclResult_t tls_set_key(const char *psk);
 
 struct tls_key {
@@ -17,7 +17,7 @@ struct tls_key {
     uint8_t bytes[DIGEST_BYTES];
 };
 
-/* These four need the service lock. */
+/* These four need the event loop's lock. */
 ncclResult_t digest_load(void);
 struct tls_key tls_current_key(void);
 /* HMAC-SHA256. */

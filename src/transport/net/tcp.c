@@ -9,7 +9,7 @@
  * also reads ahead, so that a header and its payload cost one system call. */
 enum { FLAT_BYTES = 4096, RECORD_BYTES = 16384 };
 
-struct stream {
+struct tcp_link {
     struct link link;
     int fd;
     struct tls *tls;
@@ -52,21 +52,21 @@ static ssize_t read_records(struct tls *tls, const struct iovec *pieces, int npi
     return total;
 }
 
-static ncclResult_t stream_send(struct link *link, const struct iovec *pieces, int npieces, size_t *moved)
+static ncclResult_t tcp_send(struct link *link, const struct iovec *pieces, int npieces, size_t *moved)
 {
-    struct stream *stream = (struct stream *)link;
+    struct tcp_link *tcp = (struct tcp_link *)link;
     size_t total = pieces_bytes(pieces, npieces);
     *moved = 0;
     if (total == 0)
         return ncclSuccess;
     char flat[FLAT_BYTES];
     ssize_t sent;
-    if (stream->tls)
-        sent = write_records(stream->tls, pieces, npieces);
+    if (tcp->tls)
+        sent = write_records(tcp->tls, pieces, npieces);
     else if (total <= sizeof flat)
-        sent = send(stream->fd, flat, pieces_copy(flat, total, pieces, npieces, 0, true), MSG_NOSIGNAL);
+        sent = send(tcp->fd, flat, pieces_copy(flat, total, pieces, npieces, 0, true), MSG_NOSIGNAL);
     else
-        sent = sendmsg(stream->fd, &(struct msghdr){.msg_iov = (struct iovec *)pieces, .msg_iovlen = npieces},
+        sent = sendmsg(tcp->fd, &(struct msghdr){.msg_iov = (struct iovec *)pieces, .msg_iovlen = npieces},
                        MSG_NOSIGNAL);
     if (sent < 0)
         return broken(sent);
@@ -74,44 +74,44 @@ static ncclResult_t stream_send(struct link *link, const struct iovec *pieces, i
     return ncclSuccess;
 }
 
-static size_t take_ahead(struct stream *stream, const struct iovec *pieces, int npieces)
+static size_t take_ahead(struct tcp_link *tcp, const struct iovec *pieces, int npieces)
 {
-    size_t taken = pieces_copy(stream->ahead + stream->ahead_start, stream->ahead_end - stream->ahead_start, pieces,
+    size_t taken = pieces_copy(tcp->ahead + tcp->ahead_start, tcp->ahead_end - tcp->ahead_start, pieces,
                                npieces, 0, false);
-    stream->ahead_start += taken;
+    tcp->ahead_start += taken;
     return taken;
 }
 
-static ncclResult_t stream_recv(struct link *link, const struct iovec *pieces, int npieces, size_t *moved)
+static ncclResult_t tcp_recv(struct link *link, const struct iovec *pieces, int npieces, size_t *moved)
 {
-    struct stream *stream = (struct stream *)link;
+    struct tcp_link *tcp = (struct tcp_link *)link;
     size_t total = pieces_bytes(pieces, npieces);
-    *moved = take_ahead(stream, pieces, npieces);
+    *moved = take_ahead(tcp, pieces, npieces);
     if (*moved || total == 0)
         return ncclSuccess;
-    bool flat = !stream->tls && total <= sizeof stream->ahead;
+    bool flat = !tcp->tls && total <= sizeof tcp->ahead;
     struct msghdr message = {.msg_iov = (struct iovec *)pieces, .msg_iovlen = npieces};
-    ssize_t got = stream->tls ? read_records(stream->tls, pieces, npieces)
-                  : flat      ? recv(stream->fd, stream->ahead, sizeof stream->ahead, 0)
-                              : recvmsg(stream->fd, &message, 0);
+    ssize_t got = tcp->tls ? read_records(tcp->tls, pieces, npieces)
+                  : flat      ? recv(tcp->fd, tcp->ahead, sizeof tcp->ahead, 0)
+                              : recvmsg(tcp->fd, &message, 0);
     if (got <= 0)
         return broken(got);
     if (flat) {
-        stream->ahead_start = 0;
-        stream->ahead_end = got;
+        tcp->ahead_start = 0;
+        tcp->ahead_end = got;
     }
-    *moved = flat ? take_ahead(stream, pieces, npieces) : (size_t)got;
+    *moved = flat ? take_ahead(tcp, pieces, npieces) : (size_t)got;
     return ncclSuccess;
 }
 
-static bool stream_arm(struct link *link, bool sending, struct pollfd *event)
+static bool tcp_arm(struct link *link, bool sending, struct pollfd *event)
 {
-    struct stream *stream = (struct stream *)link;
-    *event = (struct pollfd){.fd = stream->fd, .events = sending ? POLLOUT : POLLIN};
-    return sending || (stream->ahead_start == stream->ahead_end && !(stream->tls && tls_has_input(stream->tls)));
+    struct tcp_link *tcp = (struct tcp_link *)link;
+    *event = (struct pollfd){.fd = tcp->fd, .events = sending ? POLLOUT : POLLIN};
+    return sending || (tcp->ahead_start == tcp->ahead_end && !(tcp->tls && tls_has_input(tcp->tls)));
 }
 
-static void stream_close(struct link *link)
+static void tcp_close(struct link *link)
 {
     free(link);
 }
@@ -128,21 +128,21 @@ static void stop_pacing_if_local(int fd)
         setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "reno", strlen("reno"));
 }
 
-ncclResult_t stream_link_open(struct connection *connection, struct link **link)
+ncclResult_t tcp_link_open(struct connection *connection, struct link **link)
 {
     static const struct link_methods methods[] = {
-        {"Unix", stream_send, stream_recv, stream_arm, stream_close, SOCKET_HEADER_PADDING},
-        {"TCP", stream_send, stream_recv, stream_arm, stream_close, SOCKET_HEADER_PADDING},
-        {"TLS", stream_send, stream_recv, stream_arm, stream_close, SOCKET_HEADER_PADDING},
+        {"Unix", tcp_send, tcp_recv, tcp_arm, tcp_close, SOCKET_HEADER_PADDING},
+        {"TCP", tcp_send, tcp_recv, tcp_arm, tcp_close, SOCKET_HEADER_PADDING},
+        {"TLS", tcp_send, tcp_recv, tcp_arm, tcp_close, SOCKET_HEADER_PADDING},
     };
-    struct stream *stream = calloc(1, sizeof *stream);
-    if (!stream)
+    struct tcp_link *tcp = calloc(1, sizeof *tcp);
+    if (!tcp)
         return fail_errno("cannot allocate a link");
-    stream->link.methods = &methods[connection->over_tcp + (connection->tls != NULL)];
+    tcp->link.methods = &methods[connection->over_tcp + (connection->tls != NULL)];
     if (connection->over_tcp)
-        stop_pacing_if_local(connection->source.fd);
-    stream->fd = connection->source.fd;
-    stream->tls = connection->tls;
-    *link = &stream->link;
+        stop_pacing_if_local(connection->watcher.fd);
+    tcp->fd = connection->watcher.fd;
+    tcp->tls = connection->tls;
+    *link = &tcp->link;
     return ncclSuccess;
 }

@@ -5,4 +5,4 @@
 #include "transport/link.h"
 
 /* Takes an open, raw connection, which stays its owner's to close, after the link. */
-ncclResult_t stream_link_open(struct connection *connection, struct link **link);
+ncclResult_t tcp_link_open(struct connection *connection, struct link **link);

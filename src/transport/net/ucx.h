@@ -1,4 +1,4 @@
-/* Links through UCX, for InfiniBand and RoCE. UCX is opened at run time. None of this needs the service lock. */
+/* Links through UCX, for InfiniBand and RoCE. UCX is opened at run time. None of this needs the event loop's lock. */
 #pragma once
 
 #include "base/settings.h"

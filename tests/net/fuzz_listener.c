@@ -1,4 +1,4 @@
-/* Bytes from a socket, into a live meeting or team of this process. The first byte chooses how far the caller gets
+/* Bytes from a socket, into a live root or team of this process. The first byte chooses how far the caller gets
  * before the rest is its own: nowhere, or through the handshake for one purpose or another. */
 #include "bootstrap/control.h"
 #include "net/fuzz.h"
@@ -49,12 +49,12 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 
     const struct peer_info *own = &teams[0]->control->own;
     struct hello hello = {HELLO_MAGIC, PROTOCOL_VERSION, .ticket = own->ticket, .purpose = data[0] % 5, .rank = 1};
-    if (hello.purpose == PURPOSE_CHECK_IN) {
-        /* Opening it again replaces a meeting that has failed. */
+    if (hello.purpose == PURPOSE_RENDEZVOUS) {
+        /* Opening it again replaces a root that has failed. */
         struct id derived = {.kind = ID_DERIVED, .ticket = hello.ticket = 2};
-        service_lock();
-        ENSURE(meeting_open(&derived, &teams[0]->settings) == ncclSuccess);
-        service_unlock();
+        loop_lock();
+        ENSURE(root_open(&derived, &teams[0]->settings) == ncclSuccess);
+        loop_unlock();
     }
     send_and_drain(own->endpoint.name, hello.purpose < PURPOSE_LINK ? &hello : NULL, data + 1, size - 1);
     team_destroy(teams[0]);
