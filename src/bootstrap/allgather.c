@@ -1,92 +1,122 @@
-/* Set-up collectives. The exchange is Bruck's all-gather: in round k a rank sends all that it holds to rank + 2^k. */
+/* Set-up collectives. This is Bruck's all-gather: in round k a rank sends all that it holds to rank + 2^k. */
 #include "bootstrap/control.h"
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-/* A rank that is kept waiting calls the roll. Those that have come as far answer, at most once in ANSWER_LIFE. */
-#define ROLL_CALL_TIME (400 * MILLISECOND)
-#define ANSWER_LIFE SECOND
-
 enum { RANKS_LISTED = 12 };
 
-void exchange_hear_roll_call(struct team_control *control, const struct frame *frame)
+/* A rank that is kept waiting calls the roll. Those that have come as far answer, at most once in REPLY_TIME. */
+struct allgather {
+    uint64_t step; /* set-up collectives begun */
+    struct kept_list blocks;
+    uint64_t roll_call_step;
+    int roll_caller;
+    struct {
+        uint64_t step, heard_at;
+    } answers[]; /* each rank's last */
+};
+
+struct allgather *allgather_create(int nranks)
 {
+    struct allgather *allgather = calloc(1, sizeof *allgather + nranks * sizeof *allgather->answers);
+    if (allgather)
+        TAILQ_INIT(&allgather->blocks);
+    return allgather;
+}
+
+void allgather_free(struct allgather *allgather)
+{
+    if (allgather)
+        kept_free_all(&allgather->blocks);
+    free(allgather);
+}
+
+void allgather_hear(struct team_control *control, const struct frame *frame)
+{
+    struct allgather *allgather = control->allgather;
+    if (frame->type == FRAME_ALLGATHER) {
+        control_keep(control, frame, &allgather->blocks);
+        pthread_cond_broadcast(&control->changed);
+        return;
+    }
     uint64_t step, now = now_ns();
     memcpy(&step, frame->body, sizeof step);
-    int origin = frame->news.origin;
-    control->peers[origin].step = step;
-    control->peers[origin].step_heard_at = now;
+    int origin = frame->news.origin, rank = control->team->rank;
+    allgather->answers[origin].step = step;
+    allgather->answers[origin].heard_at = now;
     if (frame->news.kind != NEWS_ROLL_CALL)
         return;
-    if (step > control->roll_call_step || (step == control->roll_call_step && origin < control->roll_caller)) {
-        control->roll_call_step = step;
-        control->roll_caller = origin;
+    if (step > allgather->roll_call_step || (step == allgather->roll_call_step && origin < allgather->roll_caller)) {
+        allgather->roll_call_step = step;
+        allgather->roll_caller = origin;
     }
-    const struct peer *self = &control->peers[control->team->rank];
-    if (control->step >= step && (self->step < step || now - self->step_heard_at > ANSWER_LIFE))
-        gossip_spread(control, NEWS_PRESENT, EVERYONE, &control->step, sizeof control->step);
+    if (allgather->step >= step &&
+        (allgather->answers[rank].step < step || now - allgather->answers[rank].heard_at > REPLY_TIME))
+        gossip_spread(control->gossip, NEWS_PRESENT, EVERYONE, &allgather->step, sizeof allgather->step);
 }
 
 /* Of the ranks that call the roll for a warning, only the lowest prints it. */
-static void call_roll(struct team_control *control, enum vigil_outcome outcome, uint64_t start)
+static void call_roll(struct team_control *control, enum lateness lateness, uint64_t start)
 {
     const struct team *team = control->team;
-    if (outcome == VIGIL_WOKEN || (outcome == VIGIL_WARN && control->roll_call_step == control->step))
+    struct allgather *allgather = control->allgather;
+    if (lateness == LATE_NOT_YET || (lateness == LATE_WARN && allgather->roll_call_step == allgather->step))
         return;
     uint64_t called_at = now_ns();
-    gossip_spread(control, NEWS_ROLL_CALL, EVERYONE, &control->step, sizeof control->step);
-    while (!team->failure && loop_wait(&control->changed, called_at + ROLL_CALL_TIME))
+    gossip_spread(control->gossip, NEWS_ROLL_CALL, EVERYONE, &allgather->step, sizeof allgather->step);
+    while (!team->failure && loop_wait(&control->changed, called_at + GRACE_TIME))
         ;
     char text[ERROR_TEXT_BYTES], who[RANK_TEXT_BYTES], *end = text;
     int absent = 0;
-    for (int rank = 0; rank < team->nranks; rank++) {
-        const struct peer *peer = &control->peers[rank];
-        if ((peer->step < control->step || peer->step_heard_at + 2 * ANSWER_LIFE < called_at) &&
+    for (int rank = 0; rank < team->nranks; rank++)
+        if ((allgather->answers[rank].step < allgather->step ||
+             allgather->answers[rank].heard_at + 2 * REPLY_TIME < called_at) &&
             absent++ < RANKS_LISTED)
             end += sprintf(end, "%s%s", absent > 1 ? ", " : "", team_describe(team, rank, who));
-    }
     if (absent > RANKS_LISTED)
         end += sprintf(end, " and %d more", absent - RANKS_LISTED);
     sprintf(end, " %s not reached a set-up call (init, split or registration) of communicator \"%s\" after %.1f s",
             absent == 1 ? "has" : "have", team->name, (double)(called_at - start) / SECOND);
-    if (absent && !team->failure && (outcome == VIGIL_TIME_OUT || control->roll_caller == team->rank))
-        control_report_late(control, outcome, text);
+    if (absent && !team->failure && (lateness == LATE_TIME_OUT || allgather->roll_caller == team->rank))
+        control_report_late(control, lateness, text);
 }
 
-static struct kept *find_blocks(struct team_control *control, uint64_t round)
+static struct kept *find_blocks(struct allgather *allgather, uint64_t round)
 {
     struct kept *kept;
-    TAILQ_FOREACH(kept, &control->blocks, entry)
-    if (kept->allgather.step == control->step && kept->allgather.round == round)
+    TAILQ_FOREACH(kept, &allgather->blocks, entry)
+    if (kept->allgather.step == allgather->step && kept->allgather.round == round)
         break;
     return kept;
 }
 
 /* A round ends only when the kernel has its blocks, so that a rank may exit straight after the last. */
-static ncclResult_t run_round(struct team_control *control, struct vigil *vigil, int round, char *held, size_t each)
+static ncclResult_t run_round(struct team_control *control, struct deadline *deadline, int round, char *held,
+                              size_t each)
 {
     const struct team *team = control->team;
+    struct allgather *allgather = control->allgather;
     int distance = 1 << round, to = (team->rank + distance) % team->nranks;
     int from = (team->rank + team->nranks - distance) % team->nranks;
     size_t size = MIN(distance, team->nranks - distance) * each;
-    struct connection *out = gossip_find(control, to, true);
+    struct connection *out = gossip_find(control->gossip, to, true);
     if (out)
-        frame_send(out, &(struct frame){FRAME_ALLGATHER, .allgather = {control->step, round}, .body = held, size});
+        frame_send(out, &(struct frame){FRAME_ALLGATHER, .allgather = {allgather->step, round}, .body = held, size});
     struct kept *kept;
     char who[RANK_TEXT_BYTES], self[RANK_TEXT_BYTES];
-    while (!(kept = find_blocks(control, round)) ||
-           ((out = gossip_find(control, to, true)) && !connection_is_drained(out))) {
-        if (!kept && control->peers[from].presence == PEER_LEFT && !gossip_find(control, from, false))
+    while (!(kept = find_blocks(allgather, round)) ||
+           ((out = gossip_find(control->gossip, to, true)) && !connection_is_drained(out))) {
+        if (!kept && gossip_has_left(control->gossip, from) && !gossip_find(control->gossip, from, false))
             control_fail(control, ncclRemoteError, "%s has left communicator \"%s\", but a set-up call needs it",
                          team_describe(team, from, who), team->name);
         TRY(team->failure);
-        call_roll(control, control_wait(control, vigil), vigil->start);
+        call_roll(control, control_wait(control, deadline), deadline->start);
     }
     bool fits = kept->size == size;
     if (fits && size)
         memcpy(held + distance * each, kept->body, size);
-    TAILQ_REMOVE(&control->blocks, kept, entry);
+    TAILQ_REMOVE(&allgather->blocks, kept, entry);
     free(kept);
     return fits ? ncclSuccess
                 : control_fail(control, ncclInvalidUsage,
@@ -99,9 +129,8 @@ ncclResult_t bootstrap_allgather(struct team *team, const void *mine, void *all,
 {
     TRY(team_check(team));
     if (bytes_each > FRAME_MAX_BYTES / team->nranks)
-        return team_fail(team, ncclInvalidArgument,
-                         "%d ranks cannot exchange %zu bytes each: the limit is 1 GiB in all", team->nranks,
-                         bytes_each);
+        return team_fail(team, ncclInvalidArgument, "%d ranks cannot gather %zu bytes each: the limit is 1 GiB in all",
+                         team->nranks, bytes_each);
     /* Block i is that of rank - i. */
     char *held = malloc(team->nranks * bytes_each + 1);
     if (!held)
@@ -109,12 +138,12 @@ ncclResult_t bootstrap_allgather(struct team *team, const void *mine, void *all,
                          bytes_each);
     if (bytes_each)
         memcpy(held, mine, bytes_each);
-    struct vigil vigil = {now_ns()};
+    struct deadline deadline = {now_ns()};
     ncclResult_t result = ncclSuccess;
     loop_lock();
-    team->control->step++;
+    team->control->allgather->step++;
     for (int round = 0; 1 << round < team->nranks && result == ncclSuccess; round++)
-        result = run_round(team->control, &vigil, round, held, bytes_each);
+        result = run_round(team->control, &deadline, round, held, bytes_each);
     loop_unlock();
     for (int i = 0; i < team->nranks && bytes_each && result == ncclSuccess; i++)
         memcpy((char *)all + (team->rank + team->nranks - i) % team->nranks * bytes_each, held + i * bytes_each,

@@ -1,32 +1,57 @@
-/* What the files behind team.h share. All of it is under the event loop's lock.
- *   meeting.c  collects check-ins, in whichever process the id names
- *   join.c     a rank's side of that, up to the table of members
- *   excuse.c   what a rank says if it cannot get that far
- *   gossip.c   the graph between ranks: deaths, departures and notes
- *   exchange.c set-up collectives, over that graph
- *   network.c  the choice of transport
- *   handout.c  links and descriptors */
+/* The files behind team.h, from the lowest up: each calls only those that come before it here. All of it runs under the
+ * event loop's lock, unless a comment says otherwise. */
 #pragma once
 
 #include "bootstrap/id.h"
 #include "bootstrap/oob/listener.h"
 #include "bootstrap/wire.h"
 
-enum presence {
-    PEER_PRESENT,
-    PEER_MISSING, /* not found when the graph was mended: it has left, unless news of its death follows */
-    PEER_LOST,    /* not found when the graph was made: it has died, unless other news follows */
-    PEER_DEAD,
-    PEER_LEFT,
+/* control.c: who a rank is, its failure, and how it connects and waits. */
+struct team_control {
+    struct team *team;
+    pthread_cond_t changed;
+    struct listener listener;
+    unsigned generation; /* the event loop's, when the listener opened */
+    bool is_listening, has_left;
+    struct peer_info own, *peer_infos; /* the table is NULL until the rendezvous is over */
+
+    char failure_text[ERROR_TEXT_BYTES], remote_text[ERROR_TEXT_BYTES];
+    ncclResult_t remote_code;
+    bool failure_is_shared; /* another process or rank is known to have failed too */
+    void (*on_failure)(struct team_control *control);
+
+    /* Each of these is opaque, and all but the first and last exist by the time that the listener opens. */
+    struct callbacks *callbacks;
+    struct gossip *gossip;
+    struct allgather *allgather;
+    struct links *links;
+    struct descriptors *descriptors;
+    struct rendezvous *rendezvous;
+    struct network *network;
 };
 
-struct peer {
-    enum presence presence;
-    uint64_t sequence; /* of the last news from it */
-    int via;           /* the neighbour that first brought its last note to everyone */
-    uint64_t via_at;
-    uint64_t step, step_heard_at; /* its last answer to a roll call */
+/* A forked child may be handed its parent's team, but has none of its sockets. */
+bool control_is_served(const struct team_control *control);
+__attribute__((format(printf, 3, 4))) ncclResult_t control_fail(struct team_control *control, ncclResult_t code,
+                                                                const char *format, ...);
+void control_take_failure(struct team_control *control, const struct frame *frame);
+/* Tells one connection of the team's failure, if there is one. */
+void control_pass_failure(const struct team_control *control, struct connection *connection);
+/* Fails the team for the way that a connection to `who` ended. */
+void control_fail_for(struct team_control *control, const char *who, enum ending ending, const char *why);
+/* Fails the team if it returns NULL. */
+struct connection *control_connect(struct team_control *control, const struct peer_info *peer, enum purpose purpose,
+                                   uint64_t argument);
+
+/* A wait that notices when TUTTI_WARN_AFTER and TUTTI_TIMEOUT have passed since `start`. */
+struct deadline {
+    uint64_t start;
+    bool warned;
 };
+enum lateness { LATE_NOT_YET, LATE_WARN, LATE_TIME_OUT };
+enum lateness control_wait(struct team_control *control, struct deadline *deadline);
+/* Warns, or fails the team. */
+void control_report_late(struct team_control *control, enum lateness lateness, const char *text);
 
 /* A copy of a frame. */
 struct kept {
@@ -39,123 +64,80 @@ struct kept {
     _Alignas(max_align_t) char body[];
 };
 TAILQ_HEAD(kept_list, kept);
-
-struct team_control {
-    struct team *team;
-    pthread_cond_t changed;
-    unsigned generation;
-    struct listener listener;
-    bool listener_is_open, has_left;
-    struct peer_info own, *peer_infos;
-    int recorder_fd;
-
-    char failure_text[ERROR_TEXT_BYTES], remote_text[ERROR_TEXT_BYTES];
-    char bad_setting[ERROR_TEXT_BYTES]; /* empty if there is none */
-    ncclResult_t remote_code;
-
-    /* Callbacks run in `calling`, without the lock. */
-    struct timer calling;
-    bool in_callback, observer_told;
-    int ticking;
-    pthread_t ticker;
-    struct team_observer observer;
-    void (*on_note)(struct team *team, int from, const void *note, size_t size);
-
-    /* join.c */
-    struct id id;
-    struct connections waiters;
-    struct connection *upstream;
-    char upstream_name[RANK_TEXT_BYTES];
-    bool checked_in, redirected, warned;
-    bool abandoned;
-    bool stranded;          /* the rank to wait behind is gone, and so is the root */
-    bool calling_is_futile; /* the root has been sent the failure, or cannot be reached */
-    bool turned_away;       /* a caller has been told of a shortage here */
-
-    /* gossip.c */
-    struct peer *peers;
-    struct connections graph;
-    struct kept_list history;
-    struct kept *undelivered;
-    size_t history_bytes;
-    struct timer judging;
-
-    /* exchange.c */
-    uint64_t step; /* set-up collectives begun */
-    struct kept_list blocks;
-    uint64_t roll_call_step;
-    int roll_caller;
-
-    struct network *network;
-
-    /* handout.c */
-    struct link_slot *_Atomic *links; /* by rank and lane */
-    LIST_HEAD(, offer) offers;
-    struct connections fetchers;
-    struct timer serving;
-};
-
-/* team.c */
-__attribute__((format(printf, 3, 4))) ncclResult_t control_fail(struct team_control *control, ncclResult_t code,
-                                                                const char *format, ...);
-void control_take_failure(struct team_control *control, const struct frame *frame);
-/* Tells one connection of the team's failure, if there is one. */
-void control_pass_failure(const struct team_control *control, struct connection *connection);
-/* Fails the team for the way that a connection to `who` ended. */
-void control_fail_for(struct team_control *control, const char *who, enum ending ending, const char *why);
-ncclResult_t control_open_listener(struct team_control *control);
-/* Fails the team if it returns NULL. */
-struct connection *control_connect(struct team_control *control, const struct peer_info *peer, enum purpose purpose,
-                                uint64_t argument);
 struct kept *control_keep(struct team_control *control, const struct frame *frame, struct kept_list *list);
 void kept_free_all(struct kept_list *list);
 
-/* A wait that notices when TUTTI_WARN_AFTER and TUTTI_TIMEOUT have passed since `start`. */
-struct vigil {
-    uint64_t start;
-    bool warned;
-};
-enum vigil_outcome { VIGIL_WOKEN, VIGIL_WARN, VIGIL_TIME_OUT };
-enum vigil_outcome control_wait(struct team_control *control, struct vigil *vigil);
-/* Warns, or fails the team, as the outcome says. */
-void control_report_late(struct team_control *control, enum vigil_outcome outcome, const char *text);
-
-/* meeting.c. For ID_LISTENING, root_open fills in the endpoint. */
+/* root.c: the bootstrap root, in whichever process the id names. For ID_LISTENING, root_open fills in the endpoint. */
 ncclResult_t root_open(struct id *id, const struct settings *settings);
 /* Closes the id's root, if this process holds it and nobody has come. */
 void root_cancel(const struct id *id);
 /* False if this process does not hold it. */
 bool root_fail(const struct id *id, const char *text);
 
-/* join.c */
-enum reply_status join_admit(struct team_control *control, struct connection *connection);
-void join_close(struct team_control *control);
-
-/* excuse.c */
-/* Takes the event loop's lock itself. */
-void excuse_failed_join(struct team_control *control);
-bool excuse_is_known(const struct team_control *control, const struct child_failure *excuse);
-
-/* gossip.c */
-void gossip_start(struct team_control *control);
-enum reply_status gossip_admit(struct team_control *control, struct connection *connection);
-void gossip_spread(struct team_control *control, enum news_kind kind, int to, const void *body, size_t size);
-void gossip_send_hint(struct team_control *control, int to, const void *body, size_t size);
+/* gossip.c: the graph between ranks, which carries deaths, departures and notes. */
+struct gossip_events {
+    void (*allgather)(struct team_control *control, const struct frame *frame); /* blocks, or a roll call */
+    void (*note)(struct team_control *control);                                 /* gossip_next_note may have one */
+};
+struct gossip *gossip_create(struct team_control *control, const struct gossip_events *events);
+void gossip_start(struct gossip *gossip);
+enum reply_status gossip_admit(struct gossip *gossip, struct connection *connection);
+void gossip_spread(struct gossip *gossip, enum news_kind kind, int to, const void *body, size_t size);
+void gossip_pass_failure(struct gossip *gossip);
 /* The graph's connection to `peer` that this rank made, or that the peer did; NULL if there is none. */
-struct connection *gossip_find(const struct team_control *control, int peer, bool calling);
-/* The next note or departure that on_note has not seen, which the caller frees. */
-struct kept *gossip_next_note(struct team_control *control);
-void gossip_leave(struct team_control *control);
+struct connection *gossip_find(const struct gossip *gossip, int peer, bool calling);
+bool gossip_has_left(const struct gossip *gossip, int peer);
+/* control_fail_for, unless the peer is known to have left. */
+void gossip_blame(struct gossip *gossip, int peer, enum ending ending, const char *why);
+const struct child_failure *gossip_find_child_failure(const struct gossip *gossip, uint64_t salt);
+/* While somebody reads notes, none is forgotten unread. The reader frees each note or departure that it gets. */
+void gossip_keep_notes(struct gossip *gossip, bool keeping);
+struct kept *gossip_next_note(struct gossip *gossip);
+void gossip_leave(struct gossip *gossip);
+void gossip_free(struct gossip *gossip);
+
+/* callbacks.c: the observer and the reader of notes. */
+struct callbacks *callbacks_create(struct team_control *control);
+void callbacks_schedule(struct team_control *control);
+void callbacks_stop(struct callbacks *callbacks);
 
 /* allgather.c */
-void exchange_hear_roll_call(struct team_control *control, const struct frame *frame);
+struct allgather *allgather_create(int nranks);
+void allgather_hear(struct team_control *control, const struct frame *frame);
+void allgather_free(struct allgather *allgather);
 
-/* network.c. Only network_link runs under the lock; network_open is a set-up collective. */
+/* network.c: the choice of transport. Only network_link runs under the lock; network_open is a set-up collective. */
 bool network_has_rdma(const struct settings *settings);
 ncclResult_t network_open(struct team *team);
 void network_close(struct team *team);
 ncclResult_t network_link(const struct team_control *control, struct connection *connection, struct link **link);
 
-/* handout.c */
-enum reply_status handout_admit(struct team_control *control, struct connection *connection);
-void handout_close(struct team_control *control);
+/* links.c */
+struct links *links_create(int nranks);
+enum reply_status links_admit(struct team_control *control, struct connection *connection);
+void links_close(struct links *links);
+
+/* descriptors.c */
+struct descriptors *descriptors_create(void);
+enum reply_status descriptors_admit(struct descriptors *descriptors, struct connection *connection);
+void descriptors_close(struct descriptors *descriptors);
+
+/* rendezvous.c: a rank's way from the id to the table of members. */
+enum rendezvous_stage {
+    STAGE_CONNECTING, /* no connection to the root is open */
+    STAGE_AT_ROOT,
+    STAGE_IN_TREE,  /* it was sent to wait behind another rank, or has the table */
+    STAGE_NO_TABLE, /* the root has failed, is gone or cannot be reached, so no rank will get a table from it */
+};
+struct rendezvous *rendezvous_create(struct team_control *control);
+/* Returns once there is a table or the team has failed. */
+ncclResult_t rendezvous_run(struct rendezvous *rendezvous, struct id *id);
+enum rendezvous_stage rendezvous_stage(const struct rendezvous *rendezvous);
+enum reply_status rendezvous_admit(struct rendezvous *rendezvous, struct connection *connection);
+void rendezvous_pass_failure(struct rendezvous *rendezvous);
+void rendezvous_close(struct rendezvous *rendezvous);
+
+/* init_failure.c. The memory is set aside before it may be needed. init_failure_report takes it over, and takes the
+ * lock itself. */
+struct init_failure *init_failure_reserve(void);
+void init_failure_report(struct team_control *control, const struct id *id, struct init_failure *reserve);

@@ -1,5 +1,5 @@
-#include "bootstrap/control.h"
-#include "topo/identity.h"
+#include "bootstrap/id.h"
+#include "bootstrap/oob/event_loop.h"
 #include <string.h>
 
 ncclResult_t id_parse(const ncclUniqueId *bytes, struct id *id)
@@ -32,44 +32,4 @@ ncclResult_t id_from_settings(const struct settings *settings, struct id *id)
     if (result == ncclSuccess)
         memcpy(id->secret, digest, SECRET_BYTES);
     return result;
-}
-
-ncclResult_t team_make_id(ncclUniqueId *bytes)
-{
-    struct settings settings;
-    struct id id = {ID_MAGIC, PROTOCOL_VERSION, ID_LISTENING};
-    TRY(settings_load(&settings));
-    if (settings.comm_id[0]) {
-        TRY(id_from_settings(&settings, &id));
-    } else {
-        TRY(random_bytes(&id.ticket, sizeof id.ticket));
-        TRY(random_bytes(id.secret, sizeof id.secret));
-        loop_lock();
-        ncclResult_t result = root_open(&id, &settings);
-        loop_settle();
-        loop_unlock();
-        TRY(result);
-    }
-    memcpy(bytes, &id, sizeof id);
-    return ncclSuccess;
-}
-
-void team_discard_id(const ncclUniqueId *bytes)
-{
-    struct id id;
-    memcpy(&id, bytes, sizeof id);
-    loop_lock();
-    root_cancel(&id);
-    loop_settle();
-    loop_unlock();
-}
-
-/* The secret stays the parent's. A proof covers the ticket, so one made for another team is of no use. */
-void team_derive_id(const struct team *parent, int leader, uint64_t salt, ncclUniqueId *bytes)
-{
-    const struct team_control *control = parent->control;
-    struct id id = {ID_MAGIC, PROTOCOL_VERSION, ID_DERIVED, hash_mix(hash_mix(parent->job, leader), salt),
-                    .endpoint = control->peer_infos[leader].endpoint};
-    memcpy(id.secret, control->listener.credentials.secret, SECRET_BYTES);
-    memcpy(bytes, &id, sizeof id);
 }

@@ -1,13 +1,19 @@
-/* A rank that runs out of something before it has joined the graph must still reach the ranks that wait for it. */
+/* How the cause of a failed init reaches the ranks that wait for this one. The rules are in docs/network.md. */
 #include "bootstrap/control.h"
 #include "bootstrap/oob/failure_report.h"
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-/* How long a failed rank keeps its listener open. */
-#define OWN_GRACE SECOND
-#define HEARSAY_GRACE (200 * MILLISECOND)
+/* What is left of a rank whose init has failed. It answers in the rank's place, which would otherwise look dead. */
+struct init_failure {
+    struct listener listener;
+    struct timer timer;
+    struct connections callers;
+    ncclResult_t code;
+    char text[ERROR_TEXT_BYTES];
+};
 
 static void blame_self(int rank, const char *cause, char text[ERROR_TEXT_BYTES])
 {
@@ -17,101 +23,118 @@ static void blame_self(int rank, const char *cause, char text[ERROR_TEXT_BYTES])
     snprintf(text + strlen(text), ERROR_TEXT_BYTES - strlen(text), " failed: %s", cause);
 }
 
-bool team_report_init_failure(const ncclUniqueId *bytes, int rank, const char *cause)
+static bool tell_root(const struct id *id, int rank, const char *cause)
 {
-    struct id id;
-    if (id_parse(bytes, &id) != ncclSuccess)
-        return false;
     struct {
+        _Alignas(FRAME_ALIGNMENT) struct frame_header header;
         int32_t code;
-        char text[ERROR_TEXT_BYTES];
-    } failure = {ncclRemoteError};
-    blame_self(rank, cause, failure.text);
+        char text[ERROR_TEXT_BYTES + FRAME_ALIGNMENT];
+    } frame = {{FRAME_FAILURE}, ncclRemoteError};
+    blame_self(rank, cause, frame.text);
+    frame.header.size = sizeof frame.code + strlen(frame.text) + 1;
 
     loop_lock();
-    bool held_here = root_fail(&id, failure.text);
-    /* A call to this process's own listener would find no descriptor, and fail its other communicators. */
-    bool own_listener = listeners_name() && id.endpoint.name == listeners_name();
+    bool held_here = root_fail(id, frame.text);
+    /* A connection to this process's own socket would find no descriptor, and fail its other communicators. */
+    bool own_socket = listeners_name() && id->endpoint.name == listeners_name();
     struct credentials credentials = {.key = tls_current_key()};
     loop_unlock();
-    if (held_here || own_listener || (rank == 0 && id.kind != ID_LISTENING))
+    if (held_here || own_socket || (rank == 0 && id->kind != ID_LISTENING))
         return held_here;
-    memcpy(credentials.secret, id.secret, SECRET_BYTES);
-    struct hello again = {.ticket = id.ticket, .purpose = PURPOSE_RENDEZVOUS, rank, true};
-    return last_word_send(&id.endpoint, again, &credentials, FRAME_FAILURE, &failure,
-                          sizeof failure.code + strlen(failure.text) + 1);
+    memcpy(credentials.secret, id->secret, SECRET_BYTES);
+    struct hello again = {.ticket = id->ticket, .purpose = PURPOSE_RENDEZVOUS, rank, true};
+    return failure_report_send(&id->endpoint, again, &credentials, &frame.header);
 }
 
-/* Only a caller is sure to have the table, and so to be able to spread the failure. */
-static bool has_told_a_caller(const struct team_control *control)
+void team_report_init_failure(const ncclUniqueId *bytes, int rank, const char *cause)
 {
-    const struct connection *connection;
-    LIST_FOREACH(connection, &control->graph, sibling)
-    if (connection->state == STATE_OPEN && !connection->calling)
-        return true;
-    return control->turned_away;
+    struct id id;
+    if (id_parse(bytes, &id) == ncclSuccess)
+        tell_root(&id, rank, cause);
 }
 
-static void await_caller(struct team_control *control, uint64_t patience)
+static enum reply_status admit(struct listener *listener, struct connection *connection)
 {
-    uint64_t deadline = now_ns() + patience;
-    loop_lock();
-    while (!has_told_a_caller(control) && !control->abandoned && loop_wait(&control->changed, deadline))
-        ;
-    loop_unlock();
+    static const struct connection_events events = {.opened = connection_close};
+    struct init_failure *failure = CONTAINER_OF(listener, struct init_failure, listener);
+    if (connection->hello.raw)
+        return REPLY_NO_LISTENER;
+    struct frame frame = frame_with_text(FRAME_FAILURE, failure->code, failure->text);
+    connection_adopt(connection, &events, failure, -1, &failure->callers);
+    frame_send(connection, &frame);
+    return REPLY_WELCOME;
 }
 
-/* If the root is over, ranks that have the table will call, and would take a closed listener for a death. */
-void excuse_failed_join(struct team_control *control)
+static void stop_lingering(struct listener *listener)
+{
+    struct init_failure *failure = CONTAINER_OF(listener, struct init_failure, listener);
+    connections_close(&failure->callers);
+    timer_cancel(&failure->timer);
+    listener_close(listener);
+    explicit_bzero(listener, sizeof *listener);
+    free(failure);
+}
+
+static void on_timer(struct timer *timer)
+{
+    stop_lingering(&CONTAINER_OF(timer, struct init_failure, timer)->listener);
+}
+
+struct init_failure *init_failure_reserve(void)
+{
+    return calloc(1, sizeof(struct init_failure));
+}
+
+void init_failure_report(struct team_control *control, const struct id *id, struct init_failure *failure)
 {
     const struct team *team = control->team;
     loop_lock();
-    bool has_table = control->peer_infos, checked_in = control->checked_in;
-    bool should_call = !has_table && !control->calling_is_futile;
-    bool table_may_be_out = control->redirected || !LIST_EMPTY(&control->graph);
+    enum rendezvous_stage stage = control->is_listening ? rendezvous_stage(control->rendezvous) : STAGE_CONNECTING;
+    bool has_table = control->peer_infos;
     loop_unlock();
-    ncclUniqueId id;
-    memcpy(&id, &control->id, sizeof id);
-    if (team->failure == ncclSystemError && team->nranks > 1) {
-        bool told_root = should_call && team_report_init_failure(&id, team->rank, team_failure_text(team));
-        if (checked_in && !told_root)
-            await_caller(control, OWN_GRACE);
-    } else if (team->failure == ncclRemoteError && !has_table && table_may_be_out) {
-        await_caller(control, HEARSAY_GRACE);
+    /* A rank that has run short may get no connection of its event loop open, and may exit as soon as it returns. */
+    bool ran_short = team->failure == ncclSystemError && stage != STAGE_NO_TABLE;
+    if (team->nranks == 1 || id->magic != ID_MAGIC ||
+        (ran_short && stage != STAGE_AT_ROOT && !has_table && tell_root(id, team->rank, control->failure_text))) {
+        free(failure);
+        return;
     }
-}
-
-static const struct child_failure *excuse_find(const struct team_control *control, uint64_t salt)
-{
-    const struct kept *kept;
-    TAILQ_FOREACH(kept, &control->history, entry)
-    if (kept->news.kind == NEWS_CHILD_FAILED && ((const struct child_failure *)kept->body)->salt == salt)
-        return (const struct child_failure *)kept->body;
-    return NULL;
-}
-
-bool excuse_is_known(const struct team_control *control, const struct child_failure *excuse)
-{
-    return excuse_find(control, excuse->salt);
+    loop_lock();
+    uint64_t until = now_ns() + GRACE_TIME;
+    while (ran_short && stage != STAGE_CONNECTING && !control->failure_is_shared && loop_wait(&control->changed, until))
+        ;
+    if (control->is_listening && rendezvous_stage(control->rendezvous) != STAGE_NO_TABLE) {
+        *failure = (struct init_failure){
+            {control->listener.ticket, control->listener.credentials, admit, NULL, stop_lingering},
+            {on_timer},
+            .code = control->remote_code};
+        memcpy(failure->text, control->remote_text, sizeof failure->text);
+        /* The team holds the event loop, so this cannot fail. */
+        listener_open(&failure->listener);
+        timer_schedule(&failure->timer, now_ns() + LINGER_TIME);
+    } else {
+        free(failure);
+    }
+    loop_unlock();
 }
 
 void team_report_child_failure(struct team *parent, uint64_t salt, const struct team *child)
 {
-    struct child_failure excuse = {salt};
+    struct child_failure report = {salt};
     loop_lock();
     if (child && child->failure)
-        memcpy(excuse.text, child->control->remote_text, sizeof excuse.text);
+        memcpy(report.text, child->control->remote_text, sizeof report.text);
     else
-        blame_self(parent->rank, error_text(), excuse.text);
-    gossip_spread(parent->control, NEWS_CHILD_FAILED, EVERYONE, &excuse, sizeof excuse);
+        blame_self(parent->rank, error_text(), report.text);
+    gossip_spread(parent->control->gossip, NEWS_CHILD_FAILED, EVERYONE, &report, sizeof report);
     loop_unlock();
 }
 
 void team_check_child_failure(const struct team *parent, uint64_t salt, struct team *child)
 {
     loop_lock();
-    const struct child_failure *excuse = excuse_find(parent->control, salt);
-    if (excuse)
-        control_fail(child->control, ncclRemoteError, "%.*s", ERROR_TEXT_BYTES - 1, excuse->text);
+    const struct child_failure *report = gossip_find_child_failure(parent->control->gossip, salt);
+    if (report)
+        control_fail(child->control, ncclRemoteError, "%.*s", ERROR_TEXT_BYTES - 1, report->text);
     loop_unlock();
 }

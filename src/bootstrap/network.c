@@ -82,7 +82,8 @@ void network_close(struct team *team)
     struct network *network = team->control->network;
     if (!network)
         return;
-    ucx_port_close(network->port, !team->failure);
+    if (network->port)
+        ucx_port_close(network->port, !team->failure);
     free(network->addresses);
     free(network);
 }

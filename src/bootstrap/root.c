@@ -1,4 +1,4 @@
-/* A root collects a check-in from every rank, and then hands out the table of members.
+/* The bootstrap root collects a request from every rank, and then hands out the table of members.
  * It keeps only the first few callers on the line. Later ones are sent to wait behind an earlier rank, so the ranks
  * form a tree in the order that they came. The table and failures go along that tree, and every death breaks it. */
 #include "bootstrap/control.h"
@@ -10,8 +10,6 @@
 #include <unistd.h>
 
 enum { FAN_OUT = 8, RANGES_LISTED = 32, AGREED_BYTES = SETTINGS_AGREED_BYTES + TEAM_NAME_BYTES };
-/* A root that has failed stays this long, to tell latecomers why. */
-#define WAKE_TIME (5 * SECOND)
 
 struct bootstrap_root {
     struct listener listener;
@@ -56,8 +54,9 @@ static void tell_held(struct bootstrap_root *root, struct frame frame)
     frame_send(connection, &frame);
 }
 
+/* A root that has failed lingers, to tell latecomers why. */
 __attribute__((format(printf, 3, 4))) static void fail_root(struct bootstrap_root *root, ncclResult_t code,
-                                                               const char *format, ...)
+                                                            const char *format, ...)
 {
     if (root->failure)
         return;
@@ -70,7 +69,7 @@ __attribute__((format(printf, 3, 4))) static void fail_root(struct bootstrap_roo
     tell_held(root, frame_with_text(FRAME_FAILURE, code, root->failure_text));
     connections_close(&root->held);
     bool all_told = root->nranks && root->untold <= 0 && root->count <= FAN_OUT;
-    timer_schedule(&root->timer, all_told ? 0 : now_ns() + WAKE_TIME);
+    timer_schedule(&root->timer, all_told ? 0 : now_ns() + LINGER_TIME);
 }
 
 static void describe_absent(const struct bootstrap_root *root, char text[ERROR_TEXT_BYTES])
@@ -89,8 +88,7 @@ static void describe_absent(const struct bootstrap_root *root, char text[ERROR_T
         end += sprintf(end, format, ranges++ ? ", " : " ", first, last);
     }
     sprintf(end, " %s not reached ncclCommInitRank after %.1f s; %d of %d ranks are waiting there",
-            absent == 1 ? "has" : "have", (double)(now_ns() - root->start) / SECOND, root->count,
-            root->nranks);
+            absent == 1 ? "has" : "have", (double)(now_ns() - root->start) / SECOND, root->count, root->nranks);
 }
 
 static void set_timer(struct bootstrap_root *root)
@@ -137,7 +135,7 @@ static void compare_settings(struct bootstrap_root *root, const struct peer_info
 }
 
 /* Fails the root if the rank does not fit in. */
-static void seat(struct bootstrap_root *root, const struct frame *frame)
+static void add_rank(struct bootstrap_root *root, const struct frame *frame)
 {
     const struct join_request *request = &frame->request;
     const struct peer_info *peer_info = &request->peer_info;
@@ -156,11 +154,11 @@ static void seat(struct bootstrap_root *root, const struct frame *frame)
     } else if (request->nranks != root->nranks) {
         root->untold = request->nranks;
         fail_root(root, ncclInvalidUsage, "ranks disagree on nranks: %s has %d, and %s has %d",
-                     peer_info_describe(&root->peer_infos[root->arrivals[0]], other), root->nranks, who,
-                     (int)request->nranks);
+                  peer_info_describe(&root->peer_infos[root->arrivals[0]], other), root->nranks, who,
+                  (int)request->nranks);
     } else if (root->peer_infos[peer_info->rank].ticket) {
         fail_root(root, ncclInvalidUsage, "two callers both claim to be rank %d: %s and %s", peer_info->rank,
-                     peer_info_describe(&root->peer_infos[peer_info->rank], other), who);
+                  peer_info_describe(&root->peer_infos[peer_info->rank], other), who);
     } else {
         root->peer_infos[peer_info->rank] = *peer_info;
         root->arrivals[root->count++] = peer_info->rank;
@@ -201,7 +199,7 @@ static void turn_away(struct bootstrap_root *root, struct connection *connection
 static void take_request(struct bootstrap_root *root, struct connection *connection, const struct frame *frame)
 {
     if (!root->failure)
-        seat(root, frame);
+        add_rank(root, frame);
     if (root->failure) {
         turn_away(root, connection);
         if (--root->untold == 0 && root->count <= FAN_OUT)
@@ -249,12 +247,12 @@ static void on_ended(struct connection *connection, enum ending ending, const ch
     if (ending == ENDED_LOCALLY)
         fail_root(root, ncclRemoteError, "%s failed: %s", root->holder, why);
     else if (connection->peer >= 0 && ending == ENDED_STARVED)
-        fail_root(root, ncclRemoteError, "%s failed: %s",
-                     peer_info_describe(&root->peer_infos[connection->peer], who), why);
+        fail_root(root, ncclRemoteError, "%s failed: %s", peer_info_describe(&root->peer_infos[connection->peer], who),
+                  why);
     else if (connection->peer >= 0)
         fail_root(root, ncclRemoteError, "%s %s during ncclCommInitRank: %s",
-                     peer_info_describe(&root->peer_infos[connection->peer], who),
-                     ending == ENDED_SILENT ? "fell silent" : "died", why);
+                  peer_info_describe(&root->peer_infos[connection->peer], who),
+                  ending == ENDED_SILENT ? "fell silent" : "died", why);
 }
 
 static enum reply_status admit(struct listener *listener, struct connection *connection)
@@ -308,13 +306,16 @@ ncclResult_t root_open(struct id *id, const struct settings *settings)
     if (root)
         close_root(root);
     if (!(root = malloc(sizeof *root)))
-        return fail_errno("cannot allocate a meeting");
-    *root = (struct bootstrap_root){
-        .listener = {id->ticket, {.key = tls_current_key(), .silence = settings->link_timeout}, admit, blocked, exiting},
-        .kind = id->kind,
-        .timer.run = on_timer,
-        .warn_at = NEVER,
-        .fail_at = NEVER};
+        return fail_errno("cannot allocate a bootstrap root");
+    *root = (struct bootstrap_root){.listener = {id->ticket,
+                                                 {.key = tls_current_key(), .silence = settings->link_timeout},
+                                                 admit,
+                                                 blocked,
+                                                 exiting},
+                                    .kind = id->kind,
+                                    .timer.run = on_timer,
+                                    .warn_at = NEVER,
+                                    .fail_at = NEVER};
     memcpy(root->listener.credentials.secret, id->secret, SECRET_BYTES);
     char hostname[64] = "";
     gethostname(hostname, sizeof hostname - 1);
@@ -346,4 +347,34 @@ void root_cancel(const struct id *id)
     struct bootstrap_root *root = find_root(id);
     if (root && root->kind == ID_LISTENING && root->count == 0)
         close_root(root);
+}
+
+ncclResult_t team_make_id(ncclUniqueId *bytes)
+{
+    struct settings settings;
+    struct id id = {ID_MAGIC, PROTOCOL_VERSION, ID_LISTENING};
+    TRY(settings_load(&settings));
+    if (settings.comm_id[0]) {
+        TRY(id_from_settings(&settings, &id));
+    } else {
+        TRY(random_bytes(&id.ticket, sizeof id.ticket));
+        TRY(random_bytes(id.secret, sizeof id.secret));
+        loop_lock();
+        ncclResult_t result = root_open(&id, &settings);
+        loop_settle();
+        loop_unlock();
+        TRY(result);
+    }
+    memcpy(bytes, &id, sizeof id);
+    return ncclSuccess;
+}
+
+void team_discard_id(const ncclUniqueId *bytes)
+{
+    struct id id;
+    memcpy(&id, bytes, sizeof id);
+    loop_lock();
+    root_cancel(&id);
+    loop_settle();
+    loop_unlock();
 }

@@ -46,10 +46,11 @@ struct team {
     struct doorbell doorbell;      /* rung when the team fails or a link is ready */
     _Atomic ncclResult_t failure;  /* the first failure, for good */
     _Atomic bool failure_reported; /* by team_check */
-    struct team_control *control;  /* private to membership */
-    struct watchdog *watchdog;     /* opaque; see diag/diagnose.h */
-    struct inquiry *inquiry;       /* opaque; see diag/inquiry.h */
-    struct windows *windows;       /* private to windows and signals */
+    /* Opaque: the state of the bootstrap, of the watchdog, and of windows and signals. */
+    struct team_control *control;
+    struct watchdog *watchdog;
+    struct inquiry *inquiry; /* opaque; see diag/inquiry.h */
+    struct windows *windows;
 };
 
 /* Starts to listen for the ranks of a new job. */
@@ -67,9 +68,9 @@ ncclResult_t team_join(struct team *team, const ncclUniqueId *id);
 /* Tells the others that this rank has left in good order, unless the team has failed. Never waits for a peer. */
 void team_destroy(struct team *team);
 
-/* For a rank that has run out of something before team_join: fails the id's root, even with no descriptor free.
- * False if there was no root to tell. */
-bool team_report_init_failure(const ncclUniqueId *id, int rank, const char *cause);
+/* For a rank that has run out of something before team_join: fails the id's bootstrap root, even with no descriptor
+ * free. */
+void team_report_init_failure(const ncclUniqueId *id, int rank, const char *cause);
 /* A child's root may not be open, so the parent carries the news, even if it has failed. The cause is the child's
  * failure or, with no child, this thread's last error. */
 void team_report_child_failure(struct team *parent, uint64_t salt, const struct team *child);
@@ -121,7 +122,7 @@ ncclResult_t team_link(struct team *team, int peer, enum lane lane, struct link 
 
 /* Notes are small messages between ranks' background threads, to one peer or EVERYONE else. They still flow after the
  * team has failed, and those sent before team_destroy arrive before the news that their sender has left.
- * The exception is a reply, sent to one peer within a second of its note to everyone: that goes back the way the note
+ * The exception is a reply, sent to one peer within REPLY_TIME of its note to everyone: that goes back the way the note
  * came, so it may be overtaken, or lost with a rank on the way.
  * `on_note` must not block; `size` 0 is that news. NULL removes it, and waits for any call of it to return. */
 void team_send_note(struct team *team, int peer, const void *note, size_t size);

@@ -10,20 +10,20 @@ enum purpose {
     PURPOSE_WAIT,       /* for the table, behind a rank that came earlier */
     PURPOSE_GRAPH,      /* to rank + 2^k */
     PURPOSE_REPAIR,     /* to the next rank that has not gone */
-    PURPOSE_LINK,       /* raw; hello.argument is the lane */
+    PURPOSE_LINK,       /* raw, as are all from here on; hello.argument is the lane */
     PURPOSE_DESCRIPTOR, /* raw; hello.argument is the key */
 };
 
 /* Each has a head of fixed size, and perhaps a body. */
 enum frame_type {
-    FRAME_JOIN = 1, /* struct join_request; the settings that must agree */
-    FRAME_WAIT_HERE,    /* no head; who holds the root */
-    FRAME_WAIT_THERE,   /* struct peer_info */
-    FRAME_LATE,         /* int32_t, the rank that is to print it; a text */
-    FRAME_TABLE,        /* uint64_t, the job; a peer_info for each rank */
-    FRAME_FAILURE,      /* int32_t, the code; a text */
-    FRAME_ALLGATHER,     /* struct allgather_head; blocks */
-    FRAME_NEWS,         /* struct news_head; a note, an excuse, or a set-up step's number */
+    FRAME_JOIN = 1,   /* struct join_request; the settings that must agree */
+    FRAME_WAIT_HERE,  /* no head; who holds the root */
+    FRAME_WAIT_THERE, /* struct peer_info */
+    FRAME_LATE,       /* int32_t, the rank that is to print it; a text */
+    FRAME_TABLE,      /* uint64_t, the job; a peer_info for each rank */
+    FRAME_FAILURE,    /* int32_t, the code; a text */
+    FRAME_ALLGATHER,  /* struct allgather_head; blocks */
+    FRAME_NEWS,       /* struct news_head; a note, a child's failure, or a set-up step's number */
     FRAME_TYPES
 };
 

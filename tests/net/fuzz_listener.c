@@ -20,11 +20,10 @@ static void send_and_drain(uint64_t name, const struct hello *hello, const uint8
     close(fd);
 }
 
-static void *join_second(void *argument)
+static ncclUniqueId id;
+
+static void *join_second(void *team)
 {
-    struct team *team = argument;
-    ncclUniqueId id;
-    memcpy(&id, &team->control->id, sizeof id);
     ENSURE(team_join(team, &id) == ncclSuccess);
     return NULL;
 }
@@ -35,14 +34,12 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         return 0;
     setenv("NCCL_SOCKET_IFNAME", "lo", 1);
     struct team *teams[2];
-    ncclUniqueId id;
     ENSURE(team_make_id(&id) == ncclSuccess);
     for (int rank = 0; rank < 2; rank++) {
         ENSURE(team_create(&teams[rank]) == ncclSuccess);
         teams[rank]->rank = rank;
         teams[rank]->nranks = 2;
     }
-    memcpy(&teams[1]->control->id, &id, sizeof id);
     pthread_t second;
     ENSURE(pthread_create(&second, NULL, join_second, teams[1]) == 0 && team_join(teams[0], &id) == ncclSuccess);
     pthread_join(second, NULL);

@@ -14,7 +14,7 @@ extern const struct scenario host_scenarios[], limit_scenarios[], shortage_scena
 /* Memory that all of a scenario's processes share. */
 extern struct board {
     ncclUniqueId id;
-    _Atomic int has_id, stage, misread, arrived;
+    _Atomic int has_id, stage, arrived;
     pid_t pids[HARNESS_MAX_RANKS];
     double figures[HARNESS_MAX_RANKS][4];
 } *board;

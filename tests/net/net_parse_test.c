@@ -2,6 +2,7 @@
 #include "bootstrap/id.h"
 #include "bootstrap/wire.h"
 #include "net/teams.h"
+#include <dlfcn.h>
 #include <string.h>
 
 static void interface_filters_follow_nccl(void **state)
@@ -83,6 +84,17 @@ static void the_digest_is_hmac_sha256(void **state)
     assert_memory_equal(digest, "\x7b\xe0\xcd\x0a\xdf\x04\x2e\xcb", 8);
     assert_int_equal(digest_keyed(key, 65, "tutti", 5, digest), ncclSuccess);
     assert_memory_equal(digest, "\x67\x43\x62\x5b\x0c\x94\x49\xfb", 8);
+    assert_int_equal(digest_keyed("", 0, "", 0, digest), ncclSuccess);
+    assert_memory_equal(digest, "\xb6\x13\x67\x9a\x08\x14\xd9\xec", 8);
+}
+
+/* Ranks still connect while their process exits. This ends OpenSSL for good, so it runs last. */
+static void the_digest_outlives_openssls_exit_handler(void **state)
+{
+    void (*cleanup)(void) = dlsym(dlopen("libcrypto.so.3", RTLD_NOW), "OPENSSL_cleanup");
+    the_digest_is_hmac_sha256(state);
+    cleanup();
+    the_digest_is_hmac_sha256(state);
 }
 
 int main(void)
@@ -94,6 +106,7 @@ int main(void)
         cmocka_unit_test(frames_out_of_bounds_are_refused),
         cmocka_unit_test(an_id_of_another_version_gives_both),
         cmocka_unit_test(the_digest_is_hmac_sha256),
+        cmocka_unit_test(the_digest_outlives_openssls_exit_handler),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

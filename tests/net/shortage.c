@@ -10,10 +10,6 @@ enum shortage { DESCRIPTORS, ONE_ALLOCATION, ALL_MEMORY };
 enum way { INIT, SPLIT, SPLIT_REVOKED, SHRINK, GROW };
 enum network { ONE_HOST, TCP, TLS };
 
-/* Above this many, some ranks wait behind others, and may miss the cause of a failure that comes as the root ends.
- */
-enum { RANKS_HELD = 8, MOST_TRIALS_MISREAD = 2 };
-
 static struct trial {
     enum shortage shortage;
     enum way way;
@@ -79,9 +75,7 @@ static void make_in_want(int rank, int nranks)
     const char *text = ncclGetLastError(NULL);
     bool named = strstr(text, trial.shortage == DESCRIPTORS ? "Too many open files" : "memory");
     bool own = rank == trial.victim && result == ncclSystemError;
-    bool misread = nranks > RANKS_HELD && rank != trial.victim && !named && strstr(text, "died");
-    board->misread |= misread;
-    REQUIRE(NULL, result == ncclSuccess || ((named || misread) && (own || result == ncclRemoteError)),
+    REQUIRE(NULL, result == ncclSuccess || (named && (own || result == ncclRemoteError)),
             "shortage %d, way %d, network %d, victim %d with %d to spare: rank %d got %d: %s", trial.shortage,
             trial.way, trial.network, trial.victim, trial.spare, rank, result, text);
     board->stage += result != ncclSuccess;
@@ -101,7 +95,7 @@ static void make_in_want(int rank, int nranks)
 /* The victim gets more and more, until it has enough. The library can do without some single allocations. */
 static void sweep(enum shortage shortage, enum way way, enum network network, int victim, int nranks)
 {
-    int failures = 0, misread = 0;
+    int failures = 0;
     if (shortage != DESCRIPTORS && !CAN_STARVE_OF_MEMORY)
         exit(EXIT_SKIPPED);
     setenv("TUTTI_TIMEOUT", "20", 1);
@@ -110,9 +104,7 @@ static void sweep(enum shortage shortage, enum way way, enum network network, in
         lab_run(nranks, make_in_want);
         successes = board->stage ? 0 : successes + 1;
         failures += board->stage != 0;
-        misread += board->misread;
     }
-    REQUIRE(NULL, misread <= MOST_TRIALS_MISREAD, "%d of %d shortages were taken for deaths", misread, failures);
     REQUIRE(NULL, failures > 0, "the shortage never bit");
 }
 

@@ -10,11 +10,7 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
-enum { FRAME_HEARTBEAT = 0, FRAME_OUT_OF_MEMORY = INT32_MAX, RESERVE_BYTES = 4096, PULSES_PER_SILENCE = 8 };
-
-/* How long a closed connection may take to finish calling, and to hand over its frames. */
-#define LINGER_CALLING SECOND
-#define LINGER_SENDING (30 * SECOND)
+enum { FRAME_HEARTBEAT = 0, FRAME_OUT_OF_MEMORY = INT32_MAX, RESERVE_BYTES = 4096, HEARTBEATS_PER_SILENCE = 8 };
 
 static size_t buffer_size(const struct frame_buffer *buffer)
 {
@@ -57,20 +53,15 @@ static void buffer_empty(struct frame_buffer *buffer)
     buffer->start = buffer->end = 0;
 }
 
-static void leave_list(struct connection *connection)
-{
-    if (connection->sibling.le_prev)
-        LIST_REMOVE(connection, sibling);
-    connection->sibling.le_prev = NULL;
-}
-
 void connection_adopt(struct connection *connection, const struct connection_events *events, void *owner, int peer,
                       struct connections *list)
 {
     connection->events = events;
     connection->owner = owner;
     connection->peer = peer;
-    leave_list(connection);
+    if (connection->sibling.le_prev)
+        LIST_REMOVE(connection, sibling);
+    connection->sibling.le_prev = NULL;
     if (list)
         LIST_INSERT_HEAD(list, connection, sibling);
 }
@@ -80,7 +71,7 @@ static void discard(struct connection *connection)
 {
     if (connection->closing)
         loop_linger(-1);
-    connection_adopt(connection, NULL, NULL, connection->peer, NULL);
+    connection_adopt(connection, NULL, connection->owner, connection->peer, NULL);
     connection->state = STATE_CLOSED;
     watcher_close(&connection->watcher);
     if (connection->received_fd >= 0)
@@ -104,15 +95,11 @@ void connection_end(struct connection *connection, enum ending ending, const cha
     va_end(arguments);
     const struct connection_events *events = connection->events;
     /* Another thread may be using the socket of a raw connection, so that stays until its owner closes it. */
-    if (events && connection->hello.raw && connection->state == STATE_OPEN) {
+    if (events && connection->hello.raw && connection->state == STATE_OPEN)
         connection->events = NULL;
-        events->ended(connection, ending, why);
-        return;
-    }
-    void *owner = connection->owner;
-    discard(connection);
-    connection->owner = owner;
-    if (events)
+    else
+        discard(connection);
+    if (events && events->ended)
         events->ended(connection, ending, why);
 }
 
@@ -256,24 +243,23 @@ static void receive(struct connection *connection)
 }
 
 /* Closing a TCP socket while the peer still sends resets it, and the kernel then drops what the peer has not
- * acknowledged. So a closed connection reads on until all of its bytes have arrived. */
+ * acknowledged. So a closed connection reads on until all of its bytes have arrived, however late the peer is. */
 static void linger(struct connection *connection)
 {
-    uint64_t now = now_ns();
     if (connection->state != STATE_OPEN)
         return;
     flush(connection);
     int unacknowledged = 0;
     if (connection->over_tcp)
         ioctl(connection->watcher.fd, SIOCOUTQ, &unacknowledged);
-    if ((!buffer_size(&connection->out) && !unacknowledged) || now > connection->give_up_at) {
+    if (!buffer_size(&connection->out) && !unacknowledged) {
         discard(connection);
         return;
     }
     if (!buffer_size(&connection->out) && !connection->hello.raw && connection->watcher.fd >= 0)
         shutdown(connection->watcher.fd, SHUT_WR);
     if (connection->watcher.events || connection_want(connection, EPOLLIN))
-        timer_schedule(&connection->timer, now + MAX((now - connection->unanswered_since) / 4, MILLISECOND));
+        timer_schedule(&connection->timer, now_ns() + MAX((now_ns() - connection->closed_at) / 4, MILLISECOND));
 }
 
 void connection_close(struct connection *connection)
@@ -284,18 +270,14 @@ void connection_close(struct connection *connection)
         discard(connection);
         return;
     }
-    connection_adopt(connection, NULL, NULL, connection->peer, NULL);
+    connection_adopt(connection, NULL, connection->owner, connection->peer, NULL);
     connection->closing = true;
     loop_linger(+1);
-    connection->unanswered_since = now_ns();
-    uint64_t allowed = connection->state == STATE_OPEN ? LINGER_SENDING : LINGER_CALLING;
-    /* A receiver may be as late as it likes for raw bytes. */
-    connection->give_up_at = connection->hello.raw ? NEVER : connection->unanswered_since + allowed;
-    connection->dial.patience = PATIENCE_NONE;
+    connection->closed_at = now_ns();
     if (connection->state == STATE_OPEN)
         linger(connection);
-    else if (connection->state != STATE_RESTING)
-        timer_schedule(&connection->timer, connection->give_up_at);
+    else if (!connection->retry || connection->timer.due > connection->closed_at + REPLY_TIME)
+        connection_start_heartbeat(connection);
 }
 
 void connections_close(struct connections *list)
@@ -304,12 +286,20 @@ void connections_close(struct connections *list)
         connection_close(LIST_FIRST(list));
 }
 
-void connection_start_pulse(struct connection *connection)
+void connection_retry_at(struct connection *connection, uint64_t due, void (*retry)(struct connection *connection))
 {
+    connection->retry = retry;
+    timer_schedule(&connection->timer, due);
+}
+
+/* A connection that was closed before it had opened gets REPLY_TIME to do so. */
+void connection_start_heartbeat(struct connection *connection)
+{
+    connection->retry = NULL;
     if (connection->closing)
-        timer_schedule(&connection->timer, connection->give_up_at);
+        timer_schedule(&connection->timer, connection->closed_at + REPLY_TIME);
     else if (connection->over_tcp && connection->credentials.silence)
-        timer_schedule(&connection->timer, now_ns() + connection->credentials.silence / PULSES_PER_SILENCE);
+        timer_schedule(&connection->timer, now_ns() + connection->credentials.silence / HEARTBEATS_PER_SILENCE);
     else
         timer_cancel(&connection->timer);
 }
@@ -317,9 +307,9 @@ void connection_start_pulse(struct connection *connection)
 /* A host is silent when its kernel acknowledges nothing; that of a stopped process still does. Once such a process has
  * let its window fill, probes may be minutes apart, so nothing can be told. TCP_USER_TIMEOUT would call that silence.
  */
-static void pulse(struct connection *connection)
+static void heartbeat(struct connection *connection)
 {
-    uint64_t now = now_ns(), silence = connection->credentials.silence, interval = silence / PULSES_PER_SILENCE;
+    uint64_t now = now_ns(), silence = connection->credentials.silence, interval = silence / HEARTBEATS_PER_SILENCE;
     struct tcp_info info = {0};
     socklen_t size = sizeof info;
     getsockopt(connection->watcher.fd, IPPROTO_TCP, TCP_INFO, &info, &size);
@@ -334,10 +324,10 @@ static void pulse(struct connection *connection)
     }
     if (connection->state == STATE_OPEN && !connection->hello.raw && !waiting && !buffer_size(&connection->out))
         connection_send(connection, FRAME_HEARTBEAT, NULL, 0, NULL, 0);
-    connection_start_pulse(connection);
+    connection_start_heartbeat(connection);
 }
 
-static void open_for_business(struct connection *connection)
+static void become_open(struct connection *connection)
 {
     connection->state = STATE_OPEN;
     if (connection->watcher.fd >= 0 && !connection_want(connection, connection->hello.raw ? 0 : EPOLLIN))
@@ -350,7 +340,7 @@ static void open_for_business(struct connection *connection)
 static void secure(struct connection *connection)
 {
     if (tls_handshake(connection->tls) == 0)
-        open_for_business(connection);
+        become_open(connection);
     else if (errno == EPROTO)
         connection_end(connection, ENDED_REJECTED,
                        "the TLS handshake failed. Give all ranks one key in ncclSetEncryption");
@@ -360,25 +350,15 @@ static void secure(struct connection *connection)
 
 void connection_begin(struct connection *connection)
 {
-    connection_start_pulse(connection);
+    connection_start_heartbeat(connection);
     if (!connection->hello.encrypted) {
-        open_for_business(connection);
+        become_open(connection);
     } else if (tls_open(connection->watcher.fd, !connection->calling, &connection->credentials.key, &connection->tls)) {
         connection_end(connection, ENDED_LOCALLY, "%s", error_text());
     } else {
         connection->state = STATE_SECURING;
         secure(connection);
     }
-}
-
-static void end_for_want_of_memory(struct connection *connection)
-{
-    const struct connection_events *events = connection->events;
-    void *owner = connection->owner;
-    connection_close(connection);
-    connection->owner = owner;
-    if (events)
-        events->ended(connection, ENDED_LOCALLY, "out of host memory for a message");
 }
 
 static void on_work(struct timer *timer)
@@ -392,7 +372,10 @@ static void on_work(struct timer *timer)
     } else if (connection->closing) {
         linger(connection);
     } else if (connection->out_of_memory) {
-        end_for_want_of_memory(connection);
+        const struct connection_events *events = connection->events;
+        connection_close(connection);
+        if (events && events->ended)
+            events->ended(connection, ENDED_LOCALLY, "out of host memory for a message");
     } else if (connection->state == STATE_OPEN && !connection->hello.raw) {
         flush(connection);
         if (connection->events->drained && connection_is_drained(connection))
@@ -412,10 +395,8 @@ static void on_ready(struct watcher *watcher)
         receive(connection);
     } else if (connection->state == STATE_SECURING) {
         secure(connection);
-    } else if (connection->calling) {
-        dial_advance(connection);
     } else {
-        listener_advance(connection);
+        connection->shake_hands(connection);
     }
 }
 
@@ -424,17 +405,17 @@ static void on_timer(struct timer *timer)
     struct connection *connection = CONTAINER_OF(timer, struct connection, timer);
     if (connection->closing && connection->state == STATE_OPEN)
         linger(connection);
-    else if (connection->closing ? now_ns() >= connection->give_up_at : !connection->events)
+    else if (connection->closing ? now_ns() >= connection->closed_at + REPLY_TIME : !connection->events)
         discard(connection);
-    else if (connection->state == STATE_RESTING || connection->state == STATE_CONNECTING)
-        dial_time_out(connection);
+    else if (connection->retry)
+        connection->retry(connection);
     else
-        pulse(connection);
+        heartbeat(connection);
 }
 
-struct connection *connection_create(void)
+void *connection_create(size_t size, void (*shake_hands)(struct connection *connection))
 {
-    struct connection *connection = malloc(sizeof *connection);
+    struct connection *connection = calloc(1, size);
     char *in = malloc(RESERVE_BYTES), *out = malloc(RESERVE_BYTES);
     if (!connection || !in || !out) {
         free(connection);
@@ -447,6 +428,7 @@ struct connection *connection_create(void)
                                       .watcher = {.fd = -1, .ready = on_ready},
                                       .work.run = on_work,
                                       .timer.run = on_timer,
+                                      .shake_hands = shake_hands,
                                       .in = {in, .capacity = RESERVE_BYTES},
                                       .out = {out, .capacity = RESERVE_BYTES}};
     return connection;

@@ -1,17 +1,14 @@
 #include "bootstrap/oob/event_loop.h"
-#include "bootstrap/oob/listener.h"
 #include <limits.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-#define SETTLE_TIME (50 * MILLISECOND)
-#define EXIT_TIME (500 * MILLISECOND)
-
 TAILQ_HEAD(timers, timer);
 
 static struct event_loop {
     pthread_t thread;
+    const struct loop_hooks *hooks;
     bool running, joinable, sleeping;
     int holds, lingering;
     int epoll_fd, wake_fd;
@@ -23,11 +20,6 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
 static unsigned generation;
 static _Thread_local bool on_loop_thread;
-
-static struct timespec timespec_of(uint64_t time)
-{
-    return (struct timespec){.tv_sec = time / SECOND, .tv_nsec = time % SECOND};
-}
 
 /* Closing the child's copies lets peers see the parent die. */
 static void forget_parent(void)
@@ -44,7 +36,7 @@ static void forget_parent(void)
         close(event_loop.epoll_fd);
         close(event_loop.wake_fd);
         inherited = event_loop;
-        listeners_forget();
+        event_loop.hooks->forked();
     }
     event_loop = (struct event_loop){0};
     changed = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
@@ -71,7 +63,7 @@ bool loop_wait(pthread_cond_t *condition, uint64_t deadline)
 {
     if (deadline == NEVER)
         return pthread_cond_wait(condition, &lock) == 0;
-    struct timespec until = timespec_of(deadline);
+    struct timespec until = {.tv_sec = deadline / SECOND, .tv_nsec = deadline % SECOND};
     return pthread_cond_clockwait(condition, &lock, CLOCK_MONOTONIC, &until) == 0;
 }
 
@@ -163,7 +155,7 @@ static int review_timers(void)
     return soonest == NEVER ? -1 : (int)MIN(divide_up(soonest - now, MILLISECOND), INT_MAX);
 }
 
-static void *serve(void *unused)
+static void *run_loop(void *unused)
 {
     on_loop_thread = true;
     loop_lock();
@@ -186,7 +178,7 @@ static void *serve(void *unused)
         }
         run_ready_timers();
     }
-    listeners_stop();
+    event_loop.hooks->stopping();
     run_ready_timers();
     close(event_loop.epoll_fd);
     close(event_loop.wake_fd);
@@ -217,7 +209,7 @@ static ncclResult_t start(void)
     if (event_loop.wake_fd < 0 || epoll_ctl(event_loop.epoll_fd, EPOLL_CTL_ADD, event_loop.wake_fd, &event) != 0)
         result = fail_errno("cannot open an event descriptor");
     else
-        result = thread_start(&event_loop.thread, "tutti-events", serve, NULL);
+        result = thread_start(&event_loop.thread, "tutti-events", run_loop, NULL);
     event_loop.joinable = result == ncclSuccess;
     if (result != ncclSuccess) {
         close(event_loop.epoll_fd);
@@ -227,8 +219,9 @@ static ncclResult_t start(void)
     return result;
 }
 
-ncclResult_t loop_hold(void)
+ncclResult_t loop_hold(const struct loop_hooks *hooks)
 {
+    event_loop.hooks = hooks;
     join_ended_thread();
     if (!event_loop.joinable)
         TRY(start());
@@ -268,12 +261,12 @@ __attribute__((destructor)) void loop_exit(void)
     /* A signal handler may call exit() on a thread that holds the lock. */
     struct timespec until;
     clock_gettime(CLOCK_REALTIME, &until);
-    until.tv_sec += 2;
+    until.tv_sec += STALL_TIME / SECOND;
     if (pthread_mutex_timedlock(&lock, &until) != 0)
         return;
     if (event_loop.running)
-        listeners_exit();
-    uint64_t deadline = now_ns() + EXIT_TIME;
+        event_loop.hooks->exiting();
+    uint64_t deadline = now_ns() + GRACE_TIME;
     while (event_loop.lingering && loop_wait(&changed, deadline))
         ;
     if (!event_loop.lingering)

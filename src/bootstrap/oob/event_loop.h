@@ -2,7 +2,7 @@
  * Unless a comment says otherwise, everything built on it is called with the event loop's lock held. */
 #pragma once
 
-#include "base/util.h"
+#include "base/timing.h"
 #include <sys/queue.h>
 
 #define CONTAINER_OF(pointer, type, field) ((type *)((char *)(pointer) - offsetof(type, field)))
@@ -24,16 +24,23 @@ struct timer {
     TAILQ_ENTRY(timer) entry;
 };
 
+/* What the loop reports to the keeper of the process's listening sockets. */
+struct loop_hooks {
+    void (*stopping)(void); /* nothing holds the thread any more */
+    void (*forked)(void);   /* in the child */
+    void (*exiting)(void);
+};
+
 void loop_lock(void);
 void loop_unlock(void);
 /* False once the deadline has passed. */
 bool loop_wait(pthread_cond_t *condition, uint64_t deadline);
 
-ncclResult_t loop_hold(void);
+ncclResult_t loop_hold(const struct loop_hooks *hooks);
 void loop_release(void);
-/* A hold for bytes that are still on their way out. A process that exits waits a moment for these. */
+/* A hold for bytes that are still on their way out. A process that exits waits GRACE_TIME for these. */
 void loop_linger(int change);
-/* If nothing else holds the thread, gives it a moment to end, so that the caller leaves nothing behind. */
+/* If nothing else holds the thread, gives it SETTLE_TIME to end, so that the caller leaves nothing behind. */
 void loop_settle(void);
 /* A process that exits with its communicators alive leaves them in good order. It takes the lock itself. */
 void loop_exit(void);

@@ -2,129 +2,91 @@
 #include "base/log.h"
 #include "topo/identity.h"
 #include <linux/close_range.h>
-#include <string.h>
+#include <poll.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
-enum { PATIENCE_SECONDS = 2 };
-
-struct errand {
+struct spare_call {
     int kept;
     void (*run)(void *argument);
     void *argument;
 };
 
-static void *run_errand(void *argument)
+static void *run_in_own_table(void *argument)
 {
-    const struct errand *errand = argument;
-    int last = MAX(errand->kept, STDERR_FILENO);
+    const struct spare_call *call = argument;
+    int last = MAX(call->kept, STDERR_FILENO);
     log_is_muted = true;
     /* The first call gives this thread a copy of the table, so the second closes nothing of the process's. */
     if (syscall(SYS_close_range, last + 1, ~0U, CLOSE_RANGE_UNSHARE) == 0)
         syscall(SYS_close_range, STDERR_FILENO + 1, last - 1, 0);
-    errand->run(errand->argument);
+    call->run(call->argument);
     return NULL;
 }
 
 void with_spare_descriptors(int kept, void (*run)(void *argument), void *argument)
 {
-    struct errand errand = {kept, run, argument};
+    struct spare_call call = {kept, run, argument};
     pthread_t thread;
-    if (thread_start(&thread, "tutti-errand", run_errand, &errand) == ncclSuccess)
+    if (thread_start(&thread, "tutti-report", run_in_own_table, &call) == ncclSuccess)
         pthread_join(thread, NULL);
     else
         run(argument);
 }
 
-/* The connection lies on the stack, and its socket blocks. */
-struct word {
-    struct connection connection;
-    struct frame_header header;
-    const void *bytes;
+struct failure_report {
+    const struct endpoint *target;
+    struct handshake handshake;
+    const struct frame_header *frame;
     bool answered;
 };
 
-static bool put(const struct connection *connection, const void *bytes, size_t size)
+static bool report_over(int fd, struct handshake handshake, const struct frame_header *frame)
 {
-    return size == 0 || (connection->tls ? tls_write(connection->tls, bytes, size)
-                                         : send(connection->watcher.fd, bytes, size, MSG_NOSIGNAL)) == (ssize_t)size;
-}
-
-static bool hears(struct connection *connection, enum reply_status status)
-{
-    struct hello_reply *answer = &connection->greeting.answer;
-    return recv(connection->watcher.fd, answer, sizeof *answer, MSG_WAITALL) == sizeof *answer &&
-           answer->magic == REPLY_MAGIC && answer->status == status;
-}
-
-static bool shake_hands(struct connection *connection)
-{
-    const struct hello_reply *answer = &connection->greeting.answer;
-    if (random_bytes(connection->hello.nonce, sizeof connection->hello.nonce) != ncclSuccess ||
-        !put(connection, &connection->hello, sizeof connection->hello))
-        return false;
-    if (!connection->over_tcp)
-        return connection_is_own_user(connection) && hears(connection, REPLY_WELCOME);
-    if (!hears(connection, REPLY_CHALLENGE))
-        return false;
-    uint8_t proof[DIGEST_BYTES];
-    memcpy(connection->challenge, answer->bytes, DIGEST_BYTES);
-    loop_lock();
-    ncclResult_t proved = connection_prove(connection, true, proof);
-    loop_unlock();
-    if (proved != ncclSuccess || !put(connection, proof, sizeof proof) || !hears(connection, REPLY_WELCOME))
-        return false;
-    loop_lock();
-    bool sound = connection_proof_holds(connection, answer->bytes) &&
-                 (!connection->hello.encrypted || tls_open(connection->watcher.fd, false, &connection->credentials.key,
-                                                           &connection->tls) == ncclSuccess);
-    loop_unlock();
-    return sound && (!connection->tls || tls_handshake(connection->tls) == 0);
-}
-
-static bool say_at(struct word *word, const union socket_address *address, socklen_t length)
-{
-    struct connection *connection = &word->connection;
-    int fd = connection->watcher.fd = socket(address->any.sa_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
-    if (fd < 0)
-        return false;
-    struct timeval patience = {PATIENCE_SECONDS};
-    setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience);
-    setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
-    size_t size = word->header.size;
-    char spare[FRAME_ALIGNMENT] = {0};
-    bool answered = connect(fd, &address->any, length) == 0 && shake_hands(connection) &&
-                    put(connection, &word->header, sizeof word->header) && put(connection, word->bytes, size) &&
-                    put(connection, spare, round_up(size, FRAME_ALIGNMENT) - size) &&
-                    (connection->tls ? tls_read(connection->tls, spare, 1) : recv(fd, spare, 1, 0)) == 1;
-    tls_close(connection->tls);
-    connection->tls = NULL;
-    close(fd);
+    struct tls *tls = NULL;
+    int error;
+    do {
+        loop_lock();
+        error = handshake_as_caller(&handshake, fd, NULL);
+        if (!error && handshake.hello.encrypted && tls_open(fd, false, &handshake.credentials.key, &tls) != ncclSuccess)
+            error = EPROTO;
+        loop_unlock();
+    } while (error == EAGAIN && poll(&(struct pollfd){fd, POLLIN}, 1, STALL_TIME / MILLISECOND) > 0);
+    ssize_t size = sizeof *frame + round_up(frame->size, FRAME_ALIGNMENT);
+    char reply;
+    bool answered =
+        tls ? tls_handshake(tls) == 0 && tls_write(tls, frame, size) == size && tls_read(tls, &reply, 1) == 1
+            : !error && send(fd, frame, size, MSG_NOSIGNAL) == size && recv(fd, &reply, 1, 0) == 1;
+    tls_close(tls);
     return answered;
 }
 
-static void say_word(void *argument)
+static void send_report(void *argument)
 {
-    struct word *word = argument;
-    struct connection *connection = &word->connection;
-    const struct endpoint *target = &connection->dial.target;
+    struct failure_report *report = argument;
+    const struct endpoint *target = report->target;
     /* Finding the place takes a descriptor too. */
-    connection->over_tcp = target->place != identity_of_place();
-    connection->hello.encrypted = connection->over_tcp && connection->credentials.key.present;
-    union socket_address address;
-    if (!connection->over_tcp)
-        word->answered = say_at(word, &address, name_to_socket(target->name, &address));
-    for (int i = 0; connection->over_tcp && i < ENDPOINT_ADDRESSES && target->addresses[i].port && !word->answered; i++)
-        word->answered = say_at(word, &address, address_to_socket(&target->addresses[i], &address));
+    bool over_tcp = report->handshake.over_tcp = target->place != identity_of_place();
+    for (int i = 0; !report->answered && (over_tcp ? i < ENDPOINT_ADDRESSES && target->addresses[i].port : i < 1);
+         i++) {
+        union socket_address address;
+        socklen_t length =
+            over_tcp ? address_to_socket(&target->addresses[i], &address) : name_to_socket(target->name, &address);
+        int fd = socket(address.any.sa_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
+        if (fd < 0)
+            continue;
+        struct timeval limit = {STALL_TIME / SECOND};
+        setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &limit, sizeof limit);
+        setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &limit, sizeof limit);
+        report->answered = connect(fd, &address.any, length) == 0 && report_over(fd, report->handshake, report->frame);
+        close(fd);
+    }
 }
 
-bool last_word_send(const struct endpoint *target, struct hello hello, const struct credentials *credentials,
-                    uint32_t type, const void *bytes, size_t size)
+bool failure_report_send(const struct endpoint *target, struct hello hello, const struct credentials *credentials,
+                         const struct frame_header *frame)
 {
-    hello.magic = HELLO_MAGIC;
-    hello.version = PROTOCOL_VERSION;
-    struct word word = {
-        {.hello = hello, .calling = true, .credentials = *credentials, .dial.target = *target}, {type, size}, bytes};
-    with_spare_descriptors(-1, say_word, &word);
-    return word.answered;
+    struct failure_report report = {target, {hello, *credentials}, frame};
+    with_spare_descriptors(-1, send_report, &report);
+    return report.answered;
 }

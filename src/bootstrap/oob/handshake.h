@@ -1,9 +1,10 @@
-/* How a connection begins. Over a Unix socket the kernel vouches for the user: hello, then the answer. Over TCP each
- * side proves that it knows the secret: hello, a challenge, the caller's proof, then the answer with the other proof.
- * The first six bytes of a hello and of an answer mean the same in every version. */
+/* How a connection begins. Over a Unix socket the kernel vouches for the user: hello, then the reply. Over TCP each
+ * side proves that it knows the secret: hello, a challenge, the caller's proof, then the reply with the other proof.
+ * The first six bytes of a hello and of a reply mean the same in every version. */
 #pragma once
 
 #include "bootstrap/oob/tls.h"
+#include <errno.h>
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "structures go on the wire as they lie in memory");
 
@@ -38,7 +39,9 @@ enum reply_status {
     REPLY_OTHER_ENCRYPTION,
     REPLY_NO_MEMORY, /* these two may come before the hello has been read */
     REPLY_NO_DESCRIPTORS,
-    REPLY_LATER, /* never sent */
+    REPLY_NO_OPENSSL,
+    REPLY_LATER, /* these two are never sent */
+    REPLY_HANG_UP,
 };
 
 struct hello_reply {
@@ -47,3 +50,46 @@ struct hello_reply {
     uint16_t status;
     uint8_t bytes[DIGEST_BYTES]; /* the challenge, or the proof */
 };
+
+enum ending {
+    ENDED_CLOSED,      /* it was open, and the other end has closed or died */
+    ENDED_ABSENT,      /* the process, or its listener, is not there */
+    ENDED_NOT_WANTED,  /* the listener declined */
+    ENDED_UNREACHABLE, /* no address led to the host */
+    ENDED_SILENT,      /* the host stopped answering */
+    ENDED_REJECTED,    /* another version, user, secret or key */
+    ENDED_GARBLED,
+    ENDED_LOCALLY, /* this process ran out of something */
+    ENDED_STARVED, /* the other one did */
+};
+
+/* One side of one attempt. The first three fields are given, but for a listener's hello, and the rest start as zeros.
+ * No call on it blocks. */
+struct handshake {
+    struct hello hello;
+    struct credentials credentials;
+    bool over_tcp;
+    bool hello_passed, challenged;
+    uint8_t challenge[DIGEST_BYTES];
+    union {
+        struct hello hello;
+        struct hello_reply reply;
+        uint8_t proof[DIGEST_BYTES];
+    } in;
+    size_t in_bytes;
+    enum ending ending;
+    char why[512];
+};
+
+enum { NO_LISTENER = ENOENT, HANDSHAKE_REFUSED = -1 };
+
+/* Takes the caller's side as far as it can go. 0 means done, and EAGAIN that the socket must become readable or, until
+ * `hello_passed`, writable. HANDSHAKE_REFUSED comes with `ending` and `why`. Any other errno spoils only this attempt.
+ * A descriptor that comes with the welcome goes to *received_fd, unless that is NULL. */
+int handshake_as_caller(struct handshake *handshake, int fd, int *received_fd);
+/* The listener's side. `find` gives a ticket's credentials, or NULL. REPLY_LATER means that the socket must become
+ * readable, and REPLY_WELCOME that the caller has proved itself. The last reply is left to handshake_reply. */
+enum reply_status handshake_as_listener(struct handshake *handshake, int fd,
+                                        const struct credentials *(*find)(uint64_t ticket));
+bool handshake_reply(const struct handshake *handshake, int fd, enum reply_status status, int passed_fd);
+bool socket_is_own_user(int fd);

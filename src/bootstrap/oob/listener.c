@@ -2,18 +2,21 @@
 #include "base/log.h"
 #include "bootstrap/oob/failure_report.h"
 #include "topo/identity.h"
-#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
 #include <unistd.h>
 
-/* Callers that have proved nothing get this much room and time. A true one that is dropped calls again. */
+/* Callers that have proved nothing get this much room, for LINGER_TIME. A true one that is dropped calls again. */
 enum { MOST_STRANGERS = 64, ACCEPTS_AT_ONCE = 16 };
-#define STRANGER_TIME (10 * SECOND)
-/* When accept() fails for want of descriptors, a acceptor rests, and in the end tells its callers and every listener. */
-#define LISTENER_REST (20 * MILLISECOND)
-#define LISTENER_PATIENCE (400 * MILLISECOND)
+/* When accept() fails for want of descriptors, it is tried this often. After GRACE_TIME, callers and listeners are
+ * told. */
+#define ACCEPT_INTERVAL (20 * MILLISECOND)
+
+struct incoming {
+    struct connection connection;
+    struct handshake handshake;
+};
 
 struct acceptor {
     struct watcher watcher;
@@ -40,101 +43,37 @@ struct listener *listener_find(uint64_t ticket)
     return listener;
 }
 
-static bool send_answer(struct connection *connection, enum reply_status status, int fd)
+static const struct credentials *find_credentials(uint64_t ticket)
 {
-    struct hello_reply answer = {REPLY_MAGIC, PROTOCOL_VERSION, status};
-    if (status == REPLY_CHALLENGE)
-        memcpy(answer.bytes, connection->challenge, DIGEST_BYTES);
-    if (status == REPLY_WELCOME && connection->over_tcp && connection_prove(connection, false, answer.bytes))
-        return false;
-    _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof fd)] = {0};
-    struct msghdr message = {.msg_iov = &(struct iovec){&answer, sizeof answer}, .msg_iovlen = 1};
-    if (fd >= 0) {
-        message.msg_control = control;
-        message.msg_controllen = sizeof control;
-        struct cmsghdr *rights = CMSG_FIRSTHDR(&message);
-        *rights = (struct cmsghdr){.cmsg_len = CMSG_LEN(sizeof fd), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
-        memcpy(CMSG_DATA(rights), &fd, sizeof fd);
-    }
-    return sendmsg(connection->watcher.fd, &message, MSG_NOSIGNAL) == sizeof answer;
-}
-
-static void refuse(struct connection *connection, enum reply_status status)
-{
-    send_answer(connection, status, -1);
-    connection_close(connection);
+    const struct listener *listener = listener_find(ticket);
+    return listener ? &listener->credentials : NULL;
 }
 
 void listener_hand_over(struct connection *connection, int fd)
 {
-    send_answer(connection, REPLY_WELCOME, fd);
+    handshake_reply(&((struct incoming *)connection)->handshake, connection->watcher.fd, REPLY_WELCOME, fd);
     connection_close(connection);
 }
 
-static void admit(struct listener *listener, struct connection *connection)
+static void shake_hands(struct connection *connection)
 {
-    enum reply_status status = listener->admit(listener, connection);
+    struct handshake *handshake = &((struct incoming *)connection)->handshake;
+    enum reply_status status = handshake_as_listener(handshake, connection->watcher.fd, find_credentials);
+    struct listener *listener = listener_find(handshake->hello.ticket);
+    if ((status == REPLY_NO_DESCRIPTORS || status == REPLY_NO_OPENSSL) && listener->blocked) {
+        listener->blocked(listener);
+    } else if (status == REPLY_WELCOME) {
+        connection->hello = handshake->hello;
+        connection->credentials = handshake->credentials;
+        status = listener->admit(listener, connection);
+    }
     if (status == REPLY_LATER)
-        connection->state = STATE_PARKED;
-    else if (status != REPLY_WELCOME)
-        refuse(connection, status);
-    else if (send_answer(connection, status, -1))
+        return;
+    if (status != REPLY_HANG_UP && handshake_reply(handshake, connection->watcher.fd, status, -1) &&
+        status == REPLY_WELCOME)
         connection_begin(connection);
     else
-        connection_end(connection, ENDED_CLOSED, "%m");
-}
-
-static void take_hello(struct connection *connection)
-{
-    connection->hello = connection->greeting.hello;
-    struct listener *listener = listener_find(connection->hello.ticket);
-    if (!listener) {
-        refuse(connection, REPLY_NO_LISTENER);
-        return;
-    }
-    connection->credentials = listener->credentials;
-    if (connection->hello.encrypted != (connection->over_tcp && listener->credentials.key.present))
-        refuse(connection, REPLY_OTHER_ENCRYPTION);
-    else if (!connection->over_tcp)
-        admit(listener, connection);
-    else if (random_bytes(connection->challenge, DIGEST_BYTES) || !send_answer(connection, REPLY_CHALLENGE, -1))
-        connection_close(connection);
-    else
-        connection->state = STATE_AWAITING_PROOF;
-}
-
-static void take_proof(struct connection *connection)
-{
-    struct listener *listener = listener_find(connection->hello.ticket);
-    uint8_t unused[DIGEST_BYTES];
-    /* The ticket may have passed to a listener with another secret since the hello. */
-    if (!listener || memcmp(listener->credentials.secret, connection->credentials.secret, SECRET_BYTES) != 0) {
-        refuse(connection, REPLY_NO_LISTENER);
-    } else if (connection_proof_holds(connection, connection->greeting.proof)) {
-        admit(listener, connection);
-    } else if (connection_prove(connection, false, unused) != ncclSuccess) {
-        /* OpenSSL would not load, and only dlopen's text says why. */
-        refuse(connection, strstr(error_text(), strerror(EMFILE)) ? REPLY_NO_DESCRIPTORS : REPLY_OTHER_SECRET);
-        listener->blocked(listener);
-    } else {
-        refuse(connection, REPLY_OTHER_SECRET);
-    }
-}
-
-void listener_advance(struct connection *connection)
-{
-    const struct hello *hello = &connection->greeting.hello;
-    bool first = connection->state == STATE_AWAITING_HELLO;
-    int whole = connection_read_greeting(connection, first ? sizeof *hello : DIGEST_BYTES);
-    bool has_version = first && (whole > 0 || connection->greeting_bytes >= offsetof(struct hello, encrypted));
-    if (whole < 0 || (has_version && hello->magic != HELLO_MAGIC) || (whole && connection->state == STATE_PARKED))
         connection_end(connection, ENDED_CLOSED, "the caller has gone");
-    else if (has_version && hello->version != PROTOCOL_VERSION)
-        refuse(connection, REPLY_OTHER_VERSION);
-    else if (whole && first)
-        take_hello(connection);
-    else if (whole)
-        take_proof(connection);
 }
 
 /* Drops the oldest stranger if there are more than `most`. */
@@ -156,12 +95,13 @@ static void tell_listeners_blocked(void)
 {
     struct listener *listener;
     LIST_FOREACH(listener, &listeners.open, entry)
-    listener->blocked(listener);
+    if (listener->blocked)
+        listener->blocked(listener);
 }
 
 static void turn_away(int fd, enum reply_status status)
 {
-    send_answer(&(struct connection){.watcher.fd = fd}, status, -1);
+    handshake_reply(&(struct handshake){0}, fd, status, -1);
     close(fd);
 }
 
@@ -174,23 +114,23 @@ static void turn_away_backlog(void *argument)
 
 static void greet(int fd, bool over_tcp)
 {
-    struct connection *connection = connection_create();
-    if (!connection) {
+    if (!over_tcp && !socket_is_own_user(fd)) {
+        turn_away(fd, REPLY_OTHER_USER);
+        return;
+    }
+    struct incoming *incoming = connection_create(sizeof *incoming, shake_hands);
+    if (!incoming) {
         turn_away(fd, REPLY_NO_MEMORY);
         tell_listeners_blocked();
         return;
     }
-    connection->over_tcp = over_tcp;
-    connection->state = STATE_AWAITING_HELLO;
+    struct connection *connection = &incoming->connection;
+    connection->over_tcp = incoming->handshake.over_tcp = over_tcp;
     connection_take_socket(connection, fd);
-    if (!over_tcp && !connection_is_own_user(connection)) {
-        refuse(connection, REPLY_OTHER_USER);
-        return;
-    }
     connection_adopt(connection, NULL, NULL, -1, over_tcp ? &listeners.strangers : &listeners.neighbours);
-    timer_schedule(&connection->timer, now_ns() + STRANGER_TIME);
+    connection_retry_at(connection, now_ns() + LINGER_TIME, NULL);
     if (connection_want(connection, EPOLLIN))
-        listener_advance(connection);
+        shake_hands(connection);
     if (over_tcp)
         drop_stranger(MOST_STRANGERS);
 }
@@ -198,12 +138,11 @@ static void greet(int fd, bool over_tcp)
 static void rest_acceptor(struct acceptor *acceptor)
 {
     uint64_t now = now_ns();
-    if (!acceptor->blocked_since)
-        acceptor->blocked_since = now;
-    bool hopeless = now - acceptor->blocked_since >= LISTENER_PATIENCE;
+    acceptor->blocked_since = acceptor->blocked_since ?: now;
+    bool hopeless = now - acceptor->blocked_since >= GRACE_TIME;
     int error = errno;
     watcher_want(&acceptor->watcher, 0);
-    timer_schedule(&acceptor->timer, now + LISTENER_REST);
+    timer_schedule(&acceptor->timer, now + ACCEPT_INTERVAL);
     if (!hopeless)
         return;
     if (error == EMFILE)
@@ -369,20 +308,7 @@ bool listeners_are_near(const struct address *address)
     return false;
 }
 
-ncclResult_t listener_open(struct listener *listener)
-{
-    TRY(loop_hold());
-    LIST_INSERT_HEAD(&listeners.open, listener, entry);
-    return ncclSuccess;
-}
-
-void listener_close(struct listener *listener)
-{
-    LIST_REMOVE(listener, entry);
-    loop_release();
-}
-
-void listeners_stop(void)
+static void stop_all(void)
 {
     connections_close(&listeners.strangers);
     connections_close(&listeners.neighbours);
@@ -391,17 +317,31 @@ void listeners_stop(void)
     listeners.name = 0;
 }
 
-void listeners_forget(void)
+static void forget_all(void)
 {
     static volatile struct listeners inherited __attribute__((unused));
     inherited = listeners;
     listeners = (struct listeners){0};
 }
 
-void listeners_exit(void)
+static void exit_all(void)
 {
     for (struct listener *listener = LIST_FIRST(&listeners.open), *next; listener; listener = next) {
         next = LIST_NEXT(listener, entry);
         listener->exiting(listener);
     }
+}
+
+ncclResult_t listener_open(struct listener *listener)
+{
+    static const struct loop_hooks hooks = {stop_all, forget_all, exit_all};
+    TRY(loop_hold(&hooks));
+    LIST_INSERT_HEAD(&listeners.open, listener, entry);
+    return ncclSuccess;
+}
+
+void listener_close(struct listener *listener)
+{
+    LIST_REMOVE(listener, entry);
+    loop_release();
 }

@@ -1,4 +1,5 @@
-/* The called side. A process has one set of acceptors, behind which each rank and each root has a listener. */
+/* The called side. A process has one set of listening sockets, the acceptors, behind which each rank and each bootstrap
+ * root has a listener. */
 #pragma once
 
 #include "bootstrap/oob/connection.h"
@@ -8,14 +9,14 @@ struct listener {
     struct credentials credentials;
     /* Sees a caller that has proved itself, and adopts it to say REPLY_WELCOME or REPLY_LATER. */
     enum reply_status (*admit)(struct listener *listener, struct connection *connection);
-    /* The process can take no calls; error_text() says why. */
+    /* The process can take no calls; error_text() says why. May be NULL. */
     void (*blocked)(struct listener *listener);
     /* The process is exiting. */
     void (*exiting)(struct listener *listener);
     LIST_ENTRY(listener) entry;
 };
 
-/* An open listener holds the event loop. */
+/* An open listener holds the event loop. Of two with one ticket, the later is found. */
 ncclResult_t listener_open(struct listener *listener);
 void listener_close(struct listener *listener);
 struct listener *listener_find(uint64_t ticket);
@@ -31,8 +32,3 @@ void acceptor_close(struct acceptor *acceptor);
 
 uint64_t listeners_name(void);
 bool listeners_are_near(const struct address *address);
-
-/* For the event_loop: its thread is ending; this is a forked child; the process is exiting. */
-void listeners_stop(void);
-void listeners_forget(void);
-void listeners_exit(void);

@@ -1,17 +1,17 @@
-#define OPENSSL_SUPPRESS_DEPRECATED
 #include "bootstrap/oob/tls.h"
 #include "bootstrap/oob/event_loop.h"
 #include <dlfcn.h>
 #include <errno.h>
 #include <openssl/err.h>
-#include <openssl/sha.h>
 #include <openssl/ssl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
 
 /* clang-format off */
-#define CRYPTO_FUNCTIONS(X) X(SHA256_Init) X(SHA256_Update) X(SHA256_Final)
+#define CRYPTO_FUNCTIONS(X) \
+    X(CRYPTO_memcmp) X(EVP_MAC_CTX_new) X(EVP_MAC_CTX_set_params) X(EVP_MAC_fetch) X(EVP_MAC_final) X(EVP_MAC_init) \
+    X(EVP_MAC_update) X(OSSL_LIB_CTX_new)
 #define SSL_FUNCTIONS(X) \
     X(BIO_clear_flags) X(BIO_get_data) X(BIO_meth_new) X(BIO_meth_set_ctrl) X(BIO_meth_set_read) X(BIO_meth_set_write) \
     X(BIO_new) X(BIO_set_data) X(BIO_set_flags) X(BIO_set_init) X(ERR_clear_error) X(SSL_CTX_ctrl) X(SSL_CTX_new) \
@@ -36,49 +36,45 @@ struct tls {
     struct tls_key key;
 };
 
+static EVP_MAC_CTX *hmac;
 static SSL_CTX *context;
 static BIO_METHOD *socket_method;
 static struct tls_key current_key;
 static _Atomic bool openssl_has_ended;
 
+/* OpenSSL's exit handler frees its default library context while ranks are still saying goodbye. So the HMAC is set up
+ * once, in a context of its own. */
 ncclResult_t digest_load(void)
 {
-    if (openssl.SHA256_Final)
+    if (hmac)
         return ncclSuccess;
     void *library = dlopen("libcrypto.so.3", RTLD_NOW);
     bool found = library;
     CRYPTO_FUNCTIONS(LOOK_UP)
     if (!found)
         return fail(ncclSystemError, "ranks on different hosts need OpenSSL 3 to know each other: %s", dlerror());
+    const OSSL_PARAM sha256[] = {OSSL_PARAM_utf8_string("digest", "SHA256", 6), OSSL_PARAM_END};
+    OSSL_LIB_CTX *own = openssl.OSSL_LIB_CTX_new();
+    EVP_MAC *method = own ? openssl.EVP_MAC_fetch(own, "HMAC", NULL) : NULL;
+    EVP_MAC_CTX *made = method ? openssl.EVP_MAC_CTX_new(method) : NULL;
+    if (!made || !openssl.EVP_MAC_CTX_set_params(made, sha256))
+        return fail(ncclSystemError, "OpenSSL cannot set up HMAC-SHA256");
+    hmac = made;
     return ncclSuccess;
 }
 
-static void digest(const void *first, size_t first_size, const void *second, size_t second_size, uint8_t *out)
-{
-    SHA256_CTX state;
-    openssl.SHA256_Init(&state);
-    openssl.SHA256_Update(&state, first, first_size);
-    openssl.SHA256_Update(&state, second, second_size);
-    openssl.SHA256_Final(out, &state);
-}
-
-/* RFC 2104, over the calls of OpenSSL that keep no global state. Its HMAC() takes milliseconds to start, and crashes
- * once its exit handler has run, when ranks are still saying goodbye. */
 ncclResult_t digest_keyed(const void *key, size_t key_size, const void *data, size_t size, uint8_t out[DIGEST_BYTES])
 {
     TRY(digest_load());
-    uint8_t padded[SHA256_CBLOCK] = {0}, inner_key[SHA256_CBLOCK], outer_key[SHA256_CBLOCK], inner[DIGEST_BYTES];
-    if (key_size > sizeof padded)
-        digest(key, key_size, "", 0, padded);
-    else
-        memcpy(padded, key, key_size);
-    for (size_t i = 0; i < sizeof padded; i++) {
-        inner_key[i] = padded[i] ^ 0x36;
-        outer_key[i] = padded[i] ^ 0x5c;
-    }
-    digest(inner_key, sizeof inner_key, data, size, inner);
-    digest(outer_key, sizeof outer_key, inner, sizeof inner, out);
+    if (!openssl.EVP_MAC_init(hmac, key, key_size, NULL) || !openssl.EVP_MAC_update(hmac, data, size) ||
+        !openssl.EVP_MAC_final(hmac, out, &(size_t){0}, DIGEST_BYTES))
+        return fail(ncclSystemError, "OpenSSL cannot compute an HMAC");
     return ncclSuccess;
+}
+
+bool digests_are_equal(const uint8_t first[DIGEST_BYTES], const uint8_t second[DIGEST_BYTES])
+{
+    return openssl.CRYPTO_memcmp(first, second, DIGEST_BYTES) == 0;
 }
 
 /* OpenSSL's own socket BIO would raise SIGPIPE in the application. */

@@ -17,11 +17,13 @@ struct tls_key {
     uint8_t bytes[DIGEST_BYTES];
 };
 
-/* These four need the event loop's lock. */
+/* These five need the event loop's lock. */
 ncclResult_t digest_load(void);
 struct tls_key tls_current_key(void);
 /* HMAC-SHA256. */
 ncclResult_t digest_keyed(const void *key, size_t key_size, const void *data, size_t size, uint8_t out[DIGEST_BYTES]);
+/* In constant time. One of the two must be from digest_keyed. */
+bool digests_are_equal(const uint8_t first[DIGEST_BYTES], const uint8_t second[DIGEST_BYTES]);
 struct tls;
 ncclResult_t tls_open(int fd, bool server, const struct tls_key *key, struct tls **tls);
 

@@ -11,7 +11,7 @@ bool ucx_finds_rdma(void);
 /* One rank's end of all its UCX links. It rings `doorbell` when it has moved bytes in the background. */
 struct ucx_port;
 ncclResult_t ucx_port_open(const struct settings *settings, const struct doorbell *doorbell, struct ucx_port **port);
-/* After its links. It gives their last bytes a moment to leave, if `flushing` says that anybody wants them. */
+/* After its links. It gives their last bytes GRACE_TIME to leave, if `flushing` says that anybody wants them. */
 void ucx_port_close(struct ucx_port *port, bool flushing);
 const void *ucx_port_address(const struct ucx_port *port, size_t *size);
 

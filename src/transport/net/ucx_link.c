@@ -9,6 +9,34 @@
 
 enum { CREDIT_BYTES = MIB, WINDOW_CREDITS = 4, MESSAGE_OVERHEAD = 1024 };
 
+enum { UCX_SLOTS = 4, UCX_SLOT_BYTES = 128 * KIB };
+
+/* Slots are used in turn. Those from `first` to `end` are with UCX, or not yet dealt with. */
+struct ucx_ring {
+    ucp_tag_t tag;
+    uint64_t first, end;
+    ucs_status_ptr_t requests[UCX_SLOTS];
+    size_t sizes[UCX_SLOTS];
+    char *slots;
+};
+
+/* It outlives its close, as far as the port's. */
+struct ucx_link {
+    struct link link;
+    struct ucx_port *port;
+    ucp_ep_h endpoint;
+    ucs_status_t broken;
+    int credit_fd;
+    SLIST_ENTRY(ucx_link) entry;
+
+    struct ucx_ring out, in;
+    size_t offered, staged; /* of the bytes that send has not yet called moved */
+    long window;
+    size_t taken; /* from the first slot that has come */
+    size_t uncredited;
+    char memory[];
+};
+
 static void on_error(void *context, ucp_ep_h endpoint, ucs_status_t status)
 {
     (void)endpoint;
@@ -156,7 +184,8 @@ static void ucx_close(struct link *link)
     (void)link;
 }
 
-void ucx_link_end(struct ucx_link *link)
+/* Ends all that UCX is doing for a link. */
+static void end_link(struct ucx_link *link)
 {
     ucp_request_param_t at_once = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS, .flags = UCP_EP_CLOSE_FLAG_FORCE};
     ucs_status_ptr_t closing = ucx.ucp_ep_close_nbx(link->endpoint, &at_once);
@@ -208,4 +237,17 @@ ncclResult_t ucx_link_open(struct ucx_port *port, const void *peer_address, uint
     }
     *link = &made->link;
     return ncclSuccess;
+}
+
+void ucx_port_close(struct ucx_port *port, bool flushing)
+{
+    ucx_port_stop(port, flushing);
+    struct ucx_link *first = SLIST_FIRST(&port->links);
+    for (struct ucx_link *link = first; link; link = SLIST_NEXT(link, entry))
+        end_link(link);
+    ucx_port_destroy(port);
+    for (struct ucx_link *link = first, *next; link; link = next) {
+        next = SLIST_NEXT(link, entry);
+        free(link);
+    }
 }

@@ -9,7 +9,6 @@
 #include <string.h>
 #include <unistd.h>
 
-#define FLUSH_TIME (500 * MILLISECOND)
 #define LOOK_UP(name) found = found && (ucx.name = dlsym(library, #name));
 
 struct ucx_functions ucx;
@@ -83,7 +82,7 @@ static void stop_helper(struct ucx_port *port)
 /* The peers' helpers answer a flush, so only a peer that is stopped or cut off makes it take long. */
 static void flush(struct ucx_port *port)
 {
-    uint64_t deadline = now_ns() + FLUSH_TIME;
+    uint64_t deadline = now_ns() + GRACE_TIME;
     ucx_port_enter(port);
     void *request = ucx.ucp_worker_flush_nbx(port->worker, &(ucp_request_param_t){0});
     if (UCS_PTR_IS_PTR(request)) {
@@ -182,7 +181,7 @@ ncclResult_t ucx_port_open(const struct settings *settings, const struct doorbel
     *made = (struct ucx_port){PTHREAD_MUTEX_INITIALIZER, .doorbell = doorbell, .pid = getpid()};
     ncclResult_t result = start(settings, made);
     if (result != ncclSuccess) {
-        ucx_port_close(made, false);
+        ucx_port_destroy(made);
         return result;
     }
     pthread_mutex_lock(&open_ports_lock);
@@ -192,20 +191,18 @@ ncclResult_t ucx_port_open(const struct settings *settings, const struct doorbel
     return ncclSuccess;
 }
 
-void ucx_port_close(struct ucx_port *port, bool flushing)
+void ucx_port_stop(struct ucx_port *port, bool flushing)
 {
-    if (!port)
-        return;
     pthread_mutex_lock(&open_ports_lock);
-    if (port->entry.le_prev)
-        LIST_REMOVE(port, entry);
+    LIST_REMOVE(port, entry);
     pthread_mutex_unlock(&open_ports_lock);
     stop_helper(port);
     if (flushing)
         flush(port);
-    struct ucx_link *link;
-    SLIST_FOREACH(link, &port->links, entry)
-    ucx_link_end(link);
+}
+
+void ucx_port_destroy(struct ucx_port *port)
+{
     while (port->worker && ucx.ucp_worker_progress(port->worker))
         ;
     if (port->address)
@@ -214,10 +211,6 @@ void ucx_port_close(struct ucx_port *port, bool flushing)
         ucx.ucp_worker_destroy(port->worker);
     if (port->context)
         ucx.ucp_cleanup(port->context);
-    while ((link = SLIST_FIRST(&port->links))) {
-        SLIST_REMOVE_HEAD(&port->links, entry);
-        free(link);
-    }
     doorbell_close(&port->helper_doorbell);
     free(port);
 }

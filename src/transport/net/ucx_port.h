@@ -1,7 +1,7 @@
-/* What ucx_port.c and ucx_link.c share. */
+/* UCX's functions and a rank's worker, on which ucx_link.c builds. */
 #pragma once
 
-#include "base/util.h"
+#include "base/timing.h"
 #include "transport/net/ucx.h"
 #include <sys/queue.h>
 #include <ucp/api/ucp.h>
@@ -20,34 +20,6 @@ extern struct ucx_functions {
     UCX_FUNCTIONS(DECLARE)
 #undef DECLARE
 } ucx;
-
-enum { UCX_SLOTS = 4, UCX_SLOT_BYTES = 128 * KIB };
-
-/* Slots are used in turn. Those from `first` to `end` are with UCX, or not yet dealt with. */
-struct ucx_ring {
-    ucp_tag_t tag;
-    uint64_t first, end;
-    ucs_status_ptr_t requests[UCX_SLOTS];
-    size_t sizes[UCX_SLOTS];
-    char *slots;
-};
-
-/* It outlives its close, as far as the port's. */
-struct ucx_link {
-    struct link link;
-    struct ucx_port *port;
-    ucp_ep_h endpoint;
-    ucs_status_t broken;
-    int credit_fd;
-    SLIST_ENTRY(ucx_link) entry;
-
-    struct ucx_ring out, in;
-    size_t offered, staged; /* of the bytes that send has not yet called moved */
-    long window;
-    size_t taken; /* from the first slot that has come */
-    size_t uncredited;
-    char memory[];
-};
 
 struct ucx_port {
     pthread_mutex_t lock;
@@ -69,5 +41,6 @@ struct ucx_port {
 
 /* Takes the lock, for a caller that will drive UCX itself. */
 void ucx_port_enter(struct ucx_port *port);
-/* Ends all that UCX is doing for a link. */
-void ucx_link_end(struct ucx_link *link);
+/* Closing takes two steps, and the port's links end between them. */
+void ucx_port_stop(struct ucx_port *port, bool flushing);
+void ucx_port_destroy(struct ucx_port *port);

@@ -1,0 +1,213 @@
+#include "bootstrap/control.h"
+#include "base/log.h"
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+bool control_is_served(const struct team_control *control)
+{
+    return control->is_listening && control->generation == loop_generation();
+}
+
+void control_pass_failure(const struct team_control *control, struct connection *connection)
+{
+    struct frame frame = frame_with_text(FRAME_FAILURE, control->remote_code, control->remote_text);
+    if (control->team->failure && connection)
+        frame_send(connection, &frame);
+}
+
+static void set_failure(struct team_control *control, ncclResult_t code, const char *text, ncclResult_t remote_code,
+                        const char *remote_text)
+{
+    struct team *team = control->team;
+    if (team->failure)
+        return;
+    snprintf(control->failure_text, sizeof control->failure_text, "%s", text);
+    snprintf(control->remote_text, sizeof control->remote_text, "%s", remote_text);
+    control->remote_code = remote_code;
+    /* The store publishes the texts, which readers take without the lock. */
+    team->failure = code;
+    if (!control_is_served(control))
+        return;
+    control->on_failure(control);
+    if (team->doorbell.name)
+        doorbell_ring(&team->doorbell, team->doorbell.name);
+    pthread_cond_broadcast(&control->changed);
+}
+
+void control_take_failure(struct team_control *control, const struct frame *frame)
+{
+    set_failure(control, frame->code, frame->body, frame->code, frame->body);
+    control->failure_is_shared = true;
+    pthread_cond_broadcast(&control->changed);
+}
+
+static void fail_with_text(struct team_control *control, ncclResult_t code, const char *text)
+{
+    if (code == ncclInvalidUsage || code == ncclRemoteError || code == ncclTimeout) {
+        set_failure(control, code, text, code, text);
+        return;
+    }
+    char who[RANK_TEXT_BYTES], remote_text[RANK_TEXT_BYTES + ERROR_TEXT_BYTES + 16];
+    snprintf(remote_text, sizeof remote_text, "%s failed: %s", team_describe(control->team, control->team->rank, who),
+             text);
+    set_failure(control, code, text, ncclRemoteError, remote_text);
+}
+
+ncclResult_t control_fail(struct team_control *control, ncclResult_t code, const char *format, ...)
+{
+    char text[ERROR_TEXT_BYTES];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    fail_with_text(control, code, text);
+    return control->team->failure;
+}
+
+ncclResult_t team_fail(struct team *team, ncclResult_t code, const char *format, ...)
+{
+    char text[ERROR_TEXT_BYTES];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    loop_lock();
+    fail_with_text(team->control, code, text);
+    loop_unlock();
+    return fail(team->failure, "%s", team->control->failure_text);
+}
+
+void team_abandon(struct team *team, const char *own_text, const char *remote_text)
+{
+    loop_lock();
+    set_failure(team->control, ncclRemoteError, own_text, ncclRemoteError, remote_text);
+    loop_unlock();
+}
+
+ncclResult_t team_check(struct team *team)
+{
+    ncclResult_t code = team->failure;
+    if (code == ncclSuccess)
+        return ncclSuccess;
+    team->failure_reported = true;
+    return fail(code, "%s", team->control->failure_text);
+}
+
+const char *team_failure_text(const struct team *team)
+{
+    return team->control->failure_text;
+}
+
+void control_fail_for(struct team_control *control, const char *who, enum ending ending, const char *why)
+{
+    char self[RANK_TEXT_BYTES];
+    team_describe(control->team, control->team->rank, self);
+    switch (ending) {
+    case ENDED_CLOSED:
+        control_fail(control, ncclRemoteError, "%s has died: its process ended without leaving the communicator", who);
+        break;
+    case ENDED_ABSENT:
+    case ENDED_NOT_WANTED:
+        control_fail(control, ncclRemoteError, "%s has died or left: %s", who, why);
+        break;
+    case ENDED_UNREACHABLE:
+        control_fail(control, ncclSystemError,
+                     "cannot reach %s: %s. Set NCCL_SOCKET_IFNAME on each host to an interface that the others can "
+                     "reach; behind a firewall, set TUTTI_PORT_RANGE",
+                     who, why);
+        break;
+    case ENDED_SILENT:
+        control_fail(control, ncclRemoteError, "the host of %s is silent, or its link to %s is cut: %s", who, self,
+                     why);
+        break;
+    case ENDED_REJECTED:
+        control_fail(control, ncclInvalidUsage, "%s cannot work with %s: %s", self, who, why);
+        break;
+    case ENDED_GARBLED:
+        control_fail(control, ncclRemoteError, "%s sent what makes no sense: %s", who, why);
+        break;
+    case ENDED_LOCALLY:
+        control_fail(control, ncclSystemError, "%s", why);
+        break;
+    case ENDED_STARVED:
+        control_fail(control, ncclRemoteError, "%s failed: %s", who, why);
+        break;
+    }
+}
+
+enum lateness control_wait(struct team_control *control, struct deadline *deadline)
+{
+    const struct settings *settings = &control->team->settings;
+    uint64_t warn_at = settings->warn_after && !deadline->warned ? deadline->start + settings->warn_after : NEVER;
+    uint64_t fail_at = settings->timeout ? deadline->start + settings->timeout : NEVER;
+    if (loop_wait(&control->changed, MIN(warn_at, fail_at)))
+        return LATE_NOT_YET;
+    deadline->warned = true;
+    return fail_at <= warn_at ? LATE_TIME_OUT : LATE_WARN;
+}
+
+void control_report_late(struct team_control *control, enum lateness lateness, const char *text)
+{
+    if (lateness == LATE_WARN)
+        log_notice("%s", text);
+    else if (lateness == LATE_TIME_OUT)
+        control_fail(control, ncclTimeout, "%s", text);
+}
+
+struct connection *control_connect(struct team_control *control, const struct peer_info *peer, enum purpose purpose,
+                                   uint64_t argument)
+{
+    struct hello hello = {.raw = purpose >= PURPOSE_LINK,
+                          .ticket = peer->ticket,
+                          .purpose = purpose,
+                          .rank = control->team->rank,
+                          .argument = argument};
+    /* Pretended hosts use TCP, so that they test it, but not for frames within one process. */
+    bool over_tcp = peer->host != control->own.host && (hello.raw || peer->endpoint.name != control->own.endpoint.name);
+    struct connection *connection =
+        connect_to(&peer->endpoint, over_tcp, RETRY_NONE, hello, &control->listener.credentials);
+    if (!connection)
+        control_fail(control, ncclSystemError, "%s", error_text());
+    return connection;
+}
+
+struct kept *control_keep(struct team_control *control, const struct frame *frame, struct kept_list *list)
+{
+    struct kept *kept = malloc(sizeof *kept + frame->size);
+    if (!kept) {
+        control_fail(control, ncclSystemError, "out of host memory for a message of %zu bytes", frame->size);
+        return NULL;
+    }
+    kept->news = frame->news;
+    kept->size = frame->size;
+    if (frame->size)
+        memcpy(kept->body, frame->body, frame->size);
+    if (list)
+        TAILQ_INSERT_TAIL(list, kept, entry);
+    return kept;
+}
+
+void kept_free_all(struct kept_list *list)
+{
+    for (struct kept *kept = TAILQ_FIRST(list), *next; kept; kept = next) {
+        next = TAILQ_NEXT(kept, entry);
+        free(kept);
+    }
+    TAILQ_INIT(list);
+}
+
+const char *team_describe(const struct team *team, int rank, char text[RANK_TEXT_BYTES])
+{
+    /* A rank can describe itself from any thread, even while it joins. */
+    const struct team_control *control = team->control;
+    if (control && rank == team->rank)
+        snprintf(text, RANK_TEXT_BYTES, "rank %d (%s, pid %d)", rank, control->own.hostname, control->own.pid);
+    else if (team->members && rank >= 0 && rank < team->nranks)
+        snprintf(text, RANK_TEXT_BYTES, "rank %d (%s, pid %d)", rank, team->members[rank].hostname,
+                 team->members[rank].pid);
+    else
+        snprintf(text, RANK_TEXT_BYTES, "rank %d", rank);
+    return text;
+}
