@@ -89,7 +89,6 @@ void team_on_note(struct team *team, void (*on_note)(struct team *team, int from
     struct team_control *control = team->control;
     loop_lock();
     control->callbacks->on_note = on_note;
-    gossip_keep_notes(control->gossip, on_note);
     if (on_note)
         callbacks_schedule(control);
     else

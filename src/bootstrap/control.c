@@ -30,7 +30,8 @@ static void set_failure(struct team_control *control, ncclResult_t code, const c
     team->failure = code;
     if (!control_is_served(control))
         return;
-    control->on_failure(control);
+    struct frame frame = frame_with_text(FRAME_FAILURE, remote_code, control->remote_text);
+    control->on_failure(control, &frame);
     if (team->doorbell.name)
         doorbell_ring(&team->doorbell, team->doorbell.name);
     pthread_cond_broadcast(&control->changed);
@@ -100,40 +101,34 @@ const char *team_failure_text(const struct team *team)
     return team->control->failure_text;
 }
 
-void control_fail_for(struct team_control *control, const char *who, enum ending ending, const char *why)
+ncclResult_t control_fail_for(struct team_control *control, const char *who, enum ending ending, const char *why)
 {
     char self[RANK_TEXT_BYTES];
     team_describe(control->team, control->team->rank, self);
     switch (ending) {
     case ENDED_CLOSED:
-        control_fail(control, ncclRemoteError, "%s has died: its process ended without leaving the communicator", who);
-        break;
+        return control_fail(control, ncclRemoteError, "%s has died: its process ended without leaving the communicator",
+                            who);
     case ENDED_ABSENT:
     case ENDED_NOT_WANTED:
-        control_fail(control, ncclRemoteError, "%s has died or left: %s", who, why);
-        break;
+        return control_fail(control, ncclRemoteError, "%s has died or left: %s", who, why);
     case ENDED_UNREACHABLE:
-        control_fail(control, ncclSystemError,
-                     "cannot reach %s: %s. Set NCCL_SOCKET_IFNAME on each host to an interface that the others can "
-                     "reach; behind a firewall, set TUTTI_PORT_RANGE",
-                     who, why);
-        break;
+        return control_fail(
+            control, ncclSystemError,
+            "cannot reach %s: %s. Set NCCL_SOCKET_IFNAME on each host to an interface that the others can "
+            "reach; behind a firewall, set TUTTI_PORT_RANGE",
+            who, why);
     case ENDED_SILENT:
-        control_fail(control, ncclRemoteError, "the host of %s is silent, or its link to %s is cut: %s", who, self,
-                     why);
-        break;
+        return control_fail(control, ncclRemoteError, "the host of %s is silent, or its link to %s is cut: %s", who,
+                            self, why);
     case ENDED_REJECTED:
-        control_fail(control, ncclInvalidUsage, "%s cannot work with %s: %s", self, who, why);
-        break;
+        return control_fail(control, ncclInvalidUsage, "%s cannot work with %s: %s", self, who, why);
     case ENDED_GARBLED:
-        control_fail(control, ncclRemoteError, "%s sent what makes no sense: %s", who, why);
-        break;
+        return control_fail(control, ncclRemoteError, "%s sent what makes no sense: %s", who, why);
     case ENDED_LOCALLY:
-        control_fail(control, ncclSystemError, "%s", why);
-        break;
-    case ENDED_STARVED:
-        control_fail(control, ncclRemoteError, "%s failed: %s", who, why);
-        break;
+        return control_fail(control, ncclSystemError, "%s", why);
+    default:
+        return control_fail(control, ncclRemoteError, "%s failed: %s", who, why);
     }
 }
 

@@ -18,7 +18,7 @@ struct team_control {
     char failure_text[ERROR_TEXT_BYTES], remote_text[ERROR_TEXT_BYTES];
     ncclResult_t remote_code;
     bool failure_is_shared; /* another process or rank is known to have failed too */
-    void (*on_failure)(struct team_control *control);
+    void (*on_failure)(struct team_control *control, const struct frame *frame);
 
     /* Each of these is opaque, and all but the first and last exist by the time that the listener opens. */
     struct callbacks *callbacks;
@@ -38,7 +38,7 @@ void control_take_failure(struct team_control *control, const struct frame *fram
 /* Tells one connection of the team's failure, if there is one. */
 void control_pass_failure(const struct team_control *control, struct connection *connection);
 /* Fails the team for the way that a connection to `who` ended. */
-void control_fail_for(struct team_control *control, const char *who, enum ending ending, const char *why);
+ncclResult_t control_fail_for(struct team_control *control, const char *who, enum ending ending, const char *why);
 /* Fails the team if it returns NULL. */
 struct connection *control_connect(struct team_control *control, const struct peer_info *peer, enum purpose purpose,
                                    uint64_t argument);
@@ -69,8 +69,6 @@ void kept_free_all(struct kept_list *list);
 
 /* root.c: the bootstrap root, in whichever process the id names. For ID_LISTENING, root_open fills in the endpoint. */
 ncclResult_t root_open(struct id *id, const struct settings *settings);
-/* Closes the id's root, if this process holds it and nobody has come. */
-void root_cancel(const struct id *id);
 /* False if this process does not hold it. */
 bool root_fail(const struct id *id, const char *text);
 
@@ -83,15 +81,22 @@ struct gossip *gossip_create(struct team_control *control, const struct gossip_e
 void gossip_start(struct gossip *gossip);
 enum reply_status gossip_admit(struct gossip *gossip, struct connection *connection);
 void gossip_spread(struct gossip *gossip, enum news_kind kind, int to, const void *body, size_t size);
-void gossip_pass_failure(struct gossip *gossip);
+void gossip_send_all(struct gossip *gossip, const struct frame *frame);
 /* The graph's connection to `peer` that this rank made, or that the peer did; NULL if there is none. */
 struct connection *gossip_find(const struct gossip *gossip, int peer, bool calling);
 bool gossip_has_left(const struct gossip *gossip, int peer);
-/* control_fail_for, unless the peer is known to have left. */
-void gossip_blame(struct gossip *gossip, int peer, enum ending ending, const char *why);
+/* Fails the team for a connection that has ended. If the peer is simply not there, news of why gets GRACE_TIME to come
+ * first, and until then the caller may cancel the timer. It sets the first two fields. */
+struct suspicion {
+    struct gossip *gossip;
+    int peer;
+    struct timer timer;
+    enum ending ending;
+    char why[512];
+};
+void gossip_suspect(struct suspicion *suspicion, enum ending ending, const char *why);
 const struct child_failure *gossip_find_child_failure(const struct gossip *gossip, uint64_t salt);
-/* While somebody reads notes, none is forgotten unread. The reader frees each note or departure that it gets. */
-void gossip_keep_notes(struct gossip *gossip, bool keeping);
+/* The next note or departure, which the caller frees. From the first call on, none is forgotten unread. */
 struct kept *gossip_next_note(struct gossip *gossip);
 void gossip_leave(struct gossip *gossip);
 void gossip_free(struct gossip *gossip);
@@ -127,14 +132,14 @@ enum rendezvous_stage {
     STAGE_CONNECTING, /* no connection to the root is open */
     STAGE_AT_ROOT,
     STAGE_IN_TREE,  /* it was sent to wait behind another rank, or has the table */
-    STAGE_NO_TABLE, /* the root has failed, is gone or cannot be reached, so no rank will get a table from it */
+    STAGE_NO_TABLE, /* the root has failed, or never took this rank in, so no table will list it */
 };
 struct rendezvous *rendezvous_create(struct team_control *control);
 /* Returns once there is a table or the team has failed. */
 ncclResult_t rendezvous_run(struct rendezvous *rendezvous, struct id *id);
 enum rendezvous_stage rendezvous_stage(const struct rendezvous *rendezvous);
 enum reply_status rendezvous_admit(struct rendezvous *rendezvous, struct connection *connection);
-void rendezvous_pass_failure(struct rendezvous *rendezvous);
+void rendezvous_send_all(struct rendezvous *rendezvous, const struct frame *frame);
 void rendezvous_close(struct rendezvous *rendezvous);
 
 /* init_failure.c. The memory is set aside before it may be needed. init_failure_report takes it over, and takes the

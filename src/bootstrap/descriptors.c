@@ -20,8 +20,7 @@ struct fd_fetch {
     struct team_control *control;
     struct connection *connection;
     int fd;
-    enum ending ending;
-    char why[512];
+    struct suspicion suspicion;
 };
 
 static struct fd_offer *find_offer(const struct descriptors *descriptors, uint64_t key)
@@ -99,58 +98,43 @@ static void on_fetch_ended(struct connection *connection, enum ending ending, co
 {
     struct fd_fetch *fetch = connection->owner;
     fetch->connection = NULL;
-    fetch->ending = ending;
-    snprintf(fetch->why, sizeof fetch->why, "%s", why);
-    pthread_cond_broadcast(&fetch->control->changed);
+    gossip_suspect(&fetch->suspicion, ending, why);
 }
 
-/* The kernel drops a descriptor that the receiver has no room for. */
 static void on_fetch_opened(struct connection *connection)
 {
     struct fd_fetch *fetch = connection->owner;
     fetch->fd = connection->received_fd;
     connection->received_fd = -1;
+    /* The kernel drops a descriptor that the receiver has no room for. */
     if (fetch->fd < 0) {
         errno = EMFILE;
         error_set_errno("cannot take a descriptor from another rank");
+        control_fail(fetch->control, ncclSystemError, "%s", error_text());
     }
-    on_fetch_ended(connection, ENDED_LOCALLY, fetch->fd < 0 ? error_text() : "");
+    fetch->connection = NULL;
     connection_close(connection);
-}
-
-static void await_fetch(struct fd_fetch *fetch, int peer)
-{
-    struct team_control *control = fetch->control;
-    const struct team *team = control->team;
-    struct deadline deadline = {now_ns()};
-    while (fetch->connection && !team->failure) {
-        enum lateness lateness = control_wait(control, &deadline);
-        char who[RANK_TEXT_BYTES], text[4 * RANK_TEXT_BYTES];
-        snprintf(text, sizeof text, "%s has not shared its memory with communicator \"%s\" after %.1f s",
-                 team_describe(team, peer, who), team->name, (double)(now_ns() - deadline.start) / SECOND);
-        if (fetch->connection)
-            control_report_late(control, lateness, text);
-    }
-    connection_close(fetch->connection);
-    if (fetch->fd >= 0)
-        return;
-    uint64_t until = now_ns() + (fetch->ending == ENDED_ABSENT ? GRACE_TIME : 0);
-    while (!team->failure && !gossip_has_left(control->gossip, peer) && loop_wait(&control->changed, until))
-        ;
-    gossip_blame(control->gossip, peer, fetch->ending, fetch->why);
+    pthread_cond_broadcast(&fetch->control->changed);
 }
 
 ncclResult_t team_fetch_fd(struct team *team, int peer, uint64_t key, int *fd)
 {
     static const struct connection_events events = {.opened = on_fetch_opened, .ended = on_fetch_ended};
     struct team_control *control = team->control;
-    struct fd_fetch fetch = {control, .fd = -1};
+    struct fd_fetch fetch = {control, .fd = -1, .suspicion = {control->gossip, peer}};
     loop_lock();
-    fetch.connection = control_connect(control, &control->peer_infos[peer], PURPOSE_DESCRIPTOR, key);
-    if (fetch.connection) {
+    if ((fetch.connection = control_connect(control, &control->peer_infos[peer], PURPOSE_DESCRIPTOR, key)))
         connection_adopt(fetch.connection, &events, &fetch, peer, NULL);
-        await_fetch(&fetch, peer);
+    for (struct deadline deadline = {now_ns()}; fetch.fd < 0 && !team->failure;) {
+        enum lateness lateness = control_wait(control, &deadline);
+        char who[RANK_TEXT_BYTES], text[4 * RANK_TEXT_BYTES];
+        snprintf(text, sizeof text, "%s has not shared its memory with communicator \"%s\" after %.1f s",
+                 team_describe(team, peer, who), team->name, (double)(now_ns() - deadline.start) / SECOND);
+        if (fetch.connection)
+            control_report_late(control, lateness, text);
     }
+    connection_close(fetch.connection);
+    timer_cancel(&fetch.suspicion.timer);
     loop_unlock();
     if (fetch.fd < 0)
         return team_check(team);

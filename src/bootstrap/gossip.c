@@ -2,6 +2,7 @@
  * can hold it up. When a rank's successor goes, it calls the next one, and tells it the news so far.
  * A connection that ends without word that its rank has left means that the rank has died. */
 #include "bootstrap/control.h"
+#include <stdio.h>
 #include <stdlib.h>
 
 #define HISTORY_BYTES MIB
@@ -30,7 +31,7 @@ struct gossip {
     struct kept_list history;
     struct kept *undelivered;
     size_t history_bytes;
-    bool keeping_notes;
+    bool has_reader;
     struct timer judging;
     struct peer peers[];
 };
@@ -93,7 +94,7 @@ static void remember(struct gossip *gossip, const struct frame *frame)
     for (struct kept *old = TAILQ_FIRST(&gossip->history), *next; old && gossip->history_bytes > HISTORY_BYTES;
          old = next) {
         next = TAILQ_NEXT(old, entry);
-        if (old == gossip->undelivered && gossip->keeping_notes)
+        if (old == gossip->undelivered && gossip->has_reader)
             break;
         if (old == gossip->undelivered)
             gossip->undelivered = next;
@@ -198,14 +199,10 @@ void team_send_hint(struct team *team, int peer, const void *note, size_t size)
     loop_unlock();
 }
 
-void gossip_keep_notes(struct gossip *gossip, bool keeping)
-{
-    gossip->keeping_notes = keeping;
-}
-
 struct kept *gossip_next_note(struct gossip *gossip)
 {
     int rank = gossip->team->rank;
+    gossip->has_reader = true;
     for (struct kept *kept; (kept = gossip->undelivered);) {
         gossip->undelivered = TAILQ_NEXT(kept, entry);
         /* No other rank will need a reply. */
@@ -309,23 +306,32 @@ bool gossip_has_left(const struct gossip *gossip, int peer)
     return gossip->peers[peer].presence == PEER_LEFT;
 }
 
-void gossip_blame(struct gossip *gossip, int peer, enum ending ending, const char *why)
+static void blame(struct timer *timer)
 {
+    const struct suspicion *suspicion = CONTAINER_OF(timer, struct suspicion, timer);
+    const struct team *team = suspicion->gossip->team;
     char who[RANK_TEXT_BYTES], self[RANK_TEXT_BYTES];
-    const struct team *team = gossip->team;
-    team_describe(team, peer, who);
-    if (gossip_has_left(gossip, peer))
-        control_fail(gossip->control, ncclRemoteError, "%s has left communicator \"%s\", but %s still needs it", who,
+    team_describe(team, suspicion->peer, who);
+    if (gossip_has_left(suspicion->gossip, suspicion->peer))
+        control_fail(team->control, ncclRemoteError, "%s has left communicator \"%s\", but %s still needs it", who,
                      team->name, team_describe(team, team->rank, self));
     else
-        control_fail_for(gossip->control, who, ending, why);
+        control_fail_for(team->control, who, suspicion->ending, suspicion->why);
 }
 
-void gossip_pass_failure(struct gossip *gossip)
+void gossip_suspect(struct suspicion *suspicion, enum ending ending, const char *why)
 {
-    struct connection *connection;
-    LIST_FOREACH(connection, &gossip->graph, sibling)
-    control_pass_failure(gossip->control, connection);
+    bool is_gone = ending == ENDED_ABSENT || ending == ENDED_CLOSED;
+    suspicion->ending = ending;
+    snprintf(suspicion->why, sizeof suspicion->why, "%s", why);
+    suspicion->timer.run = blame;
+    timer_schedule(&suspicion->timer,
+                   is_gone && !gossip_has_left(suspicion->gossip, suspicion->peer) ? now_ns() + GRACE_TIME : 0);
+}
+
+void gossip_send_all(struct gossip *gossip, const struct frame *frame)
+{
+    frame_send_all(&gossip->graph, frame);
 }
 
 struct gossip *gossip_create(struct team_control *control, const struct gossip_events *gossip_events)

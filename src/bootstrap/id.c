@@ -33,3 +33,10 @@ ncclResult_t id_from_settings(const struct settings *settings, struct id *id)
         memcpy(id->secret, digest, SECRET_BYTES);
     return result;
 }
+
+struct credentials id_credentials(const struct id *id, uint64_t silence)
+{
+    struct credentials credentials = {.key = tls_current_key(), .silence = silence};
+    memcpy(credentials.secret, id->secret, SECRET_BYTES);
+    return credentials;
+}

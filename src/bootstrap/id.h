@@ -27,3 +27,5 @@ _Static_assert(sizeof(struct id) == sizeof(ncclUniqueId), "an id fills NCCL's 12
 ncclResult_t id_parse(const ncclUniqueId *bytes, struct id *id);
 /* The id that NCCL_COMM_ID and TUTTI_KEY stand for. It takes the event loop's lock itself. */
 ncclResult_t id_from_settings(const struct settings *settings, struct id *id);
+/* With the encryption key of the moment. It needs the lock. */
+struct credentials id_credentials(const struct id *id, uint64_t silence);

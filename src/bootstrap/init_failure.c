@@ -37,11 +37,10 @@ static bool tell_root(const struct id *id, int rank, const char *cause)
     bool held_here = root_fail(id, frame.text);
     /* A connection to this process's own socket would find no descriptor, and fail its other communicators. */
     bool own_socket = listeners_name() && id->endpoint.name == listeners_name();
-    struct credentials credentials = {.key = tls_current_key()};
+    struct credentials credentials = id_credentials(id, 0);
     loop_unlock();
     if (held_here || own_socket || (rank == 0 && id->kind != ID_LISTENING))
         return held_here;
-    memcpy(credentials.secret, id->secret, SECRET_BYTES);
     struct hello again = {.ticket = id->ticket, .purpose = PURPOSE_RENDEZVOUS, rank, true};
     return failure_report_send(&id->endpoint, again, &credentials, &frame.header);
 }

@@ -1,17 +1,13 @@
 /* Connects the links between ranks, when either end first asks for one. */
 #include "base/log.h"
 #include "bootstrap/control.h"
-#include <stdio.h>
 #include <stdlib.h>
 
 struct link_slot {
     struct team_control *control;
-    int peer;
     struct connection *connection; /* NULL while the peer's call is awaited */
     struct link *_Atomic link;
-    struct timer blaming;
-    enum ending ending;
-    char why[512];
+    struct suspicion suspicion;
 };
 
 struct links {
@@ -27,12 +23,6 @@ struct links *links_create(int nranks)
     return links;
 }
 
-static void blame_peer(struct timer *timer)
-{
-    struct link_slot *slot = CONTAINER_OF(timer, struct link_slot, blaming);
-    gossip_blame(slot->control->gossip, slot->peer, slot->ending, slot->why);
-}
-
 static void on_link_opened(struct connection *connection)
 {
     struct link_slot *slot = connection->owner;
@@ -42,8 +32,8 @@ static void on_link_opened(struct connection *connection)
         control_fail(slot->control, ncclSystemError, "%s", error_text());
         return;
     }
-    log_info(LOG_NET, "rank %d has a %s link to rank %d", team->rank, link->methods->name, slot->peer);
-    timer_cancel(&slot->blaming);
+    log_info(LOG_NET, "rank %d has a %s link to rank %d", team->rank, link->methods->name, connection->peer);
+    timer_cancel(&slot->suspicion.timer);
     slot->link = link;
     doorbell_ring(&team->doorbell, team->doorbell.name);
 }
@@ -53,25 +43,19 @@ static void on_link_ended(struct connection *connection, enum ending ending, con
     struct link_slot *slot = connection->owner;
     if (!slot->link)
         slot->connection = NULL;
-    slot->ending = ending;
-    snprintf(slot->why, sizeof slot->why, "%s", why);
-    /* When a peer is not there, news of why may be on its way. */
     if (ending != ENDED_NOT_WANTED)
-        timer_schedule(&slot->blaming, ending == ENDED_ABSENT || ending == ENDED_CLOSED ? now_ns() + GRACE_TIME : 0);
+        gossip_suspect(&slot->suspicion, ending, why);
 }
 
 static const struct connection_events link_events = {.opened = on_link_opened, .ended = on_link_ended};
 
 static struct link_slot *make_slot(struct team_control *control, int peer, enum lane lane)
 {
-    struct link_slot *slot = calloc(1, sizeof *slot);
-    if (!slot) {
+    struct link_slot *slot = malloc(sizeof *slot);
+    if (slot)
+        *slot = (struct link_slot){control, .suspicion = {control->gossip, peer}};
+    else
         control_fail(control, ncclSystemError, "out of host memory for a link");
-        return NULL;
-    }
-    slot->control = control;
-    slot->peer = peer;
-    slot->blaming.run = blame_peer;
     control->links->slots[peer * LANES + lane] = slot;
     return slot;
 }
@@ -120,7 +104,7 @@ void links_close(struct links *links)
         if (slot->link)
             slot->link->methods->close(slot->link);
         connection_close(slot->connection);
-        timer_cancel(&slot->blaming);
+        timer_cancel(&slot->suspicion.timer);
         free(slot);
     }
 }

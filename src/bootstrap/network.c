@@ -36,20 +36,8 @@ static ncclResult_t share_addresses(struct team *team, struct network *network)
     if (!addresses)
         return fail_errno("cannot allocate a table of UCX addresses");
     network->address_bytes = largest;
+    team->network = "UCX";
     return bootstrap_allgather(team, memcpy(addresses + team->rank * largest, address, size), addresses, largest);
-}
-
-static ncclResult_t start_ucx(struct team *team, struct network *network)
-{
-    ncclResult_t result = ucx_port_open(&team->settings, &team->doorbell, &network->port);
-    if (team->settings.net != NET_AUTO)
-        TRY(result);
-    if (result != ncclSuccess)
-        log_notice("using TCP although every rank has an RDMA device: %s", error_text());
-    TRY(share_addresses(team, network));
-    if (network->addresses)
-        team->network = "UCX";
-    return ncclSuccess;
 }
 
 ncclResult_t network_open(struct team *team)
@@ -74,7 +62,12 @@ ncclResult_t network_open(struct team *team)
                     team_describe(team, lacking, who));
     if (!(control->network = calloc(1, sizeof *control->network)))
         return fail_errno("cannot allocate the network's state");
-    return start_ucx(team, control->network);
+    ncclResult_t result = ucx_port_open(&team->settings, &team->doorbell, &control->network->port);
+    if (wanted != NET_AUTO)
+        TRY(result);
+    if (result != ncclSuccess)
+        log_notice("using TCP although every rank has an RDMA device: %s", error_text());
+    return share_addresses(team, control->network);
 }
 
 void network_close(struct team *team)

@@ -98,11 +98,8 @@ static void take_table(struct rendezvous *rendezvous, uint64_t job, const struct
     control->peer_infos = peer_infos;
 
     struct frame frame = table_frame(control);
-    if (!connections_make_room(&rendezvous->waiters, sizeof frame.job + frame.size))
+    if (!frame_send_all(&rendezvous->waiters, &frame))
         control_fail(control, ncclSystemError, "out of host memory for a table of %d ranks", team->nranks);
-    struct connection *waiter;
-    LIST_FOREACH(waiter, &rendezvous->waiters, sibling)
-    frame_send(waiter, &frame);
     rendezvous_close(rendezvous);
     /* Loading takes a descriptor, and one has just come free. */
     if (team->nhosts > 1 && digest_load() != ncclSuccess)
@@ -147,7 +144,6 @@ static bool on_upstream_frame(struct connection *connection, uint32_t type, cons
 {
     struct rendezvous *rendezvous = connection->owner;
     struct team_control *control = rendezvous->control;
-    struct connection *waiter;
     struct frame frame;
     if (!frame_parse(type, bytes, size, control->team->nranks, &frame))
         return false;
@@ -166,8 +162,7 @@ static bool on_upstream_frame(struct connection *connection, uint32_t type, cons
         rendezvous->warned = true;
         if (frame.rank == control->team->rank)
             log_notice("%s", (const char *)frame.body);
-        LIST_FOREACH(waiter, &rendezvous->waiters, sibling)
-        frame_send(waiter, &frame);
+        frame_send_all(&rendezvous->waiters, &frame);
         return true;
     case FRAME_TABLE:
         take_table(rendezvous, frame.job, frame.body);
@@ -197,7 +192,7 @@ static void on_upstream_ended(struct connection *connection, enum ending ending,
     bool is_root = connection->hello.purpose == PURPOSE_RENDEZVOUS;
     bool is_gone = ending == ENDED_ABSENT || ending == ENDED_CLOSED;
     rendezvous->upstream = NULL;
-    if (stage != STAGE_IN_TREE && ending != ENDED_LOCALLY)
+    if (stage == STAGE_CONNECTING && ending != ENDED_LOCALLY)
         rendezvous->stage = STAGE_NO_TABLE;
     if (control->team->failure)
         return;
@@ -258,12 +253,11 @@ enum reply_status rendezvous_admit(struct rendezvous *rendezvous, struct connect
     return REPLY_WELCOME;
 }
 
-void rendezvous_pass_failure(struct rendezvous *rendezvous)
+void rendezvous_send_all(struct rendezvous *rendezvous, const struct frame *frame)
 {
-    control_pass_failure(rendezvous->control, rendezvous->upstream);
-    struct connection *waiter;
-    LIST_FOREACH(waiter, &rendezvous->waiters, sibling)
-    control_pass_failure(rendezvous->control, waiter);
+    if (rendezvous->upstream)
+        frame_send(rendezvous->upstream, frame);
+    frame_send_all(&rendezvous->waiters, frame);
 }
 
 enum rendezvous_stage rendezvous_stage(const struct rendezvous *rendezvous)
@@ -320,7 +314,6 @@ ncclResult_t rendezvous_run(struct rendezvous *rendezvous, struct id *id)
     struct team_control *control = rendezvous->control;
     const struct team *team = control->team;
     if (team->nranks == 1) {
-        root_cancel(id);
         if (!team->failure)
             take_table(rendezvous, hash_mix(control->own.ticket, now_ns()), &control->own);
         return ncclSuccess;

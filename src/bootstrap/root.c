@@ -47,11 +47,10 @@ static void close_root(struct bootstrap_root *root)
     free(root);
 }
 
-static void tell_held(struct bootstrap_root *root, struct frame frame)
+static void tell_held(struct bootstrap_root *root, enum frame_type type, int32_t number, const char *text)
 {
-    struct connection *connection;
-    LIST_FOREACH(connection, &root->held, sibling)
-    frame_send(connection, &frame);
+    struct frame frame = frame_with_text(type, number, text);
+    frame_send_all(&root->held, &frame);
 }
 
 /* A root that has failed lingers, to tell latecomers why. */
@@ -66,7 +65,7 @@ __attribute__((format(printf, 3, 4))) static void fail_root(struct bootstrap_roo
     va_end(arguments);
     root->failure = code;
     root->untold = MAX(root->untold, root->nranks) - root->count;
-    tell_held(root, frame_with_text(FRAME_FAILURE, code, root->failure_text));
+    tell_held(root, FRAME_FAILURE, code, root->failure_text);
     connections_close(&root->held);
     bool all_told = root->nranks && root->untold <= 0 && root->count <= FAN_OUT;
     timer_schedule(&root->timer, all_told ? 0 : now_ns() + LINGER_TIME);
@@ -91,13 +90,6 @@ static void describe_absent(const struct bootstrap_root *root, char text[ERROR_T
             absent == 1 ? "has" : "have", (double)(now_ns() - root->start) / SECOND, root->count, root->nranks);
 }
 
-static void set_timer(struct bootstrap_root *root)
-{
-    uint64_t due = MIN(root->warned ? NEVER : root->warn_at, root->fail_at);
-    if (due != NEVER)
-        timer_schedule(&root->timer, due);
-}
-
 static void on_timer(struct timer *timer)
 {
     struct bootstrap_root *root = CONTAINER_OF(timer, struct bootstrap_root, timer);
@@ -111,9 +103,10 @@ static void on_timer(struct timer *timer)
         fail_root(root, ncclTimeout, "%s", text);
         return;
     }
-    tell_held(root, frame_with_text(FRAME_LATE, root->warner, text));
+    tell_held(root, FRAME_LATE, root->warner, text);
+    root->warn_at = NEVER;
     root->warned = true;
-    set_timer(root);
+    timer_schedule(timer, root->fail_at);
 }
 
 /* Notes the first line in which a rank's settings differ from the first rank's. */
@@ -165,11 +158,11 @@ static void add_rank(struct bootstrap_root *root, const struct frame *frame)
         compare_settings(root, peer_info, frame->body);
         if (request->timeout)
             root->fail_at = MIN(root->fail_at, now + request->timeout);
-        if (request->warn_after && now + request->warn_after < root->warn_at) {
+        if (request->warn_after && !root->warned && now + request->warn_after < root->warn_at) {
             root->warn_at = now + request->warn_after;
             root->warner = peer_info->rank;
         }
-        set_timer(root);
+        timer_schedule(&root->timer, MIN(root->warn_at, root->fail_at));
     }
 }
 
@@ -180,11 +173,8 @@ static void conclude(struct bootstrap_root *root)
         fail_root(root, ncclInvalidUsage, "%s", root->difference);
     } else if (random_bytes(&table.job, sizeof table.job) != ncclSuccess) {
         fail_root(root, ncclRemoteError, "%s", error_text());
-    } else if (!connections_make_room(&root->held, sizeof table.job + table.size)) {
-        /* Ranks that got the table would take those that did not for dead. */
-        fail_root(root, ncclRemoteError, "%s is out of host memory", root->holder);
     } else {
-        tell_held(root, table);
+        frame_send_all(&root->held, &table);
         close_root(root);
     }
 }
@@ -212,7 +202,7 @@ static void take_request(struct bootstrap_root *root, struct connection *connect
         connection_adopt(connection, connection->events, root, frame->peer_info.rank, &root->held);
         if (frame->peer_info.process == identity_of_process())
             peer_info_describe(&frame->peer_info, root->holder);
-        tell_held(root, frame_with_text(FRAME_WAIT_HERE, 0, root->holder));
+        tell_held(root, FRAME_WAIT_HERE, 0, root->holder);
     } else {
         frame_send(connection, &(struct frame){FRAME_WAIT_THERE,
                                                .peer_info = root->peer_infos[root->arrivals[arrival / FAN_OUT - 1]]});
@@ -244,15 +234,12 @@ static void on_ended(struct connection *connection, enum ending ending, const ch
 {
     struct bootstrap_root *root = connection->owner;
     char who[RANK_TEXT_BYTES];
+    const char *how = ending == ENDED_STARVED ? "failed" : ending == ENDED_SILENT ? "fell silent" : "died";
     if (ending == ENDED_LOCALLY)
         fail_root(root, ncclRemoteError, "%s failed: %s", root->holder, why);
-    else if (connection->peer >= 0 && ending == ENDED_STARVED)
-        fail_root(root, ncclRemoteError, "%s failed: %s", peer_info_describe(&root->peer_infos[connection->peer], who),
-                  why);
     else if (connection->peer >= 0)
         fail_root(root, ncclRemoteError, "%s %s during ncclCommInitRank: %s",
-                  peer_info_describe(&root->peer_infos[connection->peer], who),
-                  ending == ENDED_SILENT ? "fell silent" : "died", why);
+                  peer_info_describe(&root->peer_infos[connection->peer], who), how, why);
 }
 
 static enum reply_status admit(struct listener *listener, struct connection *connection)
@@ -289,15 +276,6 @@ static struct bootstrap_root *find_root(const struct id *id)
     return listener && listener->admit == admit ? CONTAINER_OF(listener, struct bootstrap_root, listener) : NULL;
 }
 
-/* A name may stand for several addresses, of which this host need not have all. */
-static ncclResult_t listen_at_fixed_address(struct bootstrap_root *root, const struct endpoint *endpoint)
-{
-    ncclResult_t result = acceptor_open(&endpoint->addresses[0], &root->acceptor);
-    for (int i = 1; result != ncclSuccess && i < ENDPOINT_ADDRESSES && endpoint->addresses[i].port; i++)
-        result = acceptor_open(&endpoint->addresses[i], &root->acceptor);
-    return result;
-}
-
 ncclResult_t root_open(struct id *id, const struct settings *settings)
 {
     struct bootstrap_root *root = find_root(id);
@@ -307,16 +285,8 @@ ncclResult_t root_open(struct id *id, const struct settings *settings)
         close_root(root);
     if (!(root = malloc(sizeof *root)))
         return fail_errno("cannot allocate a bootstrap root");
-    *root = (struct bootstrap_root){.listener = {id->ticket,
-                                                 {.key = tls_current_key(), .silence = settings->link_timeout},
-                                                 admit,
-                                                 blocked,
-                                                 exiting},
-                                    .kind = id->kind,
-                                    .timer.run = on_timer,
-                                    .warn_at = NEVER,
-                                    .fail_at = NEVER};
-    memcpy(root->listener.credentials.secret, id->secret, SECRET_BYTES);
+    struct listener listener = {id->ticket, id_credentials(id, settings->link_timeout), admit, blocked, exiting};
+    *root = (struct bootstrap_root){listener, id->kind, .timer.run = on_timer, .warn_at = NEVER, .fail_at = NEVER};
     char hostname[64] = "";
     gethostname(hostname, sizeof hostname - 1);
     snprintf(root->holder, sizeof root->holder, "the maker of the unique id (%s, pid %d)", hostname, getpid());
@@ -328,7 +298,7 @@ ncclResult_t root_open(struct id *id, const struct settings *settings)
     if (id->kind == ID_LISTENING)
         result = listeners_bind(settings, &id->endpoint);
     else if (id->kind == ID_FIXED)
-        result = listen_at_fixed_address(root, &id->endpoint);
+        result = acceptor_open(&id->endpoint, &root->acceptor);
     if (result != ncclSuccess)
         close_root(root);
     return result;
@@ -340,13 +310,6 @@ bool root_fail(const struct id *id, const char *text)
     if (root)
         fail_root(root, ncclRemoteError, "%s", text);
     return root;
-}
-
-void root_cancel(const struct id *id)
-{
-    struct bootstrap_root *root = find_root(id);
-    if (root && root->kind == ID_LISTENING && root->count == 0)
-        close_root(root);
 }
 
 ncclResult_t team_make_id(ncclUniqueId *bytes)
@@ -374,7 +337,9 @@ void team_discard_id(const ncclUniqueId *bytes)
     struct id id;
     memcpy(&id, bytes, sizeof id);
     loop_lock();
-    root_cancel(&id);
+    struct bootstrap_root *root = find_root(&id);
+    if (root && root->kind == ID_LISTENING && root->count == 0)
+        close_root(root);
     loop_settle();
     loop_unlock();
 }

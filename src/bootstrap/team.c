@@ -19,10 +19,10 @@ struct whole_team {
     char bad_setting[ERROR_TEXT_BYTES]; /* empty if there is none */
 };
 
-static void on_failure(struct team_control *control)
+static void on_failure(struct team_control *control, const struct frame *frame)
 {
-    rendezvous_pass_failure(control->rendezvous);
-    gossip_pass_failure(control->gossip);
+    rendezvous_send_all(control->rendezvous, frame);
+    gossip_send_all(control->gossip, frame);
     callbacks_schedule(control);
 }
 
@@ -106,9 +106,8 @@ static ncclResult_t describe_self(struct team *team)
 static ncclResult_t find_peers(struct team_control *control, struct id *id)
 {
     struct team *team = control->team;
-    control->listener = (struct listener){
-        control->own.ticket, {.key = tls_current_key(), team->settings.link_timeout}, admit, blocked, leave};
-    memcpy(control->listener.credentials.secret, id->secret, SECRET_BYTES);
+    struct credentials credentials = id_credentials(id, team->settings.link_timeout);
+    control->listener = (struct listener){control->own.ticket, credentials, admit, blocked, leave};
     TRY(listener_open(&control->listener));
     control->is_listening = true;
     control->generation = loop_generation();
@@ -151,6 +150,8 @@ static ncclResult_t join(struct team *team, const ncclUniqueId *bytes, struct id
     loop_lock();
     ncclResult_t result = find_peers(control, id);
     loop_unlock();
+    if (team->nranks == 1)
+        team_discard_id(bytes);
     TRY(result);
     TRY(team_check(team));
     TRY(network_open(team));

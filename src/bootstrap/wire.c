@@ -82,9 +82,17 @@ bool frame_parse(uint32_t type, const void *bytes, size_t size, int nranks, stru
     }
 }
 
-void frame_send(struct connection *connection, const struct frame *frame)
+bool frame_send(struct connection *connection, const struct frame *frame)
 {
-    connection_send(connection, frame->type, &frame->request, head_bytes[frame->type], frame->body, frame->size);
+    return connection_send(connection, frame->type, &frame->request, head_bytes[frame->type], frame->body, frame->size);
+}
+
+bool frame_send_all(struct connections *list, const struct frame *frame)
+{
+    bool sent = true;
+    for (struct connection *connection = LIST_FIRST(list); connection; connection = LIST_NEXT(connection, sibling))
+        sent &= frame_send(connection, frame);
+    return sent;
 }
 
 struct frame frame_with_text(enum frame_type type, int32_t number, const char *text)

@@ -79,7 +79,9 @@ struct frame {
 
 /* Checks every length, rank and enumeration in a frame, for a team of `nranks`. */
 bool frame_parse(uint32_t type, const void *bytes, size_t size, int nranks, struct frame *frame);
-void frame_send(struct connection *connection, const struct frame *frame);
+bool frame_send(struct connection *connection, const struct frame *frame);
+/* False if any of them ran out of memory. */
+bool frame_send_all(struct connections *list, const struct frame *frame);
 struct frame frame_with_text(enum frame_type type, int32_t number, const char *text);
 
 const char *peer_info_describe(const struct peer_info *peer_info, char text[RANK_TEXT_BYTES]);

@@ -111,13 +111,7 @@ bool connection_want(struct connection *connection, unsigned events)
     return false;
 }
 
-static bool make_room(struct connection *connection, size_t size)
-{
-    return !connection->out_of_memory &&
-           buffer_reserve(&connection->out, 2 * sizeof(struct frame_header) + round_up(size, FRAME_ALIGNMENT));
-}
-
-/* make_room leaves room for this last frame. Without it, the peer would take the end for a death. */
+/* connection_send leaves room for this last frame. Without it, the peer would take the end for a death. */
 static void run_out_of_memory(struct connection *connection)
 {
     if (!connection->out_of_memory)
@@ -156,13 +150,13 @@ static void flush(struct connection *connection)
         watcher_want(&connection->watcher, EPOLLIN);
 }
 
-void connection_send(struct connection *connection, uint32_t type, const void *head, size_t head_size, const void *body,
+bool connection_send(struct connection *connection, uint32_t type, const void *head, size_t head_size, const void *body,
                      size_t body_size)
 {
     struct frame_header header = {type, head_size + body_size};
     size_t padded = round_up(header.size, FRAME_ALIGNMENT);
     struct frame_buffer *out = &connection->out;
-    if (make_room(connection, header.size)) {
+    if (!connection->out_of_memory && buffer_reserve(out, 2 * sizeof header + padded)) {
         buffer_append(out, &header, sizeof header);
         buffer_append(out, head, head_size);
         buffer_append(out, body, body_size);
@@ -175,15 +169,7 @@ void connection_send(struct connection *connection, uint32_t type, const void *h
         timer_schedule(&connection->work, 0);
     else if (connection->state == STATE_OPEN)
         flush(connection);
-}
-
-bool connections_make_room(struct connections *list, size_t size)
-{
-    struct connection *connection;
-    LIST_FOREACH(connection, list, sibling)
-    if (!make_room(connection, size))
-        return false;
-    return true;
+    return !connection->out_of_memory;
 }
 
 bool connection_is_drained(const struct connection *connection)

@@ -66,12 +66,10 @@ struct connection *connect_to(const struct endpoint *target, bool over_tcp, enum
                               const struct credentials *credentials);
 void connection_adopt(struct connection *connection, const struct connection_events *events, void *owner, int peer,
                       struct connections *list);
-/* Queues a frame made of two parts. Types count from 1. */
-void connection_send(struct connection *connection, uint32_t type, const void *head, size_t head_size, const void *body,
+/* Queues a frame made of two parts. Types count from 1. False if it finds no memory: that ends the connection, and both
+ * ends learn why. */
+bool connection_send(struct connection *connection, uint32_t type, const void *head, size_t head_size, const void *body,
                      size_t body_size);
-/* A frame that finds no memory ends its connection, and both ends learn why. If all of a list must get a frame or none,
- * this comes first. */
-bool connections_make_room(struct connections *list, size_t size);
 bool connection_is_drained(const struct connection *connection);
 /* Never waits. What was sent is still delivered. */
 void connection_close(struct connection *connection);

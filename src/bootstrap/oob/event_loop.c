@@ -200,22 +200,18 @@ static ncclResult_t start(void)
 {
     TAILQ_INIT(&event_loop.ready);
     TAILQ_INIT(&event_loop.timed);
-    event_loop.epoll_fd = epoll_create1(EPOLL_CLOEXEC);
-    if (event_loop.epoll_fd < 0)
+    int epoll_fd = event_loop.epoll_fd = epoll_create1(EPOLL_CLOEXEC);
+    if (epoll_fd < 0)
         return fail_errno("cannot open an epoll descriptor");
-    event_loop.wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    struct epoll_event event = {.events = EPOLLIN};
-    ncclResult_t result;
-    if (event_loop.wake_fd < 0 || epoll_ctl(event_loop.epoll_fd, EPOLL_CTL_ADD, event_loop.wake_fd, &event) != 0)
-        result = fail_errno("cannot open an event descriptor");
-    else
-        result = thread_start(&event_loop.thread, "tutti-events", run_loop, NULL);
+    int wake_fd = event_loop.wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    ncclResult_t result = wake_fd < 0 || epoll_ctl(epoll_fd, EPOLL_CTL_ADD, wake_fd, &(struct epoll_event){EPOLLIN})
+                              ? fail_errno("cannot open an event descriptor")
+                              : thread_start(&event_loop.thread, "tutti-events", run_loop, NULL);
     event_loop.joinable = result == ncclSuccess;
-    if (result != ncclSuccess) {
-        close(event_loop.epoll_fd);
-        if (event_loop.wake_fd >= 0)
-            close(event_loop.wake_fd);
-    }
+    if (!event_loop.joinable)
+        close(epoll_fd);
+    if (!event_loop.joinable && wake_fd >= 0)
+        close(wake_fd);
     return result;
 }
 

@@ -3,7 +3,6 @@
 #include "bootstrap/oob/failure_report.h"
 #include "topo/identity.h"
 #include <stdlib.h>
-#include <string.h>
 #include <sys/epoll.h>
 #include <unistd.h>
 
@@ -222,15 +221,17 @@ static struct acceptor *listen_on(struct interface interface, int first_port, in
     return NULL;
 }
 
-ncclResult_t acceptor_open(const struct address *address, struct acceptor **acceptor)
+/* A name may stand for several addresses, of which this host need not have all. */
+ncclResult_t acceptor_open(const struct endpoint *endpoint, struct acceptor **acceptor)
 {
-    struct interface interface = {*address};
-    memset(interface.mask, 0xff, sizeof interface.mask);
-    char text[ADDRESS_TEXT_BYTES];
-    address_text(address, text);
-    if (!(*acceptor = listen_on(interface, address->port, address->port)))
-        return fail_errno("rank 0 cannot listen on %s, where NCCL_COMM_ID points", text);
-    return ncclSuccess;
+    char text[ADDRESS_TEXT_BYTES] = "";
+    for (int i = 0; i < ENDPOINT_ADDRESSES && endpoint->addresses[i].port; i++) {
+        const struct address *address = &endpoint->addresses[i];
+        address_text(address, text);
+        if ((*acceptor = listen_on((struct interface){*address}, address->port, address->port)))
+            return ncclSuccess;
+    }
+    return fail_errno("rank 0 cannot listen on %s, where NCCL_COMM_ID points", text);
 }
 
 void acceptor_close(struct acceptor *acceptor)

@@ -25,9 +25,9 @@ void listener_hand_over(struct connection *connection, int fd);
 
 /* Listens as the settings say, unless the process does already. Needs an open listener. */
 ncclResult_t listeners_bind(const struct settings *settings, struct endpoint *endpoint);
-/* One more acceptor, at a given address. */
+/* One more acceptor, at the first of these addresses that will do. */
 struct acceptor;
-ncclResult_t acceptor_open(const struct address *address, struct acceptor **acceptor);
+ncclResult_t acceptor_open(const struct endpoint *endpoint, struct acceptor **acceptor);
 void acceptor_close(struct acceptor *acceptor);
 
 uint64_t listeners_name(void);
