@@ -2,6 +2,7 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <link.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
@@ -47,11 +48,12 @@ void *__libc_calloc(size_t count, size_t size);
 void *__libc_realloc(void *memory, size_t bytes);
 void *__libc_memalign(size_t alignment, size_t bytes);
 
-/* How the C library and OpenSSL cope is not the subject. */
+/* How the C library and OpenSSL cope is not the subject. dladdr() would make OpenSSL take a second to start. */
 static bool is_refused(const void *caller)
 {
-    Dl_info object;
-    if (allocations >= end_of_failures || !dladdr(caller, &object) || !strstr(object.dli_fname, "libtutti"))
+    struct dl_find_object object;
+    if (allocations >= end_of_failures || _dl_find_object((void *)caller, &object) != 0 ||
+        !strstr(object.dlfo_link_map->l_name, "libtutti"))
         return false;
     long number = allocations++;
     if (number >= end_of_failures || number < first_failure)

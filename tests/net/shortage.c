@@ -73,7 +73,8 @@ static void make_in_want(int rank, int nranks)
     if (made && result == ncclSuccess)
         result = lab_sum(made, 1000);
     const char *text = ncclGetLastError(NULL);
-    bool named = strstr(text, trial.shortage == DESCRIPTORS ? "Too many open files" : "memory");
+    bool named =
+        strstr(text, trial.shortage == DESCRIPTORS ? "Too many open files" : "memory") && !strstr(text, "died");
     bool own = rank == trial.victim && result == ncclSystemError;
     REQUIRE(NULL, result == ncclSuccess || (named && (own || result == ncclRemoteError)),
             "shortage %d, way %d, network %d, victim %d with %d to spare: rank %d got %d: %s", trial.shortage,

@@ -10,8 +10,8 @@
 
 /* clang-format off */
 #define CRYPTO_FUNCTIONS(X) \
-    X(CRYPTO_memcmp) X(EVP_MAC_CTX_new) X(EVP_MAC_CTX_set_params) X(EVP_MAC_fetch) X(EVP_MAC_final) X(EVP_MAC_init) \
-    X(EVP_MAC_update) X(OSSL_LIB_CTX_new)
+    X(CRYPTO_memcmp) X(EVP_MAC_CTX_new) X(EVP_MAC_fetch) X(EVP_MAC_final) X(EVP_MAC_init) \
+    X(EVP_MAC_update) X(OPENSSL_init_crypto) X(OSSL_LIB_CTX_new)
 #define SSL_FUNCTIONS(X) \
     X(BIO_clear_flags) X(BIO_get_data) X(BIO_meth_new) X(BIO_meth_set_ctrl) X(BIO_meth_set_read) X(BIO_meth_set_write) \
     X(BIO_new) X(BIO_set_data) X(BIO_set_flags) X(BIO_set_init) X(ERR_clear_error) X(SSL_CTX_ctrl) X(SSL_CTX_new) \
@@ -42,8 +42,8 @@ static BIO_METHOD *socket_method;
 static struct tls_key current_key;
 static _Atomic bool openssl_has_ended;
 
-/* OpenSSL's exit handler frees its default library context while ranks are still saying goodbye. So the HMAC is set up
- * once, in a context of its own. */
+/* OpenSSL's exit handler frees its global state while ranks are still saying goodbye. So we ask for no handler. If it
+ * has one already, the HMAC survives it by being set up and used once now, in a library context of its own. */
 ncclResult_t digest_load(void)
 {
     if (hmac)
@@ -54,10 +54,10 @@ ncclResult_t digest_load(void)
     if (!found)
         return fail(ncclSystemError, "ranks on different hosts need OpenSSL 3 to know each other: %s", dlerror());
     const OSSL_PARAM sha256[] = {OSSL_PARAM_utf8_string("digest", "SHA256", 6), OSSL_PARAM_END};
-    OSSL_LIB_CTX *own = openssl.OSSL_LIB_CTX_new();
+    OSSL_LIB_CTX *own = openssl.OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, NULL) ? openssl.OSSL_LIB_CTX_new() : NULL;
     EVP_MAC *method = own ? openssl.EVP_MAC_fetch(own, "HMAC", NULL) : NULL;
     EVP_MAC_CTX *made = method ? openssl.EVP_MAC_CTX_new(method) : NULL;
-    if (!made || !openssl.EVP_MAC_CTX_set_params(made, sha256))
+    if (!made || !openssl.EVP_MAC_init(made, (const uint8_t *)"", 0, sha256))
         return fail(ncclSystemError, "OpenSSL cannot set up HMAC-SHA256");
     hmac = made;
     return ncclSuccess;
