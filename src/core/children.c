@@ -1,11 +1,10 @@
+#include "base/timing.h"
 #include "core/init.h"
 #include "core/state.h"
 #include <stdlib.h>
 
 enum { SALT_SPLIT = 1, SALT_SHRINK, SALT_GROW };
 
-/* Ranks that have their child may abort the parent, so its failure ends the others' wait only after this long. */
-#define GRACE (700 * MILLISECOND)
 #define LOOK_EVERY (10 * MILLISECOND)
 
 /* This rank's place in a child. `leader` is the parent's rank that becomes rank 0. */
@@ -27,7 +26,8 @@ struct child_job {
     struct rank_bits excluded; /* not on the heap, since a rank with no memory must still find the salt */
 };
 
-/* Until the child's ranks have met, only the parent can say that the wait is in vain. */
+/* Until the child's ranks have met, only the parent can say that the wait is in vain. Ranks that have their child may
+ * abort the parent, so its failure ends the wait only after REPLY_TIME. */
 static void await_child(const struct child_job *request, struct placement place, struct ncclComm *child)
 {
     const struct ncclComm *parent = request->job.comm;
@@ -37,7 +37,7 @@ static void await_child(const struct child_job *request, struct placement place,
         char who[RANK_TEXT_BYTES];
         team_check_child_failure(parent->team, place.salt, child->team);
         team_check_child_failure(parent->team, request->call_salt, child->team);
-        if (gone >= 0 && (gone_for += LOOK_EVERY) > GRACE)
+        if (gone >= 0 && (gone_for += LOOK_EVERY) > REPLY_TIME)
             team_fail(child->team, ncclRemoteError,
                       "%s has died or left, but the new communicator needs it. Exclude it with ncclCommShrink",
                       team_describe(parent->team, gone, who));
@@ -48,7 +48,7 @@ static void await_child(const struct child_job *request, struct placement place,
             comm_abandon(child, "aborted");
         else if (parent->obstacles & OBSTACLE_REVOKED && !request->revoked)
             comm_abandon(child, "revoked");
-        else if (failed_for >= GRACE && !child->joined)
+        else if (failed_for >= REPLY_TIME && !child->joined)
             team_fail(child->team, parent->team->failure, "%s", team_failure_text(parent->team));
     }
 }

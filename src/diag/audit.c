@@ -36,7 +36,7 @@ void audit_tick(struct audit *audit, struct team *team)
 ncclResult_t audit_finish(struct audit *audit, struct team *team)
 {
     uint64_t rounds[] = {inquiry_ask(team, neighbour(team, BEFORE)), inquiry_ask(team, neighbour(team, AFTER))};
-    uint64_t deadline = now_ns() + INQUIRY_PATIENCE;
+    uint64_t deadline = now_ns() + REPLY_TIME;
     for (int side = 0; side < NEIGHBOURS; side++) {
         inquiry_await(team, neighbour(team, side), rounds[side], deadline);
         compare(audit, team, neighbour(team, side));

@@ -22,7 +22,7 @@ static bool find_cause(struct team *team, uint64_t round, bool departures_too)
 static bool ask_for_cause(struct team *team, int peer)
 {
     uint64_t round = inquiry_ask(team, peer);
-    return find_cause(team, inquiry_await(team, peer, round, now_ns() + INQUIRY_PATIENCE) ? round : 0, false);
+    return find_cause(team, inquiry_await(team, peer, round, now_ns() + REPLY_TIME) ? round : 0, false);
 }
 
 void diagnose_mismatch(struct team *team, int peer, uint64_t index)
@@ -49,7 +49,7 @@ ncclResult_t diagnose_lost_link(struct team *team, int peer)
 {
     char how[ERROR_TEXT_BYTES], own[RANK_TEXT_BYTES], other[RANK_TEXT_BYTES];
     snprintf(how, sizeof how, "%s", error_text());
-    uint64_t deadline = now_ns() + INQUIRY_PATIENCE;
+    uint64_t deadline = now_ns() + REPLY_TIME;
     for (unsigned examined = 0; team->inquiry && !team->failure && now_ns() < deadline; usleep(1000)) {
         unsigned departures = inquiry_departures(team);
         if (departures != examined)

@@ -43,7 +43,7 @@ static int history_for(int nranks)
 
 static void send_snapshot(struct team *team, int peer, uint64_t round, int history, int most_peers)
 {
-    struct snapshot *snapshot = snapshot_take(team->recorder, team->nranks, history, most_peers, STOPPED_AFTER);
+    struct snapshot *snapshot = snapshot_take(team->recorder, team->nranks, history, most_peers, STALL_TIME);
     struct note *note = snapshot ? malloc(sizeof *note + snapshot_bytes(snapshot)) : NULL;
     if (note) {
         *note = (struct note){.type = NOTE_ANSWER, .round = round};
@@ -150,7 +150,7 @@ bool inquiry_survey(struct team *team, uint64_t round, struct survey *survey)
     if (!survey->of)
         return false;
     /* A rank that was stopped as this stall began must be named even if the timeout is short. */
-    uint64_t stopped_after = MIN(STOPPED_AFTER, MAX(3 * WATCHDOG_TICK / 2, team->recorder->stalled_ns * 3 / 4));
+    uint64_t stopped_after = MIN(STALL_TIME, MAX(3 * WATCHDOG_TICK / 2, team->recorder->stalled_ns * 3 / 4));
     for (int local = 0; local < team->nlocal; local++) {
         const struct recorder *recorder = recorder_at(team->recorders, team->nranks, local);
         survey->of[team->local_ranks[local]] =

@@ -1,11 +1,8 @@
 /* Gathers the ranks' snapshots: from shared memory on this host, and by notes from the others. */
 #pragma once
 
+#include "base/timing.h"
 #include "diag/verdict.h"
-
-#define WATCHDOG_TICK (200 * MILLISECOND)
-/* How long to wait for answers. */
-#define INQUIRY_PATIENCE (800 * MILLISECOND)
 
 /* Sets the team's `inquiry`, and starts to answer the other hosts' questions. */
 ncclResult_t inquiry_open(struct team *team);

@@ -1,6 +1,7 @@
 /* A copy of what matters in a recorder, in one piece that can be sent as a note. */
 #pragma once
 
+#include "base/timing.h"
 #include "diag/recorder.h"
 
 struct snapshot_counts {
@@ -23,9 +24,6 @@ struct snapshot {
     /* The last calls issued, followed by the counts of the transfers reached, in ascending order of peer. */
     struct recorder_entry entries[];
 };
-
-/* A rank whose watchdog has been silent for this long is stopped, rather than just short of a processor. */
-#define STOPPED_AFTER (1500 * MILLISECOND)
 
 /* It holds the pending calls and `history` before them, as far as the recorder does. NULL if out of memory, or if the
  * recorder is not open yet. The caller frees it. */

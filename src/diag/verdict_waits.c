@@ -3,8 +3,6 @@
 #include "diag/wording.h"
 #include <stdlib.h>
 
-/* Longer than the pauses of a rank that is only slow to be scheduled, or to connect. */
-#define DEADLOCK_AFTER (2 * SECOND)
 enum { RANKS_LISTED = 6 };
 
 /* The ranks [first, end) that take part in a call. */
@@ -189,7 +187,7 @@ static void say_cycle(char text[ERROR_TEXT_BYTES], const struct survey *survey, 
 
 static bool is_stuck(const struct snapshot *snapshot)
 {
-    return snapshot && !snapshot->stopped && snapshot->waiting && snapshot->stalled_ns >= DEADLOCK_AFTER;
+    return snapshot && !snapshot->stopped && snapshot->waiting && snapshot->stalled_ns >= STALL_TIME;
 }
 
 /* No rank is at work, or has been so lately that a waiting one may not have noticed yet. */
@@ -197,7 +195,7 @@ static bool all_are_still(const struct survey *survey)
 {
     for (int rank = 0; rank < survey->team->nranks; rank++) {
         const struct snapshot *snapshot = survey->of[rank];
-        if (!snapshot || snapshot->stalled_ns < DEADLOCK_AFTER ||
+        if (!snapshot || snapshot->stalled_ns < STALL_TIME ||
             (snapshot->completed < snapshot->issued && !is_stuck(snapshot)))
             return false;
     }

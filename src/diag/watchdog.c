@@ -114,7 +114,7 @@ static void inquire(struct watchdog *watchdog, uint64_t now, uint64_t stalled_ns
         stall->round = inquiry_ask(team, EVERYONE);
         stall->asked_at = now;
     }
-    if (stall->round && (inquiry_answered(team, EVERYONE, stall->round) || now > stall->asked_at + INQUIRY_PATIENCE)) {
+    if (stall->round && (inquiry_answered(team, EVERYONE, stall->round) || now > stall->asked_at + REPLY_TIME)) {
         judge(watchdog, stall->round, true);
         stall->round = 0;
         /* One that gave way looks again, in case the other had no warning to give. */

@@ -1,7 +1,6 @@
+#include "base/timing.h"
 #include "diag/diagnose.h"
 #include "gpu/rank.h"
-
-static const uint64_t NEWS_TIME = 500 * MILLISECOND, ABORT_TIME = 500 * MILLISECOND;
 
 static void stop_everyone(void *context)
 {
@@ -39,7 +38,7 @@ void gpu_poll(struct gpu_rank *rank)
         diagnose_any_mismatch(rank))
         return;
     /* Another rank has failed, and its reason is on the way. */
-    for (uint64_t since = now_ns(); !team->failure && now_ns() - since < NEWS_TIME;)
+    for (uint64_t since = now_ns(); !team->failure && now_ns() - since < GRACE_TIME;)
         back_off(since);
     team_fail(team, ncclRemoteError, "another rank has stopped the communicator's GPU work");
 }
@@ -135,7 +134,7 @@ ncclResult_t gpu_drain(struct gpu_rank *rank)
         proxy_drain(rank->proxy);
     struct visit visit;
     TRY(visit_begin(&rank->gpu, &visit));
-    for (uint64_t since = now_ns(), healthy = since; !rank_is_idle(rank) && now_ns() - healthy < ABORT_TIME;
+    for (uint64_t since = now_ns(), healthy = since; !rank_is_idle(rank) && now_ns() - healthy < GRACE_TIME;
          back_off(since)) {
         gpu_poll(rank);
         if (!rank->team->failure)

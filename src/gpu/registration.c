@@ -1,4 +1,5 @@
 #include "gpu/registration.h"
+#include "base/timing.h"
 #include "gpu/memory.h"
 #include "gpu/rank.h"
 #include "mem/registration_cache.h"
@@ -114,7 +115,7 @@ void registrations_retract(struct gpu_rank *rank)
     for (int slot = 0; slot < SLOTS; slot++)
         table->shared->ranks[rank->team->rank].offered[slot] = 0;
     table->shared->news++;
-    for (uint64_t since = now_ns(); anyone_importing(rank) && now_ns() - since < SECOND;)
+    for (uint64_t since = now_ns(); anyone_importing(rank) && now_ns() - since < REPLY_TIME;)
         usleep(100);
 }
 

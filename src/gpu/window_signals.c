@@ -3,6 +3,7 @@
  * Stream writes and waits need no kernel, so they cost processes that share a GPU no turn on it. But a graph freezes
  * their values. Once a rank has captured a call, the host no longer knows the counts, and a kernel does the counting.
  */
+#include "base/timing.h"
 #include "gpu/rank.h"
 #include "gpu/window.h"
 #include "kernels/signals.h"
@@ -193,5 +194,5 @@ void gpu_signals_close(struct gpu_signals *signals)
     signals->closed = true;
     pthread_cond_signal(&signals->changed);
     pthread_mutex_unlock(&signals->lock);
-    thread_join_within(watcher, in_use ? 0 : 100 * MILLISECOND);
+    thread_join_within(watcher, in_use ? 0 : SETTLE_TIME);
 }

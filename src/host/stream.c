@@ -1,11 +1,9 @@
 /* Host streams. A group takes a numbered ticket from each rank and stream that it uses, and runs when all of them have
  * come up. Tickets are handed out under one lock, so their order has no cycle. */
+#include "base/timing.h"
 #include "host/rank.h"
 #include <stdlib.h>
 #include <string.h>
-
-/* How long a failed rank waits for the rest of a running group, before it fails that too. */
-#define GROUP_GRACE (300 * MILLISECOND)
 
 struct host_ticket {
     struct group_counts *groups;
@@ -257,7 +255,7 @@ void host_drain(struct host_rank *rank)
             struct host_ticket *ticket = find_ticket(job, &rank->groups);
             if (ticket && !job->started)
                 withdraw(job, ticket);
-            else if (ticket && now_ns() - healthy >= GROUP_GRACE)
+            else if (ticket && now_ns() - healthy >= GRACE_TIME)
                 end_started_job(job, rank);
         }
         /* A failure signals nothing here, so it has to be looked for. */

@@ -4,6 +4,7 @@
  * reaper, unmaps each window when the last rank is done with it. */
 #include "mem/window.h"
 #include "base/log.h"
+#include "base/timing.h"
 #include "mem/allocation.h"
 #include "mem/flat_map.h"
 #include "mem/shared.h"
@@ -219,7 +220,7 @@ void windows_close(struct team *team)
     team->windows = NULL;
     windows_release(windows);
     if (has_reaper)
-        thread_join_within(reaper, held ? 0 : 100 * MILLISECOND);
+        thread_join_within(reaper, held ? 0 : SETTLE_TIME);
 }
 
 struct window_mapper *windows_mapper(const struct team *team)

@@ -57,7 +57,7 @@ static void look(struct world *world)
         recorder->stalled_at = recorder_position(recorder);
         recorder->stalled_ns = 60 * SECOND;
         free(world->survey.of[rank]);
-        world->survey.of[rank] = snapshot_take(recorder, world->team.nranks, 8, 64, STOPPED_AFTER);
+        world->survey.of[rank] = snapshot_take(recorder, world->team.nranks, 8, 64, STALL_TIME);
     }
 }
 

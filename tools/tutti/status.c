@@ -52,7 +52,7 @@ static void add_rank(struct census *census, struct recorder *copy)
     struct seen_rank rank = {.label = copy->label, .process_state = process_state(copy->label.pid)};
     if (tolower(rank.process_state) == 't')
         copy->heartbeat = 0;
-    struct snapshot *snapshot = snapshot_take(copy, copy->label.nranks, 1, copy->label.nranks, STOPPED_AFTER);
+    struct snapshot *snapshot = snapshot_take(copy, copy->label.nranks, 1, copy->label.nranks, STALL_TIME);
     rank.snapshot = snapshot ? snapshot_copy(snapshot, snapshot_bytes(snapshot), copy->label.nranks) : NULL;
     free(snapshot);
     if (!rank.snapshot)

@@ -4,11 +4,12 @@
  *
  * A program may rely on the call's returning, so the wait has a limit, which shrinks whenever it is reached. */
 #include "base/log.h"
+#include "base/timing.h"
 #include "gpu/rank.h"
 #include <sched.h>
 #include <stdlib.h>
 
-static const uint64_t MOST_PATIENCE = SECOND, PATIENCE_REGAINED = 100 * MICROSECOND, BUSY_TIME = 200 * MICROSECOND;
+static const uint64_t PATIENCE_REGAINED = 100 * MICROSECOND, BUSY_TIME = 200 * MICROSECOND;
 static const uint64_t STAGGER = 3 * MICROSECOND / 2;
 
 // NOLINTBEGIN(bugprone-macro-parentheses)
@@ -30,7 +31,7 @@ static bool has_barrier(const struct gpu_rank *rank)
 static void await_count(struct gpu_rank *rank, unsigned peer, const _Atomic uint64_t *count, uint64_t wanted)
 {
     for (uint64_t since = 0; *count < wanted && !rank->team->failure;) {
-        uint64_t now = now_ns(), patience = MOST_PATIENCE - rank->barrier.shortened_by;
+        uint64_t now = now_ns(), patience = REPLY_TIME - rank->barrier.shortened_by;
         since = since ?: now;
         if (now - since > patience) {
             if (rank->barrier.shortened_by == 0)
