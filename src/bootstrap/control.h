@@ -20,7 +20,7 @@ struct team_control {
     bool failure_is_shared; /* another process or rank is known to have failed too */
     void (*on_failure)(struct team_control *control, const struct frame *frame);
 
-    /* Each of these is opaque, and all but the first and last exist by the time that the listener opens. */
+    /* Opaque. All but `network` exist by the time that the listener opens, and only `callbacks` surely before. */
     struct callbacks *callbacks;
     struct gossip *gossip;
     struct allgather *allgather;
@@ -86,7 +86,7 @@ void gossip_send_all(struct gossip *gossip, const struct frame *frame);
 struct connection *gossip_find(const struct gossip *gossip, int peer, bool calling);
 bool gossip_has_left(const struct gossip *gossip, int peer);
 /* Fails the team for a connection that has ended. If the peer is simply not there, news of why gets GRACE_TIME to come
- * first, and until then the caller may cancel the timer. It sets the first two fields. */
+ * first, and cancelling the timer drops the matter. The caller sets the first two fields. */
 struct suspicion {
     struct gossip *gossip;
     int peer;

@@ -13,7 +13,6 @@ struct fd_offer {
 struct descriptors {
     LIST_HEAD(, fd_offer) offers;
     struct connections fetchers;
-    struct timer serving;
 };
 
 struct fd_fetch {
@@ -32,9 +31,8 @@ static struct fd_offer *find_offer(const struct descriptors *descriptors, uint64
     return offer;
 }
 
-static void serve_fetchers(struct timer *timer)
+static void serve_fetchers(struct descriptors *descriptors)
 {
-    struct descriptors *descriptors = CONTAINER_OF(timer, struct descriptors, serving);
     for (struct connection *fetcher = LIST_FIRST(&descriptors->fetchers), *next; fetcher; fetcher = next) {
         next = LIST_NEXT(fetcher, sibling);
         const struct fd_offer *offer = find_offer(descriptors, fetcher->hello.argument);
@@ -54,8 +52,7 @@ enum reply_status descriptors_admit(struct descriptors *descriptors, struct conn
     if (connection->over_tcp)
         return REPLY_NO_LISTENER;
     connection_adopt(connection, &events, descriptors, connection->hello.rank, &descriptors->fetchers);
-    descriptors->serving.run = serve_fetchers;
-    timer_schedule(&descriptors->serving, 0);
+    serve_fetchers(descriptors);
     return REPLY_LATER;
 }
 
@@ -82,7 +79,7 @@ ncclResult_t team_offer_fd(struct team *team, uint64_t key, int fd)
     withdraw(find_offer(descriptors, key));
     watcher_open(&offer->watcher, copy);
     LIST_INSERT_HEAD(&descriptors->offers, offer, entry);
-    serve_fetchers(&descriptors->serving);
+    serve_fetchers(descriptors);
     loop_unlock();
     return ncclSuccess;
 }
@@ -149,5 +146,4 @@ void descriptors_close(struct descriptors *descriptors)
         withdraw(offer);
     }
     connections_close(&descriptors->fetchers);
-    timer_cancel(&descriptors->serving);
 }

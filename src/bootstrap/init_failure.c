@@ -125,7 +125,8 @@ void team_report_child_failure(struct team *parent, uint64_t salt, const struct 
         memcpy(report.text, child->control->remote_text, sizeof report.text);
     else
         blame_self(parent->rank, error_text(), report.text);
-    gossip_spread(parent->control->gossip, NEWS_CHILD_FAILED, EVERYONE, &report, sizeof report);
+    if (control_is_served(parent->control))
+        gossip_spread(parent->control->gossip, NEWS_CHILD_FAILED, EVERYONE, &report, sizeof report);
     loop_unlock();
 }
 

@@ -1,4 +1,4 @@
-/* The frames that ranks and roots send each other. Any change here needs a new PROTOCOL_VERSION. */
+/* The frames that ranks and bootstrap roots send each other. Any change here needs a new PROTOCOL_VERSION. */
 #pragma once
 
 #include "bootstrap/oob/connection.h"

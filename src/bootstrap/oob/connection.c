@@ -229,7 +229,8 @@ static void receive(struct connection *connection)
 }
 
 /* Closing a TCP socket while the peer still sends resets it, and the kernel then drops what the peer has not
- * acknowledged. So a closed connection reads on until all of its bytes have arrived, however late the peer is. */
+ * acknowledged. So a closed connection reads on until all of its bytes have arrived. Frames get as long as a silent
+ * host does, but a receiver may be as late as it likes for raw bytes. */
 static void linger(struct connection *connection)
 {
     if (connection->state != STATE_OPEN)
@@ -238,14 +239,16 @@ static void linger(struct connection *connection)
     int unacknowledged = 0;
     if (connection->over_tcp)
         ioctl(connection->watcher.fd, SIOCOUTQ, &unacknowledged);
-    if (!buffer_size(&connection->out) && !unacknowledged) {
+    uint64_t waited = now_ns() - connection->closed_at, silence = connection->credentials.silence;
+    if ((!buffer_size(&connection->out) && !unacknowledged) ||
+        (!connection->hello.raw && silence && waited > MAX(silence, LINGER_TIME))) {
         discard(connection);
         return;
     }
     if (!buffer_size(&connection->out) && !connection->hello.raw && connection->watcher.fd >= 0)
         shutdown(connection->watcher.fd, SHUT_WR);
     if (connection->watcher.events || connection_want(connection, EPOLLIN))
-        timer_schedule(&connection->timer, now_ns() + MAX((now_ns() - connection->closed_at) / 4, MILLISECOND));
+        timer_schedule(&connection->timer, now_ns() + MAX(waited / 4, MILLISECOND));
 }
 
 void connection_close(struct connection *connection)

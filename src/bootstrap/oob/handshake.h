@@ -37,7 +37,7 @@ enum reply_status {
     REPLY_OTHER_USER,
     REPLY_OTHER_SECRET,
     REPLY_OTHER_ENCRYPTION,
-    REPLY_NO_MEMORY, /* these two may come before the hello has been read */
+    REPLY_NO_MEMORY, /* this and the next may come before the hello has been read */
     REPLY_NO_DESCRIPTORS,
     REPLY_NO_OPENSSL,
     REPLY_LATER, /* these two are never sent */
