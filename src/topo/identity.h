@@ -1,4 +1,5 @@
-/* Which machine, host and process this is, as hashes that ranks can compare. None of these needs the event loop's lock. */
+/* Which machine, host and process this is, as hashes that ranks can compare. None of these needs the event loop's lock.
+ */
 #pragma once
 
 #include "base/error.h"

@@ -81,8 +81,7 @@ static void junk(void)
     REQUIRE(NULL, reply.status == REPLY_CHALLENGE, "status %d", reply.status);
     send(fd, reply.bytes, DIGEST_BYTES, 0);
     reply = read_reply(fd);
-    REQUIRE(NULL,
-            reply.status == REPLY_OTHER_SECRET && !memcmp(reply.bytes, (char[DIGEST_BYTES]){0}, DIGEST_BYTES),
+    REQUIRE(NULL, reply.status == REPLY_OTHER_SECRET && !memcmp(reply.bytes, (char[DIGEST_BYTES]){0}, DIGEST_BYTES),
             "status %d", reply.status);
     hello.version = 77;
     reply = read_reply(call(port, &hello, offsetof(struct hello, encrypted)));

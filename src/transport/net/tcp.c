@@ -66,8 +66,8 @@ static ncclResult_t tcp_send(struct link *link, const struct iovec *pieces, int 
     else if (total <= sizeof flat)
         sent = send(tcp->fd, flat, pieces_copy(flat, total, pieces, npieces, 0, true), MSG_NOSIGNAL);
     else
-        sent = sendmsg(tcp->fd, &(struct msghdr){.msg_iov = (struct iovec *)pieces, .msg_iovlen = npieces},
-                       MSG_NOSIGNAL);
+        sent =
+            sendmsg(tcp->fd, &(struct msghdr){.msg_iov = (struct iovec *)pieces, .msg_iovlen = npieces}, MSG_NOSIGNAL);
     if (sent < 0)
         return broken(sent);
     *moved = sent;
@@ -76,8 +76,8 @@ static ncclResult_t tcp_send(struct link *link, const struct iovec *pieces, int 
 
 static size_t take_ahead(struct tcp_link *tcp, const struct iovec *pieces, int npieces)
 {
-    size_t taken = pieces_copy(tcp->ahead + tcp->ahead_start, tcp->ahead_end - tcp->ahead_start, pieces,
-                               npieces, 0, false);
+    size_t taken =
+        pieces_copy(tcp->ahead + tcp->ahead_start, tcp->ahead_end - tcp->ahead_start, pieces, npieces, 0, false);
     tcp->ahead_start += taken;
     return taken;
 }
@@ -92,8 +92,8 @@ static ncclResult_t tcp_recv(struct link *link, const struct iovec *pieces, int 
     bool flat = !tcp->tls && total <= sizeof tcp->ahead;
     struct msghdr message = {.msg_iov = (struct iovec *)pieces, .msg_iovlen = npieces};
     ssize_t got = tcp->tls ? read_records(tcp->tls, pieces, npieces)
-                  : flat      ? recv(tcp->fd, tcp->ahead, sizeof tcp->ahead, 0)
-                              : recvmsg(tcp->fd, &message, 0);
+                  : flat   ? recv(tcp->fd, tcp->ahead, sizeof tcp->ahead, 0)
+                           : recvmsg(tcp->fd, &message, 0);
     if (got <= 0)
         return broken(got);
     if (flat) {
