@@ -86,6 +86,7 @@ static struct kept *find_blocks(struct allgather *allgather, uint64_t round)
 {
     struct kept *kept;
     TAILQ_FOREACH(kept, &allgather->blocks, entry)
+    /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it does not follow TAILQ_REMOVE */
     if (kept->allgather.step == allgather->step && kept->allgather.round == round)
         break;
     return kept;

@@ -144,7 +144,7 @@ static void hear(struct gossip *gossip, const struct frame *frame, int from)
         return;
     origin->sequence = news->sequence;
     /* Ranks that share a limit all reach it at once, and one report is enough. */
-    if (news->kind == NEWS_CHILD_FAILED &&
+    if (news->kind == NEWS_CHILD_FAILED && frame->body &&
         gossip_find_child_failure(gossip, ((const struct child_failure *)frame->body)->salt))
         return;
     if (news->kind == NEWS_NOTE && news->to == EVERYONE && !own) {
