@@ -2,7 +2,6 @@
 #include "api/checks.h"
 #include "core/operators.h"
 #include <rccl/rccl.h>
-#include <string.h>
 #include <tutti.h>
 
 static const struct call blank;

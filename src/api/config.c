@@ -1,7 +1,5 @@
 /* Structs that applications fill in, from headers of any age. */
 #include "api/checks.h"
-#include <stdio.h>
-#include <string.h>
 
 struct versioned {
     size_t size;

@@ -1,7 +1,6 @@
 /* The device API's queries, teams and requirements, on the host. */
 #include "api/checks.h"
 #include "mem/window.h"
-#include <string.h>
 #include <tutti_device.h>
 
 const char *device_api_obstacle(const struct ncclComm *comm)

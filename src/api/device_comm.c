@@ -1,6 +1,5 @@
 /* ncclDevCommCreate. A kernel has its header's layout of ncclDevComm compiled in, so each version gets its own. */
 #include "api/checks.h"
-#include <string.h>
 #include <tutti_device.h>
 
 static const char function[] = "ncclDevCommCreate";

@@ -2,7 +2,6 @@
 #include "api/checks.h"
 #include "plan/predict.h"
 #include <rccl/rccl.h>
-#include <string.h>
 
 /* RCCL numbers its protocols LL, LL128, Simple. Tutti keeps flags apart from data, as the last one does. */
 enum { PROTOCOL_SIMPLE = 2 };

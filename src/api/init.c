@@ -1,7 +1,6 @@
 /* The calls that make communicators: by id, or from another. */
 #include "core/init.h"
 #include "api/checks.h"
-#include <string.h>
 
 static ncclResult_t join(ncclComm_t *handle, int nranks, const ncclUniqueId *id, int rank, int ordinal,
                          const ncclConfig_t *given, const char *function)

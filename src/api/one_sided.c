@@ -1,6 +1,5 @@
 /* Puts and signals. A group starts its puts before its other calls, and its waits after them. */
 #include "api/checks.h"
-#include "mem/signals.h"
 #include "mem/window.h"
 
 struct one_sided_step {

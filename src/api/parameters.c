@@ -1,7 +1,6 @@
 /* The settings, through NCCL's parameter calls. A handle is a row of the table, and each call reads afresh. */
 #include "api/checks.h"
 #include "base/log.h"
-#include <string.h>
 
 static ncclResult_t load(ncclParamHandle_t handle, struct settings *settings, const struct setting **setting)
 {

@@ -1,10 +1,7 @@
 #include "base/error.h"
 #include "base/log.h"
-#include <errno.h>
-#include <pthread.h>
+#include "base/util.h"
 #include <stdarg.h>
-#include <stdio.h>
-#include <string.h>
 
 static _Thread_local char own_text[ERROR_TEXT_BYTES];
 static _Thread_local char borrowed_text[ERROR_TEXT_BYTES];
@@ -21,9 +18,8 @@ void error_set(const char *format, ...)
     if (strcmp(text, own_text) != 0)
         log_warn("%s", text);
     memcpy(own_text, text, sizeof own_text);
-    pthread_mutex_lock(&process_lock);
+    LOCK_GUARD(&process_lock);
     memcpy(process_text, text, sizeof process_text);
-    pthread_mutex_unlock(&process_lock);
 }
 
 static const char *remedy(int error)
@@ -56,8 +52,7 @@ const char *error_text(void)
 {
     if (own_text[0])
         return own_text;
-    pthread_mutex_lock(&process_lock);
+    LOCK_GUARD(&process_lock);
     memcpy(borrowed_text, process_text, sizeof borrowed_text);
-    pthread_mutex_unlock(&process_lock);
     return borrowed_text;
 }

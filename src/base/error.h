@@ -22,3 +22,12 @@ const char *error_text(void);
         if (__builtin_expect(tried != ncclSuccess, 0)) \
             return tried;                              \
     } while (0)
+
+/* Gives what `allocation` returns. If that is NULL, the caller fails with "cannot allocate" and the rest. */
+#define TRY_ALLOC(allocation, ...)                             \
+    ({                                                         \
+        void *allocated = (allocation);                        \
+        if (!allocated)                                        \
+            return fail_errno("cannot allocate " __VA_ARGS__); \
+        allocated;                                             \
+    })

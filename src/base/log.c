@@ -2,13 +2,9 @@
 #include "base/settings.h"
 #include "base/util.h"
 #include <dlfcn.h>
-#include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
 #include <stdarg.h>
-#include <stdio.h>
-#include <string.h>
-#include <unistd.h>
 
 enum log_level { LEVEL_NONE, LEVEL_VERSION, LEVEL_WARN, LEVEL_INFO };
 enum { LINE_BYTES = 2 * ERROR_TEXT_BYTES };

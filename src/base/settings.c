@@ -2,14 +2,10 @@
 #include "base/settings.h"
 #include "base/log.h"
 #include "base/util.h"
-#include <errno.h>
 #include <inttypes.h>
 #include <limits.h>
 #include <locale.h>
 #include <stdatomic.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 
 #define HIDDEN_SECRET "(set)"
 

@@ -3,12 +3,7 @@
 #include "base/settings.h"
 #include "base/util.h"
 #include <ctype.h>
-#include <errno.h>
 #include <limits.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
 
 enum { LONGEST_NAME = 64, LARGEST_FILE = 64 * 1024, MOST_TYPOS = 3 };
 

@@ -1,5 +1,4 @@
 #include "base/util.h"
-#include <errno.h>
 #include <signal.h>
 
 void read_first_line(const char *directory, const char *name, char *text, int bytes)

@@ -1,15 +1,18 @@
-/* Small arithmetic, the clock, threads and one-line files. */
+/* The C library's everyday headers, small arithmetic, the clock, threads and one-line files. */
 #pragma once
 
 #include "base/error.h"
+#include <errno.h>
 #include <pthread.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
 #include <time.h>
+#include <unistd.h>
 
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 /* Adds to a string in a buffer of `size` bytes, as far as it has room. */
@@ -61,6 +64,16 @@ static inline uint64_t now_ns(void)
     clock_gettime(CLOCK_MONOTONIC, &now);
     return (uint64_t)now.tv_sec * SECOND + (uint64_t)now.tv_nsec;
 }
+
+static inline void unlock_at_scope_end(pthread_mutex_t **lock)
+{
+    pthread_mutex_unlock(*lock);
+}
+
+/* Holds a mutex to the end of the block. */
+#define LOCK_GUARD(lock)                                                             \
+    __attribute__((cleanup(unlock_at_scope_end))) pthread_mutex_t *guarded = (lock); \
+    pthread_mutex_lock(guarded)
 
 /* With its newline. Leaves `text` as it is if there is no such file or line. */
 void read_first_line(const char *directory, const char *name, char *text, int bytes);

@@ -1,8 +1,5 @@
 /* Set-up collectives. This is Bruck's all-gather: in round k a rank sends all that it holds to rank + 2^k. */
 #include "bootstrap/control.h"
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 
 enum { RANKS_LISTED = 12 };
 

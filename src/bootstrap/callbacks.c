@@ -1,6 +1,5 @@
 /* Calls a team's observer and its reader of notes, without the event loop's lock. */
 #include "bootstrap/control.h"
-#include <stdlib.h>
 
 struct callbacks {
     struct team_control *control;
@@ -76,24 +75,22 @@ void callbacks_stop(struct callbacks *callbacks)
 void team_observe(struct team *team, const struct team_observer *observer)
 {
     struct callbacks *callbacks = team->control->callbacks;
-    loop_lock();
+    LOOP_GUARD();
     await_callbacks(callbacks);
     callbacks->observer = observer ? *observer : (struct team_observer){0};
     callbacks->observer_told = false;
     callbacks_schedule(team->control);
-    loop_unlock();
 }
 
 void team_on_note(struct team *team, void (*on_note)(struct team *team, int from, const void *note, size_t size))
 {
     struct team_control *control = team->control;
-    loop_lock();
+    LOOP_GUARD();
     control->callbacks->on_note = on_note;
     if (on_note)
         callbacks_schedule(control);
     else
         await_callbacks(control->callbacks);
-    loop_unlock();
 }
 
 static void tick(struct team_control *control, bool may_wait)

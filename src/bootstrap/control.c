@@ -1,9 +1,6 @@
 #include "bootstrap/control.h"
 #include "base/log.h"
 #include <stdarg.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 
 bool control_is_served(const struct team_control *control)
 {
@@ -23,8 +20,8 @@ static void set_failure(struct team_control *control, ncclResult_t code, const c
     struct team *team = control->team;
     if (team->failure)
         return;
-    snprintf(control->failure_text, sizeof control->failure_text, "%s", text);
-    snprintf(control->remote_text, sizeof control->remote_text, "%s", remote_text);
+    snprintf(control->failure_text, sizeof control->failure_text, "%.*s", ERROR_TEXT_BYTES - 1, text);
+    snprintf(control->remote_text, sizeof control->remote_text, "%.*s", ERROR_TEXT_BYTES - 1, remote_text);
     control->remote_code = remote_code;
     /* The store publishes the texts, which readers take without the lock. */
     team->failure = code;
@@ -82,9 +79,17 @@ ncclResult_t team_fail(struct team *team, ncclResult_t code, const char *format,
 
 void team_abandon(struct team *team, const char *own_text, const char *remote_text)
 {
-    loop_lock();
+    LOOP_GUARD();
     set_failure(team->control, ncclRemoteError, own_text, ncclRemoteError, remote_text);
-    loop_unlock();
+}
+
+void team_fail_with(struct team *team, const struct team *failed, const char *preface)
+{
+    char text[2 * ERROR_TEXT_BYTES], remote_text[2 * ERROR_TEXT_BYTES];
+    snprintf(text, sizeof text, "%s: %s", preface, failed->control->failure_text);
+    snprintf(remote_text, sizeof remote_text, "%s: %s", preface, failed->control->remote_text);
+    LOOP_GUARD();
+    set_failure(team->control, failed->failure, text, failed->control->remote_code, remote_text);
 }
 
 ncclResult_t team_check(struct team *team)

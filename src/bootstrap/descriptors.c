@@ -1,8 +1,6 @@
 /* Passes descriptors between the ranks of a host, over Unix sockets. */
 #include "bootstrap/control.h"
 #include <fcntl.h>
-#include <stdio.h>
-#include <stdlib.h>
 
 struct fd_offer {
     uint64_t key;
@@ -75,20 +73,18 @@ ncclResult_t team_offer_fd(struct team *team, uint64_t key, int fd)
         return fail_errno("cannot keep a descriptor for other ranks");
     }
     offer->key = key;
-    loop_lock();
+    LOOP_GUARD();
     withdraw(find_offer(descriptors, key));
     watcher_open(&offer->watcher, copy);
     LIST_INSERT_HEAD(&descriptors->offers, offer, entry);
     serve_fetchers(descriptors);
-    loop_unlock();
     return ncclSuccess;
 }
 
 void team_withdraw_fd(struct team *team, uint64_t key)
 {
-    loop_lock();
+    LOOP_GUARD();
     withdraw(find_offer(team->control->descriptors, key));
-    loop_unlock();
 }
 
 static void on_fetch_ended(struct connection *connection, enum ending ending, const char *why)

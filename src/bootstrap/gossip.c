@@ -2,8 +2,6 @@
  * can hold it up. When a rank's successor goes, it calls the next one, and tells it the news so far.
  * A connection that ends without word that its rank has left means that the rank has died. */
 #include "bootstrap/control.h"
-#include <stdio.h>
-#include <stdlib.h>
 
 #define HISTORY_BYTES MIB
 #define LAST_SEQUENCE UINT64_MAX
@@ -183,20 +181,18 @@ void gossip_spread(struct gossip *gossip, enum news_kind kind, int to, const voi
 
 void team_send_note(struct team *team, int peer, const void *note, size_t size)
 {
-    loop_lock();
+    LOOP_GUARD();
     if (control_is_served(team->control) && size && size <= TEAM_NOTE_BYTES)
         gossip_spread(team->control->gossip, NEWS_NOTE, peer, note, size);
-    loop_unlock();
 }
 
 void team_send_hint(struct team *team, int peer, const void *note, size_t size)
 {
     struct frame frame = {FRAME_NEWS, .news = {0, team->rank, peer, NEWS_NOTE}, .body = note, .size = size};
-    loop_lock();
+    LOOP_GUARD();
     if (control_is_served(team->control) && size && size <= TEAM_NOTE_BYTES &&
         !pass_reply(team->control->gossip, &frame, peer))
         gossip_spread(team->control->gossip, NEWS_NOTE, peer, note, size);
-    loop_unlock();
 }
 
 struct kept *gossip_next_note(struct gossip *gossip)
@@ -291,13 +287,12 @@ static const struct connection_events events = {.frame = on_frame, .drained = on
 int team_find_gone(const struct team *team, const struct rank_bits *ignored)
 {
     int gone = -1;
-    loop_lock();
+    LOOP_GUARD();
     for (int rank = 0; rank < team->nranks && gone < 0; rank++) {
         enum presence presence = team->control->gossip->peers[rank].presence;
         if ((presence == PEER_DEAD || presence == PEER_LEFT) && !rank_bits_have(ignored, rank))
             gone = rank;
     }
-    loop_unlock();
     return gone;
 }
 

@@ -1,6 +1,5 @@
 #include "bootstrap/id.h"
 #include "bootstrap/oob/event_loop.h"
-#include <string.h>
 
 ncclResult_t id_parse(const ncclUniqueId *bytes, struct id *id)
 {

@@ -1,10 +1,6 @@
 /* How the cause of a failed init reaches the ranks that wait for this one. The rules are in docs/network.md. */
 #include "bootstrap/control.h"
 #include "bootstrap/oob/failure_report.h"
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
 
 /* What is left of a rank whose init has failed. It answers in the rank's place, which would otherwise look dead. */
 struct init_failure {
@@ -120,21 +116,19 @@ void init_failure_report(struct team_control *control, const struct id *id, stru
 void team_report_child_failure(struct team *parent, uint64_t salt, const struct team *child)
 {
     struct child_failure report = {salt};
-    loop_lock();
+    LOOP_GUARD();
     if (child && child->failure)
         memcpy(report.text, child->control->remote_text, sizeof report.text);
     else
         blame_self(parent->rank, error_text(), report.text);
     if (control_is_served(parent->control))
         gossip_spread(parent->control->gossip, NEWS_CHILD_FAILED, EVERYONE, &report, sizeof report);
-    loop_unlock();
 }
 
 void team_check_child_failure(const struct team *parent, uint64_t salt, struct team *child)
 {
-    loop_lock();
+    LOOP_GUARD();
     const struct child_failure *report = gossip_find_child_failure(parent->control->gossip, salt);
     if (report)
         control_fail(child->control, ncclRemoteError, "%.*s", ERROR_TEXT_BYTES - 1, report->text);
-    loop_unlock();
 }

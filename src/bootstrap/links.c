@@ -1,7 +1,6 @@
 /* Connects the links between ranks, when either end first asks for one. */
 #include "base/log.h"
 #include "bootstrap/control.h"
-#include <stdlib.h>
 
 struct link_slot {
     struct team_control *control;

@@ -3,8 +3,6 @@
 #include "bootstrap/control.h"
 #include "transport/net/tcp.h"
 #include "transport/net/ucx.h"
-#include <stdlib.h>
-#include <string.h>
 
 struct network {
     struct ucx_port *port;
@@ -60,8 +58,7 @@ ncclResult_t network_open(struct team *team)
     if (wanted == NET_IB && lacking < team->nranks)
         return fail(ncclInvalidUsage, "NCCL_NET=IB, but %s has no RDMA port that is up, or has NCCL_IB_DISABLE=1",
                     team_describe(team, lacking, who));
-    if (!(control->network = calloc(1, sizeof *control->network)))
-        return fail_errno("cannot allocate the network's state");
+    control->network = TRY_ALLOC(calloc(1, sizeof *control->network), "the network's state");
     ncclResult_t result = ucx_port_open(&team->settings, &team->doorbell, &control->network->port);
     if (wanted != NET_AUTO)
         TRY(result);

@@ -3,9 +3,6 @@
 #include "base/log.h"
 #include "bootstrap/control.h"
 #include "topo/identity.h"
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 
 struct rendezvous {
     struct team_control *control;

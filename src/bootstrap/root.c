@@ -4,10 +4,6 @@
 #include "bootstrap/control.h"
 #include "topo/identity.h"
 #include <stdarg.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
 
 enum { FAN_OUT = 8, RANGES_LISTED = 32, AGREED_BYTES = SETTINGS_AGREED_BYTES + TEAM_NAME_BYTES };
 
@@ -283,8 +279,7 @@ ncclResult_t root_open(struct id *id, const struct settings *settings)
         return ncclSuccess;
     if (root)
         close_root(root);
-    if (!(root = malloc(sizeof *root)))
-        return fail_errno("cannot allocate a bootstrap root");
+    root = TRY_ALLOC(malloc(sizeof *root), "a bootstrap root");
     struct listener listener = {id->ticket, id_credentials(id, settings->link_timeout), admit, blocked, exiting};
     *root = (struct bootstrap_root){listener, id->kind, .timer.run = on_timer, .warn_at = NEVER, .fail_at = NEVER};
     char hostname[64] = "";
@@ -336,10 +331,9 @@ void team_discard_id(const ncclUniqueId *bytes)
 {
     struct id id;
     memcpy(&id, bytes, sizeof id);
-    loop_lock();
+    LOOP_GUARD();
     struct bootstrap_root *root = find_root(&id);
     if (root && root->kind == ID_LISTENING && root->count == 0)
         close_root(root);
     loop_settle();
-    loop_unlock();
 }

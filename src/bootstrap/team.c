@@ -5,12 +5,8 @@
 #include "topo/identity.h"
 #include <inttypes.h>
 #include <sched.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/eventfd.h>
 #include <sys/mman.h>
-#include <unistd.h>
 
 struct whole_team {
     struct team team;

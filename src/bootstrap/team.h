@@ -84,6 +84,8 @@ __attribute__((format(printf, 3, 4))) ncclResult_t team_fail(struct team *team, 
                                                              ...);
 /* The same, but only the others are told `remote_text`, with ncclRemoteError: for an abort. */
 void team_abandon(struct team *team, const char *own_text, const char *remote_text);
+/* Fails the team because `failed` has. Each rank is told that cause in the words meant for it, after `preface`. */
+void team_fail_with(struct team *team, const struct team *failed, const char *preface);
 /* The team's failure, if any, whose text becomes this thread's last error. */
 ncclResult_t team_check(struct team *team);
 

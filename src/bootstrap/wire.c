@@ -1,6 +1,4 @@
 #include "bootstrap/wire.h"
-#include <stdio.h>
-#include <string.h>
 
 static const size_t head_bytes[FRAME_TYPES] = {
     [FRAME_JOIN] = sizeof(struct join_request),

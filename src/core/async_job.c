@@ -1,7 +1,4 @@
 #include "core/communicator.h"
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 
 /* A caller that waits for jobs. */
 struct async_waiter {
@@ -155,12 +152,10 @@ bool async_jobs_wait_for(struct ncclComm *comm, uint64_t timeout_ns)
 {
     uint64_t end = now_ns() + timeout_ns;
     struct timespec deadline = {(time_t)(end / SECOND), (long)(end % SECOND)};
-    pthread_mutex_lock(&lock);
+    LOCK_GUARD(&lock);
     while (comm->jobs.first && pthread_cond_clockwait(&job_ended, &lock, CLOCK_MONOTONIC, &deadline) == 0) {
     }
-    bool idle = !comm->jobs.first;
-    pthread_mutex_unlock(&lock);
-    return idle;
+    return !comm->jobs.first;
 }
 
 void async_jobs_wait(struct ncclComm *comm)
@@ -190,10 +185,9 @@ ncclResult_t async_jobs_check(struct ncclComm *comm)
 {
     if (!comm->jobs.failure)
         return ncclSuccess;
-    pthread_mutex_lock(&lock);
+    LOCK_GUARD(&lock);
     ncclResult_t result = comm->jobs.failure;
     if (result)
         error_set("%s", comm->jobs.failure_text ?: "A management call failed");
-    pthread_mutex_unlock(&lock);
     return result;
 }

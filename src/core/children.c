@@ -1,7 +1,6 @@
 #include "base/timing.h"
 #include "core/init.h"
 #include "core/state.h"
-#include <stdlib.h>
 
 enum { SALT_SPLIT = 1, SALT_SHRINK, SALT_GROW };
 

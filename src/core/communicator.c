@@ -3,9 +3,6 @@
 #include "core/operators.h"
 #include "diag/diagnose.h"
 #include "mem/window.h"
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 
 /* A handle's memory is never given back, and is reused only after this many others. So a stale handle gets an error,
  * and a thread that races with Abort touches nothing that has been freed. */
@@ -54,10 +51,9 @@ static void keep_spare(struct ncclComm *comm)
 {
     size_t kept = offsetof(struct ncclComm, obstacles);
     memset((char *)comm + kept, 0, sizeof *comm - kept);
-    pthread_mutex_lock(&spares.lock);
+    LOCK_GUARD(&spares.lock);
     *(spares.count++ ? &spares.newest->next_spare : &spares.oldest) = comm;
     spares.newest = comm;
-    pthread_mutex_unlock(&spares.lock);
 }
 
 ncclResult_t comm_create(const struct config *config, int rank, int nranks, struct ncclComm **made)

@@ -2,8 +2,6 @@
 #pragma once
 
 #include "base/engine.h"
-#include "bootstrap/team.h"
-#include "core/async_job.h"
 #include "core/children.h"
 #include "core/group.h"
 

@@ -1,9 +1,6 @@
 #include "base/log.h"
 #include "core/communicator.h"
 #include "plan/predict.h"
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 
 /* The calls for one engine, in the order of issue. The arrays outlast the group, for the thread's next one. */
 struct call_list {
@@ -241,9 +238,7 @@ __attribute__((cold)) static ncclResult_t drop(const struct group *group, ncclRe
     snprintf(text, sizeof text, "%s", error_text());
     for (const struct ncclComm *comm = group->enlisted; comm; comm = comm->member.next)
         if (!comm->team->failure)
-            team_fail(comm->team, failed->team->failure,
-                      "a group was dropped, since another communicator in it failed: %s",
-                      team_failure_text(failed->team));
+            team_fail_with(comm->team, failed->team, "a group was dropped, since another communicator in it failed");
     return fail(reason, "%s", text);
 }
 

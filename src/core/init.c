@@ -1,9 +1,6 @@
 #include "core/init.h"
 #include "base/log.h"
 #include "diag/diagnose.h"
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 
 struct init_job {
     struct async_job job;

@@ -1,6 +1,4 @@
 #include "core/operators.h"
-#include <stdlib.h>
-#include <string.h>
 
 enum { MAX_OPERATORS = 1 << 16 };
 
@@ -43,43 +41,37 @@ static ncclResult_t add(const struct custom_operator *made, ncclRedOp_t *op)
 ncclResult_t operator_create(const struct ncclComm *comm, enum element type, struct premultiplier factor,
                              ncclRedOp_t *op)
 {
-    pthread_mutex_lock(&lock);
-    ncclResult_t result = add(&(struct custom_operator){comm, type, factor}, op);
-    pthread_mutex_unlock(&lock);
-    return result;
+    LOCK_GUARD(&lock);
+    return add(&(struct custom_operator){comm, type, factor}, op);
 }
 
 bool operator_destroy(const struct ncclComm *comm, ncclRedOp_t op)
 {
-    pthread_mutex_lock(&lock);
+    LOCK_GUARD(&lock);
     struct custom_operator *found = find(comm, op);
     if (found)
         found->comm = NULL;
-    pthread_mutex_unlock(&lock);
     return found;
 }
 
 ncclResult_t operator_apply(const struct ncclComm *comm, struct call *call, const char *function)
 {
-    pthread_mutex_lock(&lock);
+    LOCK_GUARD(&lock);
     const struct custom_operator *found = find(comm, call->op);
-    struct custom_operator copy = found ? *found : (struct custom_operator){0};
-    pthread_mutex_unlock(&lock);
     if (!found)
         return fail(ncclInvalidArgument, "%s: %d is not an operator of this communicator", function, (int)call->op);
-    if (copy.type != call->type)
-        return fail(ncclInvalidArgument, "%s: the operator was made for %s, not %s", function, element_name(copy.type),
-                    element_name(call->type));
+    if (found->type != call->type)
+        return fail(ncclInvalidArgument, "%s: the operator was made for %s, not %s", function,
+                    element_name(found->type), element_name(call->type));
     call->op = OP_SUM;
-    call->premultiplier = copy.premultiplier;
+    call->premultiplier = found->premultiplier;
     return ncclSuccess;
 }
 
 void operators_forget(const struct ncclComm *comm)
 {
-    pthread_mutex_lock(&lock);
+    LOCK_GUARD(&lock);
     for (size_t slot = 0; slot < noperators; slot++)
         if (operators[slot].comm == comm)
             operators[slot].comm = NULL;
-    pthread_mutex_unlock(&lock);
 }

@@ -1,7 +1,6 @@
 #include "diag/diagnose.h"
 #include "diag/inquiry.h"
 #include "diag/wording.h"
-#include <unistd.h>
 
 /* Fails the team if the recorders known so far show a cause. */
 static bool find_cause(struct team *team, uint64_t round, bool departures_too)

@@ -1,7 +1,4 @@
 #include "diag/inquiry.h"
-#include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
 
 enum { LEAST_HISTORY = 8, HISTORY_OF_TEAM = 8 * RECORDER_ENTRIES, MOST_PEERS = 1024 };
 enum { FINAL_HISTORY = 4, FINAL_PEERS = 64 };
@@ -94,8 +91,8 @@ static void on_note(struct team *team, int from, const void *bytes, size_t size)
 
 ncclResult_t inquiry_open(struct team *team)
 {
-    if (!(team->inquiry = calloc(1, sizeof *team->inquiry + team->nranks * sizeof(struct kept_snapshot))))
-        return fail_errno("cannot allocate room for the snapshots of %d ranks", team->nranks);
+    team->inquiry = TRY_ALLOC(calloc(1, sizeof *team->inquiry + team->nranks * sizeof(struct kept_snapshot)),
+                              "room for the snapshots of %d ranks", team->nranks);
     pthread_mutex_init(&team->inquiry->lock, NULL);
     team_on_note(team, on_note);
     return ncclSuccess;
@@ -129,10 +126,9 @@ uint64_t inquiry_ask(struct team *team, int peer)
 bool inquiry_answered(struct team *team, int peer, uint64_t round)
 {
     bool answered = true;
-    pthread_mutex_lock(&team->inquiry->lock);
+    LOCK_GUARD(&team->inquiry->lock);
     for (int rank = MAX(peer, 0); rank < (peer == EVERYONE ? team->nranks : peer + 1) && answered; rank++)
         answered = is_local(team, rank) || team->inquiry->answers[rank].round >= round;
-    pthread_mutex_unlock(&team->inquiry->lock);
     return answered;
 }
 
@@ -192,9 +188,8 @@ void inquiry_milestones(struct team *team, int peer, struct recorder_entry miles
         return;
     }
     static const struct snapshot none;
-    pthread_mutex_lock(&team->inquiry->lock);
+    LOCK_GUARD(&team->inquiry->lock);
     memcpy(milestones, (team->inquiry->answers[peer].snapshot ?: &none)->milestones, sizeof none.milestones);
-    pthread_mutex_unlock(&team->inquiry->lock);
 }
 
 unsigned inquiry_departures(const struct team *team)

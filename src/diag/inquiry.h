@@ -1,7 +1,6 @@
 /* Gathers the ranks' snapshots: from shared memory on this host, and by notes from the others. */
 #pragma once
 
-#include "base/timing.h"
 #include "diag/verdict.h"
 
 /* Sets the team's `inquiry`, and starts to answer the other hosts' questions. */

@@ -1,8 +1,5 @@
 #include "diag/recorder.h"
-#include "bootstrap/team.h"
 #include "diag/trace.h"
-#include <string.h>
-#include <unistd.h>
 
 _Static_assert(sizeof((struct recorder_label){0}).name == TEAM_NAME_BYTES, "a label holds a team's name");
 

@@ -1,7 +1,4 @@
 #include "diag/snapshot.h"
-#include "base/util.h"
-#include <stdlib.h>
-#include <string.h>
 
 static struct snapshot_counts *counts_of(const struct snapshot *snapshot)
 {

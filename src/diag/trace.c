@@ -6,10 +6,6 @@
 #include <inttypes.h>
 #include <limits.h>
 #include <stdarg.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
 
 enum { TRACE_VERSION = 1, EVENT_BYTES = 1024, BUFFER_BYTES = 64 * 1024 };
 
@@ -117,11 +113,9 @@ ncclResult_t trace_open(struct team *team)
     char path[PATH_MAX];
     if (!path_expand(team->settings.trace_file, path, sizeof path))
         return fail(ncclInvalidArgument, "TUTTI_TRACE_FILE gives a path that is too long");
-    struct trace *trace = calloc(1, sizeof *trace);
-    if (!trace)
-        return fail_errno("cannot allocate a trace");
+    struct trace *trace = TRY_ALLOC(calloc(1, sizeof *trace), "a trace");
 
-    pthread_mutex_lock(&lock);
+    LOCK_GUARD(&lock);
     ncclResult_t result = find_file(path, &trace->file);
     if (result == ncclSuccess) {
         trace->pid = getpid();
@@ -136,15 +130,13 @@ ncclResult_t trace_open(struct team *team)
     } else {
         free(trace);
     }
-    pthread_mutex_unlock(&lock);
     return result;
 }
 
 void trace_flush(struct trace *trace)
 {
-    pthread_mutex_lock(&lock);
+    LOCK_GUARD(&lock);
     flush(trace->file);
-    pthread_mutex_unlock(&lock);
 }
 
 void trace_forget(void)
@@ -175,7 +167,7 @@ static void put_event_start(const struct trace *trace, char phase)
 /* Calls that are pending together nest, and a call that never ends shows as unfinished. */
 void trace_issued(struct trace *trace, const struct call *call, uint64_t sequence)
 {
-    pthread_mutex_lock(&lock);
+    LOCK_GUARD(&lock);
     put_event_start(trace, trace->timed ? 'B' : 'i');
     put(trace->file, ",\"name\":\"%s\",\"args\":{\"number\":%" PRIu64 ",\"count\":%zu,\"type\":\"%s\"",
         kind_name(call->kind), sequence, call->count, element_name(call->type));
@@ -185,17 +177,15 @@ void trace_issued(struct trace *trace, const struct call *call, uint64_t sequenc
         put(trace->file, ",\"%s\":%d", kind_has_root(call->kind) ? "root" : "peer", call->peer);
     put(trace->file, "}}");
     trace->last_open = call->index;
-    pthread_mutex_unlock(&lock);
 }
 
 void trace_completed(struct trace *trace, uint64_t index)
 {
     if (!trace->timed)
         return;
-    pthread_mutex_lock(&lock);
+    LOCK_GUARD(&lock);
     for (; trace->last_done < MIN(index, trace->last_open); trace->last_done++) {
         put_event_start(trace, 'E');
         put(trace->file, "}");
     }
-    pthread_mutex_unlock(&lock);
 }

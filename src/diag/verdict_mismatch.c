@@ -2,7 +2,6 @@
 #include "diag/verdict.h"
 #include "diag/wording.h"
 #include <inttypes.h>
-#include <stdlib.h>
 
 struct rank_call {
     int rank;

@@ -1,7 +1,6 @@
 /* Follows who waits for whom, to a rank that has left, a rank that is late, or a cycle. */
 #include "diag/verdict.h"
 #include "diag/wording.h"
-#include <stdlib.h>
 
 enum { RANKS_LISTED = 6 };
 

@@ -4,8 +4,6 @@
 #include "diag/diagnose.h"
 #include "diag/inquiry.h"
 #include "diag/trace.h"
-#include <stdlib.h>
-#include <unistd.h>
 
 /* Time in which the whole process stood still, as after Ctrl-Z, makes no rank late. */
 #define LONGEST_TICK (5 * WATCHDOG_TICK)
@@ -189,14 +187,13 @@ static void leave(struct team *team)
 /* A process may exit without destroying its communicators, and its peers must still learn how far it got. */
 static void leave_at_exit(void)
 {
-    pthread_mutex_lock(&shared_thread.lock);
+    LOCK_GUARD(&shared_thread.lock);
     for (struct watchdog *watchdog = shared_thread.watchdogs; watchdog; watchdog = watchdog->next) {
         team_tick(watchdog->team);
         leave(watchdog->team);
         if (watchdog->team->recorder->trace)
             trace_flush(watchdog->team->recorder->trace);
     }
-    pthread_mutex_unlock(&shared_thread.lock);
 }
 
 /* A forked child has no watchdog thread, and is no member of its parent's teams. */

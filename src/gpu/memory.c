@@ -1,8 +1,6 @@
 #include "gpu/memory.h"
 #include "gpu/driver/visit.h"
 #include "topo/identity.h"
-#include <stdlib.h>
-#include <string.h>
 #include <sys/queue.h>
 
 /* 0 if the GPU has no virtual memory. */
@@ -176,9 +174,7 @@ ncclResult_t gpu_ipc_create(const struct gpu_device *gpu, size_t bytes, struct m
                             union memory_handle *handle)
 {
     static _Atomic uint64_t serials;
-    struct ipc_allocation *allocation = malloc(sizeof *allocation);
-    if (!allocation)
-        return fail_errno("cannot allocate a record of GPU memory");
+    struct ipc_allocation *allocation = TRY_ALLOC(malloc(sizeof *allocation), "a record of GPU memory");
     struct ipc_name name = {identity_of_process(), ++serials};
     *allocation = (struct ipc_allocation){.gpu = *gpu, .serial = name.serial, .users = 1};
     ncclResult_t result = runtime_alloc(gpu, MEMORY_FLAGS, bytes, &allocation->memory);

@@ -1,12 +1,9 @@
 #include "gpu/registration.h"
 #include "base/timing.h"
-#include "gpu/memory.h"
 #include "gpu/rank.h"
 #include "mem/registration_cache.h"
 #include "mem/shared.h"
-#include <stdlib.h>
 #include <sys/mman.h>
-#include <unistd.h>
 
 /* The kernel has a view for each window, and then for each rank's slots. */
 enum { SLOTS = (GPU_MAX_WINDOWS - MAX_WINDOWS) / GPU_MAX_RANKS };
@@ -161,12 +158,11 @@ void registrations_update(struct gpu_rank *rank)
     struct registrations *table = rank->registrations;
     if (!table || (table->seen == table->shared->news && !table->ending))
         return;
-    pthread_mutex_lock(&table->lock);
+    LOCK_GUARD(&table->lock);
     if (table->ending)
         free_ended(rank);
     if (table->seen != table->shared->news)
         follow_news(rank);
-    pthread_mutex_unlock(&table->lock);
 }
 
 static int slot_of(const struct registrations *table, const struct allocation *allocation)
@@ -228,10 +224,8 @@ ncclResult_t gpu_register(struct gpu_rank *rank, void *buffer, size_t bytes, voi
     *handle = NULL;
     if (!rank->registrations || !allocation_find(buffer, bytes, &found) || found.device != rank->gpu.kind)
         return ncclSuccess;
-    pthread_mutex_lock(&rank->registrations->lock);
-    ncclResult_t result = announce(rank, &found, handle);
-    pthread_mutex_unlock(&rank->registrations->lock);
-    return result;
+    LOCK_GUARD(&rank->registrations->lock);
+    return announce(rank, &found, handle);
 }
 
 bool gpu_deregister(struct gpu_rank *rank, void *handle)

@@ -1,7 +1,6 @@
 #include "gpu/resources.h"
 #include "gpu/rank.h"
 #include "gpu/window.h"
-#include <stdlib.h>
 #include <tutti_device.h>
 
 _Static_assert(sizeof(ncclWindow_vidmem) <= RESOURCES_START, "the description fits before the buffers");
@@ -101,10 +100,9 @@ ncclResult_t resources_create(struct engine_rank *handle, size_t bytes, ncclDevC
     comm->resourceWindow_inlined.stride4G = resources->region.stride >> 32;
     comm->windowTable = gpu_window_table(rank->team);
     comm->abortFlag = &rank->blank.page->stopped;
-    pthread_mutex_lock(&lock);
+    LOCK_GUARD(&lock);
     resources->next = rank->resources;
     rank->resources = resources;
-    pthread_mutex_unlock(&lock);
     return ncclSuccess;
 }
 
@@ -127,12 +125,11 @@ static bool destroy(struct gpu_rank *rank, ncclWindow_t window)
 ncclResult_t resources_destroy(struct engine_rank *handle, ncclWindow_t window)
 {
     struct gpu_rank *rank = handle->gpu;
-    struct visit visit;
     bool found = false;
     if (rank) {
-        TRY(visit_begin(&rank->gpu, &visit));
+        GPU_VISIT(&rank->gpu);
+        TRY(visit.result);
         found = destroy(rank, window);
-        visit_end(&rank->gpu, visit);
     }
     return found ? ncclSuccess
                  : fail(ncclInvalidArgument, "ncclDevCommDestroy: the communicator has no such device communicator");

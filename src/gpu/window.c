@@ -1,6 +1,5 @@
 #include "gpu/window.h"
 #include "gpu/rank.h"
-#include <stdlib.h>
 
 /* The next two are NCCL's layouts, which applications' kernels read. */
 struct device_window {
@@ -41,9 +40,7 @@ struct gpu_mapper {
 /* All of them are written afresh, which also drops the windows that have been deregistered since. */
 static ncclResult_t write_tables(const struct gpu_mapper *mapper, const struct team *team, const struct window *added)
 {
-    struct device_table *tables = calloc(TABLES, sizeof *tables);
-    if (!tables)
-        return fail_errno("cannot allocate a table of windows");
+    struct device_table *tables = TRY_ALLOC(calloc(TABLES, sizeof *tables), "a table of windows");
     int last = 0;
     for (int slot = 0; slot < MAX_WINDOWS; slot++) {
         const struct window *window = slot == added->slot ? added : window_at(team, slot);
@@ -111,9 +108,7 @@ ncclResult_t gpu_window_mapper(const struct gpu_device *gpu, const struct settin
     *made = NULL;
     if (!properties.virtual_memory || settings->p2p_disable)
         return ncclSuccess;
-    struct gpu_mapper *mapper = malloc(sizeof *mapper);
-    if (!mapper)
-        return fail_errno("cannot allocate a rank's windows");
+    struct gpu_mapper *mapper = TRY_ALLOC(malloc(sizeof *mapper), "a rank's windows");
     *mapper = (struct gpu_mapper){
         {&mapper->memory, publish, close_mapper}, {&gpu_virtual_memory, &mapper->gpu}, *gpu, engine};
     *made = &mapper->methods;

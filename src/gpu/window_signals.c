@@ -7,8 +7,6 @@
 #include "gpu/rank.h"
 #include "gpu/window.h"
 #include "kernels/signals.h"
-#include <stdlib.h>
-#include <unistd.h>
 
 struct gpu_signals {
     struct gpu_device gpu;
@@ -68,11 +66,10 @@ static void *watch(void *argument)
 /* After a call has been counted, or a graph's share of them has changed. */
 static void tell_watcher(struct gpu_signals *signals, int more_graphs)
 {
-    pthread_mutex_lock(&signals->lock);
+    LOCK_GUARD(&signals->lock);
     signals->graphs += more_graphs;
     if (signals->idle || signals->closed)
         pthread_cond_signal(&signals->changed);
-    pthread_mutex_unlock(&signals->lock);
 }
 
 static void graph_gone(void *signals)
@@ -94,9 +91,8 @@ static ncclResult_t set_up(struct gpu_signals *signals)
 
 static ncclResult_t open_signals(struct team *team, const struct gpu_device *gpu, struct gpu_signals **opened)
 {
-    struct gpu_signals *signals = calloc(1, sizeof *signals + team->nlocal * sizeof *signals->totals);
-    if (!signals)
-        return fail_errno("cannot allocate a rank's signals");
+    struct gpu_signals *signals =
+        TRY_ALLOC(calloc(1, sizeof *signals + team->nlocal * sizeof *signals->totals), "a rank's signals");
     signals->gpu = *gpu;
     signals->windows = windows_hold(team);
     signals->shared = windows_signals(signals->windows);

@@ -1,5 +1,4 @@
 #include "diag/diagnose.h"
-#include "host/rank.h"
 #include "host/wait.h"
 #include "transport/pieces.h"
 

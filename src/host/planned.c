@@ -5,8 +5,6 @@
 #include "host/planned.h"
 #include "base/log.h"
 #include "plan/predict.h"
-#include <stdlib.h>
-#include <string.h>
 
 enum { TRACKS = 2 };
 enum direction { SENDING, RECEIVING, DIRECTIONS };
@@ -66,9 +64,7 @@ struct planned {
 ncclResult_t planned_open(struct host_rank *rank, struct team *team, const struct reduce_kernels *kernels,
                           struct planned **planned)
 {
-    struct planned *made = malloc(sizeof *made);
-    if (!made)
-        return fail_errno("cannot allocate a communicator's plans");
+    struct planned *made = TRY_ALLOC(malloc(sizeof *made), "a communicator's plans");
     *made = (struct planned){.rank = rank, .team = team, .kernels = kernels};
     ncclResult_t result = selector_open_for(&made->selector, team);
     if (result == ncclSuccess)

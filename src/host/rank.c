@@ -2,9 +2,7 @@
 #include "base/log.h"
 #include "mem/shared.h"
 #include "topo/cache.h"
-#include <stdlib.h>
 #include <sys/mman.h>
-#include <unistd.h>
 
 static ncclResult_t share_memory(struct host_rank *rank)
 {
@@ -29,9 +27,8 @@ static ncclResult_t share_memory(struct host_rank *rank)
     rank->allows_cma = team->settings.kernel_copy != KERNEL_COPY_NEVER && !team->oversubscribed && !rank->proxied;
     for (int lane = 0; lane < LANES; lane++)
         rank->fifo_memory[lane] = memory + head + shm + lane * fifos;
-    rank->fifos = calloc((size_t)team->nlocal * LANES, sizeof *rank->fifos);
-    if (!rank->fifos)
-        return fail_errno("cannot allocate the links to %d local ranks", team->nlocal);
+    rank->fifos = TRY_ALLOC(calloc((size_t)team->nlocal * LANES, sizeof *rank->fifos), "the links to %d local ranks",
+                            team->nlocal);
     if (!shm)
         return ncclSuccess;
 
@@ -57,9 +54,7 @@ static ncclResult_t set_up(struct host_rank *rank)
 
 ncclResult_t host_open(struct team *team, bool proxied, struct host_rank **opened)
 {
-    struct host_rank *rank = calloc(1, sizeof *rank);
-    if (!rank)
-        return fail_errno("cannot allocate a rank");
+    struct host_rank *rank = TRY_ALLOC(calloc(1, sizeof *rank), "a rank");
     rank->team = team;
     rank->proxied = proxied;
     ncclResult_t result = set_up(rank);

@@ -4,8 +4,6 @@
 #include "host/swaps.h"
 #include "host/task.h"
 #include "host/wait.h"
-#include <stdlib.h>
-#include <string.h>
 
 enum { QUEUES_ON_STACK = 16 };
 

@@ -1,7 +1,5 @@
 #include "diag/diagnose.h"
 #include "host/wait.h"
-#include <stdlib.h>
-#include <string.h>
 
 enum { CHUNKS_AHEAD = 4 };
 

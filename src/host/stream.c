@@ -2,8 +2,6 @@
  * come up. Tickets are handed out under one lock, so their order has no cycle. */
 #include "base/timing.h"
 #include "host/rank.h"
-#include <stdlib.h>
-#include <string.h>
 
 struct host_ticket {
     struct group_counts *groups;
@@ -135,7 +133,7 @@ static ncclResult_t run_job(struct host_job *job)
 static void *serve(void *argument)
 {
     struct host_stream *stream = argument;
-    pthread_mutex_lock(&lock);
+    LOCK_GUARD(&lock);
     while (!stream->closing) {
         struct host_job *job = jobs;
         while (job && job->runner != stream)
@@ -145,15 +143,12 @@ static void *serve(void *argument)
         else
             pthread_cond_wait(&changed, &lock);
     }
-    pthread_mutex_unlock(&lock);
     return NULL;
 }
 
 ncclResult_t host_stream_create(struct host_stream **created)
 {
-    struct host_stream *stream = calloc(1, sizeof *stream);
-    if (!stream)
-        return fail_errno("cannot allocate a stream");
+    struct host_stream *stream = TRY_ALLOC(calloc(1, sizeof *stream), "a stream");
     ncclResult_t result = thread_start(&stream->thread, "tutti-stream", serve, stream);
     if (result != ncclSuccess) {
         free(stream);
@@ -191,10 +186,8 @@ void host_stream_destroy(struct host_stream *stream)
 
 bool host_stream_exists(const void *stream)
 {
-    pthread_mutex_lock(&lock);
-    bool exists = *place_of(stream) != NULL;
-    pthread_mutex_unlock(&lock);
-    return exists;
+    LOCK_GUARD(&lock);
+    return *place_of(stream) != NULL;
 }
 
 uint64_t host_stream_mark(struct host_stream *stream)
@@ -205,13 +198,12 @@ uint64_t host_stream_mark(struct host_stream *stream)
 ncclResult_t host_stream_wait(struct host_stream *stream, uint64_t mark, uint64_t timeout_ns)
 {
     uint64_t start = now_ns();
-    pthread_mutex_lock(&lock);
+    LOCK_GUARD(&lock);
     for (uint64_t waited = 0; stream->groups.finished < mark && waited < timeout_ns; waited = now_ns() - start)
         condition_wait_for(&changed, &lock, MIN(timeout_ns - waited, INT64_MAX));
     ncclResult_t result = ncclInProgress;
     if (stream->groups.finished >= mark)
         result = stream->failed_mark <= mark ? report(&stream->error) : ncclSuccess;
-    pthread_mutex_unlock(&lock);
     return result;
 }
 
@@ -247,7 +239,7 @@ bool host_is_idle(const struct host_rank *rank)
 
 void host_drain(struct host_rank *rank)
 {
-    pthread_mutex_lock(&lock);
+    LOCK_GUARD(&lock);
     for (uint64_t healthy = now_ns(); !host_is_idle(rank);) {
         bool failed = rank->team->failure != ncclSuccess;
         healthy = failed ? healthy : now_ns();
@@ -262,7 +254,6 @@ void host_drain(struct host_rank *rank)
         if (!host_is_idle(rank))
             condition_wait_for(&changed, &lock, 50 * MILLISECOND);
     }
-    pthread_mutex_unlock(&lock);
 }
 
 static ncclResult_t submit_job(const struct call *calls, size_t ncalls, host_function *function, size_t argument_bytes)
@@ -278,7 +269,7 @@ static ncclResult_t submit_job(const struct call *calls, size_t ncalls, host_fun
         job->calls->send = memcpy(job->tickets + 2, calls->send, argument_bytes);
 
     job->runner = calls[0].stream;
-    pthread_mutex_lock(&lock);
+    LOCK_GUARD(&lock);
     for (size_t i = 0; i < ncalls; i++) {
         struct host_stream *stream = calls[i].stream;
         take_ticket(job, NULL, calls[i].host);
@@ -290,9 +281,7 @@ static ncclResult_t submit_job(const struct call *calls, size_t ncalls, host_fun
     *jobs_end = job;
     jobs_end = &job->next;
     pthread_cond_broadcast(&changed);
-    ncclResult_t result = job->runner ? ncclSuccess : run_job(job);
-    pthread_mutex_unlock(&lock);
-    return result;
+    return job->runner ? ncclSuccess : run_job(job);
 }
 
 ncclResult_t host_submit(struct call *calls, size_t ncalls)

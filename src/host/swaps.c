@@ -1,6 +1,5 @@
 #include "host/swaps.h"
 #include "base/util.h"
-#include <stdlib.h>
 
 static intptr_t buffer_of(const struct call *call)
 {

@@ -1,6 +1,4 @@
 #include "host/task.h"
-#include <stdlib.h>
-#include <string.h>
 
 static bool needs_peers(const struct call *call)
 {

@@ -1,6 +1,5 @@
 #include "host/wait.h"
 #include <sched.h>
-#include <stdlib.h>
 
 enum { SPINS = 200, MOST_EVENTS = 1024 };
 #define YIELD_FOR MILLISECOND

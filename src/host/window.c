@@ -1,6 +1,5 @@
 #include "host/window.h"
 #include "host/wait.h"
-#include <string.h>
 
 struct window_mapper *host_window_mapper(void)
 {

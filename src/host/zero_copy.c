@@ -4,8 +4,6 @@
 #include "mem/registration_cache.h"
 #include "mem/shared.h"
 #include "mem/window.h"
-#include <stdlib.h>
-#include <string.h>
 
 /* Peers keep this many of a rank's allocations mapped for each side, so one buffer never displaces the other. */
 enum { SLOTS_EACH = 128, STEP_BYTES = 1024 * 1024 };
@@ -51,9 +49,8 @@ struct zero_copy {
 
 ncclResult_t zero_copy_open(struct host_rank *rank, struct zero_copy_shared *shared, struct zero_copy **opened)
 {
-    struct zero_copy *zc = calloc(1, sizeof *zc + rank->team->nranks * sizeof(struct buffer_descriptor));
-    if (!zc)
-        return fail_errno("cannot allocate descriptors for %d ranks", rank->team->nranks);
+    struct zero_copy *zc = TRY_ALLOC(calloc(1, sizeof *zc + rank->team->nranks * sizeof(struct buffer_descriptor)),
+                                     "descriptors for %d ranks", rank->team->nranks);
     zc->rank = rank;
     zc->shared = shared;
     *opened = zc;

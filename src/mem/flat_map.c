@@ -1,5 +1,4 @@
 #include "mem/flat_map.h"
-#include <stdlib.h>
 
 static bool share_reservation(const struct flat_map *a, const struct flat_map *b)
 {
@@ -56,9 +55,7 @@ ncclResult_t flat_map_open(struct flat_space *space, struct team *team, uint64_t
         lead = MAX(lead, extents[peer].offset);
         rest = MAX(rest, extents[peer].bytes - extents[peer].offset);
     }
-    struct flat_map *map = calloc(1, sizeof *map + space->nlocal * sizeof *map->mappings);
-    if (!map)
-        return fail_errno("cannot allocate a window");
+    struct flat_map *map = TRY_ALLOC(calloc(1, sizeof *map + space->nlocal * sizeof *map->mappings), "a window");
     map->span = lead + rest;
     ncclResult_t result = place(space, map);
     if (result != ncclSuccess) {

@@ -2,7 +2,6 @@
 #include "mem/handle.h"
 #include <fcntl.h>
 #include <sys/mman.h>
-#include <unistd.h>
 
 ncclResult_t memory_file_create(const char *name, size_t bytes, int *descriptor)
 {

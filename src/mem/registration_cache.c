@@ -1,5 +1,4 @@
 #include "mem/registration_cache.h"
-#include <stdlib.h>
 
 #define CACHE_KEY(id) ((uint64_t)'R' << 48 | (id))
 

@@ -8,8 +8,6 @@
 #include "mem/allocation.h"
 #include "mem/flat_map.h"
 #include "mem/shared.h"
-#include <stdio.h>
-#include <stdlib.h>
 #include <sys/mman.h>
 
 #define WINDOW_KEY(serial) ((uint64_t)'W' << 48 | (serial))
@@ -101,9 +99,8 @@ static void clear_slot(struct windows *windows, struct window_slot *slot)
 {
     flat_map_close(&windows->space, slot->map);
     free(slot->window.sizes);
-    pthread_mutex_lock(&windows->lock);
+    LOCK_GUARD(&windows->lock);
     *slot = (struct window_slot){.state = SLOT_FREE};
-    pthread_mutex_unlock(&windows->lock);
 }
 
 static void destroy(struct windows *windows)
@@ -202,12 +199,11 @@ void windows_close(struct team *team)
     if (!windows)
         return;
     pthread_mutex_lock(&list_lock);
-    for (struct windows **link = &list; *link; link = &(*link)->next) {
-        if (*link == windows) {
-            *link = windows->next;
-            break;
-        }
-    }
+    struct windows **link = &list;
+    while (*link && *link != windows)
+        link = &(*link)->next;
+    if (*link)
+        *link = windows->next;
     pthread_mutex_unlock(&list_lock);
     for (int slot = 0; slot < windows->slots_used; slot++)
         windows_deregister(team, window_at(team, slot));
@@ -233,7 +229,7 @@ void windows_deregister(struct team *team, const struct window *window)
     if (!window)
         return;
     struct windows *windows = team->windows;
-    pthread_mutex_lock(&windows->lock);
+    LOCK_GUARD(&windows->lock);
     struct window_slot *slot = &windows->slots[window->slot];
     if (slot->state == SLOT_LIVE) {
         /* First, so that any call that still finds the window is among those counted here. */
@@ -244,7 +240,6 @@ void windows_deregister(struct team *team, const struct window *window)
         allocation_register(window->base, 1, -1);
         pthread_cond_signal(&windows->changed);
     }
-    pthread_mutex_unlock(&windows->lock);
 }
 
 /* Other memory may since have been given its address, while the peers still map the old. */
@@ -287,11 +282,10 @@ const struct window *window_with_handle(const struct windows *windows, ncclWindo
 const struct window *window_find(ncclWindow_t handle, struct team **team)
 {
     const struct window *window = NULL;
-    pthread_mutex_lock(&list_lock);
+    LOCK_GUARD(&list_lock);
     for (const struct windows *windows = list; windows && !window; windows = windows->next)
         if ((window = window_with_handle(windows, handle)))
             *team = windows->team;
-    pthread_mutex_unlock(&list_lock);
     return window;
 }
 
@@ -317,22 +311,19 @@ static ncclResult_t find_target(const struct windows *windows, struct one_sided 
 
 ncclResult_t one_sided_begin(struct windows *windows, struct one_sided *call, bool counted)
 {
-    pthread_mutex_lock(&windows->lock);
+    LOCK_GUARD(&windows->lock);
     ncclResult_t result = call->window ? find_target(windows, call) : ncclSuccess;
     if (result == ncclSuccess)
         signals_begin(&windows->signals, call, counted);
-    pthread_mutex_unlock(&windows->lock);
     return result;
 }
 
 bool windows_watch_signals(struct windows *windows, struct signal_watch *watch)
 {
-    pthread_mutex_lock(&windows->lock);
+    LOCK_GUARD(&windows->lock);
     if (windows->team)
         signals_watch(&windows->signals, windows->team, watch);
-    bool well = windows->team && !windows->team->failure;
-    pthread_mutex_unlock(&windows->lock);
-    return well;
+    return windows->team && !windows->team->failure;
 }
 
 /* What each rank tells the others of a registration, before it maps the window and again afterwards. */
@@ -423,8 +414,7 @@ static ncclResult_t map_window(struct windows *windows, struct registration *reg
 {
     struct team *team = registration->team;
     struct window_slot *slot = registration->slot;
-    if (!(slot->window.sizes = calloc(team->nlocal, sizeof *slot->window.sizes)))
-        return fail_errno("cannot allocate a window");
+    slot->window.sizes = TRY_ALLOC(calloc(team->nlocal, sizeof *slot->window.sizes), "a window");
     for (int peer = 0; peer < team->nlocal; peer++) {
         slot->window.sizes[peer] = registration->proposals[team->local_ranks[peer]].bytes;
         registration->extents[peer] = registration->proposals[team->local_ranks[peer]].extent;
@@ -452,12 +442,11 @@ static ncclResult_t join(struct windows *windows, struct registration *registrat
 
     const struct window *window = *joined = &registration->slot->window;
     allocation_register(window->base, window->bytes, 1);
-    pthread_mutex_lock(&windows->lock);
+    LOCK_GUARD(&windows->lock);
     registration->slot->state = SLOT_LIVE;
     windows->first_made_at = MIN(windows->first_made_at, registration->team->recorder->issued);
     windows->ranges[window->slot].base = (uintptr_t)window->base;
     windows->ranges[window->slot].bytes = window->bytes;
-    pthread_mutex_unlock(&windows->lock);
     return ncclSuccess;
 }
 

@@ -1,5 +1,4 @@
 #include "plan/algorithms.h"
-#include <stdio.h>
 
 #define KIND(name) (1U << CALL_##name)
 #define PART_EACH (KIND(ALL_REDUCE) | KIND(ALL_GATHER) | KIND(REDUCE_SCATTER) | KIND(BARRIER))

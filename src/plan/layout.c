@@ -1,6 +1,5 @@
 #include "plan/layout.h"
 #include "base/util.h"
-#include <stdlib.h>
 
 static void count_crossings(struct layout *layout)
 {
@@ -16,9 +15,7 @@ static void count_crossings(struct layout *layout)
 ncclResult_t layout_create(struct layout *layout, int nranks, const int *hosts)
 {
     size_t n = nranks;
-    int *arrays = calloc(5 * n + 1, sizeof(int));
-    if (!arrays)
-        return fail_errno("cannot allocate the layout of %d ranks", nranks);
+    int *arrays = TRY_ALLOC(calloc(5 * n + 1, sizeof(int)), "the layout of %d ranks", nranks);
     *layout = (struct layout){.nranks = nranks,
                               .nrails = nranks,
                               .host = arrays,

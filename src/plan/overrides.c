@@ -1,8 +1,6 @@
 #include "plan/overrides.h"
 #include "plan/algorithms.h"
 #include <ctype.h>
-#include <stdlib.h>
-#include <string.h>
 
 #define ANY_ALGORITHM ((1U << ALGORITHMS) - 1)
 

@@ -1,6 +1,5 @@
 #include "plan/selector.h"
 #include "base/log.h"
-#include <stdlib.h>
 
 static ncclResult_t plan_radix_rules(struct selector *selector)
 {
@@ -15,8 +14,7 @@ static ncclResult_t plan_radix_rules(struct selector *selector)
                      radices_text(radices, text), selector->layout.nranks);
             continue;
         }
-        if (!(selector->rule_plans[i] = malloc(sizeof plan)))
-            return fail_errno("cannot allocate a plan");
+        selector->rule_plans[i] = TRY_ALLOC(malloc(sizeof plan), "a plan");
         *selector->rule_plans[i] = plan;
     }
     return ncclSuccess;
@@ -64,9 +62,7 @@ static unsigned with_stand_in(const struct selector *selector, unsigned allowed)
 ncclResult_t selector_candidates(struct selector *selector, enum call_kind kind, struct candidates **candidates)
 {
     if (!selector->candidate_lists[kind]) {
-        struct candidates *made = calloc(1, sizeof *made);
-        if (!made)
-            return fail_errno("cannot allocate the plans of %s", kind_name(kind));
+        struct candidates *made = TRY_ALLOC(calloc(1, sizeof *made), "the plans of %s", kind_name(kind));
         algorithm_table_fill(&made->table, kind, &selector->layout);
         for (int i = 0; i < made->table.count; i++)
             made->terms[i] = plan_cost_terms(&made->table.plans[i]);

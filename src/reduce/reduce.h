@@ -18,6 +18,3 @@ struct reduce_kernels {
 
 /* Fails if the processor lacks a level that was asked for by name. */
 ncclResult_t reduce_kernels_for(enum simd_level level, const struct reduce_kernels **kernels);
-
-/* The element nearest to a value, in the low bytes. */
-uint64_t element_from_double(enum element type, double value);

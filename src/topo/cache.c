@@ -1,6 +1,5 @@
 #include "topo/cache.h"
 #include "base/util.h"
-#include <stdlib.h>
 
 size_t cache_share(const char *directory, long processors, int nranks)
 {

@@ -4,7 +4,6 @@
 #include <stdatomic.h>
 #include <sys/random.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 uint64_t hash_text(uint64_t hash, const char *text)
 {

@@ -5,8 +5,6 @@
 #include "base/call.h"
 #include "base/error.h"
 #include <poll.h>
-#include <stdbool.h>
-#include <stdint.h>
 #include <sys/uio.h>
 
 /* What goes before each message's payload. */

@@ -1,5 +1,6 @@
 /* The executor on real data. All ranks run on this thread in a random order, over links that buffer nothing and move a
  * random number of bytes at a time. */
+#include "../reduce/from_double.h"
 #include "checker.h"
 #include "host/planned.h"
 #include <setjmp.h>

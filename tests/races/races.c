@@ -172,6 +172,9 @@ BODY(retry_after_a_failed_group)
     else
         REQUIRE(rank, result == ncclRemoteError && strstr(ncclGetLastError(NULL), "a group was dropped"),
                 "the retry gave %d: %s", result, ncclGetLastError(NULL));
+    if (result != ncclSuccess && rank->rank == 0)
+        REQUIRE(rank, strstr(ncclGetLastError(NULL), "rank 1") && !strstr(ncclGetLastError(NULL), "This rank"),
+                "rank 1 revoked, but rank 0 was told: %s", ncclGetLastError(NULL));
 }
 
 /* Frameworks abort as an ordinary way to end. */

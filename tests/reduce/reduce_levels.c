@@ -1,5 +1,6 @@
 /* The host's arithmetic against the reference: reduce_levels portable|avx2|avx512|neon|conversion */
 #include "cases.h"
+#include "from_double.h"
 #include "reduce/reduce.h"
 #include "reference.h"
 #include <math.h>

@@ -1,5 +1,6 @@
 /* The perf suite's inputs must pass under the least accurate correct reduction, which rounds to the element type after
  * each step as NCCL does, and must fail under a wrong one. */
+#include "../reduce/from_double.h"
 #include "common/tool.h"
 #include "perf/options.h"
 #include "perf/pattern.h"

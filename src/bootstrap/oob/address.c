@@ -1,12 +1,9 @@
 #include "bootstrap/oob/address.h"
 #include "base/util.h"
 #include <arpa/inet.h>
-#include <errno.h>
 #include <ifaddrs.h>
 #include <inttypes.h>
 #include <netdb.h>
-#include <stdio.h>
-#include <string.h>
 
 static const uint8_t ipv4_prefix[12] = {[10] = 0xff, [11] = 0xff};
 

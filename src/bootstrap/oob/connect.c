@@ -1,8 +1,6 @@
 /* The calling side of a connection. It tries each of a process's addresses in turn, pass after pass, until one leads to
  * the listener or the replies show that none will. */
 #include "bootstrap/oob/listener.h"
-#include <stdio.h>
-#include <string.h>
 #include <sys/epoll.h>
 
 /* The time that an attempt gets, and the pause between passes, double with every pass. */

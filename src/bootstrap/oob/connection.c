@@ -1,14 +1,9 @@
 #include "bootstrap/oob/connection.h"
-#include <errno.h>
 #include <linux/sockios.h>
 #include <linux/tcp.h>
 #include <stdarg.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/epoll.h>
 #include <sys/ioctl.h>
-#include <unistd.h>
 
 enum { FRAME_HEARTBEAT = 0, FRAME_OUT_OF_MEMORY = INT32_MAX, RESERVE_BYTES = 4096, HEARTBEATS_PER_SILENCE = 8 };
 

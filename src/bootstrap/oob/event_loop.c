@@ -2,7 +2,6 @@
 #include <limits.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
-#include <unistd.h>
 
 TAILQ_HEAD(timers, timer);
 

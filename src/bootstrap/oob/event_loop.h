@@ -33,6 +33,12 @@ struct loop_hooks {
 
 void loop_lock(void);
 void loop_unlock(void);
+static inline void loop_unlock_at_scope_end(__attribute__((unused)) const bool *held)
+{
+    loop_unlock();
+}
+/* Holds the lock to the end of the block. */
+#define LOOP_GUARD() __attribute__((cleanup(loop_unlock_at_scope_end))) bool loop_held = (loop_lock(), true)
 /* False once the deadline has passed. */
 bool loop_wait(pthread_cond_t *condition, uint64_t deadline);
 

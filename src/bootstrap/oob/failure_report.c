@@ -4,7 +4,6 @@
 #include <linux/close_range.h>
 #include <poll.h>
 #include <sys/syscall.h>
-#include <unistd.h>
 
 struct spare_call {
     int kept;

@@ -1,10 +1,7 @@
 #include "bootstrap/oob/handshake.h"
 #include "base/util.h"
 #include "topo/identity.h"
-#include <stdio.h>
-#include <string.h>
 #include <sys/socket.h>
-#include <unistd.h>
 
 bool socket_is_own_user(int fd)
 {

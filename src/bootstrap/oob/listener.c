@@ -2,9 +2,7 @@
 #include "base/log.h"
 #include "bootstrap/oob/failure_report.h"
 #include "topo/identity.h"
-#include <stdlib.h>
 #include <sys/epoll.h>
-#include <unistd.h>
 
 /* Callers that have proved nothing get this much room, for LINGER_TIME. A true one that is dropped calls again. */
 enum { MOST_STRANGERS = 64, ACCEPTS_AT_ONCE = 16 };

@@ -1,11 +1,8 @@
 #include "bootstrap/oob/tls.h"
 #include "bootstrap/oob/event_loop.h"
 #include <dlfcn.h>
-#include <errno.h>
 #include <openssl/err.h>
 #include <openssl/ssl.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/socket.h>
 
 /* clang-format off */
@@ -127,9 +124,8 @@ static unsigned client_key(SSL *session, const char *hint, char *identity, unsig
 static void finish_at_exit(void)
 {
     loop_exit();
-    loop_lock();
+    LOOP_GUARD();
     openssl_has_ended = true;
-    loop_unlock();
 }
 
 static ncclResult_t load_ssl(void)
@@ -166,13 +162,12 @@ ncclResult_t tls_set_key(const char *psk)
                     TLS_KEY_MIN_BYTES);
     static const char purpose[] = "tutti tls";
     struct tls_key key = {.present = psk};
-    loop_lock();
+    LOOP_GUARD();
     ncclResult_t result = psk ? load_ssl() : ncclSuccess;
     if (psk && result == ncclSuccess)
         result = digest_keyed(psk, strlen(psk), purpose, sizeof purpose, key.bytes);
     if (result == ncclSuccess)
         current_key = key;
-    loop_unlock();
     return result;
 }
 

@@ -1,10 +1,6 @@
 /* Opens a vendor's library, finds GPUs and loads kernels. */
 #include "gpu/driver/driver.h"
 #include "base/log.h"
-#include "base/util.h"
-#include <stdio.h>
-#include <stdlib.h>
-#include <unistd.h>
 
 void driver_failed(const struct gpu_device *gpu, const char *name, int status)
 {
@@ -57,14 +53,13 @@ int runtime_count_devices(enum device_kind kind)
     if (kind != DEVICE_CUDA && kind != DEVICE_HIP)
         return 0;
     struct vendor *vendor = &vendors[kind];
-    pthread_mutex_lock(&lock);
+    LOCK_GUARD(&lock);
     if (!vendor->tried) {
         vendor->tried = true;
         start(vendor);
         if (!vendor->devices)
             log_info(LOG_INIT, "%s is not used: %s", vendor->driver->vendor, vendor->why_none);
     }
-    pthread_mutex_unlock(&lock);
     return vendor->devices;
 }
 
@@ -124,7 +119,7 @@ static struct module *record_module(const struct gpu_device *gpu, const void *im
     static struct module *modules;
     uint64_t id = 0;
     STATUS_OF(gpu, context_id, gpu->context, &id);
-    pthread_mutex_lock(&lock);
+    LOCK_GUARD(&lock);
     struct module *module = modules;
     while (module && (module->image != image || module->context != gpu->context || module->context_id != id))
         module = module->next;
@@ -132,7 +127,6 @@ static struct module *record_module(const struct gpu_device *gpu, const void *im
         *module = (struct module){modules, image, gpu->context, id, PTHREAD_MUTEX_INITIALIZER, NULL};
         modules = module;
     }
-    pthread_mutex_unlock(&lock);
     return module;
 }
 
@@ -141,13 +135,12 @@ static ncclResult_t find_module(const struct gpu_device *gpu, const void *image,
     struct module *module = record_module(gpu, image);
     if (!module)
         return fail_errno("cannot record a GPU module");
-    pthread_mutex_lock(&module->loading);
+    LOCK_GUARD(&module->loading);
     *handle = module->handle;
-    ncclResult_t result = *handle ? ncclSuccess : CALL(gpu, load_module, handle, image);
-    if (result == ncclSuccess)
-        module->handle = *handle;
-    pthread_mutex_unlock(&module->loading);
-    return result;
+    if (!*handle)
+        TRY(CALL(gpu, load_module, handle, image));
+    module->handle = *handle;
+    return ncclSuccess;
 }
 
 ncclResult_t runtime_kernel_from(const struct gpu_device *gpu, const void *image, const char *name,

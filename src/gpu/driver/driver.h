@@ -3,7 +3,6 @@
 
 #include "gpu/driver/runtime.h"
 #include <dlfcn.h>
-#include <string.h>
 
 /* An entry point. It is looked up by name, unless the vendor's file gives a function that adapts it. A name that the
  * library lacks is an error only when called. */
@@ -33,88 +32,8 @@ struct virtual_access {
 };
 
 struct driver_entries {
-    ENTRY(init, unsigned flags);
-    ENTRY(count_devices, int *count);
-    ENTRY(device_name, char *name, int bytes, int ordinal);
-    ENTRY(device_bus_id, char *id, int bytes, int ordinal);
-    ENTRY(device_uuid, uint8_t *uuid, int ordinal);
-    ENTRY(device_memory, size_t *bytes, int ordinal);
-    ENTRY(describe, struct gpu_properties *the_rest, int ordinal);
-    ENTRY(can_access_peer, int *can, int ordinal, int peer);
-    ENTRY(device_context, void **context, int ordinal);
-    ENTRY(get_context, void **context);
-    ENTRY(set_context, void *context);
-    ENTRY(context_ordinal, int *ordinal);
-    ENTRY(context_id, void *context, uint64_t *id);
-    ENTRY(enable_peer, void *context, unsigned flags);
-
-    ENTRY(load_module, void **module, const void *image);
-    ENTRY(find_function, void **function, void *module, const char *name);
-    ENTRY(function_attribute, int *value, int attribute, void *function);
-    ENTRY(occupancy, int *blocks, void *function, int threads, size_t shared_bytes);
-    ENTRY(launch, void *function, unsigned blocks, unsigned blocks_y, unsigned blocks_z, unsigned threads,
-          unsigned threads_y, unsigned threads_z, unsigned shared_bytes, void *stream, void **arguments, void **extra);
-
-    ENTRY(alloc_device, void **memory, size_t bytes);
-    ENTRY(alloc_flags, void **memory, size_t bytes);
-    ENTRY(alloc_fine_grained, void **memory, size_t bytes);
-    ENTRY(alloc_managed, void **memory, size_t bytes, unsigned flags);
-    ENTRY(alloc_pinned, void **memory, size_t bytes, unsigned flags);
-    ENTRY(free_device, void *memory);
-    ENTRY(free_pinned, void *memory);
-    ENTRY(memory_left, size_t *left, size_t *total);
-    ENTRY(register_host, void *memory, size_t bytes, unsigned flags);
-    ENTRY(unregister_host, void *memory);
-    ENTRY(host_device_address, void **address, void *memory, unsigned flags);
-    ENTRY(pointer_info, struct pointer_info *info, const void *pointer);
-    ENTRY(address_range, void **base, size_t *bytes, const void *pointer);
-    ENTRY(ipc_export, struct ipc_handle *handle, void *base);
-    ENTRY(ipc_open, void **base, struct ipc_handle handle, unsigned flags);
-    ENTRY(ipc_close, void *base);
-    ENTRY(copy, void *to, const void *from, size_t bytes, void *stream);
-    ENTRY(fill, void *to, unsigned char value, size_t bytes, void *stream);
-
-    ENTRY(virtual_granularity, size_t *bytes, const struct virtual_properties *properties, int option);
-    ENTRY(virtual_reserve, void **address, size_t bytes, size_t alignment, void *wanted, uint64_t flags);
-    ENTRY(virtual_unreserve, void *address, size_t bytes);
-    ENTRY(virtual_create, physical_handle *handle, size_t bytes, const struct virtual_properties *properties,
-          uint64_t flags);
-    ENTRY(virtual_create_flags, physical_handle *handle, size_t bytes, const struct virtual_properties *properties,
-          uint64_t flags);
-    ENTRY(virtual_retain, physical_handle *handle, void *address);
-    ENTRY(virtual_release, physical_handle handle);
-    ENTRY(virtual_export, int *descriptor, physical_handle handle, int type, uint64_t flags);
-    ENTRY(virtual_import, physical_handle *handle, void *descriptor, int type);
-    ENTRY(virtual_map, void *address, size_t bytes, size_t offset, physical_handle handle, uint64_t flags);
-    ENTRY(virtual_allow, void *address, size_t bytes, const struct virtual_access *access, size_t count);
-    ENTRY(virtual_unmap, void *address, size_t bytes);
-
-    ENTRY(stream_create, void **stream, unsigned flags);
-    ENTRY(stream_create_masked, void **stream, uint32_t words, const uint32_t *mask);
-    ENTRY(stream_destroy, void *stream);
-    ENTRY(stream_synchronize, void *stream);
-    ENTRY(stream_query, void *stream);
-    ENTRY(stream_values, void *stream, const struct stream_value *values, size_t count);
-    ENTRY(stream_call, void *stream, void (*function)(void *), void *argument);
-    ENTRY(event_create, void **event, unsigned flags);
-    ENTRY(event_destroy, void *event);
-    ENTRY(event_record, void *event, void *stream, unsigned external);
-    ENTRY(event_wait, void *stream, void *event, unsigned external);
-    ENTRY(event_query, void *event);
-    ENTRY(event_synchronize, void *event);
-    ENTRY(event_elapsed, float *milliseconds, void *start, void *end);
-
-    ENTRY(capture_info, void *stream, int *status, uint64_t *id, void **graph, void ***last_nodes, size_t *count);
-    ENTRY(event_trail, void *event, void *stream, struct trail *trail);
-    ENTRY(swap_capture_mode, enum capture_mode *mode);
-    ENTRY(capture_begin, void *stream, enum capture_mode mode);
-    ENTRY(capture_end, void *stream, void **graph);
-    ENTRY(object_create, void **object, void *argument, void (*release)(void *), unsigned references, unsigned flags);
-    ENTRY(graph_retain, void *graph, void *object, unsigned references, unsigned flags);
-    ENTRY(graph_instantiate, void **executable, void *graph, uint64_t flags);
-    ENTRY(graph_destroy, void *graph);
-    ENTRY(graph_launch, void *executable, void *stream);
-    ENTRY(executable_destroy, void *executable);
+#define DRIVER_ENTRY(field, cuda_name, hip_name, ...) ENTRY(field, __VA_ARGS__);
+#include "gpu/driver/entries.h"
 };
 
 struct driver {

@@ -51,11 +51,6 @@ ncclResult_t runtime_enable_peer(const struct gpu_device *gpu, const struct gpu_
     return CHECKED(gpu, enable_peer, status == STATUS_PEER_ALREADY_ENABLED ? 0 : status);
 }
 
-ncclResult_t runtime_occupancy(const struct gpu_device *gpu, const struct gpu_kernel *kernel, int threads, int *blocks)
-{
-    return CALL(gpu, occupancy, blocks, kernel->function, threads, 0);
-}
-
 ncclResult_t runtime_launch(const struct gpu_device *gpu, const struct gpu_kernel *kernel, int blocks, int threads,
                             const void *arguments, void *stream)
 {
@@ -114,32 +109,10 @@ ncclResult_t runtime_register_host(const struct gpu_device *gpu, void *memory, s
     return result;
 }
 
-void runtime_unregister_host(const struct gpu_device *gpu, void *memory)
-{
-    if (memory)
-        STATUS_OF(gpu, unregister_host, memory);
-}
-
 ncclResult_t runtime_pointer_info(const struct gpu_device *gpu, const void *pointer, struct pointer_info *info)
 {
     *info = (struct pointer_info){.kind = MEMORY_PAGEABLE};
     return CALL(gpu, pointer_info, info, pointer);
-}
-
-ncclResult_t runtime_ipc_export(const struct gpu_device *gpu, void *base, struct ipc_handle *handle)
-{
-    return CALL(gpu, ipc_export, handle, base);
-}
-
-ncclResult_t runtime_ipc_open(const struct gpu_device *gpu, const struct ipc_handle *handle, void **base)
-{
-    return CALL(gpu, ipc_open, base, *handle, ENABLE_PEER_ACCESS);
-}
-
-void runtime_ipc_close(const struct gpu_device *gpu, void *base)
-{
-    if (base)
-        STATUS_OF(gpu, ipc_close, base);
 }
 
 ncclResult_t runtime_copy(const struct gpu_device *gpu, void *to, const void *from, size_t bytes, void *stream)
@@ -152,61 +125,11 @@ ncclResult_t runtime_fill(const struct gpu_device *gpu, void *to, uint8_t value,
     return bytes ? CALL(gpu, fill, to, value, bytes, stream) : ncclSuccess;
 }
 
-static struct virtual_properties exportable(const struct gpu_device *gpu)
-{
-    return (struct virtual_properties){ALLOCATION_PINNED, HANDLE_DESCRIPTOR, LOCATION_DEVICE, gpu->ordinal};
-}
-
-ncclResult_t runtime_virtual_granularity(const struct gpu_device *gpu, size_t *bytes)
-{
-    struct virtual_properties properties = exportable(gpu);
-    return CALL(gpu, virtual_granularity, bytes, &properties, GRANULARITY_RECOMMENDED);
-}
-
-ncclResult_t runtime_virtual_reserve(const struct gpu_device *gpu, size_t bytes, size_t alignment, void **address)
-{
-    return CALL(gpu, virtual_reserve, address, bytes, alignment, NULL, 0);
-}
-
-void runtime_virtual_unreserve(const struct gpu_device *gpu, void *address, size_t bytes)
-{
-    if (address)
-        STATUS_OF(gpu, virtual_unreserve, address, bytes);
-}
-
-ncclResult_t runtime_virtual_create(const struct gpu_device *gpu, size_t bytes, physical_handle *handle)
-{
-    struct virtual_properties properties = exportable(gpu);
-    return CALL(gpu, virtual_create, handle, bytes, &properties, 0);
-}
-
-ncclResult_t runtime_virtual_create_flags(const struct gpu_device *gpu, size_t bytes, physical_handle *handle)
-{
-    struct virtual_properties properties = exportable(gpu);
-    return CALL(gpu, virtual_create_flags, handle, bytes, &properties, 0);
-}
-
 ncclResult_t runtime_virtual_retain(const struct gpu_device *gpu, void *address, physical_handle *handle, void **base,
                                     size_t *bytes)
 {
     TRY(CALL(gpu, address_range, base, bytes, address));
     return CALL(gpu, virtual_retain, handle, address);
-}
-
-void runtime_virtual_release(const struct gpu_device *gpu, physical_handle handle)
-{
-    if (handle)
-        STATUS_OF(gpu, virtual_release, handle);
-}
-
-ncclResult_t runtime_virtual_export(const struct gpu_device *gpu, physical_handle handle, int *descriptor)
-{
-    return CALL(gpu, virtual_export, descriptor, handle, HANDLE_DESCRIPTOR, 0);
-}
-
-ncclResult_t runtime_virtual_import(const struct gpu_device *gpu, int descriptor, physical_handle *handle)
-{
-    return CALL(gpu, virtual_import, handle, (void *)(intptr_t)descriptor, HANDLE_DESCRIPTOR);
 }
 
 ncclResult_t runtime_virtual_map(const struct gpu_device *gpu, void *address, size_t bytes, physical_handle handle)
@@ -224,86 +147,16 @@ ncclResult_t runtime_virtual_allow(const struct gpu_device *gpu, void *address, 
     return CALL(gpu, virtual_allow, address, bytes, &access, 1);
 }
 
-void runtime_virtual_unmap(const struct gpu_device *gpu, void *address, size_t bytes)
-{
-    if (address)
-        STATUS_OF(gpu, virtual_unmap, address, bytes);
-}
-
-ncclResult_t runtime_stream_create(const struct gpu_device *gpu, void **stream)
-{
-    return CALL(gpu, stream_create, stream, NON_BLOCKING);
-}
-
-ncclResult_t runtime_stream_create_masked(const struct gpu_device *gpu, const uint32_t *mask, unsigned words,
-                                          void **stream)
-{
-    return CALL(gpu, stream_create_masked, stream, words, mask);
-}
-
-void runtime_stream_destroy(const struct gpu_device *gpu, void *stream)
-{
-    if (stream)
-        STATUS_OF(gpu, stream_destroy, stream);
-}
-
-ncclResult_t runtime_stream_synchronize(const struct gpu_device *gpu, void *stream)
-{
-    return CALL(gpu, stream_synchronize, stream);
-}
-
 ncclResult_t runtime_stream_query(const struct gpu_device *gpu, void *stream)
 {
     int status = STATUS_OF(gpu, stream_query, stream);
     return status == STATUS_NOT_READY ? ncclInProgress : CHECKED(gpu, stream_query, status);
 }
 
-ncclResult_t runtime_stream_values(const struct gpu_device *gpu, void *stream, const struct stream_value *values,
-                                   size_t count)
-{
-    return CALL(gpu, stream_values, stream, values, count);
-}
-
-ncclResult_t runtime_stream_call(const struct gpu_device *gpu, void *stream, void (*function)(void *), void *argument)
-{
-    return CALL(gpu, stream_call, stream, function, argument);
-}
-
-ncclResult_t runtime_event_create(const struct gpu_device *gpu, bool timed, void **event)
-{
-    return CALL(gpu, event_create, event, timed ? 0 : UNTIMED);
-}
-
-void runtime_event_destroy(const struct gpu_device *gpu, void *event)
-{
-    if (event)
-        STATUS_OF(gpu, event_destroy, event);
-}
-
-ncclResult_t runtime_event_record(const struct gpu_device *gpu, void *event, void *stream, bool external)
-{
-    return CALL(gpu, event_record, event, stream, external);
-}
-
-ncclResult_t runtime_event_wait(const struct gpu_device *gpu, void *event, void *stream, bool external)
-{
-    return CALL(gpu, event_wait, stream, event, external);
-}
-
 ncclResult_t runtime_event_query(const struct gpu_device *gpu, void *event)
 {
     int status = STATUS_OF(gpu, event_query, event);
     return status == STATUS_NOT_READY ? ncclInProgress : CHECKED(gpu, event_query, status);
-}
-
-ncclResult_t runtime_event_synchronize(const struct gpu_device *gpu, void *event)
-{
-    return CALL(gpu, event_synchronize, event);
-}
-
-ncclResult_t runtime_event_elapsed(const struct gpu_device *gpu, void *start, void *end, float *milliseconds)
-{
-    return CALL(gpu, event_elapsed, milliseconds, start, end);
 }
 
 ncclResult_t runtime_capture_info(const struct gpu_device *gpu, void *stream, struct capture *capture)
@@ -316,11 +169,6 @@ ncclResult_t runtime_capture_info(const struct gpu_device *gpu, void *stream, st
         return fail(ncclInvalidUsage, "an earlier error has ended this stream's graph capture");
     *capture = status == ACTIVE ? found : (struct capture){0};
     return ncclSuccess;
-}
-
-ncclResult_t runtime_event_trail(const struct gpu_device *gpu, void *event, void *stream, struct trail *trail)
-{
-    return CALL(gpu, event_trail, event, stream, trail);
 }
 
 enum capture_mode runtime_swap_capture_mode(const struct gpu_device *gpu, enum capture_mode mode)
@@ -336,11 +184,6 @@ ncclResult_t runtime_graph_attach(const struct gpu_device *gpu, void *graph, voi
     return CALL(gpu, graph_retain, graph, object, 1, MOVE_REFERENCE);
 }
 
-ncclResult_t runtime_capture_begin(const struct gpu_device *gpu, void *stream, enum capture_mode mode)
-{
-    return CALL(gpu, capture_begin, stream, mode);
-}
-
 ncclResult_t runtime_capture_end(const struct gpu_device *gpu, void *stream, void **executable)
 {
     void *graph = NULL;
@@ -350,13 +193,60 @@ ncclResult_t runtime_capture_end(const struct gpu_device *gpu, void *stream, voi
     return result;
 }
 
-ncclResult_t runtime_graph_launch(const struct gpu_device *gpu, void *executable, void *stream)
-{
-    return CALL(gpu, graph_launch, executable, stream);
-}
+#define EXPORTABLE ((struct virtual_properties){ALLOCATION_PINNED, HANDLE_DESCRIPTOR, LOCATION_DEVICE, gpu->ordinal})
+#define AFTER_GPU(...) (const struct gpu_device *gpu, __VA_ARGS__)
 
-void runtime_graph_destroy(const struct gpu_device *gpu, void *executable)
-{
-    if (executable)
-        STATUS_OF(gpu, executable_destroy, executable);
-}
+/* A function that is one call of an entry. */
+#define FORWARD(function, parameters, entry, ...) \
+    ncclResult_t function AFTER_GPU parameters    \
+    {                                             \
+        return CALL(gpu, entry, __VA_ARGS__);     \
+    }
+
+FORWARD(runtime_occupancy, (const struct gpu_kernel *kernel, int threads, int *blocks), occupancy, blocks,
+        kernel->function, threads, 0)
+FORWARD(runtime_ipc_export, (void *base, struct ipc_handle *handle), ipc_export, handle, base)
+FORWARD(runtime_ipc_open, (const struct ipc_handle *handle, void **base), ipc_open, base, *handle, ENABLE_PEER_ACCESS)
+FORWARD(runtime_virtual_granularity, (size_t *bytes), virtual_granularity, bytes, &EXPORTABLE, GRANULARITY_RECOMMENDED)
+FORWARD(runtime_virtual_create, (size_t bytes, physical_handle *handle), virtual_create, handle, bytes, &EXPORTABLE, 0)
+FORWARD(runtime_virtual_create_flags, (size_t bytes, physical_handle *handle), virtual_create_flags, handle, bytes,
+        &EXPORTABLE, 0)
+FORWARD(runtime_virtual_reserve, (size_t bytes, size_t alignment, void **address), virtual_reserve, address, bytes,
+        alignment, NULL, 0)
+FORWARD(runtime_virtual_export, (physical_handle handle, int *descriptor), virtual_export, descriptor, handle,
+        HANDLE_DESCRIPTOR, 0)
+FORWARD(runtime_virtual_import, (int descriptor, physical_handle *handle), virtual_import, handle,
+        (void *)(intptr_t)descriptor, HANDLE_DESCRIPTOR)
+FORWARD(runtime_stream_create, (void **stream), stream_create, stream, NON_BLOCKING)
+FORWARD(runtime_stream_create_masked, (const uint32_t *mask, unsigned words, void **stream), stream_create_masked,
+        stream, words, mask)
+FORWARD(runtime_stream_synchronize, (void *stream), stream_synchronize, stream)
+FORWARD(runtime_stream_values, (void *stream, const struct stream_value *values, size_t count), stream_values, stream,
+        values, count)
+FORWARD(runtime_stream_call, (void *stream, void (*function)(void *), void *argument), stream_call, stream, function,
+        argument)
+FORWARD(runtime_event_create, (bool timed, void **event), event_create, event, timed ? 0 : UNTIMED)
+FORWARD(runtime_event_record, (void *event, void *stream, bool external), event_record, event, stream, external)
+FORWARD(runtime_event_wait, (void *event, void *stream, bool external), event_wait, stream, event, external)
+FORWARD(runtime_event_synchronize, (void *event), event_synchronize, event)
+FORWARD(runtime_event_elapsed, (void *start, void *end, float *milliseconds), event_elapsed, milliseconds, start, end)
+FORWARD(runtime_event_trail, (void *event, void *stream, struct trail *trail), event_trail, event, stream, trail)
+FORWARD(runtime_capture_begin, (void *stream, enum capture_mode mode), capture_begin, stream, mode)
+FORWARD(runtime_graph_launch, (void *executable, void *stream), graph_launch, executable, stream)
+
+/* One that frees `object`, unless that is null. */
+#define RELEASE(function, parameters, entry, object, ...) \
+    void function AFTER_GPU parameters                    \
+    {                                                     \
+        if (object)                                       \
+            STATUS_OF(gpu, entry, object, ##__VA_ARGS__); \
+    }
+
+RELEASE(runtime_unregister_host, (void *memory), unregister_host, memory)
+RELEASE(runtime_ipc_close, (void *base), ipc_close, base)
+RELEASE(runtime_virtual_unreserve, (void *address, size_t bytes), virtual_unreserve, address, bytes)
+RELEASE(runtime_virtual_release, (physical_handle handle), virtual_release, handle)
+RELEASE(runtime_virtual_unmap, (void *address, size_t bytes), virtual_unmap, address, bytes)
+RELEASE(runtime_stream_destroy, (void *stream), stream_destroy, stream)
+RELEASE(runtime_event_destroy, (void *event), event_destroy, event)
+RELEASE(runtime_graph_destroy, (void *executable), executable_destroy, executable)

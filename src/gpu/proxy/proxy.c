@@ -2,8 +2,6 @@
 #include "gpu/proxy/proxy.h"
 #include "base/log.h"
 #include "gpu/proxy/proxy_job.h"
-#include <stdlib.h>
-#include <string.h>
 
 /* Enough to fill a PCIe link. */
 enum { COPY_BLOCKS = 16 };
@@ -128,7 +126,7 @@ static void *serve(void *argument)
 
 static struct proxy *claim_idle_proxy(const struct gpu_device *gpu, size_t staging_bytes)
 {
-    pthread_mutex_lock(&lock);
+    LOCK_GUARD(&lock);
     struct proxy *proxy = proxies;
     while (proxy &&
            (proxy->claimed || proxy->tickets_naming || proxy->staging_bytes < staging_bytes ||
@@ -136,7 +134,6 @@ static struct proxy *claim_idle_proxy(const struct gpu_device *gpu, size_t stagi
         proxy = proxy->next;
     if (proxy)
         proxy->claimed = true;
-    pthread_mutex_unlock(&lock);
     return proxy;
 }
 
@@ -169,9 +166,7 @@ static ncclResult_t claim_proxy(const struct gpu_device *gpu, size_t staging_byt
     while ((*claimed = claim_idle_proxy(gpu, staging_bytes)))
         if (control_id_now(*claimed) == (*claimed)->control_id)
             return ncclSuccess;
-    struct proxy *proxy = malloc(sizeof *proxy);
-    if (!proxy)
-        return fail_errno("cannot allocate a relay");
+    struct proxy *proxy = TRY_ALLOC(malloc(sizeof *proxy), "a relay");
     *proxy = (struct proxy){
         .gpu = *gpu, .staging_bytes = staging_bytes, .claimed = true, .has_tickets = PTHREAD_COND_INITIALIZER};
     ncclResult_t result = set_up(proxy);
@@ -180,10 +175,9 @@ static ncclResult_t claim_proxy(const struct gpu_device *gpu, size_t staging_byt
         free(proxy);
         return result;
     }
-    pthread_mutex_lock(&lock);
+    LOCK_GUARD(&lock);
     proxy->next = proxies;
     proxies = *claimed = proxy;
-    pthread_mutex_unlock(&lock);
     return ncclSuccess;
 }
 
@@ -262,9 +256,8 @@ static ncclResult_t issue_ticket(struct proxy *proxy, const struct call *calls, 
 
 static void discard(void *ticket)
 {
-    pthread_mutex_lock(&lock);
+    LOCK_GUARD(&lock);
     ((struct proxy_ticket *)ticket)->discarded = true;
-    pthread_mutex_unlock(&lock);
 }
 
 /* A stream wait gives the GPU to other processes, which a polling kernel does not. */

@@ -2,8 +2,6 @@
 #include "host/swaps.h"
 #include "host/wait.h"
 #include <sched.h>
-#include <stdlib.h>
-#include <string.h>
 
 /* While the host works on one slice of a queue, the GPU copies another. */
 enum { STAGING_SLOTS = 2 };
@@ -84,9 +82,7 @@ ncclResult_t proxy_job_create(const struct call *calls, size_t ncalls, char *(*s
                               struct proxy_job **created)
 {
     size_t each = sizeof(struct call) + sizeof(struct proxy_queue) + sizeof(struct host_rank *);
-    struct proxy_job *job = malloc(sizeof *job + ncalls * each);
-    if (!job)
-        return fail_errno("cannot allocate a group of %zu calls", ncalls);
+    struct proxy_job *job = TRY_ALLOC(malloc(sizeof *job + ncalls * each), "a group of %zu calls", ncalls);
     *job = (struct proxy_job){.calls = (struct call *)(job + 1), .ncalls = ncalls};
     job->queues = (struct proxy_queue *)(job->calls + ncalls);
     job->ranks = (struct host_rank **)(job->queues + ncalls);

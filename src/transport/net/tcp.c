@@ -1,9 +1,6 @@
 #include "transport/net/tcp.h"
 #include "transport/pieces.h"
-#include <errno.h>
 #include <netinet/tcp.h>
-#include <stdlib.h>
-#include <string.h>
 
 /* Pieces this small in all go through one flat buffer, which the kernel takes faster than a vector. A small receive
  * also reads ahead, so that a header and its payload cost one system call. */
@@ -135,9 +132,7 @@ ncclResult_t tcp_link_open(struct connection *connection, struct link **link)
         {"TCP", tcp_send, tcp_recv, tcp_arm, tcp_close, SOCKET_HEADER_PADDING},
         {"TLS", tcp_send, tcp_recv, tcp_arm, tcp_close, SOCKET_HEADER_PADDING},
     };
-    struct tcp_link *tcp = calloc(1, sizeof *tcp);
-    if (!tcp)
-        return fail_errno("cannot allocate a link");
+    struct tcp_link *tcp = TRY_ALLOC(calloc(1, sizeof *tcp), "a link");
     tcp->link.methods = &methods[connection->over_tcp + (connection->tls != NULL)];
     if (connection->over_tcp)
         stop_pacing_if_local(connection->watcher.fd);

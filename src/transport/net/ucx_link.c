@@ -3,8 +3,6 @@
  * messages without limit at the receiver, so a sender stays within a window, which credits on a socket reopen. */
 #include "transport/net/ucx_port.h"
 #include "transport/pieces.h"
-#include <errno.h>
-#include <stdlib.h>
 #include <sys/socket.h>
 
 enum { CREDIT_BYTES = MIB, WINDOW_CREDITS = 4, MESSAGE_OVERHEAD = 1024 };
@@ -209,9 +207,7 @@ ncclResult_t ucx_link_open(struct ucx_port *port, const void *peer_address, uint
 {
     static const struct link_methods methods = {"UCX", ucx_send, ucx_recv, ucx_arm, ucx_close};
     const size_t ring_bytes = (size_t)UCX_SLOTS * UCX_SLOT_BYTES;
-    struct ucx_link *made = malloc(sizeof *made + 2 * ring_bytes);
-    if (!made)
-        return fail_errno("cannot allocate a link");
+    struct ucx_link *made = TRY_ALLOC(malloc(sizeof *made + 2 * ring_bytes), "a link");
     *made = (struct ucx_link){{&methods},
                               port,
                               .credit_fd = credit_fd,

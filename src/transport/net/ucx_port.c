@@ -4,10 +4,6 @@
 #include "bootstrap/oob/address.h"
 #include <dlfcn.h>
 #include <glob.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
 
 #define LOOK_UP(name) found = found && (ucx.name = dlsym(library, #name));
 
@@ -175,9 +171,7 @@ ncclResult_t ucx_port_open(const struct settings *settings, const struct doorbel
     pthread_once(&once, load);
     if (load_error[0])
         return fail(ncclSystemError, "cannot load UCX: %s. Install it, or set NCCL_NET=Socket", load_error);
-    struct ucx_port *made = malloc(sizeof *made);
-    if (!made)
-        return fail_errno("cannot allocate a UCX port");
+    struct ucx_port *made = TRY_ALLOC(malloc(sizeof *made), "a UCX port");
     *made = (struct ucx_port){PTHREAD_MUTEX_INITIALIZER, .doorbell = doorbell, .pid = getpid()};
     ncclResult_t result = start(settings, made);
     if (result != ncclSuccess) {

@@ -6,7 +6,6 @@
 #pragma once
 
 #include "base/util.h"
-#include <string.h>
 
 enum { NONTEMPORAL_FROM_BYTES = 4096 };
 

@@ -6,7 +6,6 @@
 #pragma once
 
 #include "transport/shm/rendezvous.h"
-#include <stdatomic.h>
 
 enum { RING_CELLS = 64, RING_SLOTS = 8, CELL_BYTES = CACHE_LINE - 16 };
 
