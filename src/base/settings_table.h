@@ -28,6 +28,7 @@ SETTING(CHOICE, socket_family, "NCCL_SOCKET_FAMILY", "auto", OWN, "auto|AF_INET|
 SETTING(CHOICE, net, "NCCL_NET", "auto", AGREED, "auto|Socket|UCX|IB", "The transport between hosts. `auto` takes UCX if every rank has an RDMA device.")
 SETTING(FLAG, ib_disable, "NCCL_IB_DISABLE", "0", OWN, NULL, "Do not choose UCX for an RDMA device.")
 SETTING(FLAG, shm_disable, "NCCL_SHM_DISABLE", "0", AGREED, NULL, "Move no data through shared host memory.")
+SETTING(FLAG, p2p_direct_disable, "NCCL_P2P_DIRECT_DISABLE", "0", AGREED, NULL, "Do not let the GPU ranks of one process use each other's unregistered buffers in place.")
 SETTING(FLAG, p2p_disable, "NCCL_P2P_DISABLE", "0", AGREED, NULL, "Do not map one rank's GPU memory into another.")
 SETTING(INTEGER, max_ctas, "NCCL_MAX_CTAS", "0", OWN, "0..65535", "The most thread blocks of a kernel. 0 leaves it to the library.")
 SETTING(INTEGER, comm_blocking, "NCCL_COMM_BLOCKING", "-1", OWN, "-1..1", "0 or 1 overrides the `blocking` field of every communicator's config.")

@@ -1,39 +1,27 @@
-/* How a team's GPU ranks choose a path and map each other. Every choice is made from what all of them have reported. */
+/* How a team's GPU ranks choose a path and set up their memory. Every choice is made from what all of them report. */
 #include "base/log.h"
+#include "gpu/proxy/net.h"
 #include "gpu/rank.h"
 #include "mem/shared.h"
+#include "plan/overrides.h"
+#include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 enum {
-    THREADS = 384,    /* at the 80 registers that the loops need, two blocks fit a processor */
-    LINK_BLOCKS = 32, /* enough to fill the links between GPUs, which leaves most of a GPU to the application */
+    THREADS = 384,     /* at the 80 registers that the loops need, two blocks fit a processor */
+    LINK_BLOCKS = 32,  /* enough to fill the links between GPUs, which leaves most of a GPU to the application */
+    PCIE_BLOCKS = 16,  /* the same where data also crosses PCIe */
+    MOST_RINGS = 2048, /* of one lane, in a rank's memory */
 };
-static const size_t FIRST_STAGING = 8 * MIB, LEAST_STAGING = 64 * KIB;
-
-struct report {
-    struct gpu_device gpu;
-    uint8_t uuid[16];
-    uint64_t nonce;
-    size_t granularity;
-    int processors, resident_blocks, max_blocks;
-    bool can_reserve, can_wait;
-};
+/* A home has 2.75 times this, or 6.25 times in a team on several hosts. */
+static const size_t STAGING_UNIT = 8 * MIB, LEAST_UNIT = 64 * KIB;
 
 struct team_report {
-    struct report reports[GPU_MAX_RANKS];
+    struct gpu_report *reports; /* by rank */
     int most_sharers;
     bool one_process, one_context, processes_share, process_has_several, can_reserve, can_wait;
 };
-
-static bool must_proxy(const struct team *team)
-{
-    const struct settings *settings = &team->settings;
-    bool mixed = false;
-    for (int i = 0; i < team->nranks; i++)
-        mixed |= team->members[i].device != team->device;
-    return mixed || team->nhosts > 1 || team->nranks > GPU_MAX_RANKS || settings->gpu_path == GPU_PATH_PROXY ||
-           (team->nranks > 1 && (settings->shm_disable || settings->p2p_disable));
-}
 
 /* Finds a size of block that suits every kernel, and how many such blocks a processor is sure to hold. */
 static ncclResult_t size_blocks(struct gpu_rank *rank, int *resident)
@@ -49,7 +37,7 @@ static ncclResult_t size_blocks(struct gpu_rank *rank, int *resident)
     return ncclSuccess;
 }
 
-static ncclResult_t write_report(struct gpu_rank *rank, int max_blocks, struct report *report)
+static ncclResult_t write_report(struct gpu_rank *rank, int max_blocks, struct gpu_report *report)
 {
     const struct gpu_device *gpu = &rank->gpu;
     const struct gpu_properties *properties = &rank->properties;
@@ -66,45 +54,66 @@ static ncclResult_t write_report(struct gpu_rank *rank, int max_blocks, struct r
     return report->can_reserve ? runtime_virtual_granularity(gpu, &report->granularity) : ncclSuccess;
 }
 
-static void sum_up(const struct team *team, struct team_report *all)
+struct gpu_user {
+    uint64_t machine;
+    uint8_t uuid[16];
+    uint64_t process;
+};
+
+static int compare_users(const void *a, const void *b)
 {
-    all->one_process = all->one_context = all->can_reserve = all->can_wait = true;
-    for (int i = 0; i < team->nranks; i++) {
-        const struct report *report = &all->reports[i];
-        int sharers = 1;
-        for (int j = 0; j < i; j++) {
-            bool same_gpu = memcmp(report->uuid, all->reports[j].uuid, sizeof report->uuid) == 0;
-            bool same_process = team->members[i].process == team->members[j].process;
-            sharers += same_gpu;
-            all->one_process &= same_process;
-            all->one_context &= same_process && report->gpu.context == all->reports[j].gpu.context;
-            all->processes_share |= same_gpu && !same_process;
-            all->process_has_several |= same_process;
-        }
-        all->most_sharers = MAX(all->most_sharers, sharers);
-        all->can_reserve &= report->can_reserve;
-        all->can_wait &= report->can_wait;
-    }
+    return memcmp(a, b, sizeof(struct gpu_user));
 }
 
-/* Ranks of one process may share a stream, where one's wait would block the other, so they do not take turns. */
-static enum gpu_path choose_path(const struct team *team, const struct team_report *all)
+static ncclResult_t sum_up(const struct team *team, struct team_report *all)
 {
-    enum gpu_path wanted = team->settings.gpu_path;
-    if (team->nranks == 1 || !all->can_wait || wanted == GPU_PATH_SPIN)
-        return GPU_PATH_SPIN;
-    bool turns = wanted == GPU_PATH_TIME_SLICED || (all->processes_share && !all->process_has_several);
-    return turns ? GPU_PATH_TIME_SLICED : GPU_PATH_SPIN;
+    struct gpu_user *users = calloc(team->nranks, sizeof *users);
+    if (!users)
+        return fail_errno("cannot allocate the reports of %d ranks", team->nranks);
+    all->one_process = all->one_context = all->can_reserve = all->can_wait = true;
+    for (int i = 0; i < team->nranks; i++) {
+        const struct gpu_report *report = &all->reports[i];
+        users[i] = (struct gpu_user){team->members[i].machine, .process = team->members[i].process};
+        memcpy(users[i].uuid, report->uuid, sizeof report->uuid);
+        all->one_process &= users[i].process == users[0].process;
+        all->one_context &= all->one_process && report->gpu.context == all->reports[0].gpu.context;
+        all->can_reserve &= report->can_reserve;
+        all->can_wait &= report->can_wait;
+        for (int j = 0; j < i && team->nranks <= GPU_MAX_RANKS; j++)
+            all->process_has_several |= users[i].process == users[j].process;
+    }
+    qsort(users, team->nranks, sizeof *users, compare_users);
+    for (int i = 0, first = 0; i < team->nranks; i++) {
+        first = memcmp(&users[i], &users[first], offsetof(struct gpu_user, process)) == 0 ? first : i;
+        all->most_sharers = MAX(all->most_sharers, i - first + 1);
+        all->processes_share |= users[i].process != users[first].process;
+    }
+    free(users);
+    return ncclSuccess;
+}
+
+/* Processes that share a GPU cannot spin. Ranks of one process may share a stream, where one's wait would block the
+ * other, so they are not time-sliced. */
+static enum gpu_path choose_path(const struct gpu_rank *rank, const struct team_report *all)
+{
+    enum gpu_path wanted = rank->team->settings.gpu_path;
+    bool waits = wanted == GPU_PATH_TIME_SLICED || (all->processes_share && wanted != GPU_PATH_SPIN);
+    if (all->most_sharers > GPU_MAX_RANKS || (waits && !rank->peers.direct))
+        return GPU_PATH_PROXY;
+    bool may_wait =
+        rank->team->nranks > 1 && all->can_wait && (wanted == GPU_PATH_TIME_SLICED || !all->process_has_several);
+    return waits && may_wait ? GPU_PATH_TIME_SLICED : GPU_PATH_SPIN;
 }
 
 /* Spinning blocks must all be resident. By default they take a processor each, which leaves room for another team. */
-static void choose_sizes(struct gpu_rank *rank, const struct team_report *all)
+static void choose_blocks(struct gpu_rank *rank, const struct team_report *all, size_t unit)
 {
     const struct team *team = rank->team;
-    bool alone = rank->path == GPU_PATH_TIME_SLICED || team->nranks == 1;
-    int sharers = alone ? 1 : all->most_sharers, usual = GPU_MAX_BLOCKS, most = GPU_MAX_BLOCKS, asked = 0;
+    bool alone = rank->path == GPU_PATH_TIME_SLICED || team->nranks == 1, direct = rank->peers.direct;
+    int sharers = alone ? 1 : all->most_sharers, asked = 0;
+    int usual = direct ? GPU_MAX_BLOCKS : PCIE_BLOCKS, most = direct ? GPU_MAX_BLOCKS : NET_PROXY_BLOCKS;
     for (int i = 0; i < team->nranks; i++) {
-        const struct report *report = &all->reports[i];
+        const struct gpu_report *report = &all->reports[i];
         most = MIN(most, report->resident_blocks / sharers);
         if (!alone)
             usual = MIN(usual, sharers > 1 ? report->processors / sharers : LINK_BLOCKS);
@@ -112,27 +121,25 @@ static void choose_sizes(struct gpu_rank *rank, const struct team_report *all)
             asked = asked ? MIN(asked, report->max_blocks) : report->max_blocks;
         rank->granularity = MAX(rank->granularity, report->granularity);
     }
-    rank->staging_bytes = MAX(LEAST_STAGING, MIN(FIRST_STAGING, team->settings.gpu_staging / 2 / GRAIN * GRAIN));
-    most = MIN(most, (int)(rank->staging_bytes / GRAIN) / staged_pieces(CALL_ALL_TO_ALL, team->nranks));
+    if (direct)
+        most = MIN(most, (int)(unit / GRAIN) / staged_pieces(CALL_ALL_TO_ALL, team->nranks));
     rank->max_blocks = MAX(1, MIN(most, asked ?: usual));
-}
-
-static ncclResult_t all_agree(struct team *team, bool mine, bool *all)
-{
-    bool each[GPU_MAX_RANKS];
-    TRY(bootstrap_allgather(team, &mine, each, sizeof mine));
-    *all = !memchr(each, false, team->nranks);
-    return ncclSuccess;
+    /* A few blocks keep a link busy only with more loads in flight. Each then fills a processor. */
+    rank->wide_threads = 2 * sharers * rank->max_blocks <= rank->properties.processors ? 2 * THREADS : rank->threads;
+    for (int i = 0; i < KERNELS; i++)
+        rank->wide_threads = MIN(rank->wide_threads, rank->kernels[i].max_threads);
+    rank->fifos.blocks = MIN(rank->max_blocks, MOST_RINGS / rank->peers.most_near);
 }
 
 static ncclResult_t choose_reach(struct gpu_rank *rank, const struct team_report *all)
 {
-    if (rank->path == GPU_PATH_TIME_SLICED || !all->one_process)
+    if (!rank->peers.direct || rank->path == GPU_PATH_TIME_SLICED || !all->one_process ||
+        rank->team->settings.p2p_direct_disable)
         return ncclSuccess;
     rank->reach = REACH_ALL;
     if (all->one_context)
         return ncclSuccess;
-    bool enabled = true;
+    bool enabled = true, each[GPU_MAX_RANKS];
     for (int i = 0; i < rank->team->nranks; i++) {
         const struct gpu_device *peer = &all->reports[i].gpu;
         if (peer->context != rank->gpu.context)
@@ -140,114 +147,159 @@ static ncclResult_t choose_reach(struct gpu_rank *rank, const struct team_report
                       runtime_can_access_peer(&rank->gpu, peer->ordinal) &&
                       runtime_enable_peer(&rank->gpu, peer) == ncclSuccess;
     }
-    TRY(all_agree(rank->team, enabled, &enabled));
-    rank->reach = enabled ? REACH_ALLOCATIONS : REACH_NONE;
+    TRY(bootstrap_allgather(rank->team, &enabled, each, sizeof enabled));
+    rank->reach = memchr(each, false, rank->team->nranks) ? REACH_NONE : REACH_ALLOCATIONS;
     return ncclSuccess;
 }
 
-static ncclResult_t open_home(struct gpu_rank *rank)
+/* A small team on one host shares its status page. Any other rank has one of its own. */
+static ncclResult_t open_status_page(struct gpu_rank *rank, const struct team_report *all)
 {
     struct team *team = rank->team;
-    struct work *blank = &rank->blank;
-    TRY(shared_memory_map(team, "tutti-gpu", sizeof *rank->common, (void **)&rank->common, NULL));
-    TRY(runtime_register_host(&rank->gpu, rank->page, sizeof *rank->page, (void **)&blank->page));
+    bool shared = team->nhosts == 1 && team->nranks <= GPU_MAX_RANKS;
+    rank->blank = (struct work){.team_size = team->nranks,
+                                .rank = shared ? team->rank : 0,
+                                .nranks = shared ? team->nranks : 1,
+                                .time_sliced = rank->path == GPU_PATH_TIME_SLICED};
+    for (int i = 0; i < team->nranks && shared && rank->path == GPU_PATH_SPIN; i++)
+        if (i != team->rank && team->members[i].process == team->members[team->rank].process &&
+            all->reports[i].gpu.context == rank->gpu.context)
+            rank->barrier.neighbours |= 1U << i;
+    launch_barrier_check_queues(rank);
+    if (shared) {
+        TRY(shared_memory_map(team, "tutti-gpu", sizeof *rank->common, (void **)&rank->common, NULL));
+    } else {
+        void *page = mmap(NULL, sizeof *rank->common, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+        if (page == MAP_FAILED)
+            return fail_errno("cannot allocate a GPU rank's status page");
+        rank->common = page;
+    }
+    return runtime_register_host(&rank->gpu, rank->page, sizeof *rank->page, (void **)&rank->blank.page);
+}
 
-    size_t arena_bytes = round_up(sizeof(struct arena), 4 * KIB);
-    rank->home.part_bytes = round_up(arena_bytes + 2 * rank->staging_bytes, MAX(rank->granularity, 2 * MIB));
-    rank->home.nowners = team->nranks;
+/* Returns the bytes of a home. */
+static size_t lay_out_home(struct gpu_rank *rank, size_t unit, bool runs_programs)
+{
+    bool far = rank->team->nhosts > 1;
+    rank->staging_bytes = unit * (rank->peers.most_near == 1 && runs_programs ? 3 : far ? 2 : 1);
+    return fifos_lay_out(rank, ARENA_BYTES + rank->staging_bytes, unit / 4 * (far ? 17 : 7), runs_programs);
+}
+
+static ncclResult_t open_home(struct gpu_rank *rank, size_t bytes)
+{
+    rank->home.part_bytes = round_up(bytes, MAX(rank->granularity, 2 * MIB));
+    rank->home.owners = rank->peers.near;
+    rank->home.nowners = rank->peers.nnear;
     rank->home.key = rank->identity >> 1;
-    TRY(region_open(&rank->home, team, &rank->gpu));
-    blank->arenas = rank->home.base;
-    blank->staging = rank->home.base + arena_bytes;
-    blank->arena_stride = blank->staging_stride = rank->home.stride;
-    blank->distant = rank->reach != REACH_ALL;
-    blank->time_sliced = rank->path == GPU_PATH_TIME_SLICED;
-    blank->shares_buffers = rank->reach != REACH_NONE;
-
-    struct arena *arena = rank_arena(rank, team->rank);
+    TRY(region_open(&rank->home, rank->team, &rank->gpu));
+    struct arena *arena = own_arena(rank);
+    const struct fifos *fifos = &rank->fifos;
     TRY(runtime_fill(&rank->gpu, arena->trial, 0, (char *)&arena->states[rank->max_blocks] - (char *)arena->trial,
+                     rank->stream));
+    TRY(runtime_fill(&rank->gpu, (char *)arena + fifos->cursors_at, 0, fifos->slots_at[0] - fifos->cursors_at,
                      rank->stream));
     /* A kernel's first launch may wait for the whole GPU, so it must not come while a peer's kernel waits for it. */
     for (enum kernel_id id = 0; id < KERNELS; id++)
-        TRY(launch_work(rank, id, &(struct launch){.nworks = 1}, 1, rank->stream));
+        TRY(launch_work(rank, id, &(struct p2p_launch){.launch.nworks = 1}, 1, rank->stream));
     return runtime_stream_synchronize(&rank->gpu, rank->stream);
 }
 
-static ncclResult_t write_trial(struct gpu_rank *rank)
+/* Unless the ranks use each other's buffers, every arena that a kernel asks for is its own. */
+static ncclResult_t describe_home(struct gpu_rank *rank)
 {
+    struct work *blank = &rank->blank;
+    bool direct = rank->peers.direct;
+    blank->arenas = direct ? rank->home.base : (char *)own_arena(rank);
+    blank->staging = blank->arenas + ARENA_BYTES;
+    blank->arena_stride = blank->staging_stride = direct ? rank->home.stride : 0;
+    blank->distant = rank->reach != REACH_ALL;
+    blank->shares_buffers = rank->reach != REACH_NONE;
+    int64_t distances[GPU_MAX_RANKS] = {0};
+    for (int peer = 0; peer < blank->nranks; peer++)
+        distances[peer] = (char *)rank_arena(rank, peer) - blank->arenas;
     struct uploader uploader;
     uploader_start(&uploader, rank, rank->stream);
-    for (int peer = 0; peer < rank->team->nranks; peer++)
-        TRY(uploader_add(&uploader, &rank_arena(rank, peer)->trial[rank->team->rank], &rank->identity,
-                         sizeof(uint64_t)));
-    int64_t distances[GPU_MAX_RANKS] = {0};
-    for (int peer = 0; peer < rank->team->nranks; peer++)
-        distances[peer] = (uintptr_t)rank_arena(rank, peer) - (uintptr_t)rank->home.base;
-    TRY(uploader_add(&uploader, rank_arena(rank, rank->team->rank)->distances, distances, sizeof distances));
+    TRY(uploader_add(&uploader, own_arena(rank)->distances, distances, sizeof distances));
     TRY(uploader_flush(&uploader));
     return runtime_stream_synchronize(&rank->gpu, rank->stream);
 }
 
-/* Some machines map a peer's memory and then lose what is written to it. */
-static ncclResult_t try_mappings(struct gpu_rank *rank, bool *work)
+static bool forces_an_algorithm(const struct settings *settings)
 {
-    struct team *team = rank->team;
-    TRY(all_agree(team, region_attach(&rank->home, team, &rank->gpu) == ncclSuccess, work));
-    region_withdraw(&rank->home, team);
-    if (!*work)
-        return ncclSuccess;
-    TRY(write_trial(rank));
-    TRY(all_agree(team, true, work));
-    uint64_t seen[GPU_MAX_RANKS];
-    TRY(runtime_copy(&rank->gpu, seen, rank_arena(rank, team->rank)->trial, sizeof seen, rank->stream));
-    TRY(runtime_stream_synchronize(&rank->gpu, rank->stream));
-    for (int peer = 0; peer < team->nranks; peer++)
-        *work &= seen[peer] == rank->identity;
-    return all_agree(team, *work, work);
+    struct overrides overrides;
+    bool forced = false;
+    if (overrides_parse(settings, &overrides) == ncclSuccess)
+        for (int kind = 0; kind < COLLECTIVE_KINDS; kind++)
+            forced |= overrides.choices[kind].forced || overrides.nrules;
+    return forced;
 }
 
-static ncclResult_t map_peers(struct gpu_rank *rank)
+static void log_path(const struct gpu_rank *rank)
 {
-    bool work = false;
+    const struct team *team = rank->team;
+    int counts[PAIR_PATHS] = {0};
+    for (int peer = 0; peer < team->nranks; peer++)
+        counts[rank->peers.paths[peer]] += peer != team->rank;
+    log_info(
+        LOG_INIT,
+        "rank %d: GPU path %s on %s, at most %d blocks of %d threads, %zu MiB of GPU memory%s; peers: %d mapped, %d "
+        "through host memory, %d through the network",
+        team->rank, rank->path == GPU_PATH_TIME_SLICED ? "turns" : "spin", rank->properties.name, rank->max_blocks,
+        rank->threads, rank->home.part_bytes / MIB, rank->home.scattered ? ", shared by IPC handle" : "",
+        counts[PAIR_DEVICE], counts[PAIR_HOST], counts[PAIR_NETWORK]);
+}
+
+static ncclResult_t connect_with(struct gpu_rank *rank, struct team_report *all)
+{
+    struct team *team = rank->team;
+    TRY(sum_up(team, all));
+    TRY(peers_open(rank, all->reports));
+    rank->path = choose_path(rank, all);
+    if (rank->path == GPU_PATH_PROXY)
+        return ncclSuccess;
+    rank->home.scattered = !all->can_reserve;
+    rank->identity = hash_mix(team->job, all->reports[0].nonce) >> 1 | 1;
+    size_t unit = team->settings.gpu_staging / (team->nhosts > 1 ? 8 : 4) / GRAIN * GRAIN;
+    unit = MAX(LEAST_UNIT, MIN(STAGING_UNIT, unit));
+    bool runs_programs = !rank->peers.direct || (rank->path == GPU_PATH_SPIN && forces_an_algorithm(&team->settings));
+    choose_blocks(rank, all, unit);
     TRY(runtime_stream_create(&rank->gpu, &rank->stream));
-    TRY(open_home(rank));
-    TRY(try_mappings(rank, &work));
-    if (!work) {
-        log_warn("rank %d: the GPUs cannot use each other's memory, so data will pass through the host",
-                 rank->team->rank);
+    TRY(open_status_page(rank, all));
+    TRY(open_home(rank, lay_out_home(rank, unit, runs_programs)));
+    TRY(peers_map(rank));
+
+    rank->path = choose_path(rank, all);
+    if (rank->path == GPU_PATH_PROXY) {
         region_close(&rank->home, &rank->gpu);
-        rank->path = GPU_PATH_PROXY;
         rank->barrier.neighbours = 0;
         return ncclSuccess;
     }
-    log_info(LOG_INIT, "rank %d: GPU path %s on %s, at most %d blocks of %d threads, %zu MiB of GPU memory%s",
-             rank->team->rank, rank->path == GPU_PATH_TIME_SLICED ? "turns" : "spin", rank->properties.name,
-             rank->max_blocks, rank->threads, rank->home.part_bytes / MIB,
-             rank->home.scattered ? ", shared by IPC handle" : "");
-    return ncclSuccess;
+    /* Some pair has turned out not to map. The rings keep their sizes, so fewer of them fit where these were. */
+    if (!rank->peers.direct && rank->fifos.blocks > NET_PROXY_BLOCKS)
+        rank->fifos.blocks = NET_PROXY_BLOCKS;
+    TRY(choose_reach(rank, all));
+    TRY(describe_home(rank));
+    TRY(fifos_open(rank));
+    log_path(rank);
+    return programs_open(rank, &rank->programs);
 }
 
 ncclResult_t connect_peers(struct gpu_rank *rank, int max_blocks)
 {
     struct team *team = rank->team;
+    bool mixed = false;
+    for (int i = 0; i < team->nranks; i++)
+        mixed |= team->members[i].device != team->device;
     rank->path = GPU_PATH_PROXY;
-    if (must_proxy(team))
+    if (mixed || team->settings.gpu_path == GPU_PATH_PROXY)
         return ncclSuccess;
-    struct report report;
-    struct team_report all = {0};
+    struct gpu_report report;
     TRY(write_report(rank, max_blocks, &report));
-    TRY(bootstrap_allgather(team, &report, all.reports, sizeof report));
-    sum_up(team, &all);
-    rank->path = choose_path(team, &all);
-    rank->home.scattered = !all.can_reserve;
-    rank->identity = hash_mix(team->job, all.reports[0].nonce) >> 1 | 1;
-    rank->blank = (struct work){.rank = team->rank, .nranks = team->nranks};
-    for (int i = 0; i < team->nranks && rank->path == GPU_PATH_SPIN; i++)
-        if (i != team->rank && team->members[i].process == team->members[team->rank].process &&
-            all.reports[i].gpu.context == rank->gpu.context)
-            rank->barrier.neighbours |= 1U << i;
-    launch_barrier_check_queues(rank);
-    choose_sizes(rank, &all);
-    TRY(choose_reach(rank, &all));
-    return map_peers(rank);
+    struct team_report all = {calloc(team->nranks, sizeof report)};
+    if (!all.reports)
+        return fail_errno("cannot allocate the reports of %d ranks", team->nranks);
+    ncclResult_t result = bootstrap_allgather(team, &report, all.reports, sizeof report) ?: connect_with(rank, &all);
+    free(all.reports);
+    rank->peers.direct &= rank->path != GPU_PATH_PROXY;
+    return result;
 }

@@ -1,3 +1,5 @@
+#include "base/timing.h"
+#include "gpu/proxy/net.h"
 #include "gpu/rank.h"
 #include "gpu/resources.h"
 #include "gpu/window.h"
@@ -19,7 +21,7 @@ static ncclResult_t drain(struct engine_rank *rank)
 
 static bool is_idle(const struct engine_rank *rank)
 {
-    return !rank->gpu->signals && !gpu_may_run_unseen(rank->gpu);
+    return !rank->gpu->signals && !gpu_may_run_unseen(rank->gpu) && net_proxy_flush(rank->gpu->fifos.proxy, GRACE_TIME);
 }
 
 static void close_rank(struct engine_rank *rank)

@@ -1,5 +1,7 @@
+#include "base/log.h"
 #include "base/timing.h"
 #include "diag/diagnose.h"
+#include "gpu/proxy/net.h"
 #include "gpu/rank.h"
 
 static void stop_everyone(void *context)
@@ -16,13 +18,13 @@ static void stop_everyone(void *context)
 static bool diagnose_any_mismatch(const struct gpu_rank *rank)
 {
     struct team *team = rank->team;
-    for (int i = 0; i < team->nranks; i++) {
-        int finder = (team->rank + i) % team->nranks;
+    for (int i = 0; i < rank->blank.nranks; i++) {
+        int finder = (rank->blank.rank + i) % rank->blank.nranks;
         uint64_t mismatch = __atomic_load_n(&rank->page->ranks[finder].mismatch, __ATOMIC_RELAXED);
         if (!mismatch)
             continue;
-        if (finder == team->rank)
-            diagnose_mismatch(team, peer_in(mismatch), mismatch >> 8);
+        if (i == 0)
+            diagnose_mismatch(team, peer_in(mismatch), mismatch >> PEER_BITS);
         else
             diagnose_mismatch(team, peer_in(mismatch) == team->rank ? finder : -1, 0);
         return true;
@@ -109,6 +111,9 @@ ncclResult_t health_start(struct gpu_rank *rank)
 void health_stop(struct gpu_rank *rank)
 {
     team_observe(rank->team, NULL);
+    /* A graph that is replayed from now on has no proxy. */
+    if (rank->fifos.proxy && rank->blank.nranks == 1)
+        stop_everyone(rank);
     if (atomic_exchange(&rank->health.has_fetcher, false)) {
         sem_post(&rank->health.fetch_wanted);
         pthread_join(rank->health.fetcher, NULL);
@@ -127,6 +132,19 @@ bool rank_is_idle(const struct gpu_rank *rank)
     return false;
 }
 
+/* A send that ran ahead has ended for the recorder, so the watchdog cannot speak for it. */
+static void flush_sends(const struct gpu_rank *rank)
+{
+    static const char text[] = "%s is still holding sends that no peer has received";
+    struct team *team = rank->team;
+    uint64_t timeout = team->settings.timeout ?: UINT64_MAX, warn_after = team->settings.warn_after ?: UINT64_MAX;
+    char self[RANK_TEXT_BYTES];
+    if (warn_after < timeout && !net_proxy_flush(rank->fifos.proxy, warn_after) && !team->failure)
+        log_notice(text, team_describe(team, team->rank, self));
+    if (!net_proxy_flush(rank->fifos.proxy, timeout) && !team->failure)
+        team_fail(team, ncclTimeout, text, team_describe(team, team->rank, self));
+}
+
 /* After a failure the rank's own waits end at once, but its stream may be held up by other work. */
 ncclResult_t gpu_drain(struct gpu_rank *rank)
 {
@@ -141,6 +159,7 @@ ncclResult_t gpu_drain(struct gpu_rank *rank)
             healthy = now_ns();
     }
     visit_end(&rank->gpu, visit);
+    flush_sends(rank);
     team_tick(rank->team);
     return ncclSuccess;
 }

@@ -6,8 +6,8 @@
 
 /* Unpinning a status page waits for the whole GPU, and so for other communicators' kernels. It is put off until there
  * are no others, or until this many status pages have piled up. Closing a scattered home waits too; being large, it
- * counts as several status pages. */
-enum { MOST_LINGERING = 256, SCATTERED_WEIGHT = 8 };
+ * counts as several status pages, as FIFOs in host memory do. */
+enum { MOST_LINGERING = 256, SCATTERED_WEIGHT = 8, PINNED_PER_WEIGHT = 4 * MIB };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct gpu_rank *closed;
@@ -34,6 +34,7 @@ static bool release_unused(struct gpu_rank *rank, bool unpin)
     }
     if (idle && unpin && rank->blank.page) {
         runtime_unregister_host(&rank->gpu, rank->page);
+        pinned_close(&rank->pinned, &rank->gpu);
         /* That has waited for the application's own kernels too. */
         resources_destroy_all(rank);
     }
@@ -46,7 +47,7 @@ static void linger(struct gpu_rank *rank)
     pthread_mutex_lock(&lock);
     rank->next_closed = closed;
     closed = rank;
-    nclosed += rank->home.scattered ? SCATTERED_WEIGHT : 1;
+    nclosed += (rank->home.scattered ? SCATTERED_WEIGHT : 1) + (int)(rank->pinned.bytes / PINNED_PER_WEIGHT);
     pthread_mutex_unlock(&lock);
 }
 
@@ -67,16 +68,21 @@ static void sweep(int newly_open)
         }
         if (rank->page)
             munmap(rank->common, sizeof *rank->common);
+        fifos_close(&rank->fifos);
+        peers_close(&rank->peers);
         free(rank);
     }
 }
 
 static ncclResult_t load_kernel(const struct gpu_device *gpu, enum kernel_id id, struct gpu_kernel *kernel)
 {
-    static const char *const names[KERNELS][2] = {[KERNEL_LL] = {"ll", "run_ll"},
-                                                  [KERNEL_SUMS] = {"sums", "run_sums"},
-                                                  [KERNEL_REDUCTIONS] = {"reductions", "run_reductions"},
-                                                  [KERNEL_TRANSFERS] = {"transfers", "run_p2p"}};
+    static const char *const names[KERNELS][2] = {
+        [KERNEL_LL] = {"ll", "run_ll"},
+        [KERNEL_SUMS] = {"sums", "run_sums"},
+        [KERNEL_REDUCTIONS] = {"reductions", "run_reductions"},
+        [KERNEL_PROGRAM_SUMS] = {"program_sums", "run_program_sums"},
+        [KERNEL_PROGRAM_REDUCTIONS] = {"program_reductions", "run_program_reductions"},
+        [KERNEL_TRANSFERS] = {"transfers", "run_p2p"}};
     return runtime_kernel(gpu, names[id][0], names[id][1], kernel);
 }
 
@@ -173,6 +179,8 @@ void gpu_close(struct gpu_rank *rank)
         proxy_close(rank->proxy);
     else
         health_stop(rank);
+    fifos_stop(&rank->fifos);
+    programs_close(rank->programs);
     registrations_retract(rank);
     region_withdraw(&rank->home, rank->team);
     staging_withdraw(rank);

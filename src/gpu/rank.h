@@ -2,8 +2,10 @@
 #pragma once
 
 #include "gpu/driver/visit.h"
+#include "gpu/fifo.h"
 #include "gpu/health.h"
 #include "gpu/order.h"
+#include "gpu/program.h"
 #include "gpu/proxy/proxy.h"
 #include "gpu/registration.h"
 #include "gpu/sharing/launch_barrier.h"
@@ -34,7 +36,7 @@ struct share {
     struct call *calls, *next, *transfers, *end;
     struct capture capture;
     uint64_t completes;
-    size_t collectives; /* enqueued so far */
+    size_t collectives; /* that have a barrier */
     struct gpu_rank *next_in_batch;
     /* In the first rank of a batch. */
     struct gpu_rank *next_batch;
@@ -49,9 +51,9 @@ struct gpu_rank {
     struct gpu_properties properties;
     struct windows *windows; /* held, since graphs may use them after the team is gone */
     struct gpu_kernel kernels[KERNELS], upload;
-    int threads;
-    void *stream;       /* for set-up, and for fetching progress */
-    struct region home; /* the arena, the collectives' staging, and as much again for sends */
+    int threads, wide_threads; /* of a block, and of one with much to move */
+    void *stream;              /* for set-up, and for fetching progress */
+    struct region home;        /* the arena, the collectives' staging, and the FIFOs */
     union {
         struct common *common;
         struct status_page *page;
@@ -66,10 +68,15 @@ struct gpu_rank {
     size_t granularity, staging_bytes;
 
     struct share share;
+    uint64_t collectives;       /* launched or captured */
     _Atomic uint64_t launched;  /* the `completed` that the last eager launch will set */
     _Atomic uint64_t submitted; /* the last call that has been enqueued, captured or found empty */
 
     struct gpu_signals *signals; /* from its first one-sided call */
+    struct peers peers;
+    struct fifos fifos;
+    struct pinned pinned;
+    struct programs *programs;
     struct order order;
     struct health health;
     struct grown_staging grown;
@@ -82,9 +89,22 @@ struct gpu_rank {
     struct gpu_rank *next_closed;
 };
 
+#define ARENA_BYTES round_up(sizeof(struct arena), 4 * KIB)
+
+static inline struct arena *own_arena(const struct gpu_rank *rank)
+{
+    return (struct arena *)region_part(&rank->home, rank->peers.own_index);
+}
+
+static inline char *own_staging(const struct gpu_rank *rank)
+{
+    return (char *)own_arena(rank) + ARENA_BYTES;
+}
+
+/* What a kernel takes for the arena of a rank of its status page. */
 static inline struct arena *rank_arena(const struct gpu_rank *rank, int owner)
 {
-    return (struct arena *)region_part(&rank->home, owner);
+    return rank->peers.direct ? (struct arena *)region_part(&rank->home, owner) : own_arena(rank);
 }
 
 /* The address of a rank's status, as the GPU sees it. */

@@ -26,7 +26,7 @@ static ncclResult_t create_part(struct region *region, const struct gpu_device *
 ncclResult_t region_open(struct region *region, struct team *team, const struct gpu_device *gpu)
 {
     union memory_handle handle;
-    int part = team->rank - region->first_owner;
+    int part = region_part_of(region, team->rank);
     if (region->scattered) {
         TRY(gpu_ipc_create(gpu, region->part_bytes, &region->parts[part], &handle));
         region->base = region->parts[part].address;
@@ -44,12 +44,18 @@ ncclResult_t region_open(struct region *region, struct team *team, const struct 
     return result;
 }
 
+ncclResult_t region_attach_part(struct region *region, struct team *team, const struct gpu_device *gpu, int part)
+{
+    if (region->parts[part].address)
+        return ncclSuccess;
+    return memory_import(mapper_for(region, gpu), team, region_owner(region, part), region->key,
+                         region_part(region, part), region->part_bytes, &region->parts[part]);
+}
+
 ncclResult_t region_attach(struct region *region, struct team *team, const struct gpu_device *gpu)
 {
     for (int part = 0; part < region->nowners; part++)
-        if (!region->parts[part].address)
-            TRY(memory_import(mapper_for(region, gpu), team, region->first_owner + part, region->key,
-                              region_part(region, part), region->part_bytes, &region->parts[part]));
+        TRY(region_attach_part(region, team, gpu, part));
     return ncclSuccess;
 }
 

@@ -44,7 +44,7 @@ static int view_of(int owner, int slot)
 
 ncclResult_t registrations_open(struct gpu_rank *rank)
 {
-    if (rank->proxy || rank->reach == REACH_ALL || !rank->windows)
+    if (!rank->peers.direct || rank->reach == REACH_ALL || !rank->windows)
         return ncclSuccess;
     struct registrations *table = rank->registrations = calloc(1, sizeof *table);
     if (!table)

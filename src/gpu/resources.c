@@ -25,7 +25,7 @@ const char *resources_obstacle(const struct engine_rank *handle)
         return "the ranks are on several hosts";
     if (rank->home.scattered)
         return "the GPU's runtime lacks virtual memory for flags, which HIP has from version 7.1";
-    return rank->path == GPU_PATH_PROXY ? "the ranks' GPUs do not map each other's memory" : NULL;
+    return rank->peers.direct ? NULL : "the ranks' GPUs do not map each other's memory";
 }
 
 static ncclResult_t open_and_clear(struct gpu_rank *rank, struct resources *resources, size_t bytes)

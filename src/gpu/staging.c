@@ -11,10 +11,9 @@ struct growth {
     bool captured; /* a graph may use it */
 };
 
-size_t transfer_slice(const struct gpu_rank *rank, size_t bytes)
+static size_t transfer_slice(const struct gpu_rank *rank, const struct fifo_end *fifo, size_t bytes)
 {
-    size_t first_slot = rank->staging_bytes / rank->blank.nranks / rank->max_blocks / GRAIN * GRAIN;
-    return slice_for(bytes, MIN(BLOCK_BYTES, first_slot), rank->max_blocks);
+    return slice_for(bytes, MIN(BLOCK_BYTES, (size_t)FIFO_SLOTS * fifo->slot_bytes), rank->fifos.blocks);
 }
 
 /* The smallest size that holds `wanted`, else the largest. Together the sizes stay within `budget`. */
@@ -77,34 +76,54 @@ static ncclResult_t use_growth(struct gpu_rank *rank, struct region wanted, bool
     return ncclSuccess;
 }
 
-ncclResult_t staging_for(struct gpu_rank *rank, const struct call *call, bool attach, struct staging *staging)
+/* `staging` starts as what the home has. */
+static ncclResult_t grow_if_needed(struct gpu_rank *rank, size_t wanted, size_t budget, struct region region,
+                                   bool attach, struct staging *staging)
 {
-    int nranks = rank->blank.nranks, self = rank->blank.rank;
-    bool transfer = kind_is_transfer(call->kind);
-    int sender = call->kind == CALL_RECV ? call->peer : self, receiver = call->kind == CALL_SEND ? call->peer : self;
+    if (rank->path != GPU_PATH_TIME_SLICED || rank->home.scattered)
+        return ncclSuccess;
+    region.part_bytes = size_to_use(rank, wanted, staging->bytes, budget);
+    region.key = hash_mix(hash_mix(hash_mix(rank->identity, rank->grown.shrinks), region.part_bytes), region.key) >> 1;
+    return region.part_bytes == staging->bytes ? ncclSuccess : use_growth(rank, region, attach, staging);
+}
+
+/* Half is for collectives, and half for sends. */
+static size_t growth_budget(const struct gpu_rank *rank)
+{
+    size_t limit = rank->team->settings.gpu_staging;
+    return (limit - MIN(limit, rank->staging_bytes / 4 * 11)) / 2;
+}
+
+ncclResult_t staging_for_collective(struct gpu_rank *rank, const struct call *call, bool attach,
+                                    struct staging *staging)
+{
+    int nranks = rank->blank.nranks;
     *staging = (struct staging){rank->blank.staging, rank->home.stride, rank->staging_bytes};
-    if (transfer) {
-        /* No collective runs beside an all-to-all-v, so its parts can have the collectives' staging. */
-        size_t area = call->is_part ? 0 : rank->staging_bytes;
-        staging->bytes = rank->staging_bytes / nranks / GRAIN * GRAIN;
-        staging->base =
-            (char *)rank_arena(rank, sender) + (staging->base - rank->home.base) + area + receiver * staging->bytes;
-    }
-    if (rank->path != GPU_PATH_TIME_SLICED || rank->home.scattered || (transfer && sender == receiver))
+    return grow_if_needed(rank, call_bytes(call) * staged_pieces(call->kind, nranks), growth_budget(rank),
+                          (struct region){.nowners = nranks}, attach, staging);
+}
+
+ncclResult_t staging_for_transfer(struct gpu_rank *rank, const struct call *call, enum lane lane, bool attach,
+                                  struct p2p_work *transfer)
+{
+    struct fifo_end *fifo = &transfer->fifo;
+    int nranks = rank->team->nranks, self = rank->team->rank;
+    TRY(fifo_connect(rank, call->peer, lane, call->kind == CALL_SEND, fifo));
+    transfer->slice = transfer_slice(rank, fifo, call_bytes(call));
+    if (call->peer == self || call_bytes(call) <= RUN_AHEAD_BYTES)
         return ncclSuccess;
 
-    size_t half = rank->team->settings.gpu_staging / 2, budget = half - MIN(half, rank->staging_bytes);
-    size_t wanted = transfer ? transfer_slice(rank, call_bytes(call)) * rank->max_blocks
-                             : call_bytes(call) * staged_pieces(call->kind, nranks);
-    size_t pair_budget = budget / (nranks - 1 ?: 1) / 4 * (call->is_part ? 1 : 3);
-    size_t size = size_to_use(rank, wanted, staging->bytes, transfer ? pair_budget : budget);
-    if (size == staging->bytes)
-        return ncclSuccess;
-    uint64_t name = transfer ? LANES * (sender * nranks + receiver) + call_lane(call) : 0;
-    uint64_t key = hash_mix(hash_mix(hash_mix(rank->identity, rank->grown.shrinks), size), name) >> 1;
+    int sender = fifo->sends ? self : call->peer, receiver = fifo->sends ? call->peer : self;
+    size_t slots = (size_t)rank->fifos.blocks * FIFO_SLOTS;
+    size_t budget = growth_budget(rank) / (nranks - 1) / 4 * (lane == LANE_ALL_TO_ALL ? 1 : 3);
     struct region region = {
-        .part_bytes = size, .first_owner = transfer ? sender : 0, .nowners = transfer ? 1 : nranks, .key = key};
-    return use_growth(rank, region, attach, staging);
+        .first_owner = sender, .nowners = 1, .key = LANES * ((uint64_t)sender * nranks + receiver) + lane};
+    struct staging staging = {fifo->slots, 0, slots * fifo->slot_bytes};
+    TRY(grow_if_needed(rank, transfer->slice * rank->fifos.blocks, budget, region, attach, &staging));
+    transfer->needs_receipt = staging.base != fifo->slots;
+    fifo->slots = staging.base;
+    fifo->slot_bytes = MIN(staging.bytes / rank->fifos.blocks, GIB) / GRAIN * GRAIN / FIFO_SLOTS;
+    return ncclSuccess;
 }
 
 void staging_withdraw(const struct gpu_rank *rank)

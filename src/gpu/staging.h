@@ -17,7 +17,11 @@ struct staging {
 
 /* Finds or grows the staging for a call of the rank's share. Unless `attach`, that waits for no peer, and the result is
  * not ready for use. */
-ncclResult_t staging_for(struct gpu_rank *rank, const struct call *call, bool attach, struct staging *staging);
+ncclResult_t staging_for_collective(struct gpu_rank *rank, const struct call *call, bool attach,
+                                    struct staging *staging);
+/* The same for a send or a receive: sets its FIFO and its slice. */
+ncclResult_t staging_for_transfer(struct gpu_rank *rank, const struct call *call, enum lane lane, bool attach,
+                                  struct p2p_work *transfer);
 /* Frees what has grown, or only what no graph can use. */
 void staging_shrink(struct gpu_rank *rank, bool all);
 
@@ -31,6 +35,3 @@ static inline size_t slice_for(size_t bytes, size_t least, int blocks)
 {
     return round_up(MAX(least, divide_up(bytes, blocks)), GRAIN);
 }
-
-/* The bytes of a send that one block handles. */
-size_t transfer_slice(const struct gpu_rank *rank, size_t bytes);

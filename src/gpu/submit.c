@@ -1,6 +1,7 @@
 /* Enqueues a group. Communicators go in an order that all ranks share; within one, collectives come before sends and
  * receives. The ranks that spin on one GPU form a batch and share each launch, since separate launches may be queued
  * behind each other. Proxied ranks of one GPU form a batch too. */
+#include "gpu/proxy/net.h"
 #include "gpu/rank.h"
 #include <stdlib.h>
 
@@ -35,7 +36,7 @@ static bool needs_launch(const struct call *call)
 {
     bool marker = call->kind > CALL_BARRIER && !kind_is_transfer(call->kind);
     bool changes = call->premultiplier.present || call->bias || (call->send != call->recv && call->count);
-    return !marker && !call_is_empty(call) && (call->gpu->blank.nranks > 1 || changes);
+    return !marker && !call_is_empty(call) && (call->gpu->blank.team_size > 1 || changes);
 }
 
 static void skip_idle_calls(struct share *share)
@@ -57,15 +58,19 @@ static ncclResult_t look_at_share(struct gpu_rank *rank)
             return fail(ncclInvalidUsage,
                         "a communicator's streams in one group must all be captured by the same graph, or by none");
     }
+    for (const struct call *call = share->next; call < share->transfers && rank->barrier.neighbours; call++)
+        share->collectives += needs_launch(call) && !root_runs_ahead(call);
     if (rank->path != GPU_PATH_TIME_SLICED)
         return ncclSuccess;
     if (share->capture.graph && !rank->properties.captures_stream_values)
         return fail(ncclInvalidUsage, "graphs of this GPU cannot hold stream waits; set TUTTI_GPU_PATH=spin");
     /* Offering staging before waiting for anyone's keeps ranks from waiting for each other. */
     struct staging staging;
-    for (const struct call *call = share->next; call < share->end; call++)
-        if (call >= share->transfers || needs_launch(call))
-            TRY(staging_for(rank, call, false, &staging));
+    for (const struct call *call = share->next; call < share->transfers; call++)
+        if (needs_launch(call) && task_for(rank, call) == TASK_COLLECTIVE)
+            TRY(staging_for_collective(rank, call, false, &staging));
+    for (const struct call *call = share->transfers; call < share->end; call++)
+        TRY(staging_for_transfer(rank, call, call_lane(call), false, &(struct p2p_work){0}));
     return ncclSuccess;
 }
 
@@ -146,37 +151,55 @@ static bool has_work(const struct gpu_rank *rank, bool transfers)
     return transfers ? rank->share.transfers < rank->share.end : rank->share.next < rank->share.transfers;
 }
 
-static ncclResult_t spin(struct gpu_rank *batch, bool transfers)
+/* What one launch takes from each rank of a batch that has it: its transfers, or the collective after so many, if it
+ * has that task. */
+struct selection {
+    bool transfers;
+    uint64_t after;
+    enum task task;
+};
+
+static bool is_selected(const struct gpu_rank *rank, struct selection selection)
 {
-    struct launch launch;
+    return has_work(rank, selection.transfers) &&
+           (selection.transfers ||
+            (rank->collectives == selection.after && task_for(rank, rank->share.next) == selection.task));
+}
+
+static ncclResult_t spin(struct gpu_rank *batch, struct selection selection)
+{
+    struct p2p_launch args;
+    struct launch *launch = &args.launch;
     struct uploader uploader;
     uploader_start(&uploader, batch, batch->share.stream);
     int blocks = 0, nworks = 0;
     enum kernel_id id = KERNEL_LL;
     FOR_BATCH(rank, batch)
-        nworks += has_work(rank, transfers);
-    launch.nworks = 0;
+        nworks += is_selected(rank, selection);
+    launch->nworks = 0;
+    launch->works = own_arena(batch)->works;
     FOR_BATCH(rank, batch) {
-        if (!has_work(rank, transfers))
+        if (!is_selected(rank, selection))
             continue;
-        struct work *work = &launch.work, *uploaded = &rank_arena(rank, rank->blank.rank)->work;
-        size_t events;
-        TRY(transfers ? work_for_transfers(rank, work, nworks == 1 ? &launch : NULL, &uploader, &events)
-                      : work_for_collective(rank, work));
-        if (nworks > 1) {
-            TRY(uploader_add(&uploader, uploaded, work, sizeof *work));
-            launch.works[launch.nworks] = uploaded;
-        }
-        launch.nworks++;
+        struct work *work = &launch->work;
+        struct p2p_list list = {work, nworks == 1 ? args.transfers : NULL, &uploader};
+        TRY(selection.transfers                ? work_for_transfers(rank, &list)
+            : selection.task == TASK_TRANSFERS ? work_for_root_ahead(rank, &list)
+                                               : work_for_collective(rank, work));
+        if (nworks > 1)
+            TRY(uploader_add(&uploader, &own_arena(batch)->works[launch->nworks], work, sizeof *work));
+        launch->nworks++;
         blocks = MAX(blocks, work->blocks);
         id = MAX(id, kernel_for(work));
         rank->share.completes = work->completes;
     }
     TRY(uploader_flush(&uploader));
-    TRY(launch_work(batch, id, &launch, blocks * nworks, batch->share.stream));
-    FOR_BATCH(rank, batch)
+    TRY(launch_work(batch, id, &args, blocks * nworks, batch->share.stream));
+    FOR_BATCH(rank, batch) {
         if (rank->share.completes)
             atomic_store_explicit(&rank->launched, rank->share.completes, memory_order_release);
+        net_proxy_wake(rank->fifos.proxy);
+    }
     return ncclSuccess;
 }
 
@@ -188,12 +211,23 @@ static bool batch_has_work(struct gpu_rank *batch, bool transfers)
     return false;
 }
 
+/* The ranks' next calls differ if some have run ahead in an earlier group. The others then catch up first. */
 static ncclResult_t enqueue_collective(struct gpu_rank *batch)
 {
-    TRY(batch->path == GPU_PATH_TIME_SLICED ? time_sliced_collective(batch, batch->share.stream) : spin(batch, false));
+    struct selection selection = {false, UINT64_MAX};
+    FOR_BATCH(rank, batch)
+        if (has_work(rank, false) && rank->collectives < selection.after)
+            selection = (struct selection){false, rank->collectives, task_for(rank, rank->share.next)};
+    void *stream = batch->share.stream;
+    if (batch->path != GPU_PATH_TIME_SLICED)
+        TRY(spin(batch, selection));
+    else
+        TRY(selection.task == TASK_TRANSFERS ? time_sliced_transfers(batch, true, stream)
+                                             : time_sliced_collective(batch, stream));
     FOR_BATCH(rank, batch) {
-        rank->share.collectives += has_work(rank, false);
-        rank->share.next += has_work(rank, false);
+        bool selected = is_selected(rank, selection);
+        rank->collectives += selected;
+        rank->share.next += selected;
         skip_idle_calls(&rank->share);
     }
     return ncclSuccess;
@@ -201,7 +235,9 @@ static ncclResult_t enqueue_collective(struct gpu_rank *batch)
 
 static ncclResult_t enqueue_transfers(struct gpu_rank *batch)
 {
-    return batch->path == GPU_PATH_TIME_SLICED ? time_sliced_transfers(batch, batch->share.stream) : spin(batch, true);
+    if (batch->path == GPU_PATH_TIME_SLICED)
+        return time_sliced_transfers(batch, false, batch->share.stream);
+    return spin(batch, (struct selection){.transfers = true});
 }
 
 static ncclResult_t enqueue_proxy_step(struct gpu_rank *batch)

@@ -82,7 +82,7 @@ static ncclResult_t publish(struct window_mapper *methods, struct team *team, st
     TRY(runtime_copy(visit.gpu, window->handle, &described, sizeof described, mapper->stream));
     const struct gpu_rank *engine = *mapper->engine;
     struct window_view view = {window->flat, window->stride};
-    if (!engine->proxy)
+    if (engine->peers.direct)
         TRY(runtime_copy(visit.gpu, &rank_arena(engine, team->rank)->windows[window->slot], &view, sizeof view,
                          mapper->stream));
     return write_tables(mapper, team, window);

@@ -7,6 +7,8 @@
 /* With slices this long on every processor, the data comes from memory and not the cache. The loads that fit a block's
  * registers are then too few for the fastest memory. Between GPUs, a prefetch might cross the link in vain. */
 static const size_t PREFETCH_BYTES = 256 * KIB;
+/* A block with less to move gains nothing by more threads. */
+static const size_t WIDE_FROM_BYTES = 32 * KIB;
 
 void uploader_start(struct uploader *uploader, struct gpu_rank *rank, void *stream)
 {
@@ -88,14 +90,17 @@ static void cut_into_slices(const struct gpu_rank *rank, struct work *work)
     work->prefetches = !work->distant && work->slice >= PREFETCH_BYTES;
 }
 
+enum task task_for(const struct gpu_rank *rank, const struct call *call)
+{
+    if (runs_as_program(rank, call->kind))
+        return TASK_PROGRAM;
+    return root_runs_ahead(call) && rank->blank.nranks > 1 ? TASK_TRANSFERS : TASK_COLLECTIVE;
+}
+
 ncclResult_t work_for_collective(struct gpu_rank *rank, struct work *work)
 {
     const struct call *call = rank->share.next;
-    struct staging staging;
-    TRY(staging_for(rank, call, true, &staging));
     *work = rank->blank;
-    work->staging = staging.base;
-    work->staging_stride = staging.stride;
     work->kind = call->kind;
     work->type = call->type;
     work->op = call->op;
@@ -105,48 +110,60 @@ ncclResult_t work_for_collective(struct gpu_rank *rank, struct work *work)
     work->completes = completed_after(rank, call->index);
     work->bytes = call_bytes(call);
     work->stride = call->stride;
-    work->send = work->bytes && call_reads(call, work->rank) ? call->send : NULL;
-    work->recv = work->bytes && call_writes(call, work->rank) ? call->recv : NULL;
+    work->send = work->bytes && call_reads(call, rank->team->rank) ? call->send : NULL;
+    work->recv = work->bytes && call_writes(call, rank->team->rank) ? call->recv : NULL;
     work->bias = call->bias;
     work->premultiplier = call->premultiplier;
+    if (runs_as_program(rank, call->kind))
+        return program_describe(rank, call, work);
+
+    struct staging staging;
+    TRY(staging_for_collective(rank, call, true, &staging));
+    work->staging = staging.base;
+    work->staging_stride = staging.stride;
     work->task = TASK_COLLECTIVE;
     cut_into_slices(rank, work);
-    work->piece = staging.bytes / work->blocks / staged_pieces(call->kind, work->nranks) / GRAIN * GRAIN;
+    bool in_place = !work->time_sliced && !call->premultiplier.present;
+    work->pieces = staged_pieces(call->kind, work->nranks);
+    if (in_place && work->pieces > 1)
+        work->pieces = MAX(1, work->nranks - 1);
+    work->piece = staging.bytes / work->blocks / work->pieces / GRAIN * GRAIN;
+
+    /* An all-to-all must not overwrite an input that has yet to be read. */
+    bool overwrites = call->kind == CALL_ALL_TO_ALL && work->send == work->recv;
+    size_t all_blocks = work->bytes + (work->nranks - 1) * work->stride;
     if (work->is_ll) {
         work->send_as = work->send ? STAGED : 0;
         work->recv_as = work->recv ? STAGED : 0;
-        return ncclSuccess;
+    } else {
+        work->send_as = call->premultiplier.present || (overwrites && !in_place)
+                            ? STAGED
+                            : refer_to(rank, work->send, kind_sends_blocks(call->kind) ? all_blocks : work->bytes);
+        work->recv_as = call->bias || (overwrites && in_place)
+                            ? STAGED
+                            : refer_to(rank, work->recv, kind_receives_blocks(call->kind) ? all_blocks : work->bytes);
     }
-    size_t all_blocks = work->bytes + (work->nranks - 1) * work->stride;
-    bool overwritten = call->kind == CALL_ALL_TO_ALL && work->send == work->recv;
-    work->send_as = call->premultiplier.present || overwritten
-                        ? STAGED
-                        : refer_to(rank, work->send, kind_sends_blocks(call->kind) ? all_blocks : work->bytes);
-    work->recv_as =
-        call->bias ? STAGED : refer_to(rank, work->recv, kind_receives_blocks(call->kind) ? all_blocks : work->bytes);
+    work->reads_own = in_place && work->send_as == STAGED;
+    work->writes_own = !work->time_sliced && work->recv_as == STAGED && !call->bias;
     return ncclSuccess;
 }
 
-static ncclResult_t describe_transfer(struct gpu_rank *rank, const struct call *call, struct p2p_work *transfer)
+static ncclResult_t describe_transfer(struct gpu_rank *rank, const struct call *call, enum lane lane,
+                                      struct p2p_work *transfer)
 {
-    struct staging staging;
-    TRY(staging_for(rank, call, true, &staging));
     bool sends = call->kind == CALL_SEND;
     size_t bytes = call_bytes(call);
-    *transfer = (struct p2p_work){
-        .buffer = sends ? (char *)call->send : call->recv,
-        .staging = staging.base,
-        .bytes = bytes,
-        .slice = transfer_slice(rank, bytes),
-        .signature = call->signature,
-        .index = call->index,
-        .slot_bytes = MIN(staging.bytes / rank->max_blocks, GIB) / GRAIN * GRAIN,
-        .peer = call->peer,
-        .sends = sends,
-        .lane = call_lane(call) - LANE_TRANSFER,
-    };
-    if (sends && bytes)
-        transfer->as = call->peer == rank->blank.rank ? (reference)call->send : refer_to(rank, call->send, bytes);
+    *transfer = (struct p2p_work){.buffer = sends ? (char *)call->send : call->recv,
+                                  .as = STAGED,
+                                  .bytes = bytes,
+                                  .signature = call->signature,
+                                  .index = call->index};
+    TRY(staging_for_transfer(rank, call, lane, true, transfer));
+    transfer->blocks = MAX(1, divide_up(bytes, transfer->slice));
+    if (call->send && bytes && call->peer == rank->team->rank)
+        transfer->as = (reference)call->send;
+    else if (sends && bytes > RUN_AHEAD_BYTES && rank->peers.direct)
+        transfer->as = refer_to(rank, call->send, bytes);
     return ncclSuccess;
 }
 
@@ -156,39 +173,66 @@ static bool continues_channel(const struct call *call, const struct call *first)
 }
 
 /* The calls are sorted by channel. In the list, the channels' heads come first and then the rest in that order. */
-ncclResult_t work_for_transfers(struct gpu_rank *rank, struct work *work, struct launch *launch,
-                                struct uploader *uploader, size_t *events)
+static ncclResult_t list_transfers(struct gpu_rank *rank, const struct call *first, const struct call *end,
+                                   bool of_collective, struct p2p_list *list)
+{
+    struct work *work = list->work;
+    work->task = TASK_TRANSFERS;
+    work->listed = !list->inline_transfers || end - first > INLINE_TRANSFERS;
+    for (const struct call *call = first; call < end; call++)
+        work->nchannels += !continues_channel(call, first);
+    unsigned heads = 0, rest = work->nchannels;
+    for (const struct call *call = first; call < end; call++) {
+        struct p2p_work transfer;
+        TRY(describe_transfer(rank, call, of_collective ? LANE_COLLECTIVE : call_lane(call), &transfer));
+        unsigned place = continues_channel(call, first) ? rest++ : heads++;
+        transfer.next = call + 1 < end && continues_channel(call + 1, first) ? rest : 0;
+        work->blocks = MAX(work->blocks, transfer.blocks);
+        work->sends_first |= transfer.fifo.sends;
+        work->slice = MAX(work->slice, transfer.slice);
+        if (call->peer != rank->team->rank)
+            list->waits += divide_up(transfer.slice, (size_t)FIFO_SLOTS * transfer.fifo.slot_bytes) +
+                           transfer.needs_receipt * transfer.fifo.sends;
+        if (work->listed)
+            TRY(uploader_add(list->uploader, &own_arena(rank)->transfers[place], &transfer, sizeof transfer));
+        else
+            list->inline_transfers[place] = transfer;
+    }
+    return ncclSuccess;
+}
+
+ncclResult_t work_for_transfers(struct gpu_rank *rank, struct p2p_list *list)
 {
     const struct call *first = rank->share.transfers, *end = rank->share.end;
     if (end - first > GPU_MAX_TRANSFERS)
         return fail(ncclInvalidUsage, "a group has %td sends and receives of one GPU rank; the limit is %d",
                     end - first, GPU_MAX_TRANSFERS);
-    *work = rank->blank;
-    work->task = TASK_TRANSFERS;
-    work->listed = !launch || end - first > INLINE_TRANSFERS;
-    for (const struct call *call = first; call < end; call++) {
-        work->nchannels += !continues_channel(call, first);
-        work->completes = rank->share.capture.graph ? 0 : MAX(work->completes, call->index);
-    }
-    if (work->completes && first > rank->share.calls)
-        work->completes = MAX(work->completes, first[-1].index);
+    *list->work = rank->blank;
+    for (const struct call *call = first - (first > rank->share.calls); call < end && !rank->share.capture.graph;
+         call++)
+        list->work->completes = MAX(list->work->completes, call->index);
+    return list_transfers(rank, first, end, false, list);
+}
 
-    *events = 0;
-    unsigned heads = 0, rest = work->nchannels;
-    for (const struct call *call = first; call < end; call++) {
-        struct p2p_work transfer;
-        TRY(describe_transfer(rank, call, &transfer));
-        unsigned place = continues_channel(call, first) ? rest++ : heads++;
-        transfer.next = call + 1 < end && continues_channel(call + 1, first) ? rest : 0;
-        work->blocks = MAX(work->blocks, MAX(1, divide_up(transfer.bytes, transfer.slice)));
-        if (call->peer != work->rank)
-            *events += divide_up(transfer.slice, transfer.slot_bytes);
-        if (work->listed)
-            TRY(uploader_add(uploader, &rank_arena(rank, work->rank)->transfers[place], &transfer, sizeof transfer));
-        else
-            launch->transfers[place] = transfer;
+ncclResult_t work_for_root_ahead(struct gpu_rank *rank, struct p2p_list *list)
+{
+    const struct call *call = rank->share.next;
+    int self = rank->team->rank, root = call->peer;
+    struct call parts[GPU_MAX_RANKS], *end = parts;
+    for (int peer = 0; peer < rank->team->nranks; peer++) {
+        const char *from = NULL;
+        if (self == root)
+            from = (const char *)call->send + (kind_sends_blocks(call->kind) ? peer * call->stride : 0);
+        if (peer == self ? from == call->recv : self != root)
+            continue;
+        *end = *call;
+        end->kind = peer == self ? CALL_RECV : CALL_SEND;
+        end->peer = peer == self ? root : peer;
+        end++->send = from;
     }
-    return ncclSuccess;
+    *list->work = rank->blank;
+    list->work->completes = completed_after(rank, call->index);
+    return list_transfers(rank, parts, end, true, list);
 }
 
 enum kernel_id kernel_for(const struct work *work)
@@ -197,11 +241,17 @@ enum kernel_id kernel_for(const struct work *work)
         return KERNEL_TRANSFERS;
     if (work->is_ll)
         return KERNEL_LL;
-    return kind_reduces(work->kind) && !is_common_sum(work->type, work->op) ? KERNEL_REDUCTIONS : KERNEL_SUMS;
+    bool uncommon = kind_reduces(work->kind) && !is_common_sum(work->type, work->op);
+    if (work->task == TASK_PROGRAM)
+        return uncommon ? KERNEL_PROGRAM_REDUCTIONS : KERNEL_PROGRAM_SUMS;
+    return uncommon ? KERNEL_REDUCTIONS : KERNEL_SUMS;
 }
 
-ncclResult_t launch_work(struct gpu_rank *rank, enum kernel_id id, const struct launch *launch, int blocks,
+ncclResult_t launch_work(struct gpu_rank *rank, enum kernel_id id, const struct p2p_launch *launch, int blocks,
                          void *stream)
 {
-    return runtime_launch(&rank->gpu, &rank->kernels[id], blocks, rank->threads, launch, stream);
+    const struct work *work = &launch->launch.work;
+    size_t bytes = work->task == TASK_PROGRAM ? work->piece : work->slice;
+    int threads = bytes >= WIDE_FROM_BYTES ? rank->wide_threads : rank->threads;
+    return runtime_launch(&rank->gpu, &rank->kernels[id], blocks, threads, launch, stream);
 }

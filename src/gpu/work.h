@@ -14,11 +14,22 @@ void uploader_start(struct uploader *uploader, struct gpu_rank *rank, void *stre
 ncclResult_t uploader_add(struct uploader *uploader, void *to, const void *from, size_t bytes);
 ncclResult_t uploader_flush(struct uploader *uploader);
 
-/* These take the next collective, or all the transfers, from the rank's share. Transfers go in `launch` if it is not
- * NULL and they fit. `events` is how often the work can have to wait for a peer. */
+/* How a collective runs: by a barrier, as a program, or as the sends of a root that runs ahead. */
+enum task task_for(const struct gpu_rank *rank, const struct call *call);
+
+/* Where a work descriptor of sends and receives goes. */
+struct p2p_list {
+    struct work *work;
+    struct p2p_work *inline_transfers; /* takes them if it is not NULL and they fit; else the uploader does */
+    struct uploader *uploader;
+    size_t waits; /* counts how often the kernel can have to wait for a peer */
+};
+
+/* The first two take the next collective of the rank's share, as task_for says, and the last all its transfers. */
 ncclResult_t work_for_collective(struct gpu_rank *rank, struct work *work);
-ncclResult_t work_for_transfers(struct gpu_rank *rank, struct work *work, struct launch *launch,
-                                struct uploader *uploader, size_t *events);
+ncclResult_t work_for_root_ahead(struct gpu_rank *rank, struct p2p_list *list);
+ncclResult_t work_for_transfers(struct gpu_rank *rank, struct p2p_list *list);
 enum kernel_id kernel_for(const struct work *work);
-ncclResult_t launch_work(struct gpu_rank *rank, enum kernel_id id, const struct launch *launch, int blocks,
+/* A kernel of collectives takes only the start of the launch. */
+ncclResult_t launch_work(struct gpu_rank *rank, enum kernel_id id, const struct p2p_launch *launch, int blocks,
                          void *stream);

@@ -249,17 +249,6 @@ static void start_round(struct planned *planned, struct track *track)
     post_transfers(planned, track, RECEIVING, round->recvs, round->nrecvs);
 }
 
-/* The partial sums of an average could overflow a type with few exponent bits. Dividing the inputs by a power of two
- * prevents that and, unlike dividing by the number of ranks, loses no digits. */
-static int headroom_for(const struct call *call, const struct plan *plan)
-{
-    bool narrow = !element_is_integer(call->type) && element_bytes(call->type) < sizeof(float);
-    if (!kind_reduces(call->kind) || call->op != OP_AVG || !narrow || call->type == ELEMENT_BFLOAT16 ||
-        plan->in_rank_order)
-        return 0;
-    return phases_to_reach(plan->layout->nranks, 2);
-}
-
 static ncclResult_t prepare(struct planned *planned, const struct call *call)
 {
     size_t bytes = round_up(sizeof(struct workspace) + planned->team->nranks * sizeof(void *), CACHE_LINE);
@@ -279,7 +268,7 @@ void planned_start(struct planned *planned, const struct call *call)
     planned->call = call;
     planned->role = (struct role){planned->team->rank, call->peer, call->send == call->recv};
     planned->bytes = call->kind == CALL_BARRIER ? 0 : call_bytes(call);
-    planned->headroom = headroom_for(call, planned->plan);
+    planned->headroom = plan_headroom(planned->plan, call);
     planned->cut = plan_cut(planned->plan, planned->bytes, scales_input(planned) && call->kind != CALL_ALL_REDUCE);
     planned->turn[SENDING] = planned->turn[RECEIVING] = 0;
 

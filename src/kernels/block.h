@@ -19,7 +19,7 @@ struct block {
     struct extent span; /* in hand */
     size_t end;         /* of the block's slice */
     struct p2p_work transfers[INLINE_TRANSFERS];
-    struct channel_progress progress[MOST_MOVES];
+    struct fifo_cursor cursors[MOST_MOVES];
     reference sends[GPU_MAX_RANKS], recvs[GPU_MAX_RANKS];
     const void *sources[MOST_MOVES];
     void *destinations[MOST_MOVES];
@@ -107,7 +107,7 @@ DEVICE size_t longest_move(const struct block *block, int count)
     return longest;
 }
 
-/* What to do with the block's planned moves. Only a lone one may have several sources or destinations. */
+/* What to do with the block's planned moves. Each has as many sources, and as many destinations. */
 struct step {
     int count, nsources, ndestinations;
     bool reduces; /* rather than copies */
@@ -121,7 +121,7 @@ DEVICE struct step copies(int count)
 }
 
 /* Short moves go side by side, so that their latencies overlap. */
-DEVICE void perform(struct block *block, struct step step)
+DEVICE void perform_with(struct block *block, struct step step, struct reduction how, const void *const *sources)
 {
     block_sync();
     unsigned workers = block_threads(), ngroups = 1, number = 0;
@@ -133,24 +133,27 @@ DEVICE void perform(struct block *block, struct step step)
     struct threads threads = {thread_index() - number * workers, workers};
     NO_UNROLL
     for (int i = number < ngroups ? (int)number : step.count; i < step.count; i += ngroups) {
-        struct operands operands = {&block->sources[i],
-                                    &block->destinations[i],
+        struct operands operands = {&sources[i * step.nsources],
+                                    &block->destinations[i * step.ndestinations],
                                     step.nsources,
                                     step.ndestinations,
                                     0,
                                     step.scaled ? &block->factor : NULL,
                                     step.nsources > 1 && block->work.prefetches};
-        const struct work *work = &block->work;
         size_t length = block->lengths[i];
         if (!length)
             continue;
         if (step.reduces)
-            reduce_copy((struct reduction){work->type, step.op, work->nranks, 0}, operands,
-                        length >> __builtin_ctz(element_bytes(work->type)), threads);
+            reduce_copy(how, operands, length >> __builtin_ctz(element_bytes(how.type)), threads);
         else if ((operands.ndestinations -= operands.destinations[step.ndestinations - 1] == operands.sources[0]))
             copy_bytes(operands, length, threads);
     }
     block_sync();
+}
+
+DEVICE void perform(struct block *block, struct step step)
+{
+    perform_with(block, step, (struct reduction){block->work.type, step.op, block->work.nranks, 0}, block->sources);
 }
 
 /* Orders all that the block read and wrote before its last barrier ahead of this thread's next stores. */
@@ -162,16 +165,11 @@ DEVICE void publish(const struct block *block)
         fence(device);
 }
 
-DEVICE uint64_t flag_value(uint64_t word)
-{
-    return word % (UINT64_C(1) << FLAG_BITS);
-}
-
 DEVICE void post_flag(struct flag *box, uint64_t number, struct flag flag)
 {
-    store_relaxed(&box->signature, number << FLAG_BITS | flag_value(flag.signature), system);
-    store_relaxed(&box->send, number << FLAG_BITS | flag.send, system);
-    store_relaxed(&box->recv, number << FLAG_BITS | flag.recv, system);
+    store_relaxed(&box->signature, flag_word(number, flag.signature), system);
+    store_relaxed(&box->send, flag_word(number, flag.send), system);
+    store_relaxed(&box->recv, flag_word(number, flag.recv), system);
 }
 
 /* Whether the flag with that number has come. If so, what its writer published is visible. */
@@ -209,7 +207,10 @@ OUTLINED bool look_at_host(const struct block *block, int peer, uint64_t positio
         uint64_t completed = load_relaxed(&arena_of(block, block->work.rank)->completed, device);
         if (completed > load_relaxed(&own_status(block)->completed, system))
             store_relaxed(&own_status(block)->completed, completed, system);
-        store_relaxed(&own_status(block)->waiting, with_peer(position, peer), system);
+        /* Of several threads that wait, the first keeps the word, or the rank would seem to move. */
+        uint64_t waiting = load_relaxed(&own_status(block)->waiting, system);
+        if (!waiting || peer_in(waiting) == peer)
+            store_relaxed(&own_status(block)->waiting, with_peer(position, peer), system);
     }
     return !load_relaxed(&block->work.page->stopped, system);
 }

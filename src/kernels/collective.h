@@ -10,7 +10,9 @@
 DEVICE char *staged_piece(const struct block *block, int rank, int piece)
 {
     const struct work *work = &block->work;
-    size_t first = block->number * staged_pieces(work->kind, work->nranks);
+    size_t first = (size_t)block->number * work->pieces;
+    /* A rank that deals with its own block in place keeps no piece for it. */
+    piece -= work->pieces < work->nranks && piece > rank;
     return work->staging + distance_to(work, rank, work->staging_stride) + (first + piece) * work->piece;
 }
 
@@ -25,7 +27,7 @@ DEVICE char *staged_input(const struct block *block, int rank, int receiver)
 DEVICE char *staged_output(const struct block *block, int rank, int sender)
 {
     enum call_kind kind = block->work.kind;
-    if (kind == CALL_ALL_TO_ALL)
+    if (block->work.pieces > block->work.nranks)
         return staged_piece(block, rank, block->work.nranks + sender);
     return staged_piece(block, rank, kind_receives_blocks(kind) ? sender : kind_sends_blocks(kind) ? rank : 0);
 }
@@ -42,6 +44,8 @@ DEVICE size_t output_offset(const struct block *block, int sender)
 
 DEVICE const char *input_of(const struct block *block, int rank, int receiver)
 {
+    if (block->work.reads_own && rank == block->work.rank)
+        return block->work.send + input_offset(block, receiver);
     if (block->sends[rank] == STAGED)
         return staged_input(block, rank, receiver);
     return address_of(block, block->sends[rank], rank) + input_offset(block, receiver);
@@ -49,6 +53,8 @@ DEVICE const char *input_of(const struct block *block, int rank, int receiver)
 
 DEVICE char *output_of(const struct block *block, int rank, int sender)
 {
+    if (block->work.writes_own && rank == block->work.rank)
+        return block->work.recv + output_offset(block, sender);
     if (block->recvs[rank] == STAGED)
         return staged_output(block, rank, sender);
     return address_of(block, block->recvs[rank], rank) + output_offset(block, sender);
@@ -63,6 +69,30 @@ DEVICE int rank_after(const struct work *work, int rank, int steps)
 DEVICE bool kind_is_divided(enum call_kind kind)
 {
     return !kind_sends_blocks(kind) && !kind_receives_blocks(kind);
+}
+
+DEVICE struct extent share_of(size_t length, int worker, int workers)
+{
+    size_t part = (size_t)((unsigned)((length - 1) / GRAIN) / (unsigned)workers + 1) * GRAIN;
+    size_t at = smaller(worker * part, length);
+    return (struct extent){at, smaller(part, length - at)};
+}
+
+/* Piece i of what passes through a rank's staging: a block of a buffer that has `blocks`, or else the span. If the rank
+ * deals with its `own` share in place, that leaves a gap. */
+DEVICE struct extent staged_extent(const struct block *block, int i, bool blocks, bool own)
+{
+    const struct work *work = &block->work;
+    size_t length = block->span.length;
+    if (!own || blocks)
+        return (struct extent){0, own && i == work->rank ? 0 : length};
+    struct extent gap = share_of(length, work->rank, work->nranks);
+    return i == 0 ? (struct extent){0, gap.at} : (struct extent){gap.at + gap.length, length - gap.at - gap.length};
+}
+
+DEVICE int staged_extents(const struct work *work, bool blocks, bool own)
+{
+    return blocks ? work->nranks : !own ? 1 : kind_is_divided(work->kind) ? 2 : 0;
 }
 
 /* The work that falls to `worker`, which is one of `workers` for the kinds that are divided. */
@@ -83,19 +113,15 @@ DEVICE struct step plan_share(struct block *block, int worker, int workers)
     int from = kind == CALL_BROADCAST || kind == CALL_SCATTER ? work->root : worker;
     int to = kind == CALL_REDUCE || kind == CALL_GATHER ? work->root : worker;
     int nsources = kind_reduces(kind) ? nranks : 1, ndestinations = to_all ? nranks : 1;
-    size_t at = 0, length = block->span.length;
-    if (kind_is_divided(kind)) {
-        size_t part = (size_t)((unsigned)((length - 1) / GRAIN) / (unsigned)workers + 1) * GRAIN;
-        at = smaller(worker * part, length);
-        length = smaller(part, length - at);
-    }
+    struct extent share =
+        kind_is_divided(kind) ? share_of(block->span.length, worker, workers) : (struct extent){0, block->span.length};
     FOR_EACH(i, nsources) {
-        block->sources[i] = input_of(block, kind_reduces(kind) ? i : from, worker) + at;
-        block->lengths[i] = length;
+        block->sources[i] = input_of(block, kind_reduces(kind) ? i : from, worker) + share.at;
+        block->lengths[i] = share.length;
     }
     /* The source's own output comes last, where it can be dropped if the call is in place. */
     FOR_EACH(i, ndestinations)
-        block->destinations[i] = output_of(block, to_all ? rank_after(work, from, 1 + i) : to, worker) + at;
+        block->destinations[i] = output_of(block, to_all ? rank_after(work, from, 1 + i) : to, worker) + share.at;
     return (struct step){1, nsources, ndestinations, .reduces = kind_reduces(kind), .op = work->op};
 }
 
@@ -105,10 +131,14 @@ DEVICE struct step plan_input(struct block *block)
     const struct work *work = &block->work;
     if (work->send_as != STAGED || (work->task != TASK_COLLECTIVE && work->task != TASK_STAGE_IN))
         return copies(0);
-    int count = kind_sends_blocks(work->kind) ? work->nranks : 1;
-    FOR_EACH(i, count)
-        plan_move(block, i, work->send + input_offset(block, i), staged_input(block, work->rank, i),
-                  block->span.length);
+    /* In an all-to-all, only its owner reads an input. */
+    bool blocks = kind_sends_blocks(work->kind) && !(work->reads_own && work->kind == CALL_ALL_TO_ALL);
+    int count = staged_extents(work, blocks, work->reads_own);
+    FOR_EACH(i, count) {
+        struct extent part = staged_extent(block, i, blocks, work->reads_own);
+        plan_move(block, i, work->send + input_offset(block, i) + part.at, staged_input(block, work->rank, i) + part.at,
+                  part.length);
+    }
     if (!work->premultiplier.present)
         return copies(count);
     if (is_last_thread())
@@ -122,10 +152,13 @@ DEVICE struct step plan_output(struct block *block)
     const struct work *work = &block->work;
     if (work->recv_as != STAGED || (work->task != TASK_COLLECTIVE && work->task != TASK_STAGE_OUT))
         return copies(0);
-    int count = kind_receives_blocks(work->kind) ? work->nranks : 1;
-    FOR_EACH(i, count)
-        plan_move(block, i, staged_output(block, work->rank, i), work->recv + output_offset(block, i),
-                  block->span.length);
+    bool blocks = kind_receives_blocks(work->kind);
+    int count = staged_extents(work, blocks, work->writes_own);
+    FOR_EACH(i, count) {
+        struct extent part = staged_extent(block, i, blocks, work->writes_own);
+        plan_move(block, i, staged_output(block, work->rank, i) + part.at,
+                  work->recv + output_offset(block, i) + part.at, part.length);
+    }
     if (!work->bias)
         return copies(count);
     if (is_last_thread())
@@ -203,8 +236,9 @@ STEP bool barrier_after(struct block *block, int number)
         return number != INPUT_STEP || read_requests(block);
     if (work->task != TASK_COLLECTIVE || number > 0)
         return true;
-    /* What earlier kernels wrote needs no publishing. */
-    return barrier(block, number != INPUT_STEP || work->send_as == STAGED || work->recv_as == STAGED);
+    /* What earlier kernels wrote needs no publishing. Nor does what was only read: stores have needed those loads. */
+    bool stages_in = work->send_as == STAGED && !(work->reads_own && kind_receives_blocks(work->kind));
+    return barrier(block, number == INPUT_STEP ? stages_in : kind_writes_peers(work->kind));
 }
 
 /* A round's steps are the input, the shares and the output. They are a loop so that the kernel holds one copy of

@@ -51,8 +51,9 @@ OUTLINED void depart(const struct block *block, bool paused)
     enum { PAUSED = 1 << 16 };
     const struct work *work = &block->work;
     uint32_t *departures = &arena_of(block, work->rank)->departures, departed = paused ? PAUSED + 1 : 1;
-    /* This block's stores come before the count. A closing barrier has seen to that, unless a copy followed it. */
-    if (work->task != TASK_COLLECTIVE || work->is_ll || work->recv_as == STAGED || work->nranks == 1)
+    /* This block's stores come before the count. A closing barrier has seen to that, if it published them all. */
+    if (work->task != TASK_COLLECTIVE || work->is_ll || !kind_writes_peers(work->kind) || work->recv_as == STAGED ||
+        work->nranks == 1)
         fence(device);
     if (work->blocks > 1) {
         departed += fetch_add(departures, departed, device);
@@ -74,13 +75,13 @@ OUTLINED void depart(const struct block *block, bool paused)
 }
 
 /* Reads the work where it lies, so that the epoch is fetched while the work is copied. */
-DEVICE void open_block(struct block *block, const struct work *work, unsigned number)
+DEVICE void open_block(struct block *block, const struct work *work, unsigned number, bool has_barriers)
 {
     COPY_WORDS(&block->work, work, sizeof *work);
     if (!is_last_thread() || number >= work->blocks)
         return;
     struct block_state *state = &arena_in(work, work->rank)->states[number];
-    uint64_t epoch = state->epoch;
+    uint64_t epoch = has_barriers ? state->epoch : 0;
     store_relaxed(&state->using_peers, 1, system);
     size_t at = smaller(number * work->slice, work->bytes);
     block->end = smaller(at + work->slice, work->bytes);
@@ -90,18 +91,20 @@ DEVICE void open_block(struct block *block, const struct work *work, unsigned nu
     block->epoch = epoch;
 }
 
-DEVICE void run_launch(const struct launch *launch)
+DEVICE void run_launch(const struct launch *launch, const struct p2p_work *transfers, bool has_barriers)
 {
     SHARED(struct block, block);
     const struct work *work = &block->work;
     unsigned nworks = launch->nworks, number = block_index();
     if (nworks > 1) {
         number /= nworks;
-        open_block(block, launch->works[block_index() % nworks], number);
+        open_block(block, &launch->works[block_index() % nworks], number, has_barriers);
+        /* Merging the two branches would make every thread copy the launch to its stack. */
+        __asm__ volatile("" ::: "memory");
     } else {
-        open_block(block, &launch->work, number);
-        if (launch->work.nchannels)
-            COPY_WORDS(block->transfers, launch->transfers, sizeof block->transfers);
+        open_block(block, &launch->work, number, has_barriers);
+        if (transfers)
+            COPY_WORDS(block->transfers, transfers, sizeof block->transfers);
     }
     block_sync();
     if (number >= work->blocks)

@@ -74,7 +74,7 @@ DEVICE void sum_element(struct reduction how, struct operands operands, size_t a
     if (operands.factor)
         sum *= common_element(how.type, *operands.factor);
     else if (how.op == OP_AVG)
-        sum /= (float)how.divisor;
+        sum /= (float)float_divisor(how);
     lanes first = {float_to_bits(sum)};
     struct accumulator acc = {{first}};
     store_elements(operands, at, bytes, (uint64_t)FOR_COMMON_SHAPE(how.type, acc_narrow(shape, 0, acc)));

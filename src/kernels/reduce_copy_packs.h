@@ -99,9 +99,10 @@ OUTLINED acc_bits any_acc_apply(enum element type, enum reduce_op op, acc_bits a
         acc_apply(shape_of(type), (struct reduction){.type = type, .op = op}, acc_from_bits(acc), acc_from_bits(next)));
 }
 
-OUTLINED acc_bits any_acc_divide(enum element type, int divisor, acc_bits acc)
+OUTLINED acc_bits any_acc_divide(enum element type, int divisor, int headroom, acc_bits acc)
 {
-    return acc_to_bits(acc_divide(shape_of(type), (struct reduction){type, OP_AVG, divisor, 0}, acc_from_bits(acc)));
+    return acc_to_bits(
+        acc_divide(shape_of(type), (struct reduction){type, OP_AVG, divisor, headroom}, acc_from_bits(acc)));
 }
 
 OUTLINED uint64_t any_acc_narrow(enum element type, acc_bits acc)
@@ -146,7 +147,7 @@ DEVICE uint64_t acc_finish(struct reduction how, const uint64_t *factor, acc_bit
     if (factor)
         acc = any_acc_scale(how.type, *factor, acc);
     else if (how.op == OP_AVG)
-        acc = any_acc_divide(how.type, how.divisor, acc);
+        acc = any_acc_divide(how.type, how.divisor, how.headroom, acc);
     enum shape shape = shape_of(how.type);
     return is_plain(shape) ? (uint64_t)acc_narrow(shape, how.type, acc_from_bits(acc)) : any_acc_narrow(how.type, acc);
 }

@@ -1,8 +1,8 @@
-/* A group's sends and receives. The sender offers a piece, in its buffer or its staging; the receiver checks the size,
- * copies the piece and returns a receipt. A block polls all its channels, so no peer holds up another. */
+/* A group's sends and receives. The sender posts its data a run of slots at a time, or else names its buffer and waits
+ * for the receipt. A block polls all its channels, so no peer holds up another. */
 #pragma once
 
-#include "kernels/block.h"
+#include "kernels/fifo.h"
 
 /* What a look at the channels found, as a set. */
 enum { FOUND_WORK = 1, FOUND_WAIT = 2, FOUND_FAULT = 4 };
@@ -12,152 +12,184 @@ DEVICE const struct p2p_work *transfer_at(const struct block *block, int i)
     return block->work.listed ? &arena_of(block, block->work.rank)->transfers[i] : &block->transfers[i];
 }
 
-DEVICE struct channel_progress *saved_progress(const struct block *block, int channel)
+DEVICE size_t bytes_left(const struct block *block, const struct p2p_work *transfer, const struct fifo_cursor *cursor)
 {
-    const struct p2p_work *head = transfer_at(block, channel);
-    return &state_of(block, block->work.rank)->progress[head->lane][head->peer][head->sends];
+    return smaller(transfer->slice, transfer->bytes - block->number * transfer->slice) - cursor->moved;
 }
 
-DEVICE size_t bytes_left(const struct block *block, const struct p2p_work *transfer,
-                         const struct channel_progress *progress)
+DEVICE void next_transfer(const struct p2p_work *transfer, struct fifo_cursor *cursor)
 {
-    return smaller(transfer->slice, transfer->bytes - block->number * transfer->slice) - progress->moved;
+    cursor->current = transfer->next ? transfer->next : -1;
+    cursor->moved = 0;
+    cursor->awaits_receipt = false;
 }
 
-DEVICE void next_transfer(const struct p2p_work *transfer, struct channel_progress *progress)
+DEVICE int poll_receive(struct block *block, int move, const struct p2p_work *transfer, char *buffer)
 {
-    progress->current = transfer->next ? transfer->next : -1;
-    progress->moved = 0;
+    const struct fifo_end *end = &transfer->fifo;
+    struct fifo_cursor *cursor = &block->cursors[move];
+    struct message_flag flag = {flag_value(transfer->signature), transfer->as};
+    if (transfer->as == STAGED && !fifo_peek(block, end, cursor, &flag))
+        return FOUND_WAIT;
+    if (flag.signature != flag_value(transfer->signature)) {
+        report_mismatch(block, end->peer, transfer->index);
+        return FOUND_FAULT;
+    }
+    size_t left = bytes_left(block, transfer, cursor);
+    cursor->awaits_receipt = !payload_is_in_slots(flag.payload);
+    if (cursor->awaits_receipt)
+        plan_move(block, move, address_of(block, flag.payload, end->peer) + (buffer - transfer->buffer), buffer, left);
+    else
+        plan_move(block, move, fifo_slot(end, block->number, cursor->slots), buffer,
+                  smaller(left, (uint32_t)flag.payload));
+    cursor->ready = true;
+    return FOUND_WORK;
 }
 
-DEVICE void offer(const struct block *block, const struct p2p_work *transfer, struct channel_progress *progress)
+DEVICE int poll_send(struct block *block, int move, const struct p2p_work *transfer, const char *buffer)
 {
-    post_flag(&state_of(block, transfer->peer)->offers[transfer->lane][block->work.rank], ++progress->pieces,
-              (struct flag){transfer->signature, transfer->as, 0});
-    progress->offered = progress->owes_ring = true;
+    const struct fifo_end *end = &transfer->fifo;
+    struct fifo_cursor *cursor = &block->cursors[move];
+    size_t piece = smaller(bytes_left(block, transfer, cursor), (size_t)end->longest_run * end->slot_bytes);
+    size_t slots = fifo_room(block, end, cursor, transfer->as == STAGED ? fifo_slots_for(end, piece) : 1);
+    if (!slots)
+        return FOUND_WAIT;
+    if (transfer->as == STAGED) {
+        plan_move(block, move, buffer, fifo_slot(end, block->number, cursor->slots),
+                  smaller(piece, slots * end->slot_bytes));
+        cursor->ready = true;
+    } else {
+        fifo_post(block, end, cursor, 1, (struct message_flag){transfer->signature, transfer->as});
+        cursor->awaits_receipt = cursor->owes_ring = true;
+    }
+    return FOUND_WORK;
 }
 
 /* Takes a channel as far as one thread can, and plans the copy that it needs next. */
-DEVICE int poll_channel(struct block *block, int channel)
+DEVICE int poll_channel(struct block *block, int move, bool sends_only)
 {
-    struct channel_progress *progress = &block->progress[channel];
-    const struct block_state *state = state_of(block, block->work.rank);
-    int found = 0;
-    block->lengths[channel] = 0;
-    while (progress->current >= 0) {
-        const struct p2p_work *transfer = transfer_at(block, progress->current);
+    struct fifo_cursor *cursor = &block->cursors[move];
+    block->lengths[move] = 0;
+    while (cursor->current >= 0) {
+        const struct p2p_work *transfer = transfer_at(block, cursor->current);
         size_t at = block->number * transfer->slice;
-        if (at && at >= transfer->bytes) {
-            next_transfer(transfer, progress);
-            continue;
+        if (cursor->awaits_receipt) {
+            /* Acquire: the receiver's reads of the buffer, before the kernel's end lets it change. */
+            if (load_acquire(&transfer->fifo.own[block->number].freed, system) != cursor->slots)
+                return FOUND_WAIT;
+        } else if (!at || at < transfer->bytes) {
+            char *buffer = transfer->buffer + at + cursor->moved;
+            if (transfer->fifo.sends)
+                return poll_send(block, move, transfer, buffer);
+            return sends_only && transfer->as == STAGED ? FOUND_WORK : poll_receive(block, move, transfer, buffer);
         }
-        at += progress->moved;
-        size_t left = bytes_left(block, transfer, progress), piece = smaller(left, transfer->slot_bytes);
-        char *slot = transfer->staging + (size_t)block->number * transfer->slot_bytes;
-
-        if (!transfer->sends) {
-            struct flag flag;
-            if (!read_flag(&state->offers[transfer->lane][transfer->peer], progress->pieces + 1, &flag))
-                return found | FOUND_WAIT;
-            if (flag.signature != flag_value(transfer->signature)) {
-                report_mismatch(block, transfer->peer, transfer->index);
-                return FOUND_FAULT;
-            }
-            if (flag.send == STAGED)
-                plan_move(block, channel, slot, transfer->buffer + at, piece);
-            else
-                plan_move(block, channel, address_of(block, flag.send, transfer->peer) + at, transfer->buffer + at,
-                          left);
-        } else if (progress->offered) {
-            if (load_acquire(&state->receipts[transfer->lane][transfer->peer], system) != progress->pieces)
-                return found | FOUND_WAIT;
-            progress->offered = false;
-            if (transfer->as != STAGED || left == 0)
-                next_transfer(transfer, progress);
-            continue;
-        } else if (transfer->as == STAGED) {
-            plan_move(block, channel, transfer->buffer + at, slot, piece);
-        } else {
-            offer(block, transfer, progress);
-            return FOUND_WORK;
-        }
-        progress->ready = true;
-        return FOUND_WORK;
+        next_transfer(transfer, cursor);
     }
-    return found;
+    return 0;
 }
 
-DEVICE void announce_copy(struct block *block, int channel)
+DEVICE void announce_copy(struct block *block, int move)
 {
-    struct channel_progress *progress = &block->progress[channel];
-    const struct p2p_work *transfer = transfer_at(block, progress->current);
-    progress->ready = false;
-    progress->moved += block->lengths[channel];
-    if (transfer->sends) {
+    struct fifo_cursor *cursor = &block->cursors[move];
+    const struct p2p_work *transfer = transfer_at(block, cursor->current);
+    const struct fifo_end *end = &transfer->fifo;
+    size_t bytes = block->lengths[move];
+    if (end->sends) {
+        /* Only the last block's slice is shorter than the others. */
+        unsigned blocks =
+            transfer->blocks - (cursor->moved >= transfer->bytes - (transfer->blocks - 1) * transfer->slice);
         publish(block);
-        offer(block, transfer, progress);
+        fifo_post(block, end, cursor, fifo_slots_for(end, bytes),
+                  (struct message_flag){transfer->signature, payload_in_slots(bytes, blocks ?: 1)});
+    } else if (transfer->as == STAGED) {
+        fifo_release(block, end, cursor, cursor->awaits_receipt ? 1 : fifo_slots_for(end, bytes));
+    }
+    cursor->ready = false;
+    cursor->owes_ring = true;
+    cursor->moved += bytes;
+    if (bytes_left(block, transfer, cursor))
         return;
-    }
-    /* No fence: the stores before the last barrier needed the loads of the piece to have ended. */
-    store_relaxed(&state_of(block, transfer->peer)->receipts[transfer->lane][block->work.rank], ++progress->pieces,
-                  system);
-    progress->owes_ring = true;
-    if (bytes_left(block, transfer, progress) == 0)
-        next_transfer(transfer, progress);
+    if (end->sends && transfer->needs_receipt)
+        cursor->awaits_receipt = true;
+    else
+        next_transfer(transfer, cursor);
 }
 
-DEVICE void ring_peers(struct block *block)
+DEVICE void ring_peer(struct block *block, int move, int peer)
 {
-    FOR_EACH_APART(channel, block->work.nchannels) {
-        int peer = transfer_at(block, channel)->peer;
-        /* The offer or receipt comes before the doorbell that wakes its reader. */
-        if (block->progress[channel].owes_ring && peer != block->work.rank)
-            store_release(&block->work.page->ranks[peer].doorbell.open, OPEN_TO_OWNER, system);
-        block->progress[channel].owes_ring = false;
-    }
+    /* The message or receipt comes before the doorbell that wakes its reader. */
+    if (block->cursors[move].owes_ring && peer != block->work.rank)
+        store_release(&block->work.page->ranks[peer].doorbell.open, OPEN_TO_OWNER, system);
+    block->cursors[move].owes_ring = false;
 }
 
-DEVICE enum outcome run_transfers(struct block *block)
+/* Runs `count` channels until they are done or, if it `yields`, until none can move. */
+DEVICE enum outcome run_channels(struct block *block, int first, int count, bool resumes, bool yields, uint64_t *polls)
 {
-    const struct work *work = &block->work;
-    FOR_EACH_APART(channel, work->nchannels) {
-        struct channel_progress saved = *saved_progress(block, channel);
-        block->progress[channel] =
-            work->resumes ? saved : (struct channel_progress){.pieces = saved.pieces, .current = channel};
+    bool failed = is_last_thread() && has_failed(block), sends_only = !resumes && block->work.sends_first;
+    FOR_EACH_APART(move, count) {
+        block->cursors[move] = transfer_at(block, first + move)->fifo.cursors[block->number];
+        if (!resumes)
+            block->cursors[move].current = first + move;
     }
-    enum outcome outcome;
-    uint64_t polls = 0;
-    for (;;) {
-        int found = is_last_thread() && has_failed(block) ? FOUND_FAULT : 0;
-        FOR_EACH_APART(channel, work->nchannels) {
-            found |= poll_channel(block, channel);
-            const struct channel_progress *progress = &block->progress[channel];
+    enum outcome outcome = OUTCOME_FAILED;
+    for (bool waited = false;; sends_only = false) {
+        int found = failed || (waited && is_last_thread() && has_failed(block)) ? FOUND_FAULT : 0;
+        FOR_EACH_APART(move, count) {
+            found |= poll_channel(block, move, sends_only);
             if (found == FOUND_WAIT &&
-                !keep_waiting(block, &polls, transfer_at(block, channel)->peer, progress->pieces))
+                !keep_waiting(block, polls, transfer_at(block, first + move)->fifo.peer, block->cursors[move].messages))
                 found = FOUND_FAULT;
         }
-        if (block_any(found & FOUND_FAULT)) {
-            outcome = OUTCOME_FAILED;
+        if (!found && !yields)
+            end_waiting(block, polls);
+        if (!block_any(found) && !block->work.time_sliced) {
+            outcome = OUTCOME_DONE;
             break;
         }
-        if (block_any(found & FOUND_WORK)) {
-            end_waiting(block, &polls);
-            perform(block, copies(work->nchannels));
-            FOR_EACH_APART(channel, work->nchannels)
-                if (block->progress[channel].ready)
-                    announce_copy(block, channel);
+        if (block_any(found & FOUND_FAULT))
+            break;
+        waited = !block_any(found & FOUND_WORK);
+        if (!waited) {
+            end_waiting(block, polls);
+            perform(block, copies(count));
+            FOR_EACH_APART(move, count)
+                if (block->cursors[move].ready)
+                    announce_copy(block, move);
             /* A send to this rank itself must be seen by the next look, which may be the last. */
             block_sync();
             continue;
         }
-        if (work->time_sliced)
-            ring_peers(block);
-        outcome = block_any(found & FOUND_WAIT) ? OUTCOME_PAUSED : OUTCOME_DONE;
-        if (outcome == OUTCOME_DONE || work->yields)
+        FOR_EACH_APART(move, block->work.time_sliced ? count : 0)
+            ring_peer(block, move, transfer_at(block, first + move)->fifo.peer);
+        bool waits = block_any(found & FOUND_WAIT);
+        if (!waits || yields) {
+            outcome = waits ? OUTCOME_PAUSED : OUTCOME_DONE;
             break;
+        }
     }
-    end_waiting(block, &polls);
-    FOR_EACH_APART(channel, work->nchannels)
-        *saved_progress(block, channel) = block->progress[channel];
+    FOR_EACH_APART(move, count)
+        transfer_at(block, first + move)->fifo.cursors[block->number] = block->cursors[move];
     return outcome;
+}
+
+/* More channels than a block can poll at once take turns. */
+DEVICE enum outcome run_transfers(struct block *block)
+{
+    const struct work *work = &block->work;
+    bool resumes = work->resumes, yields = work->yields || work->nchannels > MOST_MOVES;
+    enum outcome worst;
+    uint64_t polls = 0;
+    do {
+        worst = OUTCOME_DONE;
+        NO_UNROLL
+        for (int first = 0; first < work->nchannels && worst != OUTCOME_FAILED; first += MOST_MOVES) {
+            int count = (int)smaller(work->nchannels - first, MOST_MOVES);
+            enum outcome outcome = run_channels(block, first, count, resumes, yields, &polls);
+            worst = outcome > worst ? outcome : worst;
+        }
+        resumes = true;
+    } while (worst == OUTCOME_PAUSED && !work->yields);
+    end_waiting(block, &polls);
+    return worst;
 }

@@ -7,7 +7,7 @@ DEVICE enum outcome run_task(struct block *block)
     return run_transfers(block);
 }
 
-KERNEL(run_p2p, struct launch, launch)
+KERNEL(run_p2p, struct p2p_launch, args)
 {
-    run_launch(launch);
+    run_launch(&args->launch, args->transfers, false);
 }

@@ -2,9 +2,11 @@
 #pragma once
 
 #include "base/call.h"
+#include "kernels/fifo_layout.h"
 
 enum {
-    GPU_MAX_RANKS = 32,
+    GPU_MAX_RANKS = 32, /* of a team whose kernels use each other's buffers directly */
+    GPU_MAX_NEAR = 128, /* ranks whose memory one rank maps */
     GPU_MAX_BLOCKS = 256,
     GPU_MAX_TRANSFERS = 16384, /* of one rank in one group */
     GRAIN = 512,               /* work is cut at multiples of this many bytes: what 32 lanes move at once */
@@ -24,12 +26,11 @@ struct window_view {
     size_t stride;
 };
 
-/* Each word's top byte is the flag's number, so the words may arrive in any order. */
+/* Of a barrier. Each word is made by flag_word. */
 struct flag {
     _Alignas(32) uint64_t signature;
     reference send, recv;
 };
-enum { FLAG_BITS = 56 };
 
 /* A failure opens the gates, and a leader may then find a request half written. So a request's signature is offset by
  * this much, and fits only the buffers that it was written with. */
@@ -41,6 +42,7 @@ static inline uint64_t request_seal(reference send, reference recv)
 enum task {
     TASK_COLLECTIVE, /* any collective */
     TASK_TRANSFERS,  /* a group's sends and receives */
+    TASK_PROGRAM,    /* a collective that follows its plan through FIFOs */
     /* The parts of one round of a collective, for ranks that take turns. */
     TASK_STAGE_IN,
     TASK_LEAD,
@@ -52,6 +54,8 @@ enum kernel_id {
     KERNEL_LL,         /* small collectives */
     KERNEL_SUMS,       /* collectives that only copy, and the common sums */
     KERNEL_REDUCTIONS, /* any collective */
+    KERNEL_PROGRAM_SUMS,
+    KERNEL_PROGRAM_REDUCTIONS,
     KERNEL_TRANSFERS,
     KERNELS
 };
@@ -74,14 +78,25 @@ struct work {
     size_t piece;         /* how many of those fit its staging at once */
     uint64_t signature, index;
 
+    struct {
+        const char *steps;
+        size_t segment_bytes; /* from one segment to the next, in the application's buffers */
+        uint32_t bytes, nsegments, scratch_chunks, headroom;
+    } program;
+
+    uint32_t team_size;
     uint16_t blocks;
-    uint8_t task, kind, type, op, rank, nranks, root;
-    uint8_t nchannels; /* transfers: the first so many head the channels */
-    bool listed;       /* they are in the arena, not in the launch */
-    bool resumes;      /* an earlier launch has begun them */
-    bool yields;       /* return rather than wait, and ring the rank's own doorbell if all is done */
-    bool is_ll;        /* it suits KERNEL_LL. The others can run it too, since a launch may hold calls that differ. */
+    uint16_t nchannels;   /* transfers: the first so many head the channels */
+    uint8_t rank, nranks; /* among those that share the status page: the whole team, or this rank alone */
+    uint8_t task, kind, type, op, root;
+    bool listed;  /* the transfers are in the arena, not in the launch */
+    bool resumes; /* an earlier launch has begun them */
+    bool yields;  /* return rather than wait, and ring the rank's own doorbell if all is done */
+    bool is_ll;   /* it suits KERNEL_LL. The others can run it too, since a launch may hold calls that differ. */
     bool prefetches;
+    bool sends_first;           /* the first look leaves out the receives, which would hold up the sends */
+    uint8_t pieces;             /* that a block's staging holds */
+    bool reads_own, writes_own; /* a staged buffer's owner uses it in place, and stages only its peers' parts */
     bool time_sliced;
     bool distant;        /* some rank is in another context */
     bool shares_buffers; /* peers touch buffers that the application may free once this kernel has ended */
@@ -89,26 +104,27 @@ struct work {
 
 /* A channel is the chain of a group's sends to, or receives from, one peer on one lane. */
 struct p2p_work {
+    struct fifo_end fifo;
     char *buffer;
-    reference as;  /* of a send */
-    char *staging; /* the sender's, for this peer: a slot for each block */
+    reference as; /* of a send, or the address that a receive copies from without a message */
     size_t bytes, slice;
     uint64_t signature, index;
-    uint32_t slot_bytes;
-    uint16_t next; /* 0 ends the channel */
-    uint8_t peer;
-    uint8_t sends : 1, lane : 1; /* counted from LANE_TRANSFER */
+    uint16_t blocks;
+    uint16_t next;      /* 0 ends the channel */
+    bool needs_receipt; /* the slots may be gone once the sender's kernel has ended */
 };
 
 enum { INLINE_TRANSFERS = 8 };
 
 struct launch {
     struct work work;
-    uint64_t nworks; /* if more than 1, they are in their ranks' arenas and take blocks in rotation */
-    union {
-        struct p2p_work transfers[INLINE_TRANSFERS];
-        const struct work *works[GPU_MAX_RANKS];
-    };
+    uint64_t nworks; /* if more than 1, they are at `works` and take blocks in rotation */
+    const struct work *works;
+};
+
+struct p2p_launch {
+    struct launch launch;
+    struct p2p_work transfers[INLINE_TRANSFERS];
 };
 
 /* Carries to device memory what does not fit a launch. Unlike a copy from the host, a graph keeps its own. */
@@ -121,23 +137,12 @@ struct upload {
     uint64_t words[UPLOAD_WORDS];
 };
 
-/* How far one block has got with a channel. */
-struct channel_progress {
-    uint64_t pieces; /* since the communicator began */
-    size_t moved;    /* of the block's slice of the current transfer */
-    int current;     /* -1 once the channel is done */
-    bool offered, ready, owes_ring;
-};
-
 /* A block deals only with the same block of its peers. */
 struct block_state {
     _Alignas(128) uint64_t epoch; /* barriers so far; kept here so that graphs and eager calls count alike */
     uint64_t using_peers;         /* it may be using peers' buffers */
-    struct channel_progress progress[TRANSFER_LANES][GPU_MAX_RANKS][2];
     /* Written by peers. */
     struct flag barrier_flags[2][GPU_MAX_RANKS]; /* by the epoch's parity, since a peer may be one barrier ahead */
-    struct flag offers[TRANSFER_LANES][GPU_MAX_RANKS];
-    uint64_t receipts[TRANSFER_LANES][GPU_MAX_RANKS];
 };
 
 /* The start of a rank's device memory, which all its peers map. */
@@ -145,9 +150,9 @@ struct arena {
     struct p2p_work transfers[GPU_MAX_TRANSFERS];
     struct window_view windows[GPU_MAX_WINDOWS];
     int64_t distances[GPU_MAX_RANKS]; /* where the strides are 0, from `arenas` to each rank's */
-    struct work work;
+    struct work works[GPU_MAX_RANKS];
     /* The rest starts as zeros. */
-    uint64_t trial[GPU_MAX_RANKS];
+    uint64_t trial[GPU_MAX_NEAR];
     struct flag requests[GPU_MAX_RANKS];                 /* to the rank that leads a round */
     uint32_t failed;                                     /* some rank's kernel has given up */
     uint64_t completed;                                  /* the index of the last eager call to end */
@@ -166,7 +171,7 @@ union gate {
 };
 enum { SHUT = 0, OPEN_TO_OWNER = 1, OPEN_TO_LEADER = 2, BEING_SERVED = 4 };
 
-/* A rank's state, where hosts can see it. A peer is in the low byte, plus 1. */
+/* A rank's state, where hosts can see it. A peer is in the low PEER_BITS, plus 1. */
 struct rank_status {
     _Alignas(64) uint64_t completed; /* as in the arena, when a kernel or stream last said so */
     uint64_t fetched;                /* the same, when the host last asked */
@@ -175,7 +180,7 @@ struct rank_status {
     union gate turn; /* a rank opens it to the leader on arriving, and the leader to the rank when done */
     union gate doorbell;
 };
-enum { SOME_PEER = 254 };
+enum { PEER_BITS = 24, SOME_PEER = (1 << PEER_BITS) - 2 };
 
 /* Pinned host memory that all ranks share. */
 struct status_page {
@@ -186,15 +191,22 @@ struct status_page {
 
 static inline uint64_t with_peer(uint64_t rest, int peer)
 {
-    return rest << 8 | (uint64_t)(peer + 1);
+    return rest << PEER_BITS | (uint64_t)(peer + 1);
 }
 
 static inline int peer_in(uint64_t word)
 {
-    return (int)(word & 0xff) - 1;
+    return (int)(word % (1 << PEER_BITS)) - 1;
 }
 
-/* How many pieces a block's staging holds for a collective. Input and output share theirs, but in an all-to-all. */
+/* The others read from their peers, and write only their own outputs. */
+static inline bool kind_writes_peers(enum call_kind kind)
+{
+    return kind != CALL_REDUCE_SCATTER && kind != CALL_SCATTER;
+}
+
+/* The most pieces that a block's staging holds for a collective. Input and output share theirs, but in an all-to-all.
+ */
 static inline int staged_pieces(enum call_kind kind, int nranks)
 {
     int blocked = kind_sends_blocks(kind) + kind_receives_blocks(kind);

@@ -95,3 +95,12 @@ struct cut plan_cut(const struct plan *plan, size_t bytes, bool staged)
     size_t chunk_bytes = round_up(divide_up(share, divide_up(share, most - most % unit)), unit);
     return (struct cut){.nsegments = divide_up(share, chunk_bytes), .chunk_bytes = chunk_bytes};
 }
+
+int plan_headroom(const struct plan *plan, const struct call *call)
+{
+    bool narrow = !element_is_integer(call->type) && element_bytes(call->type) < sizeof(float);
+    if (!kind_reduces(call->kind) || call->op != OP_AVG || !narrow || call->type == ELEMENT_BFLOAT16 ||
+        plan->in_rank_order)
+        return 0;
+    return phases_to_reach(plan->layout->nranks, 2);
+}

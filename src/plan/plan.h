@@ -75,6 +75,10 @@ struct cut {
 /* `bytes` is call_bytes(). With `staged`, scratch also has room for a copy of the input. */
 struct cut plan_cut(const struct plan *plan, size_t bytes, bool staged);
 
+/* The partial sums of an average could overflow a type with few exponent bits. Dividing the inputs by a power of two
+ * prevents that and, unlike dividing by the number of ranks, loses no digits. This gives the power. */
+int plan_headroom(const struct plan *plan, const struct call *call);
+
 /* Appends a stage, and accounts for its rounds and scratch. */
 void plan_add_stage(struct plan *plan, struct stage stage);
 

@@ -2,9 +2,14 @@
 #include <stdlib.h>
 #include <string.h>
 
+enum medium network_medium(const struct team *team)
+{
+    return team->network && !strcasecmp(team->network, "UCX") ? MEDIUM_RDMA : MEDIUM_TCP;
+}
+
 ncclResult_t selector_open_for(struct selector *selector, const struct team *team)
 {
-    enum medium network = team->network && !strcasecmp(team->network, "UCX") ? MEDIUM_RDMA : MEDIUM_TCP;
+    enum medium network = network_medium(team);
     struct fabric fabric = {{team->settings.shm_disable ? network : MEDIUM_MEMORY, network}};
     int *hosts = malloc(team->nranks * sizeof *hosts);
     if (!hosts)

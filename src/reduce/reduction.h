@@ -11,5 +11,5 @@ struct reduction {
     enum element type;
     enum reduce_op op;
     int divisor;  /* OP_AVG divides the sum by this, integers towards zero */
-    int headroom; /* on the host, a float OP_AVG whose sources were already divided by 2 to this power */
+    int headroom; /* a float OP_AVG whose sources were already divided by 2 to this power */
 };

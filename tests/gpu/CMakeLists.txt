@@ -33,13 +33,17 @@ gpu_matrix(time_sliced_in_pieces cuda turns "-n 2 -e 128K" ENVIRONMENT NCCL_MAX_
 gpu_matrix(one_block cuda spin "-n 3 -l threads -L 'at most 1 blocks'" ENVIRONMENT NCCL_MAX_CTAS=1)
 gpu_matrix(two_gpus cuda spin "-n 2 -l processes,threads,group" ENVIRONMENT STANDIN_DEVICES=2)
 gpu_matrix(windows cuda turns "-n 3 -m window -e 32K")
-gpu_matrix(lost_writes cuda relay "-e 64" ENVIRONMENT STANDIN_DEVICES=2 STANDIN_FAIL=drop_writes)
+gpu_matrix(lost_writes cuda spin "-e 64 -L '1 through host memory'" ENVIRONMENT STANDIN_DEVICES=2 STANDIN_FAIL=drop_writes)
 gpu_matrix(no_import cuda relay "-e 64" ENVIRONMENT STANDIN_FAIL=import)
 gpu_matrix(amd gfx942 turns,spin "-n 2 -l processes,threads -e 32K")
 
-gpu_matrix(proxy cuda relay "-n 2 -l processes,group -e 4K" LABELS threaded ENVIRONMENT NCCL_P2P_DISABLE=1)
+gpu_matrix(no_peer_access cuda relay,spin "-n 2,3 -l processes,threads,group -e 32K" ENVIRONMENT NCCL_P2P_DISABLE=1)
+gpu_matrix(across_hosts cuda spin "-n 3 -H 2 -l threads,group -e 1M -L 'through the network'")
+gpu_matrix(across_hosts_in_graphs cuda spin "-n 4 -H 2 -l threads -g -e 32K")
+gpu_matrix(proxy cuda relay "-n 2 -l processes,group -e 4K" LABELS threaded ENVIRONMENT TUTTI_GPU_PATH=relay)
 gpu_matrix(proxy_among_threads cuda relay "-n 3 -l threads -g -e 4K" LABELS threaded ENVIRONMENT TUTTI_GPU_PATH=relay)
-gpu_matrix(proxy_across_hosts cuda relay "-n 3 -H 2 -l threads -e 32K" LABELS threaded)
+gpu_matrix(proxy_across_hosts cuda relay "-n 3 -H 2 -l threads -e 32K" LABELS threaded
+    ENVIRONMENT TUTTI_GPU_PATH=relay)
 gpu_matrix(proxy_beside_host_ranks cuda relay "-n 2 -d cuda,host -l threads -e 32K" LABELS threaded)
 
 # gpu_wrong_path(NAME "REGEX" ARGUMENT...) shows that the matrix fails when only its path is not the expected one.

@@ -64,7 +64,7 @@ void launch_barrier_arrive(struct gpu_rank *rank)
         return;
     struct launch_counts *own = counts_of(rank, rank->blank.rank);
     own->stream = rank->share.stream;
-    own->reached = own->collectives + (rank->share.next < rank->share.transfers);
+    own->reached = own->collectives + (rank->share.collectives > 0);
 }
 
 bool launch_barrier_gather(struct gpu_rank *rank, uint32_t batch)
@@ -96,8 +96,18 @@ void launch_barrier_count(struct gpu_rank *rank)
     if (!has_barrier(rank))
         return;
     struct launch_counts *own = counts_of(rank, rank->blank.rank);
-    for (const struct call *call = rank->share.transfers; call < rank->share.end; call++)
-        (call->kind == CALL_SEND ? own->sent : own->received)[call->peer]++;
+    for (const struct call *call = rank->share.calls; call < rank->share.end; call++) {
+        bool is_root = root_runs_ahead(call) && call->peer == rank->blank.rank;
+        FOR_EACH_NEIGHBOUR(peer, rank) {
+            if (is_root || (call->kind == CALL_SEND && call->peer == (int)peer)) {
+                uint64_t sent = ++own->sent[peer],
+                         ahead = RUN_AHEAD_BYTES / MAX(call_bytes(call), RUN_AHEAD_BYTES / FIFO_SLOTS);
+                rank->barrier.needed[peer] = MAX(rank->barrier.needed[peer], sent - MIN(sent, ahead));
+            } else if (call->peer == (int)peer && (call->kind == CALL_RECV || root_runs_ahead(call))) {
+                own->received[peer]++;
+            }
+        }
+    }
     own->reached = own->collectives += rank->share.collectives;
 }
 
@@ -111,9 +121,7 @@ void launch_barrier_leave(struct gpu_rank *rank)
     FOR_EACH_NEIGHBOUR(peer, rank) {
         const struct launch_counts *other = counts_of(rank, peer);
         await_count(rank, peer, &other->collectives, own->collectives);
-        if (rank->share.transfers == rank->share.end)
-            continue;
-        await_count(rank, peer, &other->received[self], own->sent[peer]);
+        await_count(rank, peer, &other->received[self], rank->barrier.needed[peer]);
         await_count(rank, peer, &other->sent[self], own->received[peer]);
     }
 }

@@ -15,6 +15,8 @@ struct launch_counts {
 struct launch_barrier {
     uint32_t neighbours;   /* a bit for each other rank that spins on this GPU in this process */
     uint64_t shortened_by; /* how much of its limit the wait has lost */
+    /* The receives that each neighbour must have launched. The last sends need none if they fit their FIFO. */
+    uint64_t needed[GPU_MAX_RANKS];
 };
 
 void launch_barrier_check_queues(const struct gpu_rank *rank);

@@ -32,10 +32,11 @@ static ncclResult_t play(const struct gpu_rank *rank, const struct script *scrip
 static ncclResult_t launch_task(struct gpu_rank *rank, const struct work *work, enum task task, uint64_t completes,
                                 void *stream)
 {
-    struct launch launch = {*work, .nworks = 1};
-    launch.work.task = task;
-    launch.work.completes = completes;
-    return launch_work(rank, kernel_for(work), &launch, work->blocks, stream);
+    struct p2p_launch args;
+    args.launch = (struct launch){*work, .nworks = 1};
+    args.launch.work.task = task;
+    args.launch.work.completes = completes;
+    return launch_work(rank, kernel_for(work), &args, work->blocks, stream);
 }
 
 /* The leader needs no further turn to go on to its next round, so passing the lead around saves one switch a round.
@@ -121,29 +122,30 @@ ncclResult_t time_sliced_collective(struct gpu_rank *rank, void *stream)
 }
 
 /* A stream cannot wait for whichever peer is first, but it can wait for a doorbell that all of them ring. Each launch
- * does what has become possible, and there is one for every event, with one to spare for a stale ring. The last launch
+ * does what has become possible, and there is one for every wait, with one to spare for a stale ring. The last launch
  * waits for whatever is left, which is nothing unless the doorbell has also rung for later calls. */
-ncclResult_t time_sliced_transfers(struct gpu_rank *rank, void *stream)
+ncclResult_t time_sliced_transfers(struct gpu_rank *rank, bool of_root, void *stream)
 {
-    struct launch launch = {.nworks = 1};
+    struct p2p_launch args = {.launch.nworks = 1};
+    struct work *work = &args.launch.work;
     struct uploader uploader;
-    size_t events;
+    struct p2p_list list = {work, args.transfers, &uploader};
     uploader_start(&uploader, rank, stream);
-    TRY(work_for_transfers(rank, &launch.work, &launch, &uploader, &events));
+    TRY(of_root ? work_for_root_ahead(rank, &list) : work_for_transfers(rank, &list));
     TRY(uploader_flush(&uploader));
 
     /* The doorbell is silenced before the kernel looks, so that no ring is lost. */
     struct script answer = {0};
-    wait_at(&answer, &device_status(rank, launch.work.rank)->doorbell, OPEN_TO_OWNER);
-    set_gate(&answer, &device_status(rank, launch.work.rank)->doorbell, SHUT);
-    uint64_t completes = launch.work.completes;
-    for (size_t step = 0, last = events ? events + 1 : 0; step <= last; step++) {
+    wait_at(&answer, &device_status(rank, work->rank)->doorbell, OPEN_TO_OWNER);
+    set_gate(&answer, &device_status(rank, work->rank)->doorbell, SHUT);
+    uint64_t completes = work->completes;
+    for (size_t step = 0, last = list.waits ? list.waits + 1 : 0; step <= last; step++) {
         if (step)
             TRY(play(rank, &answer, stream));
-        launch.work.resumes = step > 0;
-        launch.work.yields = step < last;
-        launch.work.completes = step < last ? 0 : completes;
-        TRY(launch_work(rank, KERNEL_TRANSFERS, &launch, launch.work.blocks, stream));
+        work->resumes = step > 0;
+        work->yields = step < last;
+        work->completes = step < last ? 0 : completes;
+        TRY(launch_work(rank, KERNEL_TRANSFERS, &args, work->blocks, stream));
     }
     rank->launched = MAX(rank->launched, completes);
     return ncclSuccess;

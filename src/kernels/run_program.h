@@ -1,0 +1,159 @@
+/* Runs a program. Every block runs all of it, on its own piece of each chunk and its own rings. */
+#pragma once
+
+#include "kernels/fifo.h"
+#include "kernels/launch.h"
+#include "kernels/program.h"
+
+enum { CACHED_BYTES = 3 * LONGEST_STEP };
+
+/* In shared memory. */
+struct program_state {
+    _Alignas(8) char cached[CACHED_BYTES]; /* the program lies in host memory */
+    unsigned cached_from;
+    struct program_counter pc;
+    bool running;
+    char *messages[MOST_PORTS];
+};
+
+DEVICE const struct program_step *fetch_step(const struct work *work, struct program_state *state)
+{
+    unsigned at = state->pc.at, left = work->program.bytes - at;
+    if (at < state->cached_from || at + smaller(left, LONGEST_STEP) > state->cached_from + CACHED_BYTES) {
+        block_sync();
+        COPY_WORDS(state->cached, work->program.steps + at, smaller(left, CACHED_BYTES));
+        if (thread_index() == 0)
+            state->cached_from = at;
+        block_sync();
+    }
+    return (const struct program_step *)(state->cached + at - state->cached_from);
+}
+
+DEVICE size_t piece_offset(const struct block *block, const struct program_state *state)
+{
+    return state->pc.segment * block->work.program.segment_bytes + block->number * block->work.piece;
+}
+
+DEVICE size_t piece_length(const struct block *block, const struct program_state *state, unsigned slice)
+{
+    const struct work *work = &block->work;
+    return smaller(work->piece, work->bytes - smaller(work->bytes, piece_offset(block, state) + slice * work->stride));
+}
+
+DEVICE char *locate(const struct block *block, const struct program_state *state, struct operand operand)
+{
+    const struct work *work = &block->work;
+    if (operand.area >= AREA_FIRST_PORT)
+        return state->messages[operand.area - AREA_FIRST_PORT] + operand.place * work->piece;
+    size_t track = block->number * TRACKS + state->pc.segment % TRACKS;
+    if (operand.area == AREA_SCRATCH)
+        return work->staging + (track * work->program.scratch_chunks + operand.place) * work->piece;
+    const char *buffer = operand.area == AREA_INPUT ? work->send : operand.area == AREA_BIAS ? work->bias : work->recv;
+    return (char *)buffer + piece_offset(block, state) + operand.place * work->stride;
+}
+
+/* Waits for a message, or for room for one. False if the wait has failed. */
+DEVICE bool open_port(struct block *block, struct program_state *state, const struct port *port)
+{
+    const struct fifo_end *end = &port->fifo;
+    struct fifo_cursor *cursor = &block->cursors[port->number];
+    *cursor = end->cursors[block->number];
+    state->messages[port->number] = fifo_slot(end, block->number, cursor->slots);
+    struct message_flag flag = {flag_value(block->work.signature), 0};
+    uint64_t polls = 0;
+    bool open;
+    do
+        open = end->sends ? fifo_room(block, end, cursor, 1) : fifo_peek(block, end, cursor, &flag);
+    while (!open && !(polls % 16 == 15 && has_failed(block)) &&
+           keep_waiting(block, &polls, end->peer, cursor->messages));
+    end_waiting(block, &polls);
+    bool agrees = flag.signature == flag_value(block->work.signature);
+    if (open && !agrees) {
+        report_mismatch(block, end->peer, block->work.index);
+        /* The step's other ports may be waiting for messages that will never come. Release: the cause, before that. */
+        store_release(&arena_of(block, block->work.rank)->failed, 1, system);
+    }
+    return open && agrees;
+}
+
+DEVICE void close_port(struct block *block, const struct program_state *state, const struct port *port)
+{
+    const struct work *work = &block->work;
+    const struct fifo_end *end = &port->fifo;
+    struct fifo_cursor *cursor = &block->cursors[port->number];
+    if (end->sends) {
+        size_t bytes = (port->nchunks - 1) * work->piece;
+        bytes += bytes ? work->piece : piece_length(block, state, port->last_slice);
+        publish(block);
+        fifo_post(block, end, cursor, 1, (struct message_flag){work->signature, payload_in_slots(bytes, work->blocks)});
+    } else {
+        fifo_release(block, end, cursor, 1);
+    }
+    end->cursors[block->number] = *cursor;
+}
+
+/* Returns where the sources' addresses are. */
+DEVICE const void **locate_operands(struct block *block, const struct program_state *state,
+                                    const struct program_step *step)
+{
+    const struct operand *operands = step_operands(step);
+    int nsources = step->count * step->nsources;
+    FOR_EACH(i, nsources + step->count * step->ndestinations) {
+        if (i < nsources)
+            block->sources[i] = locate(block, state, operands[i]);
+        else
+            block->destinations[i - nsources] = locate(block, state, operands[i]);
+        if (i < step->count)
+            block->lengths[i] = piece_length(block, state, operands[i * step->nsources].slice);
+    }
+    if (!step->gathered)
+        return block->sources;
+    /* The lists lie just before the scratch, since one may be as long as the team. */
+    const void **list = (const void **)block->work.staging - (size_t)(block->number + 1) * block->work.team_size;
+    FOR_EACH(i, (int)step->gathered)
+        list[i] = locate(block, state, gathered_source(step, i));
+    return list;
+}
+
+DEVICE struct reduction reduction_for(const struct work *work, enum action action)
+{
+    if (action == ACTION_SCALE && !work->premultiplier.present)
+        return (struct reduction){work->type, OP_AVG, 1 << work->program.headroom, 0};
+    bool sums = action > ACTION_COMPLETE || (action == ACTION_REDUCE && work->op == OP_AVG);
+    return (struct reduction){work->type, sums ? OP_SUM : work->op, work->team_size, work->program.headroom};
+}
+
+DEVICE enum outcome run_task(struct block *block)
+{
+    SHARED(struct program_state, state);
+    const struct work *work = &block->work;
+    if (thread_index() == 0) {
+        state->cached_from = ~0U;
+        state->pc = (struct program_counter){0};
+        state->running = true;
+        block->factor = work->premultiplier.present ? factor_of(work) : 0;
+    }
+    if (block_any(is_last_thread() && has_failed(block)))
+        return OUTCOME_FAILED;
+    while (state->running) {
+        const struct program_step *step = fetch_step(work, state);
+        const struct port *ports = step_ports(step);
+        bool well = true;
+        FOR_EACH_APART(i, step->nports)
+            well = well && (!ports[i].opens || open_port(block, state, &ports[i]));
+        if (block_any(!well))
+            return OUTCOME_FAILED;
+        struct step moves = {step->count, step->gathered ? (int)step->gathered : step->nsources, step->ndestinations,
+                             .reduces = step->action != ACTION_COPY,
+                             .scaled = step->action == ACTION_SCALE && work->premultiplier.present};
+        perform_with(block, moves, reduction_for(work, step->action), locate_operands(block, state, step));
+        FOR_EACH_APART(i, step->nports)
+            if (ports[i].closes)
+                close_port(block, state, &ports[i]);
+        block_sync();
+        if (thread_index() == 0)
+            state->running = program_advance(&state->pc, step, work->program.bytes, work->program.nsegments);
+        block_sync();
+    }
+    return OUTCOME_DONE;
+}
