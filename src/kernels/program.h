@@ -1,8 +1,8 @@
-/* A program is one rank's part of a plan, in the form that a kernel runs. It is a list of steps, each of which waits for
- * its FIFOs, reduces or copies N operands into M, and signals. The kernel and the checker both follow this header.
+/* A program is one rank's part of a plan, in the form that a kernel runs. It is a list of steps, each of which waits
+ * for its FIFOs, reduces or copies N operands into M, and signals. The kernel and the checker both follow this header.
  *
- * A call is cut into segments, each of which runs the whole program on one piece of every chunk. A few segments run at a
- * time, on tracks, so that some travel while others are reduced. A beat is the steps that end one round and start the
+ * A call is cut into segments, each of which runs the whole program on one piece of every chunk. A few segments run at
+ * a time, on tracks, so that some travel while others are reduced. A beat is the steps that end one round and start the
  * next, and the tracks take turns a beat at a time. */
 #pragma once
 
@@ -13,9 +13,10 @@ enum {
     MOST_PORTS = 16,
     MOST_OPERANDS = 64, /* sources of a step, and as many destinations */
 };
-_Static_assert((int)TRACKS < (int)FIFO_SLOTS, "a step takes the slots of its sends before it frees those of its receives");
+_Static_assert((int)TRACKS < (int)FIFO_SLOTS,
+               "a step takes the slots of its sends before it frees those of its receives");
 
-enum area { AREA_INPUT, AREA_OUTPUT, AREA_BIAS, AREA_SCRATCH, AREA_FIRST_PORT };
+enum operand_area { AREA_INPUT, AREA_OUTPUT, AREA_BIAS, AREA_SCRATCH, AREA_FIRST_PORT };
 
 struct operand {
     _Alignas(8) uint32_t slice; /* which one, if the plan cuts one buffer into chunks; else 0 */
@@ -44,8 +45,8 @@ struct program_step {
     _Alignas(8) uint8_t action;
     uint8_t nports, count, nsources, ndestinations;
     bool ends_beat;
-    /* Unless 0, the lone move has this many sources: its first, put in at `own_at`, and chunks of scratch from its second
-     * onwards, whose `slice` is the distance between them. */
+    /* Unless 0, the lone move has this many sources: its first, put in at `own_at`, and chunks of scratch from its
+     * second onwards, whose `slice` is the distance between them. */
     uint32_t gathered, own_at;
 };
 

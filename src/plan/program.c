@@ -42,7 +42,7 @@ static size_t scratch_chunks(const struct plan *plan, bool scaled)
     return plan->inbox_chunks + plan->work_chunks + (scaled && plan->kind != CALL_ALL_REDUCE ? plan->nchunks : 0);
 }
 
-static struct operand user_chunk(const struct plan *plan, enum area area, int chunk)
+static struct operand user_chunk(const struct plan *plan, enum operand_area area, int chunk)
 {
     if (kind_is_sliced(plan->kind))
         return (struct operand){chunk, chunk, area};

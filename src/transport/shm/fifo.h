@@ -8,7 +8,7 @@
 
 enum { FIFO_WHOLE_BYTES = 4096 };
 
-struct fifo_end {
+struct shm_fifo_end {
     struct ring *ring;
     uint64_t steps, turns; /* the cells and the slots passed so far */
 };
@@ -16,7 +16,7 @@ struct fifo_end {
 struct fifo {
     struct link link;
     size_t slot_bytes;
-    struct fifo_end out, in;
+    struct shm_fifo_end out, in;
     struct ring_writer writer;
     struct ring *rings[2];        /* in an order that both ends share, since they trade slots */
     uint8_t slot_for[RING_SLOTS]; /* by outgoing turn; slots are numbered through both rings */
