@@ -6,6 +6,7 @@ option(TUTTI_SYSTEM_PACKAGE "Keep files with NCCL's and RCCL's names from shadow
 # A wheel installs into its environment's prefix, beside whatever NCCL that has.
 if(SKBUILD)
     set(TUTTI_SYSTEM_PACKAGE ON)
+    set(run_path " -Wl,-rpath,\${libdir}") # the loader does not search that prefix
 endif()
 if(TUTTI_SYSTEM_PACKAGE)
     set(headers ${CMAKE_INSTALL_INCLUDEDIR}/tutti)

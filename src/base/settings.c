@@ -87,7 +87,18 @@ bool setting_parse(const struct setting *setting, const char *text, struct setti
     }
 }
 
-ncclResult_t settings_parse(const struct setting_texts *texts, struct settings *settings)
+/* NCCL reads the number that a value begins with, and makes do with its default if that is no use. */
+static void parse_as_nccl(const struct setting *setting, const char *text, struct settings *settings)
+{
+    char *end, digits[32];
+    long number = strtol(text, &end, 0);
+    /* Its other flags are on only at 1. */
+    snprintf(digits, sizeof digits, "%ld", setting == &settings_table[SETTING_ib_disable] ? number != 0 : number);
+    if (end == text || !setting_parse(setting, digits, settings))
+        setting_parse(setting, setting->fallback, settings);
+}
+
+static void describe_mistake(const struct setting *setting, const struct setting_text *text, char *mistake, size_t size)
 {
     static const char *const expected[] = {
         [TYPE_FLAG] = "0 or 1",
@@ -97,23 +108,34 @@ ncclResult_t settings_parse(const struct setting_texts *texts, struct settings *
         [TYPE_SECONDS] = "a number of seconds from 0 to 1e9, such as 30 or 0.5",
         [TYPE_SECRET] = "the secret itself, which `tutti env` does not print",
     };
+    if (text->too_long)
+        snprintf(mistake, size, "%s, set in %s, is longer than %zu characters", setting->name, text->origin,
+                 sizeof text->value - 1);
+    else
+        snprintf(mistake, size, "%s is \"%s\" in %s, but %s be %s%s%s", setting->name, text->value, text->origin,
+                 setting_is_nccl_s(setting) ? "should" : "must", expected[setting->type], setting->words ? " " : "",
+                 setting->words ?: "");
+}
+
+ncclResult_t settings_parse(struct setting_texts *texts, struct settings *settings)
+{
     ncclResult_t result = ncclSuccess;
     *settings = (struct settings){0};
     for (int i = 0; i < SETTINGS; i++) {
         const struct setting *setting = &settings_table[i];
         const struct setting_text *text = &texts->at[i];
-        const char *value = text->value[0] ? text->value : setting->fallback;
-        if (!text->too_long && setting_parse(setting, value, settings))
+        if (!text->too_long && setting_parse(setting, text->value[0] ? text->value : setting->fallback, settings))
             continue;
-        setting_parse(setting, setting->fallback, settings);
-        if (result != ncclSuccess)
-            continue;
-        if (text->too_long)
-            result = fail(ncclInvalidArgument, "%s, set in %s, is longer than %zu characters", setting->name,
-                          text->origin, sizeof text->value - 1);
-        else
-            result = fail(ncclInvalidArgument, "%s is \"%s\" in %s, but must be %s%s%s", setting->name, value,
-                          text->origin, expected[setting->type], setting->words ? " " : "", setting->words ?: "");
+        char mistake[4 * sizeof(setting_TEXT)];
+        describe_mistake(setting, text, mistake, sizeof mistake);
+        if (setting_is_nccl_s(setting)) {
+            parse_as_nccl(setting, text->value, settings);
+            settings_complain(texts, "%s. Going on with \"%s\"\n", mistake,
+                              setting_format(setting, settings, (setting_TEXT){0}));
+        } else {
+            setting_parse(setting, setting->fallback, settings);
+            result = result ?: fail(ncclInvalidArgument, "%s", mistake);
+        }
     }
     return result;
 }
@@ -179,10 +201,11 @@ ncclResult_t settings_load(struct settings *settings)
     struct setting_texts texts = {0};
     log_start();
     settings_gather(&texts);
+    ncclResult_t result = settings_parse(&texts, settings);
     if (texts.complaints[0] && !atomic_flag_test_and_set(&complained))
         for (char *rest, *line = strtok_r(texts.complaints, "\n", &rest); line; line = strtok_r(NULL, "\n", &rest))
             log_notice("%s", line);
-    TRY(settings_parse(&texts, settings));
+    TRY(result);
 
     setting_TEXT value;
     if (!atomic_flag_test_and_set(&listed))

@@ -26,7 +26,8 @@ struct settings {
 #undef SETTING
 };
 
-/* A bad value is an error that quotes it, and leaves that setting at its default. */
+/* A bad TUTTI_ value is an error that quotes it, and leaves that setting at its default. A bad NCCL_ value gets a
+ * notice instead, since sites set them for jobs that NCCL then runs. */
 ncclResult_t settings_load(struct settings *settings);
 
 /* The settings that all ranks must agree on, as NAME=value lines in the table's order. */
@@ -50,6 +51,11 @@ struct setting {
 };
 extern const struct setting settings_table[SETTINGS];
 
+static inline bool setting_is_nccl_s(const struct setting *setting)
+{
+    return setting->name[0] == 'N';
+}
+
 /* NULL if there is none. */
 const struct setting *setting_named(const char *name, size_t length);
 /* False if the text is no value of the setting. */
@@ -61,14 +67,15 @@ const char *setting_format(const struct setting *setting, const struct settings 
 struct setting_texts {
     struct setting_text {
         const char *origin; /* NULL if nobody set it */
-        bool too_long;
+        bool too_long, in_this_file;
         setting_TEXT value;
     } at[SETTINGS];
-    char complaints[1024]; /* a line for each misspelt name or unreadable file */
+    char complaints[1024]; /* a line for each misspelt name, unreadable file or ignored value */
 };
+#define settings_complain(texts, ...) APPEND((texts)->complaints, sizeof(texts)->complaints, __VA_ARGS__)
 
 /* Takes NAME=value lines, which need no final zero, over what is there. It neither logs nor does I/O. */
 void settings_scan(struct setting_texts *texts, const char *lines, size_t size, const char *origin);
 /* Scans the configuration files and then the environment. It does not log. */
 void settings_gather(struct setting_texts *texts);
-ncclResult_t settings_parse(const struct setting_texts *texts, struct settings *settings);
+ncclResult_t settings_parse(struct setting_texts *texts, struct settings *settings);

@@ -29,8 +29,6 @@ const struct setting *setting_named(const char *name, size_t length)
     return NULL;
 }
 
-#define complain(texts, ...) APPEND((texts)->complaints, sizeof(texts)->complaints, __VA_ARGS__)
-
 /* Levenshtein's distance, in any case. `name` is at most LONGEST_NAME long. */
 static int typos_between(struct substring name, const char *known)
 {
@@ -63,11 +61,11 @@ static void complain_of_name(struct setting_texts *texts, struct substring name,
             nearest = settings_table[i].name;
         }
     }
-    complain(texts, "%.*s, set in %s, is not a setting. ", (int)name.length, name.start, origin);
+    settings_complain(texts, "%.*s, set in %s, is not a setting. ", (int)name.length, name.start, origin);
     if (nearest)
-        complain(texts, "Did you mean %s?\n", nearest);
+        settings_complain(texts, "Did you mean %s?\n", nearest);
     else
-        complain(texts, "`tutti env` lists them.\n");
+        settings_complain(texts, "`tutti env` lists them.\n");
 }
 
 static struct substring trim(const char *start, const char *end)
@@ -86,6 +84,18 @@ static void take_value(struct setting_text *text, struct substring value, const 
         memcpy(text->value, value.start, value.length);
 }
 
+/* Of a file's lines for one name, NCCL takes the first. For Tutti's own names, the last wins. */
+static void take_line(struct setting_texts *texts, const struct setting *setting, struct substring value,
+                      const char *origin)
+{
+    struct setting_text *text = &texts->at[setting - settings_table];
+    if (!text->in_this_file || !setting_is_nccl_s(setting))
+        take_value(text, value, origin);
+    else if (strlen(text->value) != value.length || memcmp(text->value, value.start, value.length) != 0)
+        settings_complain(texts, "%s is set twice in %s. As in NCCL, the first line wins\n", setting->name, origin);
+    text->in_this_file = true;
+}
+
 static void scan_line(struct setting_texts *texts, const char *line, const char *end, const char *origin)
 {
     const char *equals = memchr(line, '=', end - line);
@@ -94,13 +104,15 @@ static void scan_line(struct setting_texts *texts, const char *line, const char 
     struct substring name = trim(line, equals), value = trim(equals + 1, end);
     const struct setting *setting = setting_named(name.start, name.length);
     if (setting)
-        take_value(&texts->at[setting - settings_table], value, origin);
+        take_line(texts, setting, value, origin);
     else if (name.length >= strlen("TUTTI_") && memcmp(name.start, "TUTTI_", strlen("TUTTI_")) == 0)
         complain_of_name(texts, name, origin);
 }
 
 void settings_scan(struct setting_texts *texts, const char *lines, size_t size, const char *origin)
 {
+    for (int i = 0; i < SETTINGS; i++)
+        texts->at[i].in_this_file = false;
     /* Some editors start a file with a byte order mark. */
     size_t start = size >= 3 && memcmp(lines, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
     for (size_t at = start; at <= size; at++) {
@@ -116,15 +128,15 @@ static void scan_file(struct setting_texts *texts, const char *path, const char 
     FILE *file = fopen(path, "re");
     if (!file) {
         if (required || (errno != ENOENT && errno != ENOTDIR))
-            complain(texts, "Cannot read settings from %s: %m\n", path);
+            settings_complain(texts, "Cannot read settings from %s: %m\n", path);
         return;
     }
     char *lines = malloc(LARGEST_FILE + 1);
     size_t size = lines ? fread(lines, 1, LARGEST_FILE + 1, file) : 0;
     if (!lines || ferror(file))
-        complain(texts, "Cannot read settings from %s: %m\n", path);
+        settings_complain(texts, "Cannot read settings from %s: %m\n", path);
     else if (size > LARGEST_FILE)
-        complain(texts, "Cannot read settings from %s: it is larger than %d bytes\n", path, LARGEST_FILE);
+        settings_complain(texts, "Cannot read settings from %s: it is larger than %d bytes\n", path, LARGEST_FILE);
     else
         settings_scan(texts, lines, size, origin);
     free(lines);

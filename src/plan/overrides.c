@@ -1,6 +1,8 @@
 #include "plan/overrides.h"
+#include "base/log.h"
 #include "plan/algorithms.h"
 #include <ctype.h>
+#include <stdatomic.h>
 
 #define ANY_ALGORITHM ((1U << ALGORITHMS) - 1)
 
@@ -32,7 +34,7 @@ struct dialect {
     const char *setting, *words;
     enum call_kind last_kind; /* that an entry with no collective applies to */
     bool (*parse_word)(const char *word, unsigned *algorithms);
-    bool strict; /* naming a collective with none of its algorithms is an error */
+    bool strict; /* a mistake, or naming a collective with none of its algorithms, is an error */
 };
 
 static bool parse_own_word(const char *word, unsigned *algorithms)
@@ -80,13 +82,28 @@ static unsigned algorithms_for(enum call_kind kind)
     return algorithms;
 }
 
+static ncclResult_t refuse_word(const struct dialect *dialect, const char *value, const char *word, bool collective,
+                                struct overrides *overrides)
+{
+    static atomic_flag noticed = ATOMIC_FLAG_INIT;
+    char text[4 * sizeof(setting_TEXT)] = "";
+    APPEND(text, sizeof text, "%s=\"%s\": \"%s\" is not %s%s", dialect->setting, value, word,
+           collective ? "a collective" : "an algorithm; use ", collective ? "" : dialect->words);
+    if (dialect->strict)
+        return fail(ncclInvalidArgument, "%s", text);
+    overrides->ignores_a_word = true;
+    if (!atomic_flag_test_and_set(&noticed))
+        log_notice("%s. Going on without it", text);
+    return ncclSuccess;
+}
+
 static ncclResult_t parse_entry(const struct dialect *dialect, const char *value, char *entry,
                                 struct overrides *overrides)
 {
     enum call_kind first = 0, last = dialect->last_kind;
     const char *collective = strchr(entry, ':') ? trim(strsep(&entry, ":")) : NULL;
     if (collective && !kind_from_name(collective, &first))
-        return fail(ncclInvalidArgument, "%s=\"%s\": \"%s\" is not a collective", dialect->setting, value, collective);
+        return refuse_word(dialect, value, collective, true, overrides);
     if (collective)
         last = first;
 
@@ -95,10 +112,9 @@ static ncclResult_t parse_entry(const struct dialect *dialect, const char *value
     unsigned named = 0;
     for (entry += excluding; entry;) {
         const char *word = trim(strsep(&entry, ","));
-        unsigned algorithms;
-        if (!dialect->parse_word(word, &algorithms))
-            return fail(ncclInvalidArgument, "%s=\"%s\": \"%s\" is not an algorithm; use %s", dialect->setting, value,
-                        word, dialect->words);
+        unsigned algorithms = 0;
+        if ((*word || dialect->strict) && !dialect->parse_word(word, &algorithms))
+            TRY(refuse_word(dialect, value, word, false, overrides));
         named |= algorithms;
     }
 
@@ -194,6 +210,7 @@ static ncclResult_t parse_radix_rules(const setting_TEXT value, struct overrides
 ncclResult_t overrides_parse(const struct settings *settings, struct overrides *overrides)
 {
     overrides->nrules = 0;
+    overrides->ignores_a_word = false;
     for (int kind = 0; kind < COLLECTIVE_KINDS; kind++)
         overrides->choices[kind] = (struct choice){.allowed = algorithms_for(kind)};
     TRY(parse_algorithms(&nccl_dialect, settings->nccl_algo, overrides));

@@ -11,6 +11,7 @@ struct overrides {
         unsigned allowed; /* a bit for each algorithm */
         bool forced;      /* they were named, rather than left over */
     } choices[COLLECTIVE_KINDS];
+    bool ignores_a_word; /* of NCCL_ALGO */
 
     /* The first rule whose range holds the gathered bytes applies. */
     int nrules;
@@ -20,7 +21,7 @@ struct overrides {
     } rules[MAX_RADIX_RULES];
 };
 
-/* Bad syntax is an error that quotes the value. */
+/* Bad syntax is an error that quotes the value. In NCCL_ALGO it only gets a notice. */
 ncclResult_t overrides_parse(const struct settings *settings, struct overrides *overrides);
 
 /* Takes "allreduce", "all_reduce" and "AllReduce" alike. */

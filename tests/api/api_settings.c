@@ -45,7 +45,7 @@ static void bad_values_are_quoted(void **state)
     static const char *const bad[][2] = {
         {"TUTTI_TIMEOUT", "-1"},          {"TUTTI_TIMEOUT", "nan"},     {"TUTTI_TIMEOUT", "1,5"},
         {"TUTTI_TIMEOUT", "5 # seconds"}, {"TUTTI_DEVICE", "cud"},      {"TUTTI_DEVICE", "auto|host"},
-        {"NCCL_P2P_DISABLE", "yes"},      {"NCCL_COMM_BLOCKING", "2"},  {"NCCL_MAX_CTAS", "99999999999999999999"},
+        {"TUTTI_REPRODUCIBLE", "yes"},    {"TUTTI_REPRODUCIBLE", "2"},  {"TUTTI_GPU_STAGING", "99999999999999999999"},
         {"TUTTI_GPU_STAGING", "-4"},      {"TUTTI_GPU_STAGING", "1MX"}, {"TUTTI_GPU_STAGING", "99999999T"}};
     char line[400];
     for (size_t i = 0; i < COUNT_OF(bad); i++) {
@@ -59,6 +59,46 @@ static void bad_values_are_quoted(void **state)
     snprintf(line, sizeof line, "TUTTI_KEY=%0256d", 7);
     assert_int_equal(parse(line), ncclInvalidArgument);
     assert_string_equal(error_text(), "TUTTI_KEY, set in the test, is longer than 255 characters");
+}
+
+static void nccl_s_values_are_never_fatal(void **state)
+{
+    (void)state;
+    static const char *const odd[][3] = {
+        {"NCCL_SOCKET_FAMILY", "IPv4", "auto"}, {"NCCL_P2P_DISABLE", "NVL", "0"},
+        {"NCCL_P2P_DISABLE", "1 # why", "1"},   {"NCCL_SHM_DISABLE", "2", "0"},
+        {"NCCL_IB_DISABLE", "2", "1"},          {"NCCL_COMM_BLOCKING", "2", "-1"},
+        {"NCCL_MAX_CTAS", "8.0", "8"},          {"NCCL_MAX_CTAS", "99999999999999999999", "0"}};
+    char line[400];
+    for (size_t i = 0; i < COUNT_OF(odd); i++) {
+        snprintf(line, sizeof line, "%s=%s", odd[i][0], odd[i][1]);
+        assert_int_equal(parse(line), ncclSuccess);
+        assert_string_equal(setting_format(setting_named(odd[i][0], strlen(odd[i][0])), &settings, line), odd[i][2]);
+        snprintf(line, sizeof line, "%s is \"%s\" in the test", odd[i][0], odd[i][1]);
+        assert_non_null(strstr(texts.complaints, line));
+    }
+    for (const struct setting *setting = settings_table; setting < settings_table + SETTINGS; setting++) {
+        if (!setting_is_nccl_s(setting))
+            continue;
+        snprintf(line, sizeof line, "%s=AWS Libfabric", setting->name);
+        assert_int_equal(parse(line), ncclSuccess);
+        snprintf(line, sizeof line, "%s=%0300d", setting->name, 7);
+        assert_int_equal(parse(line), ncclSuccess);
+        assert_non_null(strstr(texts.complaints, "is longer than 255"));
+    }
+}
+
+static void a_file_s_first_line_wins_for_nccl_s_names(void **state)
+{
+    (void)state;
+    assert_int_equal(parse("NCCL_SOCKET_IFNAME=eth0\nNCCL_SOCKET_IFNAME=eth0"), ncclSuccess);
+    assert_string_equal(texts.complaints, "");
+    assert_int_equal(parse("NCCL_SOCKET_IFNAME=eth0\nNCCL_SOCKET_IFNAME=ib0"), ncclSuccess);
+    assert_string_equal(settings.socket_ifname, "eth0");
+    assert_non_null(strstr(texts.complaints, "NCCL_SOCKET_IFNAME is set twice in the test"));
+    const char nearer[] = "NCCL_SOCKET_IFNAME=lo";
+    settings_scan(&texts, nearer, strlen(nearer), "a nearer file");
+    assert_string_equal(texts.at[SETTING_socket_ifname].value, "lo");
 }
 
 static void misspelt_names(void **state)
@@ -150,6 +190,8 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {cmocka_unit_test(values),
                                        cmocka_unit_test(bad_values_are_quoted),
+                                       cmocka_unit_test(nccl_s_values_are_never_fatal),
+                                       cmocka_unit_test(a_file_s_first_line_wins_for_nccl_s_names),
                                        cmocka_unit_test(misspelt_names),
                                        cmocka_unit_test(a_carriage_return_ends_a_line),
                                        cmocka_unit_test(printed_values_read_back),

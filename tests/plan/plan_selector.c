@@ -82,6 +82,7 @@ static void algorithm_settings_are_followed(void **state)
     (void)state;
     EXPECT_PLAN("ring", 16, CALL_ALL_REDUCE, 8, .algorithm = "RING");
     EXPECT_PLAN("ring", 16, CALL_ALL_REDUCE, 8, .nccl_algo = "NVLS,Ring");
+    EXPECT_PLAN("ring", 16, CALL_ALL_REDUCE, 8, .nccl_algo = "Spiral,Ring,");
     EXPECT_PLAN("circulant", 16, CALL_ALL_REDUCE, 8, .nccl_algo = "Ring", .algorithm = "circulant");
     EXPECT_PLAN("circulant", 16, CALL_ALL_GATHER, 8, .nccl_algo = "ring;allgather:pat");
     EXPECT_PLAN("ring", 16, CALL_BROADCAST, 8, .algorithm = "all_reduce:direct; broadcast:ring");
@@ -155,7 +156,10 @@ static void bad_values_are_refused_and_quoted(void **state)
         expect_refusal(offsetof(struct settings, allgather_radix), radices[i]);
     for (size_t i = 0; i < COUNT_OF(algorithms); i++) {
         expect_refusal(offsetof(struct settings, algorithm), algorithms[i]);
-        expect_refusal(offsetof(struct settings, nccl_algo), algorithms[i]);
+        struct settings tolerated = {0};
+        struct overrides overrides;
+        snprintf(tolerated.nccl_algo, sizeof tolerated.nccl_algo, "%s", algorithms[i]);
+        assert_int_equal(overrides_parse(&tolerated, &overrides), ncclSuccess);
     }
     expect_refusal(offsetof(struct settings, algorithm), "alltoall:ring");
 }

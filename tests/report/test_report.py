@@ -85,8 +85,8 @@ def prefixed(prefix: str, text: str) -> str:
     return "".join(prefix.format(index) + line for index, line in enumerate(text.splitlines(keepends=True)))
 
 
-def interrupted(host: str) -> str:
-    message = f"{host}:100:105 [0] NCCL INFO 8 2 float channels\n"
+def interrupted(host: str, form: str = "{}:100:105 [0] NCCL INFO") -> str:
+    message = form.format(host) + " 8 2 float channels\n"
     text = LOG.replace("-1    10.00", f"-1{message}{message}    10.00").replace("N/A\n", f"N/A{message}\n")
     return text.replace("0   200.00", f"0{message}NCCL version 2.18.1+cuda12.1\n   200.00")
 
@@ -104,6 +104,15 @@ def interrupted(host: str) -> str:
         prefixed("\x1b[32m", LOG),
         interrupted("3f2a1b"),
         interrupted("ip-10-0-0-1"),
+        interrupted("3f2a1b", "{}:100:105 [0] INFO NET :"),
+        interrupted("3f2a1b", "{}:100:105 [0] misc/wrap.cu:61 WARN"),
+        interrupted("3f2a1b", "{}:100:105 NCCL CALL"),
+        interrupted("3f2a1b", "[2026-01-02 03:04:05] {}:100:105 [0] init.cc:7 (open) NCCL WARN"),
+        interrupted("", "INFO"),
+        LOG.replace("\n#", "\n")[1:],
+        LOG.replace("     1048576  ", "b:5:5 [0] NCCL INFO Connected ring 1     1048576  "),
+        LOG.replace("     1048576  ", "loading...     1048576  "),
+        prefixed("[Mon Mar 31 23:59:59] ", LOG).replace("Mon Mar 31 23:59:59]    ", "Tue Apr  1 00:00:01]    "),
         LOG.replace("#wrong\n", "#wrong  algo  proto  nchannels\n").replace("0\n#", "0  RING  LL  2\n#"),
         *(
             prefixed(prefix, text)
@@ -114,7 +123,57 @@ def interrupted(host: str) -> str:
     ids=lambda _: "",
 )
 def test_saved_forms_read_alike(save: Save, text: str) -> None:
-    assert inputs.read(save(text)).measurements == EXPECTED
+    results = inputs.read(save(text))
+    assert (results.measurements, results.warnings) == (EXPECTED, [])
+
+
+@pytest.mark.parametrize(
+    ("text", "warning"),
+    [
+        (LOG.replace("     1048576  ", "# 1048576  "), "line 12 has figures"),
+        (LOG.replace("Rank  1", "Rank  7"), "only 2 of the ranks up to 7"),
+    ],
+    ids=lambda _: "",
+)
+def test_doubts_are_reported(save: Save, capsys: pytest.CaptureFixture[str], text: str, warning: str) -> None:
+    assert main([str(save(text))]) == 0
+    assert warning in capsys.readouterr().err
+
+
+def test_unnamed_runs_stay_apart(save: Save) -> None:
+    text = LOG_WITH_ERROR_COLUMN.split("\n", 1)[1]
+    save(text, "folder/a")
+    save(text, "folder/b")
+    for path in save(text * 2), Path("folder"):
+        results = inputs.read(path)
+        assert {one.case.collective for one in results.measurements} == {"unknown collective", "unknown collective 2"}
+        assert "names no collective" in results.warnings[0]
+        results = inputs.read(path, collective="all_reduce")
+        assert (results.measurements, results.warnings) == (EXPECTED * 2, [])
+
+
+@pytest.mark.parametrize(("listed", "ranks"), [([0], 8), ([0, 8], 16), (range(8), 8)])
+def test_json_lists_processes_or_ranks(save: Save, listed: list[int], ranks: int) -> None:
+    half = {"time": 10, "bus_bw": 0.1, "nwrong": 0}
+    document = {
+        "args": ["all_reduce_perf"],
+        "nccl_version": 22803,
+        "config": {"nthreads": 2, "ngpus": 4, "devices": [{"rank": rank, "group": 0} for rank in listed]},
+        "results": [{"size": 8, "type": "float", "redop": "sum", "root": -1, "out_of_place": half, "in_place": half}],
+        "out_of_bounds": {"count": 0},
+    }
+    assert {one.case.ranks for one in inputs.read(save(json.dumps(document))).measurements} == {ranks}
+
+
+def test_noise_is_no_regression(save: Save, capsys: pytest.CaptureFixture[str]) -> None:
+    def repeats(*times: int) -> str:
+        return "".join(LOG.replace("100.00", f"{time}.00") for time in times)
+
+    save(repeats(90, 100, 130), "before")
+    assert main(["before", str(save(repeats(125, 140, 150))), "--max-slowdown", "10"]) == 0
+    assert "within the spread" in capsys.readouterr().err
+    assert "(90.00–130.00)" in Path("report.html").read_text()
+    assert main(["before", str(save(repeats(135, 140, 150))), "--max-slowdown", "10"]) == 1
 
 
 def test_several_runs_in_a_file(save: Save) -> None:

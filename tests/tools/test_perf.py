@@ -144,6 +144,28 @@ class Perf(unittest.TestCase):
         self.assertIn("Rank  3 Group  1", result.stdout)
         self.assertEqual(rows(result)[0][:2], ["1024", "128"])
 
+    def test_the_split_mask_is_hexadecimal(self) -> None:
+        for mask, group in ("10", 0), ("f", 1), ("0x1", 1):
+            result = passed(run_ranks(2, perf("all_reduce"), *SMALL, NCCL_TESTS_SPLIT_MASK=mask), 2)
+            self.assertIn(f"Rank  1 Group  {group}", result.stdout)
+        result = passed(run_ranks(3, perf("all_reduce"), *SMALL, NCCL_TESTS_SPLIT_MASK="10"), 3)
+        self.assertIn("Rank  2 Group  0", result.stdout)
+
+    def test_non_blocking_communicators(self) -> None:
+        for flags in ("-g", 2), ("-t", 2), ("-t", 2, "-p", 1, "-R", 2):
+            passed(run(perf("all_reduce"), *SMALL, *flags, NCCL_COMM_BLOCKING=0), 2)
+
+    def test_a_site_s_settings_only_get_a_notice(self) -> None:
+        site = {"NCCL_NET": "AWS Libfabric", "NCCL_SOCKET_FAMILY": "IPv4", "NCCL_ALGO": "Ring,"}
+        result = passed(run(perf("all_reduce"), *SMALL, "-g", 2, **site), 2)
+        self.assertIn('NCCL_SOCKET_FAMILY is "IPv4"', result.stderr)
+
+    def test_rccl_tests_older_flags(self) -> None:
+        for flag in "-X", "--output_file":
+            path = self.folder / flag
+            passed(run(perf("all_reduce"), *SMALL, "-g", 2, flag, path, "--output_format", "json"), 2)
+            self.assertIn("busBw", json.loads(path.read_text())[0])
+
     def test_traffic_matrix(self) -> None:
         path = self.folder / "matrix"
         path.write_text("100 200 0\r\n\r\n50 0 75\r\n300 150 200\r\n")

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 struct library library;
+_Thread_local ncclResult_t (*library_settle)(void);
 
 static void describe(void)
 {

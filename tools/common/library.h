@@ -36,12 +36,17 @@ const char *library_error(ncclResult_t result);
 __attribute__((noreturn)) void library_failed(const char *function, ncclResult_t result);
 __attribute__((noreturn)) void library_lacks(const char *function);
 
+/* Waits for this thread's non-blocking communicators, and gives their state. NULL if it has none. */
+extern _Thread_local ncclResult_t (*library_settle)(void);
+
 /* Calls a function, and ends the process if it is missing or fails. */
 #define LIBRARY(function, ...)                            \
     do {                                                  \
         if (!library.function)                            \
             library_lacks(#function);                     \
         ncclResult_t got = library.function(__VA_ARGS__); \
+        if (got == ncclInProgress && library_settle)      \
+            got = library_settle();                       \
         if (got != ncclSuccess)                           \
             library_failed(#function, got);               \
     } while (0)

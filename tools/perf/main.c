@@ -134,6 +134,7 @@ static void set_up(const struct worker *owner)
 static void *work(void *argument)
 {
     const struct worker *worker = argument;
+    ranks_drive(worker);
     if (options.parallel_init)
         set_up(worker);
     /* Host memory is taken when it is first written. */
@@ -270,10 +271,12 @@ static void measure_all(const struct worker *process, char **arguments)
     signal(SIGALRM, on_alarm);
     workers_start(job->size);
     memory_at_start = memory_left(process);
+    ranks_drive(process);
     if (!options.parallel_init)
         set_up(process);
     run_workers(process);
     alarm(0);
+    ranks_drive(process);
     ranks_close(process);
     if (process->leads) {
         verdict.too_slow = verdict.bus_bandwidth < 0.9 * options.min_bandwidth;

@@ -132,6 +132,15 @@ static long parse_operand(const char *name, const char *text)
     return parse_integer(name, text, split_operator == '%' || split_operator == '/', INT_MAX);
 }
 
+static long parse_mask(const char *text)
+{
+    char *end;
+    unsigned long mask = strtoul(text, &end, 16);
+    if (end == text || end[strspn(end, " ")])
+        die_usage("NCCL_TESTS_SPLIT_MASK takes a hexadecimal number, not \"%s\"", text);
+    return (long)(mask & INT_MAX);
+}
+
 static void parse_split(const char *text)
 {
     static const char *const names[] = {"AND", "OR", "MOD", "DIV"};
@@ -154,7 +163,7 @@ static void read_variables(void)
     if ((text = variable("NCCL_TESTS_MIN_BW")))
         options.min_bandwidth = parse_number("NCCL_TESTS_MIN_BW", text, 0, 1e9);
     if ((text = variable("NCCL_TESTS_SPLIT_MASK")))
-        split_operand = parse_operand("NCCL_TESTS_SPLIT_MASK", text);
+        split_operand = parse_mask(text);
     else if ((text = variable("NCCL_TESTS_SPLIT")))
         parse_split(text);
 }
@@ -197,10 +206,12 @@ static void refuse_conflicts(void)
 
 void options_parse(int argc, char **argv)
 {
-    struct option long_flags[COUNT_OF(flags) + 2] = {{"help", no_argument, NULL, 'h'}};
+    /* The second is an older name in rccl-tests. */
+    struct option long_flags[COUNT_OF(flags) + 3] = {{"help", no_argument, NULL, 'h'},
+                                                     {"output_format", required_argument, NULL, 'Z'}};
     char letters[2 * COUNT_OF(flags) + 2] = "h", *end = letters + 1;
     for (size_t i = 0; i < COUNT_OF(flags); i++) {
-        long_flags[i + 1] = (struct option){flags[i].name, required_argument, NULL, flags[i].letter};
+        long_flags[i + 2] = (struct option){flags[i].name, required_argument, NULL, flags[i].letter};
         if (flags[i].letter != LIB) {
             *end++ = (char)flags[i].letter;
             *end++ = ':';
@@ -223,6 +234,11 @@ void options_parse(int argc, char **argv)
         die_usage("\"%s\" belongs to no flag. --help lists them", argv[optind]);
     if (options.cu_mask_text)
         parse_cu_mask(options.cu_mask_text);
+    /* Where rccl-tests had --output_format, its --output_file was the file of records. */
+    if (options.records_format != ALL && !options.records_file) {
+        options.records_file = options.output_file;
+        options.output_file = NULL;
+    }
     read_variables();
     refuse_conflicts();
 }

@@ -5,6 +5,7 @@
 #include "kernels/images.h"
 #include "measure.h"
 #include "options.h"
+#include <sched.h>
 #include <stdlib.h>
 
 extern const struct kernel_image perf_kernels[];
@@ -48,6 +49,25 @@ void ranks_open_device(struct rank *rank, int gpu_index)
         rank->events = allocate(2 * options.iterations, sizeof *rank->events);
     for (long i = 0; rank->events && i < 2 * options.iterations; i++)
         must(runtime_event_create(&device->gpu, true, &rank->events[i]));
+}
+
+static _Thread_local const struct worker *driven;
+
+static ncclResult_t settle_driven(void)
+{
+    ncclResult_t state = ncclSuccess;
+    FOR_EACH_RANK(rank, driven) {
+        while (rank->comm && !library.ncclCommGetAsyncError(rank->comm, &state) && state == ncclInProgress)
+            sched_yield();
+        TRY(state);
+    }
+    return ncclSuccess;
+}
+
+void ranks_drive(const struct worker *owner)
+{
+    driven = owner;
+    library_settle = settle_driven;
 }
 
 void ranks_connect(const struct worker *owner, const ncclUniqueId *id)
@@ -118,7 +138,9 @@ void ranks_close(const struct worker *owner)
         device_use(&rank->device);
         if (options.device_kernel)
             device_kernel_close(rank);
-        LIBRARY(ncclCommDestroy, rank->comm);
+        ncclComm_t leaving = rank->comm;
+        rank->comm = NULL;
+        LIBRARY(ncclCommDestroy, leaving);
         for (int side = SEND; side <= RECV; side++) {
             if (library_allocates())
                 LIBRARY(ncclMemFree, rank->buffers[side]);

@@ -22,8 +22,12 @@ static const char page_head[] =
     "3. `/etc/nccl.conf` and then `/etc/rccl.conf`.\n\n"
     "A file has a `NAME=value` on each line, `#` starts a line of comment, and the limit is 64 KiB. A value has at\n"
     "most 255 characters, and an empty one means the default. Sizes take a binary `K`, `M`, `G` or `T`.\n"
+    "If a file repeats an `NCCL_` name, the first line wins, as in NCCL. For a `TUTTI_` name the last one does.\n"
     "`tutti env` prints `(set)` in place of `TUTTI_KEY`, so put the key back if you save its output as a file.\n\n"
-    "A bad value fails init with an error that quotes it. A misspelt `TUTTI_` name is reported on standard error.\n"
+    "A bad `TUTTI_` value fails init with an error that quotes it. An `NCCL_` value that Tutti does not understand\n"
+    "gets one notice on standard error, as does a misspelt `TUTTI_` name, and the job goes on. That setting then "
+    "takes\n"
+    "the number that its value begins with, or else its default.\n"
     "Other `NCCL_` and `RCCL_` names are ignored; [compatibility.md](compatibility.md) goes through them. Where\n"
     "\"Same\" says yes, init fails unless all ranks have the same value.\n\n"
     "| Name | Value | Default | Same | Meaning |\n"
@@ -56,8 +60,9 @@ static int print_values(bool only_set)
     struct settings settings;
     struct overrides overrides;
     settings_gather(&texts);
+    ncclResult_t parsed = settings_parse(&texts, &settings);
     fputs(texts.complaints, stderr);
-    must(settings_parse(&texts, &settings));
+    must(parsed);
     must(overrides_parse(&settings, &overrides));
     for (int i = 0; i < SETTINGS; i++) {
         const struct setting *setting = &settings_table[i];
@@ -73,7 +78,7 @@ static int print_values(bool only_set)
         if (origin || !only_set)
             printf("%s=%s\n", setting->name, setting_format(setting, &settings, value));
     }
-    return texts.complaints[0] != 0;
+    return texts.complaints[0] || overrides.ignores_a_word;
 }
 
 int env_command(int argc, char **argv)

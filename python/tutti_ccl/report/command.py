@@ -44,10 +44,13 @@ def _arguments(words: Sequence[str] | None) -> argparse.Namespace:
     return arguments
 
 
-def _regressions(name: str, lines: list[Line], index: int, percent: float) -> list[str]:
+def _regressions(name: str, lines: list[Line], index: int, percent: float, notes: list[str]) -> list[str]:
     compared = speedups(lines, index)
     missing = [line for line in lines if line.points[0] and not line.points[index]]
-    slow = [(value, line) for value, line in compared if 1 / value > 1 + percent / 100 + 1e-9]
+    above = [(value, line) for value, line in compared if 1 / value > 1 + percent / 100 + 1e-9]
+    slow = [(value, line) for value, line in above if not line.is_noise(index)]
+    if noisy := len(above) - len(slow):
+        notes.append(f"{noisy} of the times in {name} are over {percent:g}% above, but within the spread of repeats.")
     found = []
     if slow:
         value, line = slow[0]
@@ -75,11 +78,11 @@ def _report(arguments: argparse.Namespace) -> int:
     lines = line_up(sets)
     notes, failures = [], []
     for index, (name, results) in enumerate(zip(names, sets, strict=True)):
-        notes += [f"{name} is partial: {note}." for note in results.notes]
+        notes += [f"{name} is partial: {note}." for note in results.notes] + results.warnings
         if has_wrong_values(results):
             failures.append(f"{name} reports wrong values.")
         if index and arguments.max_slowdown is not None:
-            failures += _regressions(name, lines, index, arguments.max_slowdown)
+            failures += _regressions(name, lines, index, arguments.max_slowdown, notes)
         if index and (mean := mean_speedup(lines, index)):
             _say(f"{name} is {mean:.2f} times as fast as {names[0]} (geometric mean).")
         elif index:

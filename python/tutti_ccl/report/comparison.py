@@ -11,11 +11,13 @@ from .model import Case, Measurement, Results
 
 @dataclass(frozen=True)
 class Point:
-    """Of repeated measurements: the median time and bandwidth, and the most wrong elements."""
+    """Of repeated measurements: the median time and bandwidth, the most wrong elements, and the range of times."""
 
     microseconds: float
     bus_bandwidth: float
     wrong: int
+    fastest: float
+    slowest: float
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,11 @@ class Line:
             return base.microseconds / other.microseconds
         return None
 
+    def is_noise(self, index: int) -> bool:
+        """Whether the range of a set's times overlaps the baseline's."""
+        base, other = self.points[0], self.points[index]
+        return bool(base and other and other.fastest <= base.slowest and base.fastest <= other.slowest)
+
     @property
     def placement(self) -> str:
         return "in place" if self.in_place else "out of place"
@@ -43,6 +50,8 @@ def _point(repeats: list[Measurement]) -> Point | None:
         median(one.microseconds for one in repeats),
         median(one.bus_bandwidth for one in repeats),
         max(one.wrong for one in repeats),
+        min(one.microseconds for one in repeats),
+        max(one.microseconds for one in repeats),
     )
 
 

@@ -19,7 +19,7 @@ def _read_file(path: Path, results: Results, collective: str | None, partial: bo
     if "\0" in text[:1000]:
         raise BadInput("it is not UTF-8 text. Unpack it, or save it as UTF-8")
     if logs.looks_like_log(text):
-        logs.read_log(text, results, collective or find_collective(path.name) or UNKNOWN, partial)
+        logs.read_log(text, results, collective, find_collective(path.name) or UNKNOWN, partial)
     elif records.looks_like_json(text):
         records.read_json(text, results)
     elif records.looks_like_csv(text):
@@ -37,8 +37,10 @@ def read(path: Path, collective: str | None = None, partial: bool = False) -> Re
     if not files:
         raise BadInput(f"{path}: the folder has no files")
     for file in files:
+        warned = len(results.warnings)
         try:
             _read_file(file, results, collective, partial)
         except BadInput as error:
             raise BadInput(f"{file}: {error}") from None
+        results.warnings[warned:] = [f"{file}: {warning}." for warning in results.warnings[warned:]]
     return results

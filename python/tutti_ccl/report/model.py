@@ -69,7 +69,10 @@ class Results:
     measurements: list[Measurement] = field(default_factory=list)
     libraries: set[str] = field(default_factory=set)
     failed_checks: int = 0
-    notes: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # where it is cut short
+    warnings: list[str] = field(default_factory=list)
+    unnamed: set[tuple[Case, int]] = field(default_factory=set)  # the sizes of runs that named no collective
+    ambiguous_runs: int = 0
 
 
 def find_collective(text: str) -> str | None:

@@ -37,9 +37,11 @@ def _label(names: list[str], index: int) -> str:
     return f'<span style="color: {plots.COLOURS[index]}">●</span>&nbsp;{escape(names[index])}'
 
 
-def _speedup_cell(value: float | None) -> str:
+def _speedup_cell(value: float | None, is_noise: bool = False) -> str:
     if value is None:
         return "<td>–"
+    if is_noise:
+        return f'<td class="quiet">{value:.2f}×'
     return f'<td class="{"good" if value >= 1.05 else "bad" if value <= 0.95 else ""}">{value:.2f}×'
 
 
@@ -58,10 +60,12 @@ def _overview(names: list[str], sets: list[Results], lines: list[Line]) -> str:
         if index:
             compared = speedups(lines, index)
             row += f"<td>{len(compared)}{_speedup_cell(mean_speedup(lines, index))}"
-            row += _speedup_cell(compared[0][0] if compared else None)
+            row += _speedup_cell(compared[0][0], compared[0][1].is_noise(index)) if compared else _speedup_cell(None)
         rows.append(row + '<td colspan="3" class="quiet">baseline' * (compares and not index))
-    legend = "Solid lines are out of place, and dashed ones in place. Repeated measurements give their median."
+    legend = "Solid lines are out of place, and dashed ones in place."
+    legend += " Repeated measurements give their median, and their range as a band."
     legend += " A speed-up is the baseline's time over the other's; the mean is geometric." * compares
+    legend += " It is grey where the two ranges overlap." * compares
     return f'{_table(rows)}<p class="quiet">{legend}</p>\n'
 
 
@@ -77,10 +81,12 @@ def _figures(names: list[str], lines: list[Line], present: list[int]) -> str:
         for index in present:
             if point := line.points[index]:
                 wrong = f' <span class="bad">({point.wrong} wrong)</span>' * (point.wrong > 0)
-                row += f"<td>{point.microseconds:,.2f}{wrong}<td>{point.bus_bandwidth:,.2f}"
+                spread = f' <span class="quiet">({point.fastest:,.2f}–{point.slowest:,.2f})</span>'
+                spread *= point.fastest < point.slowest
+                row += f"<td>{point.microseconds:,.2f}{spread}{wrong}<td>{point.bus_bandwidth:,.2f}"
             else:
                 row += "<td>–<td>–"
-            row += _speedup_cell(line.speedup(index)) * (index > 0 and compares)
+            row += _speedup_cell(line.speedup(index), line.is_noise(index)) * (index > 0 and compares)
         rows.append(row)
     return _table(rows)
 

@@ -39,6 +39,9 @@ def draw(lines: list[Line]) -> bytes:
                 ):
                     style = "x--" if in_place else "o-"
                     axes.plot([size for size, _ in points], values, style, color=COLOURS[index], markersize=3.5, lw=1.3)
+                if ranges := [(size, one.fastest, one.slowest) for size, one in points if one.fastest]:
+                    sizes, fastest, slowest = zip(*ranges, strict=True)
+                    latency.fill_between(sizes, fastest, slowest, color=COLOURS[index], alpha=0.15, lw=0)
         latency.set_yscale("log")
         low, high = latency.get_ylim()
         latency.set_ylim(low / 1.3, high * 1.3)

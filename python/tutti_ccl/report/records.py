@@ -60,12 +60,21 @@ def _read_record(record: dict[str, Any], results: Results) -> None:
         results.libraries.add(str(fields["library"]))
 
 
+def _ranks_of(config: dict[str, Any]) -> int:
+    """Those of the first group. Tutti lists every rank, and nccl-tests the first of each process."""
+    devices = config["devices"]
+    listed = next(iter(Counter(device["group"] for device in devices).values()), 0)
+    per_process = whole(config.get("nthreads", 1), "nthreads", 1) * whole(config.get("ngpus", 1), "ngpus", 1)
+    lists_processes = all(whole(device["rank"], "rank") % per_process == 0 for device in devices)
+    return listed * per_process if lists_processes else listed
+
+
 def _read_document(document: dict[str, Any], results: Results) -> None:
     _check_version(document)
     collective = collective_named(str(document.get("program") or document["args"][0]).rsplit("/", 1)[-1])
     results.libraries.add(str(document.get("library") or library_of_version(document["nccl_version"])))
     results.failed_checks += whole(document["out_of_bounds"]["count"], "out_of_bounds")
-    ranks = next(iter(Counter(device["group"] for device in document["config"]["devices"]).values()), 0)
+    ranks = _ranks_of(document["config"])
     for row in document["results"]:
         case = Case.of(collective, ranks, str(row["type"]), str(row["redop"]), whole(row["root"], "root", -1))
         for in_place, half in enumerate((row["out_of_place"], row["in_place"])):
