@@ -124,6 +124,9 @@ DEVICE void prefetch(const void *address)
     __asm__ volatile("prefetch.global.L2 [%0];" ::"l"((GLOBAL const void *)address));
 }
 
+/* In this processor's minimum and maximum, a NaN loses to a number and -0 is below +0. */
+#define HAS_EXACT_EXTREMES
+
 DEVICE float half_to_float(uint16_t bits)
 {
     float value;

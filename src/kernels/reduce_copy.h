@@ -23,7 +23,20 @@ DEVICE void sums_narrow(enum shape shape, const struct accumulator *sums, vector
             vector_of((uint64_t)acc_narrow(shape, 0, sums[2 * i]), (uint64_t)acc_narrow(shape, 0, sums[2 * i + 1]));
 }
 
-/* The common sums. Sources are loaded in pairs. */
+/* Loads source `s` and the next together. False if there is no next, and `odd` repeats `even`. */
+DEVICE bool batch_load_pair(struct batch batch, struct operands operands, int s, vector16 *even, vector16 *odd)
+{
+    lanes even_spills[SUM_BATCH], odd_spills[SUM_BATCH];
+    bool paired = s + 1 < operands.nsources;
+    const char *even_source = operands.sources[s], *odd_source = operands.sources[s + paired];
+    unsigned even_shift = batch_load(batch, SUM_BATCH, even_source, even, even_spills);
+    unsigned odd_shift = batch_load(batch, SUM_BATCH, odd_source, odd, odd_spills);
+    batch_shift(SUM_BATCH, even, even_spills, even_shift);
+    batch_shift(SUM_BATCH, odd, odd_spills, odd_shift);
+    return paired;
+}
+
+/* The common sums. */
 DEVICE void sum_vectors(struct reduction how, struct operands operands, struct vector_span span, struct threads threads)
 {
     enum element type = how.type;
@@ -38,13 +51,7 @@ DEVICE void sum_vectors(struct reduction how, struct operands operands, struct v
         int s = 0;
         NO_UNROLL
         do {
-            lanes even_spills[SUM_BATCH], odd_spills[SUM_BATCH];
-            bool paired = s + 1 < operands.nsources;
-            const char *even_source = operands.sources[s], *odd_source = operands.sources[s + paired];
-            unsigned even_shift = batch_load(batch, SUM_BATCH, even_source, even, even_spills);
-            unsigned odd_shift = batch_load(batch, SUM_BATCH, odd_source, odd, odd_spills);
-            batch_shift(SUM_BATCH, even, even_spills, even_shift);
-            batch_shift(SUM_BATCH, odd, odd_spills, odd_shift);
+            bool paired = batch_load_pair(batch, operands, s, even, odd);
             if (!paired) /* Adding -0 changes nothing. */
                 odd[0] = odd[1] = (vector16){0} + (type == ELEMENT_FLOAT32 ? 0x80000000 : 0x80008000);
             FOR_COMMON_SHAPE(type, (sums_add(shape, sums, even), sums_add(shape, sums, odd)));
@@ -80,6 +87,93 @@ DEVICE void sum_element(struct reduction how, struct operands operands, size_t a
     store_elements(operands, at, bytes, (uint64_t)FOR_COMMON_SHAPE(how.type, acc_narrow(shape, 0, acc)));
 }
 
+/* Replaces each pack of a batch by `expression`, in which it is `pack`, and `v` and `half` say which it is. */
+#define MAP_PACKS(vectors, expression)                       \
+    do {                                                     \
+        UNROLL for (int v = 0; v < SUM_BATCH; v++)           \
+        {                                                    \
+            uint64_t mapped[2];                              \
+            UNROLL for (int half = 0; half < 2; half++)      \
+            {                                                \
+                uint64_t pack = pack_of((vectors)[v], half); \
+                mapped[half] = (expression);                 \
+            }                                                \
+            (vectors)[v] = vector_of(mapped[0], mapped[1]);  \
+        }                                                    \
+    } while (0)
+
+DEVICE void packed_reduce_as(enum shape shape, struct reduction how, vector16 *results, const vector16 *next)
+{
+    MAP_PACKS(results, (uint64_t)packed_apply(shape, how, (lanes)pack, (lanes)pack_of(next[v], half)));
+}
+
+/* The reductions that share their code have one number. */
+#define PACKED_CODE(shape, op) ((shape) * 4 + (op))
+DEVICE int packed_code(struct reduction how)
+{
+    enum shape shape = shape_of(how.type);
+    if (how.op >= OP_AND)
+        return PACKED_CODE(SHAPE_FLOAT8, how.op - OP_AND);
+    return PACKED_CODE(shape, how.op == OP_AVG ? OP_SUM : shape <= SHAPE_INT64 && how.op == OP_MIN ? OP_MAX : how.op);
+}
+
+// clang-format off
+DEVICE void packed_reduce(int code, struct reduction how, vector16 *results, const vector16 *next)
+{
+#define CASE_AS(number, shape, operation) case number: how.op = (operation); packed_reduce_as(shape, how, results, next); break;
+#define CASE(shape, op) CASE_AS(PACKED_CODE(shape, op), shape, op)
+#define ARITHMETIC(shape) CASE(shape, OP_SUM) CASE(shape, OP_PROD)
+#define EXTREMES(shape) CASE(shape, OP_MAX) CASE(shape, OP_MIN)
+#define EITHER_EXTREME(shape) CASE_AS(PACKED_CODE(shape, OP_MAX), shape, how.op == OP_MAX ? OP_MAX : OP_MIN)
+#define BITWISE(op) CASE_AS(PACKED_CODE(SHAPE_FLOAT8, (op) - OP_AND), SHAPE_INT32, op)
+    switch (code) {
+    ARITHMETIC(SHAPE_INT8) EITHER_EXTREME(SHAPE_INT8)
+    ARITHMETIC(SHAPE_INT32) EITHER_EXTREME(SHAPE_INT32)
+    ARITHMETIC(SHAPE_INT64) EITHER_EXTREME(SHAPE_INT64)
+    ARITHMETIC(SHAPE_FLOAT64) EXTREMES(SHAPE_FLOAT64)
+    ARITHMETIC(SHAPE_FLOAT32) EXTREMES(SHAPE_FLOAT32)
+    EXTREMES(SHAPE_FLOAT16) EXTREMES(SHAPE_BFLOAT16)
+    BITWISE(OP_AND) BITWISE(OP_OR) BITWISE(OP_XOR)
+    default: __builtin_unreachable();
+    }
+}
+// clang-format on
+
+DEVICE void packed_finish(struct reduction how, vector16 *results)
+{
+    enum shape shape = shape_of(how.type);
+    if (how.op == OP_AVG)
+        MAP_PACKS(results, any_pack_divide(how, pack));
+    if (shape == SHAPE_FLOAT64)
+        MAP_PACKS(results, packed_result(SHAPE_FLOAT64, how.type, pack));
+    else if (shape == SHAPE_FLOAT32)
+        MAP_PACKS(results, packed_result(SHAPE_FLOAT32, how.type, pack));
+    else if (shape > SHAPE_FLOAT32)
+        MAP_PACKS(results, packed_result(SHAPE_FLOAT16, how.type, pack));
+}
+
+/* The reductions that stay packed. They load as the common sums do, and choose their code once for a whole batch. */
+DEVICE void reduce_packed_vectors(struct reduction how, struct operands operands, struct vector_span span,
+                                  struct threads threads)
+{
+    int code = packed_code(how);
+    FOR_EACH_BATCH(batch, SUM_BATCH, span, threads) {
+        if (operands.prefetches)
+            batch_prefetch(batch, SUM_BATCH, operands, span);
+        vector16 results[SUM_BATCH], next[SUM_BATCH], after_next[SUM_BATCH] = {0};
+        batch_load_pair(batch, operands, 0, results, next);
+        NO_UNROLL
+        for (int s = 1; s < operands.nsources; s++) {
+            if (s % 2 == 0)
+                batch_load_pair(batch, operands, s, next, after_next);
+            packed_reduce(code, how, results, next);
+            __builtin_memcpy(next, after_next, sizeof next);
+        }
+        packed_finish(how, results);
+        batch_store(batch, SUM_BATCH, operands.destinations, operands.ndestinations, results);
+    }
+}
+
 /* Any reduction. Each source is loaded while the one before it is reduced. */
 DEVICE void reduce_any_vectors(struct reduction how, struct operands operands, struct vector_span span,
                                struct threads threads)
@@ -99,8 +193,8 @@ DEVICE void reduce_any_vectors(struct reduction how, struct operands operands, s
             batch_shift(1, &vector, &next_spill, next_shift);
             if (s + 1 < nsources)
                 next_shift = batch_load(batch, 1, sources[s + 1], &next, &next_spill);
-            low = acc_next_in_loop(how, low, pack_of(vector, 0));
-            high = acc_next_in_loop(how, high, pack_of(vector, 1));
+            low = acc_next(how, low, pack_of(vector, 0));
+            high = acc_next(how, high, pack_of(vector, 1));
         }
         vector = vector_of(acc_finish(how, operands.factor, low), acc_finish(how, operands.factor, high));
         batch_store(batch, 1, operands.destinations, operands.ndestinations, &vector);
@@ -130,6 +224,8 @@ DEVICE void reduce_copy(struct reduction how, struct operands operands, size_t c
     }
     if (AS_COMMON_SUM(how))
         sum_vectors(how, operands, span, threads);
+    else if (stays_packed(how) && !operands.factor)
+        reduce_packed_vectors(how, operands, span, threads);
     else
         reduce_any_vectors(how, operands, span, threads);
 }

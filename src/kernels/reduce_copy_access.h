@@ -1,4 +1,4 @@
-/* How the loops of combine.h reach memory. Their work is cut into 16-byte vectors that are aligned in the first
+/* How the loops of reduce_copy.h reach memory. Their work is cut into 16-byte vectors that are aligned in the first
  * destination. A source that is out of line with it is read in aligned words and shifted. A destination that is out of
  * line is written in pieces, which is slower. All loads are plain ones, so an acquire shows them a peer's stores. */
 #pragma once
@@ -17,7 +17,7 @@ struct operands {
     int nsources, ndestinations;
     size_t offset;          /* bytes added to every pointer */
     const uint64_t *factor; /* unless NULL, the element in its low bytes multiplies the lone source of a sum */
-    bool prefetches;        /* in a common sum of several sources */
+    bool prefetches;        /* where several sources are loaded in pairs */
 };
 
 /* Offsets from the operands' pointers: whole vectors lie in [begin, end), and single elements on both sides. */

@@ -1,6 +1,6 @@
-/* Reductions in registers, on packs of 8 bytes. The common sums are inlined. All else is acc_start, acc_next for each
- * further source in order, and acc_finish, which share one copy of most of their code, so that a module is quick to
- * load. */
+/* Reductions in registers, on packs of 8 bytes. The common sums are inlined, and so is what needs no wider accumulator.
+ * All else is acc_start, acc_next for each further source in order, and acc_finish, which share one copy of most of
+ * their code, so that a module is quick to load. */
 #pragma once
 
 #include "kernels/common_sum.h"
@@ -72,6 +72,60 @@ DEVICE struct accumulator common_scale(struct accumulator acc, float factor)
     return (struct accumulator){{(lanes)((lanes_f32)acc.part[0] * factor), (lanes)((lanes_f32)acc.part[1] * factor)}};
 }
 
+/* Whether a partial result fits its elements' own width, without rounding. */
+DEVICE bool stays_packed(struct reduction how)
+{
+    enum shape shape = shape_of(how.type);
+    return shape <= SHAPE_FLOAT32 || (shape != SHAPE_FLOAT8 && (how.op == OP_MIN || how.op == OP_MAX));
+}
+
+/* A GPU has no arithmetic on bytes, so these work on four at once and keep carries from crossing. */
+DEVICE lanes bytes_add(lanes a, lanes b)
+{
+    return ((a & 0x7f7f7f7f) + (b & 0x7f7f7f7f)) ^ ((a ^ b) & 0x80808080);
+}
+
+DEVICE lanes bytes_extreme(struct reduction how, lanes a, lanes b)
+{
+    lanes a_leads = (a | 0x80808080) - (b & 0x7f7f7f7f), by_top_bit = integer_is_signed(how.type) ? b : a;
+    lanes wins = (CHOOSE(a ^ b, by_top_bit, a_leads) ^ (how.op == OP_MAX ? 0 : ~0U)) & 0x80808080;
+    return CHOOSE((wins >> 7) * 0xff, a, b);
+}
+
+#ifdef HAS_EXACT_EXTREMES
+#define EXTREME(element, op, a, b)                                                         \
+    ({                                                                                     \
+        typedef __typeof__(element) elements __attribute__((vector_size(LANES_BYTES)));    \
+        (lanes)((op) == OP_MAX ? __builtin_elementwise_max((elements)(a), (elements)(b))   \
+                               : __builtin_elementwise_min((elements)(a), (elements)(b))); \
+    })
+#endif
+
+/* For a reduction that stays packed. A NaN may be any NaN until packed_result. */
+DEVICE lanes packed_apply(enum shape shape, struct reduction how, lanes a, lanes b)
+{
+    bool extreme = how.op == OP_MIN || how.op == OP_MAX;
+    if (shape == SHAPE_INT8 && (extreme || how.op == OP_SUM))
+        return extreme ? bytes_extreme(how, a, b) : bytes_add(a, b);
+#ifdef HAS_EXACT_EXTREMES
+    if (shape >= SHAPE_FLOAT64 && extreme)
+        return shape == SHAPE_FLOAT64   ? EXTREME(double, how.op, a, b)
+               : shape == SHAPE_FLOAT32 ? EXTREME(float, how.op, a, b)
+               : shape == SHAPE_FLOAT16 ? EXTREME(_Float16, how.op, a, b)
+                                        : EXTREME(__bf16, how.op, a, b);
+#endif
+    struct accumulator acc = acc_apply(shape, how, acc_widen(shape, 0, a), acc_widen(shape, 0, b));
+    return shape > SHAPE_FLOAT32 ? acc_narrow(shape, 0, acc) : acc.part[0];
+}
+
+DEVICE uint64_t packed_result(enum shape shape, enum element type, uint64_t pack)
+{
+    struct accumulator acc = {{(lanes)pack}};
+    return (uint64_t)(shape > SHAPE_FLOAT32
+                          ? halves_canonical(acc, (lanes)pack, type == ELEMENT_FLOAT16 ? 0x7c00 : 0x7f80)
+                          : acc_narrow(shape, type, acc));
+}
+
 /* A struct accumulator as a vector, which a call passes in registers. No such call leaves the module. */
 #pragma clang diagnostic ignored "-Wpsabi"
 typedef uint32_t acc_bits __attribute__((vector_size(sizeof(struct accumulator))));
@@ -105,6 +159,12 @@ OUTLINED acc_bits any_acc_divide(enum element type, int divisor, int headroom, a
         acc_divide(shape_of(type), (struct reduction){type, OP_AVG, divisor, headroom}, acc_from_bits(acc)));
 }
 
+DEVICE uint64_t any_pack_divide(struct reduction how, uint64_t pack)
+{
+    acc_bits acc = acc_to_bits((struct accumulator){{(lanes)pack}});
+    return (uint64_t)acc_from_bits(any_acc_divide(how.type, how.divisor, how.headroom, acc)).part[0];
+}
+
 OUTLINED uint64_t any_acc_narrow(enum element type, acc_bits acc)
 {
     return (uint64_t)acc_narrow(shape_of(type), type, acc_from_bits(acc));
@@ -126,14 +186,6 @@ DEVICE acc_bits acc_next(struct reduction how, acc_bits acc, uint64_t pack)
 DEVICE bool is_plain(enum shape shape)
 {
     return shape >= SHAPE_INT32 && shape <= SHAPE_FLOAT32;
-}
-
-DEVICE acc_bits acc_next_in_loop(struct reduction how, acc_bits acc, uint64_t pack)
-{
-    enum shape shape = shape_of(how.type);
-    if (is_plain(shape))
-        return acc_to_bits(acc_apply(shape, how, acc_from_bits(acc), (struct accumulator){{(lanes)pack}}));
-    return acc_next(how, acc, pack);
 }
 
 OUTLINED acc_bits any_acc_scale(enum element type, uint64_t factor, acc_bits acc)
