@@ -2,15 +2,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Each chunk of each rank's input has a random 64-bit label. A sum of labels stands for a multiset of contributions, so
- * a wrong one passes with probability 2^-64. */
-struct symbol {
-    uint64_t labels;
-    uint64_t shape; /* a hash of the order in which they were reduced */
-    int chunk;
-    bool defined, divided;
-};
-
 struct cell {
     struct symbol symbol;
     int read_in, written_in; /* by a transfer: the round, plus 1 */
@@ -19,7 +10,6 @@ struct cell {
 struct machine {
     struct check *check;
     const struct plan *plan;
-    struct call call;
     int nranks;
     size_t cells_each;
     struct cell *cells, nowhere;
@@ -42,29 +32,40 @@ static uint64_t label(int rank, int chunk)
     return hash_mix(hash_mix(hash_mix(1, rank), chunk), 0);
 }
 
-static bool in_place(const struct machine *machine, int rank)
+struct symbol input_symbol(int rank, int index)
 {
-    return machine->check->placing == IN_PLACE || (machine->check->placing == ODD_RANKS_IN_PLACE && rank % 2);
+    return (struct symbol){label(rank, index), label(rank, index), index, true};
 }
 
-/* A user's buffers are indexed by the rank that a chunk belongs to. */
+bool is_in_place(const struct check *check, int rank)
+{
+    return check->placing == IN_PLACE || (check->placing == ODD_RANKS_IN_PLACE && rank % 2);
+}
+
+/* A barrier holds if every rank hears from every other, as in an all-gather. */
+static enum call_kind kind_checked(const struct check *check)
+{
+    return check->plan->kind == CALL_BARRIER ? CALL_ALL_GATHER : check->plan->kind;
+}
+
 static int user_index(const struct machine *machine, int chunk)
 {
     return machine->plan->order ? machine->plan->order[chunk] : chunk;
 }
 
-static bool has_chunk(const struct machine *machine, int rank, enum buffer buffer, int index)
+bool has_chunk(const struct check *check, int rank, enum buffer buffer, int index)
 {
-    enum call_kind kind = machine->call.kind;
+    enum call_kind kind = kind_checked(check);
+    const struct call call = {kind, .peer = check->root};
     if (buffer == BUFFER_INPUT)
-        return call_reads(&machine->call, rank) && (kind_is_sliced(kind) || kind_sends_blocks(kind) || index == rank);
-    return call_writes(&machine->call, rank) && (kind_is_sliced(kind) || kind_receives_blocks(kind) || index == rank);
+        return call_reads(&call, rank) && (kind_is_sliced(kind) || kind_sends_blocks(kind) || index == rank);
+    return call_writes(&call, rank) && (kind_is_sliced(kind) || kind_receives_blocks(kind) || index == rank);
 }
 
 /* In place, an input chunk is the output chunk of the same index. */
 static struct cell *cell_at(struct machine *machine, int rank, enum buffer buffer, size_t index)
 {
-    if (buffer == BUFFER_INPUT && in_place(machine, rank))
+    if (buffer == BUFFER_INPUT && is_in_place(machine->check, rank))
         buffer = BUFFER_OUTPUT;
     return &machine->cells[rank * machine->cells_each + (size_t)buffer * machine->plan->nchunks + index];
 }
@@ -81,7 +82,7 @@ static struct cell *find(struct machine *machine, int rank, const struct span *s
         exists &= index < plan->work_chunks;
     } else if (exists) {
         index = user_index(machine, (int)index);
-        exists = has_chunk(machine, rank, span->buffer, (int)index);
+        exists = has_chunk(machine->check, rank, span->buffer, (int)index);
     }
     expect(machine, exists, PLAN_OUT_OF_BOUNDS, rank);
     return exists ? cell_at(machine, rank, span->buffer, index) : &machine->nowhere;
@@ -90,7 +91,7 @@ static struct cell *find(struct machine *machine, int rank, const struct span *s
 /* Chunks may differ in size, so one must keep its number wherever it goes. Those of an all-to-all do not differ. */
 static void expect_chunk(struct machine *machine, int rank, struct symbol symbol, const struct span *span, int i)
 {
-    bool same = machine->call.kind == CALL_ALL_TO_ALL || symbol.chunk == user_index(machine, span_chunk(span, i));
+    bool same = machine->plan->kind == CALL_ALL_TO_ALL || symbol.chunk == user_index(machine, span_chunk(span, i));
     expect(machine, symbol.defined && same, PLAN_WRONG_CHUNK, rank);
 }
 
@@ -203,7 +204,7 @@ static void generate(struct machine *machine, int rank, int k)
         round->nsends = round->nrecvs = round->ncopies = round->reduce.nsources = 0;
         return;
     }
-    plan_round(machine->plan, &(struct role){rank, machine->check->root, in_place(machine, rank)}, k, round);
+    plan_round(machine->plan, &(struct role){rank, machine->check->root, is_in_place(machine->check, rank)}, k, round);
     if (machine->check->tamper)
         machine->check->tamper(rank, k, round);
     machine->idle_until[rank] = k + 1 + round->skip;
@@ -214,36 +215,37 @@ static void fill_inputs(struct machine *machine)
 {
     for (int rank = 0; rank < machine->nranks; rank++)
         for (int index = 0; index < machine->plan->nchunks; index++)
-            if (has_chunk(machine, rank, BUFFER_INPUT, index))
-                cell_at(machine, rank, BUFFER_INPUT, index)->symbol =
-                    (struct symbol){label(rank, index), label(rank, index), index, true};
+            if (has_chunk(machine->check, rank, BUFFER_INPUT, index))
+                cell_at(machine, rank, BUFFER_INPUT, index)->symbol = input_symbol(rank, index);
 }
 
 /* What each output chunk of this index must hold, taken from the collectives' definitions. */
-static void check_outputs(struct machine *machine, int index)
+enum verdict judge_outputs(struct check *check, int index, const struct symbol *of_rank_0, size_t step)
 {
-    enum call_kind kind = machine->call.kind;
+    enum call_kind kind = kind_checked(check);
+    int nranks = check->plan->layout->nranks;
     uint64_t all = 0, in_rank_order = 0;
-    for (int rank = 0; rank < machine->nranks && kind_reduces(kind); rank++) {
+    for (int rank = 0; rank < nranks && kind_reduces(kind); rank++) {
         all += label(rank, index);
         in_rank_order = hash_mix(in_rank_order, label(rank, index));
     }
     const struct symbol *first = NULL;
-    for (int rank = 0; rank < machine->nranks; rank++) {
-        if (!has_chunk(machine, rank, BUFFER_OUTPUT, index))
+    for (int rank = 0; rank < nranks; rank++) {
+        if (!has_chunk(check, rank, BUFFER_OUTPUT, index))
             continue;
-        const struct symbol *symbol = &cell_at(machine, rank, BUFFER_OUTPUT, index)->symbol;
-        uint64_t wanted = kind_reduces(kind)                               ? all
-                          : kind == CALL_ALL_TO_ALL                        ? label(index, rank)
-                          : kind == CALL_BROADCAST || kind == CALL_SCATTER ? label(machine->check->root, index)
-                                                                           : label(index, index);
-        expect(machine, symbol->defined && symbol->labels == wanted && symbol->divided == kind_reduces(kind),
-               PLAN_WRONG_RESULT, rank);
+        const struct symbol *symbol = (const struct symbol *)((const char *)of_rank_0 + rank * step);
+        uint64_t wanted = kind_reduces(kind)        ? all
+                          : kind == CALL_ALL_TO_ALL ? label(index, rank)
+                          : kind_is_from_root(kind) ? label(check->root, index)
+                                                    : label(index, index);
         first = first ? first : symbol;
-        if (kind_reduces(kind))
-            expect(machine, symbol->shape == (machine->plan->in_rank_order ? in_rank_order : first->shape),
-                   PLAN_BITS_DIFFER, rank);
+        check->rank = rank;
+        if (!symbol->defined || symbol->labels != wanted || symbol->divided != kind_reduces(kind))
+            return PLAN_WRONG_RESULT;
+        if (kind_reduces(kind) && symbol->shape != (check->plan->in_rank_order ? in_rank_order : first->shape))
+            return PLAN_BITS_DIFFER;
     }
+    return PLAN_IS_SOUND;
 }
 
 static void run(struct machine *machine)
@@ -261,8 +263,9 @@ static void run(struct machine *machine)
         for (int rank = 0; rank < machine->nranks && !machine->verdict; rank++)
             work(machine, rank);
     }
-    for (int index = 0; index < machine->plan->nchunks; index++)
-        check_outputs(machine, index);
+    for (int index = 0; index < machine->plan->nchunks && !machine->verdict; index++)
+        machine->verdict = judge_outputs(check, index, &cell_at(machine, 0, BUFFER_OUTPUT, index)->symbol,
+                                         machine->cells_each * sizeof(struct cell));
     for (int rank = 0; rank < machine->nranks; rank++)
         check->most_sent = MAX(check->most_sent, machine->sent[rank]);
 }
@@ -271,10 +274,8 @@ enum verdict check_plan(struct check *check)
 {
     const struct plan *plan = check->plan;
     int nranks = plan->layout->nranks;
-    /* A barrier holds if every rank hears from every other, as in an all-gather. */
     struct machine machine = {.check = check,
                               .plan = plan,
-                              .call = {plan->kind == CALL_BARRIER ? CALL_ALL_GATHER : plan->kind, .peer = check->root},
                               .nranks = nranks,
                               .cells_each = (size_t)BUFFER_INBOX * plan->nchunks + plan->inbox_chunks,
                               .rounds = malloc(nranks * sizeof(struct round)),

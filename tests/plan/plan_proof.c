@@ -1,12 +1,15 @@
-/* plan_proof SIZE|FIRST-LAST...: checks every plan of the algorithm table for those numbers of ranks. */
+/* plan_proof [programs] SIZE|FIRST-LAST...: checks every plan of the algorithm table for those numbers of ranks, or the
+ * programs that GPUs run for it. */
 #include "checker.h"
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 /* Beyond this, only plans with one chunk and few rounds fit in the checker's memory and time. */
 enum { MOST_RANKS_IN_FULL = 1024, EVERY_ROOT_UP_TO = 12 };
 
 static long nchecked, nfailed;
+static bool of_programs;
 
 /* What the algorithms' descriptions promise about traffic. */
 static bool traffic_is_least(const struct check *check)
@@ -22,19 +25,41 @@ static bool traffic_is_least(const struct check *check)
     return !each_sends_all_but_one || check->most_sent == passes * (nranks - 1);
 }
 
-static void prove_once(struct check check, enum distribution distribution)
+static void run_check(struct check check, enum distribution distribution)
 {
     char text[PLAN_TEXT_BYTES];
-    enum verdict verdict = check_plan(&check);
+    enum verdict verdict = of_programs ? check_program(&check) : check_plan(&check);
     nchecked++;
-    if (verdict == PLAN_IS_SOUND && traffic_is_least(&check))
+    if ((verdict == PLAN_IS_SOUND && (of_programs || traffic_is_least(&check))) || nfailed++ >= 20)
         return;
-    if (nfailed++ < 20)
-        printf("%s by %s, %d ranks in host layout %d, root %d, placing %d: verdict %d at rank %d, round %d; %ld chunks "
-               "sent, "
-               "%ld between hosts\n",
-               kind_name(check.plan->kind), plan_describe(check.plan, text), check.plan->layout->nranks, distribution,
-               check.root, check.placing, verdict, check.rank, check.k, check.most_sent, check.between_hosts);
+    if (of_programs)
+        printf("The program of %d segments, packed %d, scaled %d, biased %d, for ", check.nsegments, check.packed,
+               check.scaled, check.biased);
+    printf("%s by %s, %d ranks in host layout %d, root %d, placing %d: verdict %d at rank %d, round %d; %ld chunks "
+           "sent, "
+           "%ld between hosts\n",
+           kind_name(check.plan->kind), plan_describe(check.plan, text), check.plan->layout->nranks, distribution,
+           check.root, check.placing, verdict, check.rank, check.k, check.most_sent, check.between_hosts);
+}
+
+/* One segment, one for each track, and enough for tracks to start again and end unevenly. Scaling and the bias only add
+ * steps at the ends, so their four cases take turns. */
+static void prove_once(struct check check, enum distribution distribution)
+{
+    static const int segments[] = {1, TRACKS, 2 * TRACKS + 2};
+    static unsigned turn;
+    enum call_kind kind = check.plan->kind;
+    if (!of_programs)
+        run_check(check, distribution);
+    turn += kind_reduces(kind);
+    for (unsigned i = 0; i < (kind == CALL_BARRIER ? 2 : 2 * COUNT_OF(segments)) && of_programs; i++) {
+        check.fifo_slots = FIFO_SLOTS;
+        check.nsegments = segments[i / 2];
+        check.packed = i % 2;
+        check.scaled = kind_reduces(kind) && (i / 2 + turn) % 2;
+        check.biased = kind == CALL_ALL_REDUCE && (i / 2 + turn) % 4 >= 2;
+        run_check(check, distribution);
+    }
 }
 
 static void prove(const struct plan *plan, enum distribution distribution)
@@ -90,10 +115,11 @@ static void prove_distribution(int nranks, enum distribution distribution)
 
 int main(int argc, char **argv)
 {
-    for (int i = 1; i < argc; i++) {
+    of_programs = argc > 1 && strcmp(argv[1], "programs") == 0;
+    for (int i = 1 + of_programs; i < argc; i++) {
         char *end;
         int first = (int)strtol(argv[i], &end, 10), last = *end == '-' ? (int)strtol(end + 1, &end, 10) : first;
-        if (*end || first < 2 || last > 1 << MAX_PHASES) {
+        if (*end || first < 2 || last > (of_programs ? MOST_PROGRAM_RANKS : 1 << MAX_PHASES)) {
             fprintf(stderr, "\"%s\" is not a number of ranks, or a range of them\n", argv[i]);
             return 2;
         }
