@@ -6,6 +6,10 @@ tutti_standin_test(gpu_engine cuda COMMAND gpu_test -j 3 -d cuda)
 tutti_standin_test(gpu_engine_two_gpus cuda LABELS long ENVIRONMENT STANDIN_DEVICES=2
     COMMAND gpu_test -j 3 -d cuda)
 
+add_executable(gpu_ahead gpu_ahead.c)
+target_link_libraries(gpu_ahead PRIVATE harness)
+tutti_standin_test(gpu_ahead cuda COMMAND gpu_ahead -j 3 -d cuda)
+
 add_executable(gpu_costs gpu_costs.c)
 target_link_libraries(gpu_costs PRIVATE harness)
 tutti_standin_test(gpu_costs cuda COMMAND gpu_costs)

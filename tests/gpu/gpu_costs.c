@@ -1,19 +1,26 @@
 /* What calls and communicators take from a GPU: launches, waits and memory. It counts on the stand-in for CUDA. */
 #include "harness/runner.h"
+#include "kernels/work.h"
 #include "standin/tally.h"
 #include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-/* The ranks are at rest on both sides of the reading. */
-static struct tally read_tally(struct rank *rank)
+static const struct tally *live_tally(const struct rank *rank)
 {
     const struct tally *live = dlsym(dlopen("libcuda.so.1", RTLD_NOW), "standin_tally");
     REQUIRE(rank, live, "the driver is not the stand-in");
+    return live;
+}
+
+/* The ranks are at rest on both sides of the reading. */
+static struct tally read_tally(struct rank *rank)
+{
+    const struct tally *live = live_tally(rank);
     OK(rank_wait(rank));
     job_barrier(rank, 1);
-    struct tally tally = {live->kernels, live->host_calls, live->waits_for_gpu};
+    struct tally tally = {live->kernels, live->host_calls, live->waits_for_gpu, live->operations};
     job_barrier(rank, 1);
     return tally;
 }
@@ -83,6 +90,65 @@ BODY(one_launch)
     for (size_t i = 0; i < COUNT_OF(graphs); i++)
         runtime_graph_destroy(&rank->gpu, graphs[i]);
     free_at_rest(rank, &data);
+}
+
+/* The count is read before the wait, during which the watchdog may fetch a rank's progress. */
+static long operations_to_pass(struct rank *rank, struct buffer *data, size_t bytes)
+{
+    long before = read_tally(rank).operations;
+    if (rank->rank == 0)
+        OK(ncclSend(data->device, bytes, ncclChar, 1, rank->comm, rank->stream));
+    else
+        OK(ncclRecv(data->device, bytes, ncclChar, 0, rank->comm, rank->stream));
+    return live_tally(rank)->operations - before;
+}
+
+/* One such fetch may still fall within a call. */
+BODY(a_long_send_enqueues_no_more)
+{
+    struct buffer data = buffer_alloc(rank, BUFFER_PLAIN, 64 * MIB);
+    if (rank->rank == 0)
+        fill_with_ones(rank, &data);
+    operations_to_pass(rank, &data, KIB);
+    long small = operations_to_pass(rank, &data, KIB), large = operations_to_pass(rank, &data, data.bytes);
+    REQUIRE(rank, small >= 1 && small <= 2 && large <= 2, "1 KiB took %ld stream operations, and 64 MiB %ld", small,
+            large);
+    expect_all(rank, &data, data.bytes, 1);
+    free_at_rest(rank, &data);
+}
+
+/* Rank 0 swaps a word with every rank, itself too, which is more channels than a block polls at once. */
+static void more_channels_than_moves(struct rank *ranks, int nranks)
+{
+    enum { RANKS = TRANSFER_LANES * GPU_MAX_RANKS + 2 };
+    struct buffer words[RANKS];
+    REQUIRE(ranks, nranks == RANKS, "the case needs %d ranks", RANKS);
+    for (int i = 0; i < nranks; i++) {
+        words[i] = buffer_alloc(&ranks[i], BUFFER_PLAIN, sizeof(int[2][RANKS]));
+        for (int peer = 0; peer < 2 * RANKS; peer++)
+            ((int *)words[i].host)[peer] = 1000 * i + peer;
+        buffer_upload(&ranks[i], &words[i], words[i].bytes);
+    }
+    MUST(ranks, ncclGroupStart());
+    for (const struct rank *rank = ranks; rank < ranks + nranks; rank++) {
+        int *sent = (int *)words[rank->rank].device, *received = sent + RANKS;
+        for (int peer = 0; peer < (rank == ranks ? nranks : 1); peer++) {
+            OK(ncclSend(sent + peer, 1, ncclInt, peer, rank->comm, rank->stream));
+            OK(ncclRecv(received + peer, 1, ncclInt, peer, rank->comm, rank->stream));
+        }
+    }
+    MUST(ranks, ncclGroupEnd());
+    for (const struct rank *rank = ranks; rank < ranks + nranks; rank++) {
+        struct buffer *own = &words[rank->rank];
+        rank_select(rank);
+        buffer_download(rank, own, own->bytes);
+        OK(rank_wait(rank));
+        for (int peer = 0; peer < (rank == ranks ? nranks : 1); peer++)
+            REQUIRE(rank, ((int *)own->host)[RANKS + peer] == 1000 * peer + rank->rank, "rank %d's word is wrong",
+                    peer);
+    }
+    for (int i = 0; i < nranks; i++)
+        buffer_free(&ranks[i], &words[i]);
 }
 
 static size_t memory_left(struct rank *rank)
@@ -169,6 +235,12 @@ BODY(free_before_a_replay)
 static const struct test_case cases[] = {
     CASE(one_launch, .nranks = 2, .layout = AS_PROCESSES, .devices = "cuda", .settings = "STANDIN_DEVICES=2"),
     CASE(one_launch, .nranks = 2, .layout = AS_THREADS, .devices = "cuda"),
+    CASE(a_long_send_enqueues_no_more, .nranks = 2, .devices = "cuda", .settings = "STANDIN_DEVICES=2"),
+    CASE(a_long_send_enqueues_no_more, .nranks = 2, .devices = "cuda",
+         .settings = "STANDIN_DEVICES=2 NCCL_P2P_DISABLE=1"),
+    CASE(a_long_send_enqueues_no_more, .nranks = 2, .devices = "cuda", .hosts = "1", .settings = "STANDIN_DEVICES=2"),
+    CASE(more_channels_than_moves, .nranks = 66, .layout = AS_GROUP, .devices = "cuda",
+         .settings = "STANDIN_DEVICES=8 NCCL_MAX_CTAS=1 TUTTI_GPU_STAGING=128K"),
     CASE(many_communicators, .nranks = 2, .layout = AS_PROCESSES, .devices = "cuda"),
     CASE(many_communicators, .nranks = 2, .layout = AS_THREADS, .devices = "cuda", .settings = "STANDIN_DEVICES=2"),
     CASE(free_between_calls, .nranks = 2, .layout = AS_THREADS, .devices = "cuda"),

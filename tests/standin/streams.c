@@ -241,6 +241,7 @@ __attribute__((visibility("default"))) struct tally standin_tally;
 
 void stream_queue(struct stream *stream, const struct work *work, const void *arguments)
 {
+    standin_tally.operations++;
     standin_tally.kernels += work->kind == WORK_KERNEL;
     standin_tally.host_calls += work->kind == WORK_CALL;
     order_with_default(stream);

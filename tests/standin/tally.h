@@ -3,4 +3,5 @@
 
 struct tally {
     _Atomic long kernels, host_calls, waits_for_gpu;
+    _Atomic long operations; /* of any kind, on streams */
 };
