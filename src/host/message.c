@@ -11,8 +11,8 @@ static ncclResult_t find_link(struct host_rank *rank, const struct message *mess
         return team_link(rank->team, peer, lane, link);
     struct team *team = rank->team;
     if (!fifo->link.methods) {
-        fifo_open(fifo, rank->fifo_memory[lane], team->nlocal, team->local_rank, team->members[peer].local_rank,
-                  rank->sleepers, &team->doorbell, rank->kernels->copy_uncached);
+        fifo_open(fifo, rank->fifo_memory[lane], team->nlocal, rank->proxied, team->local_rank,
+                  team->members[peer].local_rank, rank->sleepers, &team->doorbell, rank->kernels->copy_uncached);
         fifo->cma_peer = &rank->cma_peers[fifo->peer];
     }
     if (message->sending)

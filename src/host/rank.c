@@ -12,7 +12,7 @@ static ncclResult_t share_memory(struct host_rank *rank)
     size_t autotunes = (size_t)team->nlocal * (team->nlocal - 1) / 2 * sizeof(struct autotune);
     size_t head = round_up(sleepers + cma_peers + autotunes + CACHE_LINE, 4 * KIB);
     size_t shm = team->nhosts == 1 ? round_up(shm_collective_bytes(team->nlocal), 4 * KIB) : 0;
-    size_t fifos = fifos_bytes(team->nlocal);
+    size_t fifos = fifos_bytes(team->nlocal, rank->proxied);
     rank->shared_bytes = head + shm + LANES * fifos;
     TRY(shared_memory_map(team, "tutti-data", rank->shared_bytes, &rank->shared, NULL));
 

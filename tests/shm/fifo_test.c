@@ -78,15 +78,15 @@ static void *open_ends(struct end ends[2], uint64_t seed)
 {
     static struct sleepers nobody;
     static const uint64_t seal = 0x5ea1;
-    void *memory = aligned_alloc(2 * CACHE_LINE, fifos_bytes(2));
+    void *memory = aligned_alloc(2 * CACHE_LINE, fifos_bytes(2, false));
     assert_non_null(memory);
-    memset(memory, 0, fifos_bytes(2));
+    memset(memory, 0, fifos_bytes(2, false));
     for (int rank = 0; rank < 2; rank++) {
         ends[rank].out = (struct flow){2 * seed + rank};
         ends[rank].in = (struct flow){2 * seed + !rank};
         draw_message(&ends[rank].out);
         draw_message(&ends[rank].in);
-        fifo_open(&ends[rank].fifo, memory, 2, rank, !rank, &nobody, NULL, best_copier());
+        fifo_open(&ends[rank].fifo, memory, 2, false, rank, !rank, &nobody, NULL, best_copier());
         ends[rank].peer = cma_of_self(&seal);
         ends[rank].fifo.cma_peer = &ends[rank].peer;
     }

@@ -2,14 +2,14 @@
 #include "transport/pieces.h"
 
 /* Slots shrink as ranks multiply, so that a rank that talks to all its peers touches a few MiB. */
-static size_t slot_bytes(int nlocal)
+static size_t slot_bytes(int nlocal, bool deep)
 {
-    return MAX(256 / MAX(nlocal, 2) * KIB, FIFO_WHOLE_BYTES);
+    return MAX(256 / MAX(nlocal, 2) * KIB, deep ? 64 * KIB : FIFO_WHOLE_BYTES);
 }
 
-size_t fifos_bytes(int nlocal)
+size_t fifos_bytes(int nlocal, bool deep)
 {
-    return (size_t)nlocal * nlocal * ring_bytes(slot_bytes(nlocal));
+    return (size_t)nlocal * nlocal * ring_bytes(slot_bytes(nlocal, deep));
 }
 
 /* A short first piece is a header; with that out of the way, the data starts on a cache line. */
@@ -238,16 +238,16 @@ static bool fifo_arm(struct link *link, bool sending, struct pollfd *event)
     return true;
 }
 
-void fifo_open(struct fifo *fifo, void *fifos, int nlocal, int rank, int peer, struct sleepers *sleepers,
+void fifo_open(struct fifo *fifo, void *fifos, int nlocal, bool deep, int rank, int peer, struct sleepers *sleepers,
                const struct doorbell *doorbell, uncached_copy *copy_uncached)
 {
     /* No close: a FIFO owns nothing. */
     static const struct link_methods methods = {.name = "SHM", .send = fifo_send, .recv = fifo_recv, .arm = fifo_arm};
     char *rings = fifos;
-    size_t each = ring_bytes(slot_bytes(nlocal));
+    size_t each = ring_bytes(slot_bytes(nlocal, deep));
     *fifo = (struct fifo){
         .link.methods = &methods,
-        .slot_bytes = slot_bytes(nlocal),
+        .slot_bytes = slot_bytes(nlocal, deep),
         .out.ring = (struct ring *)(rings + ((size_t)rank * nlocal + peer) * each),
         .in.ring = (struct ring *)(rings + ((size_t)peer * nlocal + rank) * each),
         .nontemporal = {copy_uncached},

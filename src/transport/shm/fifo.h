@@ -39,11 +39,12 @@ struct fifo {
     bool refused;
 };
 
-/* The zeroed shared memory that one FIFO between every two of a host's ranks needs. */
-size_t fifos_bytes(int nlocal);
+/* The zeroed shared memory that one FIFO between every two of a host's ranks needs. A `deep` one lets a sender
+ * run 256 KiB ahead however many ranks there are, as programs for GPUs expect. */
+size_t fifos_bytes(int nlocal, bool deep);
 
 /* Sets up this rank's end; the peer need not have. Ranks are local ranks. */
-void fifo_open(struct fifo *fifo, void *fifos, int nlocal, int rank, int peer, struct sleepers *sleepers,
+void fifo_open(struct fifo *fifo, void *fifos, int nlocal, bool deep, int rank, int peer, struct sleepers *sleepers,
                const struct doorbell *doorbell, uncached_copy *copy_uncached);
 
 /* For a sender that gives up: the peer makes no more use of its buffer. */
