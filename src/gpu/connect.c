@@ -123,6 +123,7 @@ static void choose_blocks(struct gpu_rank *rank, const struct team_report *all, 
     }
     if (direct)
         most = MIN(most, (int)(unit / GRAIN) / staged_pieces(CALL_ALL_TO_ALL, team->nranks));
+    rank->resident_blocks = most;
     rank->max_blocks = MAX(1, MIN(most, asked ?: usual));
     /* A few blocks keep a link busy only with more loads in flight. Each then fills a processor. */
     rank->wide_threads = 2 * sharers * rank->max_blocks <= rank->properties.processors ? 2 * THREADS : rank->threads;
@@ -200,7 +201,7 @@ static ncclResult_t open_home(struct gpu_rank *rank, size_t bytes)
                      rank->stream));
     /* A kernel's first launch may wait for the whole GPU, so it must not come while a peer's kernel waits for it. */
     for (enum kernel_id id = 0; id < KERNELS; id++)
-        TRY(launch_work(rank, id, &(struct p2p_launch){.launch.nworks = 1}, 1, rank->stream));
+        TRY(launch_work(rank, id, &(struct p2p_launch){.launch = {{.rings = 1}, .nworks = 1}}, 1, rank->stream));
     return runtime_stream_synchronize(&rank->gpu, rank->stream);
 }
 

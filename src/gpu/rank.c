@@ -82,6 +82,7 @@ static ncclResult_t load_kernel(const struct gpu_device *gpu, enum kernel_id id,
         [KERNEL_REDUCTIONS] = {"reductions", "run_reductions"},
         [KERNEL_PROGRAM_SUMS] = {"program_sums", "run_program_sums"},
         [KERNEL_PROGRAM_REDUCTIONS] = {"program_reductions", "run_program_reductions"},
+        [KERNEL_SHORT_TRANSFERS] = {"short_transfers", "run_short_p2p"},
         [KERNEL_TRANSFERS] = {"transfers", "run_p2p"}};
     return runtime_kernel(gpu, names[id][0], names[id][1], kernel);
 }

@@ -64,7 +64,7 @@ struct gpu_rank {
     enum gpu_path path;
     uint64_t identity; /* unlike the job's number, it differs between teams of one process that had equal ids */
     enum buffer_reach reach;
-    int max_blocks;
+    int max_blocks, resident_blocks; /* that a call uses, and that are sure to run at once */
     size_t granularity, staging_bytes;
 
     struct share share;

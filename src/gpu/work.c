@@ -7,6 +7,9 @@
 /* With slices this long on every processor, the data comes from memory and not the cache. The loads that fit a block's
  * registers are then too few for the fastest memory. Between GPUs, a prefetch might cross the link in vain. */
 static const size_t PREFETCH_BYTES = 256 * KIB;
+static const size_t DISTANT_LL_BYTES = 256 * KIB; /* from all ranks together */
+/* The blocks of short transfers are smaller, so more of them take no more of the GPU. */
+enum { SHORT_BLOCKS_PER_BLOCK = 3 };
 /* A block with less to move gains nothing by more threads. */
 static const size_t WIDE_FROM_BYTES = 32 * KIB;
 
@@ -82,8 +85,9 @@ static size_t least_slice(const struct gpu_rank *rank, enum call_kind kind)
 static void cut_into_slices(const struct gpu_rank *rank, struct work *work)
 {
     int ll_blocks = MIN(INBOXES / work->nranks, rank->max_blocks);
-    work->is_ll = rank->path == GPU_PATH_SPIN && work->nranks > 1 &&
-                  work->bytes <= ll_blocks * (work->distant ? LL_BLOCK_BYTES : LL_BYTES);
+    work->is_ll =
+        rank->path == GPU_PATH_SPIN && work->nranks > 1 &&
+        work->bytes <= MIN((size_t)ll_blocks * LL_BYTES, work->distant ? DISTANT_LL_BYTES / work->nranks : SIZE_MAX);
     work->slice = work->is_ll ? slice_for(work->bytes, LL_BLOCK_BYTES, ll_blocks)
                               : slice_for(work->bytes, least_slice(rank, work->kind), rank->max_blocks);
     work->blocks = work->bytes ? divide_up(work->bytes, work->slice) : 1;
@@ -167,6 +171,13 @@ static ncclResult_t describe_transfer(struct gpu_rank *rank, const struct call *
     return ncclSuccess;
 }
 
+static bool is_short(const struct p2p_work *transfer)
+{
+    reference source = transfer->as == STAGED ? 0 : transfer->as;
+    return transfer->bytes <= RUN_AHEAD_BYTES && ((uintptr_t)transfer->buffer | source | transfer->bytes) % 16 == 0 &&
+           !(source && transfer->fifo.sends);
+}
+
 static bool continues_channel(const struct call *call, const struct call *first)
 {
     return call > first && call_channel(call - 1) == call_channel(call);
@@ -182,13 +193,14 @@ static ncclResult_t list_transfers(struct gpu_rank *rank, const struct call *fir
     for (const struct call *call = first; call < end; call++)
         work->nchannels += !continues_channel(call, first);
     unsigned heads = 0, rest = work->nchannels;
+    bool all_short = !work->listed && !work->time_sliced && work->nchannels == end - first;
     for (const struct call *call = first; call < end; call++) {
         struct p2p_work transfer;
         TRY(describe_transfer(rank, call, of_collective ? LANE_COLLECTIVE : call_lane(call), &transfer));
         unsigned place = continues_channel(call, first) ? rest++ : heads++;
         transfer.next = call + 1 < end && continues_channel(call + 1, first) ? rest : 0;
         work->blocks = MAX(work->blocks, transfer.blocks);
-        work->sends_first |= transfer.fifo.sends;
+        all_short &= is_short(&transfer);
         work->slice = MAX(work->slice, transfer.slice);
         if (call->peer != rank->team->rank)
             list->waits += divide_up(transfer.slice, (size_t)FIFO_SLOTS * transfer.fifo.slot_bytes) +
@@ -197,6 +209,12 @@ static ncclResult_t list_transfers(struct gpu_rank *rank, const struct call *fir
             TRY(uploader_add(list->uploader, &own_arena(rank)->transfers[place], &transfer, sizeof transfer));
         else
             list->inline_transfers[place] = transfer;
+    }
+    if (all_short &&
+        work->blocks * work->nchannels <= MIN(rank->max_blocks * SHORT_BLOCKS_PER_BLOCK, rank->resident_blocks)) {
+        work->rings = work->blocks;
+        work->blocks *= work->nchannels;
+        work->shares_buffers = false;
     }
     return ncclSuccess;
 }
@@ -238,7 +256,7 @@ ncclResult_t work_for_root_ahead(struct gpu_rank *rank, struct p2p_list *list)
 enum kernel_id kernel_for(const struct work *work)
 {
     if (work->task == TASK_TRANSFERS)
-        return KERNEL_TRANSFERS;
+        return work->rings ? KERNEL_SHORT_TRANSFERS : KERNEL_TRANSFERS;
     if (work->is_ll)
         return KERNEL_LL;
     bool uncommon = kind_reduces(work->kind) && !is_common_sum(work->type, work->op);
@@ -253,5 +271,7 @@ ncclResult_t launch_work(struct gpu_rank *rank, enum kernel_id id, const struct 
     const struct work *work = &launch->launch.work;
     size_t bytes = work->task == TASK_PROGRAM ? work->piece : work->slice;
     int threads = bytes >= WIDE_FROM_BYTES ? rank->wide_threads : rank->threads;
+    if (id == KERNEL_SHORT_TRANSFERS)
+        threads = (int)round_up(rank->threads / SHORT_BLOCKS_PER_BLOCK, rank->properties.wave_lanes);
     return runtime_launch(&rank->gpu, &rank->kernels[id], blocks, threads, launch, stream);
 }

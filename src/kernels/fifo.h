@@ -47,3 +47,34 @@ DEVICE void fifo_release(const struct block *block, const struct fifo_end *end, 
     cursor->messages++;
     store_relaxed(&end->remote[block->number].freed, cursor->slots += slots, system);
 }
+
+/* Posts the piece of a send's slice that follows `moved` bytes. */
+DEVICE void fifo_post_piece(const struct block *block, const struct p2p_work *transfer, struct fifo_cursor *cursor,
+                            size_t moved, size_t bytes)
+{
+    /* Only the last block's slice is shorter than the others. */
+    unsigned blocks = transfer->blocks - (moved >= transfer->bytes - (transfer->blocks - 1) * transfer->slice);
+    publish(block);
+    fifo_post(block, &transfer->fifo, cursor, fifo_slots_for(&transfer->fifo, bytes),
+              (struct message_flag){transfer->signature, payload_in_slots(bytes, blocks ?: 1)});
+}
+
+/* Waits for room, as fifo_room gives it, or for a message of the call with that signature and index. 0 on failure. */
+DEVICE unsigned fifo_await(const struct block *block, const struct fifo_end *end, struct fifo_cursor *cursor,
+                           unsigned wanted, uint64_t signature, uint64_t index, struct message_flag *flag)
+{
+    uint64_t polls = 0;
+    unsigned found;
+    *flag = (struct message_flag){flag_value(signature), 0};
+    do
+        found = end->sends ? fifo_room(block, end, cursor, wanted) : fifo_peek(block, end, cursor, flag);
+    while (!found && !(polls % 16 == 15 && has_failed(block)) &&
+           keep_waiting(block, &polls, end->peer, cursor->messages));
+    end_waiting(block, &polls);
+    if (!found || flag->signature == flag_value(signature))
+        return found;
+    report_mismatch(block, end->peer, index);
+    /* Other threads may be waiting for messages that will never come. Release: the cause, before that. */
+    store_release(&arena_of(block, block->work.rank)->failed, 1, system);
+    return 0;
+}

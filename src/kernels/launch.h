@@ -91,11 +91,12 @@ DEVICE void open_block(struct block *block, const struct work *work, unsigned nu
     block->epoch = epoch;
 }
 
-DEVICE void run_launch(const struct launch *launch, const struct p2p_work *transfers, bool has_barriers)
+DEVICE void run_launch(const struct launch *launch, const struct p2p_work *transfers, bool has_barriers,
+                       unsigned number)
 {
     SHARED(struct block, block);
     const struct work *work = &block->work;
-    unsigned nworks = launch->nworks, number = block_index();
+    unsigned nworks = launch->nworks;
     if (nworks > 1) {
         number /= nworks;
         open_block(block, &launch->works[block_index() % nworks], number, has_barriers);

@@ -4,5 +4,5 @@
 
 KERNEL(run_program_sums, struct launch, launch)
 {
-    run_launch(launch, NULL, false);
+    run_launch(launch, NULL, false, block_index());
 }

@@ -59,21 +59,7 @@ DEVICE bool open_port(struct block *block, struct program_state *state, const st
     struct fifo_cursor *cursor = &block->cursors[port->number];
     *cursor = end->cursors[block->number];
     state->messages[port->number] = fifo_slot(end, block->number, cursor->slots);
-    struct message_flag flag = {flag_value(block->work.signature), 0};
-    uint64_t polls = 0;
-    bool open;
-    do
-        open = end->sends ? fifo_room(block, end, cursor, 1) : fifo_peek(block, end, cursor, &flag);
-    while (!open && !(polls % 16 == 15 && has_failed(block)) &&
-           keep_waiting(block, &polls, end->peer, cursor->messages));
-    end_waiting(block, &polls);
-    bool agrees = flag.signature == flag_value(block->work.signature);
-    if (open && !agrees) {
-        report_mismatch(block, end->peer, block->work.index);
-        /* The step's other ports may be waiting for messages that will never come. Release: the cause, before that. */
-        store_release(&arena_of(block, block->work.rank)->failed, 1, system);
-    }
-    return open && agrees;
+    return fifo_await(block, end, cursor, 1, block->work.signature, block->work.index, &(struct message_flag){0, 0});
 }
 
 DEVICE void close_port(struct block *block, const struct program_state *state, const struct port *port)

@@ -10,5 +10,5 @@ DEVICE enum outcome run_task(struct block *block)
 
 KERNEL(run_sums, struct launch, launch)
 {
-    run_launch(launch, NULL, true);
+    run_launch(launch, NULL, true, block_index());
 }

@@ -66,7 +66,7 @@ DEVICE int poll_send(struct block *block, int move, const struct p2p_work *trans
 }
 
 /* Takes a channel as far as one thread can, and plans the copy that it needs next. */
-DEVICE int poll_channel(struct block *block, int move, bool sends_only)
+DEVICE int poll_channel(struct block *block, int move)
 {
     struct fifo_cursor *cursor = &block->cursors[move];
     block->lengths[move] = 0;
@@ -81,7 +81,7 @@ DEVICE int poll_channel(struct block *block, int move, bool sends_only)
             char *buffer = transfer->buffer + at + cursor->moved;
             if (transfer->fifo.sends)
                 return poll_send(block, move, transfer, buffer);
-            return sends_only && transfer->as == STAGED ? FOUND_WORK : poll_receive(block, move, transfer, buffer);
+            return poll_receive(block, move, transfer, buffer);
         }
         next_transfer(transfer, cursor);
     }
@@ -94,16 +94,10 @@ DEVICE void announce_copy(struct block *block, int move)
     const struct p2p_work *transfer = transfer_at(block, cursor->current);
     const struct fifo_end *end = &transfer->fifo;
     size_t bytes = block->lengths[move];
-    if (end->sends) {
-        /* Only the last block's slice is shorter than the others. */
-        unsigned blocks =
-            transfer->blocks - (cursor->moved >= transfer->bytes - (transfer->blocks - 1) * transfer->slice);
-        publish(block);
-        fifo_post(block, end, cursor, fifo_slots_for(end, bytes),
-                  (struct message_flag){transfer->signature, payload_in_slots(bytes, blocks ?: 1)});
-    } else if (transfer->as == STAGED) {
+    if (end->sends)
+        fifo_post_piece(block, transfer, cursor, cursor->moved, bytes);
+    else if (transfer->as == STAGED)
         fifo_release(block, end, cursor, cursor->awaits_receipt ? 1 : fifo_slots_for(end, bytes));
-    }
     cursor->ready = false;
     cursor->owes_ring = true;
     cursor->moved += bytes;
@@ -126,17 +120,17 @@ DEVICE void ring_peer(struct block *block, int move, int peer)
 /* Runs `count` channels until they are done or, if it `yields`, until none can move. */
 DEVICE enum outcome run_channels(struct block *block, int first, int count, bool resumes, bool yields, uint64_t *polls)
 {
-    bool failed = is_last_thread() && has_failed(block), sends_only = !resumes && block->work.sends_first;
+    bool failed = is_last_thread() && has_failed(block);
     FOR_EACH_APART(move, count) {
         block->cursors[move] = transfer_at(block, first + move)->fifo.cursors[block->number];
         if (!resumes)
             block->cursors[move].current = first + move;
     }
     enum outcome outcome = OUTCOME_FAILED;
-    for (bool waited = false;; sends_only = false) {
+    for (bool waited = false;;) {
         int found = failed || (waited && is_last_thread() && has_failed(block)) ? FOUND_FAULT : 0;
         FOR_EACH_APART(move, count) {
-            found |= poll_channel(block, move, sends_only);
+            found |= poll_channel(block, move);
             if (found == FOUND_WAIT &&
                 !keep_waiting(block, polls, transfer_at(block, first + move)->fifo.peer, block->cursors[move].messages))
                 found = FOUND_FAULT;

@@ -9,5 +9,5 @@ DEVICE enum outcome run_task(struct block *block)
 
 KERNEL(run_p2p, struct p2p_launch, args)
 {
-    run_launch(&args->launch, args->transfers, false);
+    run_launch(&args->launch, args->transfers, false, block_index());
 }

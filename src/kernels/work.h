@@ -56,6 +56,7 @@ enum kernel_id {
     KERNEL_REDUCTIONS, /* any collective */
     KERNEL_PROGRAM_SUMS,
     KERNEL_PROGRAM_REDUCTIONS,
+    KERNEL_SHORT_TRANSFERS,
     KERNEL_TRANSFERS,
     KERNELS
 };
@@ -94,8 +95,8 @@ struct work {
     bool yields;  /* return rather than wait, and ring the rank's own doorbell if all is done */
     bool is_ll;   /* it suits KERNEL_LL. The others can run it too, since a launch may hold calls that differ. */
     bool prefetches;
-    bool sends_first;           /* the first look leaves out the receives, which would hold up the sends */
-    uint8_t pieces;             /* that a block's staging holds */
+    uint16_t rings; /* unless 0, the transfers suit KERNEL_SHORT_TRANSFERS, and each has this many of the blocks */
+    uint8_t pieces; /* that a block's staging holds */
     bool reads_own, writes_own; /* a staged buffer's owner uses it in place, and stages only its peers' parts */
     bool time_sliced;
     bool distant;        /* some rank is in another context */
