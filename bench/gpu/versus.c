@@ -1,6 +1,6 @@
-/* Times libraries side by side, with all ranks on one GPU. Batches of calls alternate between the libraries, each of
- * whose results is checked first. A figure is the median batch's wall time a call, from a barrier until the last stream
- * has drained. */
+/* Times libraries side by side, by default with all ranks on one GPU. Batches of calls alternate between the libraries,
+ * each of whose results is checked first. A figure is the median batch's wall time a call, from a barrier until the
+ * last stream has drained. */
 #include "common/library.h"
 #include "gpu/driver/runtime.h"
 #include "kernels/images.h"
@@ -23,6 +23,7 @@ static const char usage[] =
     "  -n RANKS   (2)\n"
     "  -H RANKS   of each pretended host, which is a copy of the library in this process\n"
     "  -p         ranks are processes, not threads\n"
+    "  -d         spread the ranks over all GPUs\n"
     "  -c BLOCKS  the most that a library may use\n"
     "  -k         run a small kernel before each call\n"
     "  -g         replay each batch as a graph\n"
@@ -50,7 +51,7 @@ extern const struct kernel_image bench_images[];
 
 static struct {
     int nranks, host_ranks, blocks, nentrants, nsizes;
-    bool processes, between, graphs, cores, floor;
+    bool processes, between, graphs, cores, floor, spread;
     unsigned operations, variants;
     size_t sizes[MOST_SIZES], largest;
     struct contender {
@@ -347,7 +348,7 @@ static void enter(struct rank *rank, int e)
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     if (bench.blocks)
         config.minCTAs = config.maxCTAs = bench.blocks;
-    else if (!entrant->library->tuttiGetVersion && bench.nranks > 2)
+    else if (!entrant->library->tuttiGetVersion && bench.nranks > 2 && !bench.spread)
         config.maxCTAs = 128 / bench.nranks;
     size_t free_before, free_after;
     barrier(rank);
@@ -363,7 +364,7 @@ static void enter(struct rank *rank, int e)
     if (rank->rank == 0)
         printf("# %s%s: first result after %.0f ms, %zu MiB a rank\n", entrant->library->name,
                contender->windows ? " with windows" : "", (double)(now_ns() - start) / MILLISECOND,
-               (free_before - free_after) / bench.nranks / MIB);
+               (free_before - free_after) / (bench.spread ? 1 : bench.nranks) / MIB);
     barrier(rank);
     for (int i = 0; contender->windows && i < 2; i++) {
         void **buffer = (void **)(i ? &entrant->recv : &entrant->send);
@@ -399,6 +400,8 @@ static void *run_rank(void *number)
     GPU(gpu_find_device(DEVICE_AUTO, 0, &rank.gpu));
     if (rank.gpu.kind == DEVICE_HOST)
         die("there is no GPU");
+    if (bench.spread)
+        GPU(gpu_find_device(rank.gpu.kind, rank.rank % runtime_count_devices(rank.gpu.kind), &rank.gpu));
     GPU(runtime_enter(&rank.gpu, &previous));
     GPU(runtime_kernel_in(&rank.gpu, bench_images, "values", "values", &rank.values));
     GPU(runtime_stream_create(&rank.gpu, &rank.stream));
@@ -461,11 +464,12 @@ static void parse(int argc, char **argv)
 {
     char *sizes = (char[]){"1,64,1024,16384,262144"};
     bench.operations = bench.variants = 1;
-    for (int option; (option = getopt(argc, argv, "n:H:c:pkgufo:s:v:")) != -1;) {
+    for (int option; (option = getopt(argc, argv, "n:H:c:dpkgufo:s:v:")) != -1;) {
         bench.processes |= option == 'p';
         bench.between |= option == 'k';
         bench.graphs |= option == 'g';
         bench.cores |= option == 'u';
+        bench.spread |= option == 'd';
         bench.floor |= option == 'f';
         if (option == 'H')
             bench.host_ranks = (int)parse_number("-H", optarg, 1, MOST_RANKS);

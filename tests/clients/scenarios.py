@@ -9,6 +9,8 @@ from pathlib import Path
 RANK = int(os.environ["RANK"])
 SIZE = int(os.environ["WORLD_SIZE"])
 DEVICE = int(os.environ["LOCAL_RANK"])
+if "RANKS_A_HOST" in os.environ:
+    os.environ["NCCL_HOSTID"] = f"pretended-{RANK // int(os.environ['RANKS_A_HOST'])}"
 
 
 def it_was_tutti() -> None:

@@ -105,6 +105,31 @@ def sends_and_receives() -> None:
     assert_close(token, filled(2 * RANK))
 
 
+def sends_run_ahead() -> None:
+    """Both ranks of a pair send before they receive, with no group."""
+    partner = RANK ^ 1
+    for count in [256, 65_536] if partner < SIZE else []:
+        incoming = filled(-1, count)
+        dist.send(filled(RANK, count), partner)
+        dist.recv(incoming, partner)
+        assert_close(incoming, filled(partner, count))
+
+
+def roots_run_ahead() -> None:
+    """DDP refuses a model whose shape differs from rank 0's. Rank 0 goes on to broadcast its weights to nobody."""
+    doomed, through_gloo = dist.new_group(), dist.new_group(backend="gloo")
+    refused = torch.zeros(1)
+    try:
+        model = nn.Linear(500 if RANK == 0 else 50, 10).cuda()
+        nn.parallel.DistributedDataParallel(model, device_ids=[DEVICE], process_group=doomed)
+    except RuntimeError:
+        refused += 1
+    torch.cuda.synchronize()
+    dist.all_reduce(refused, group=through_gloo)
+    assert refused.item() == SIZE - 1
+    dist.destroy_process_group(doomed)
+
+
 def subgroups() -> None:
     for members in [list(range(0, SIZE, 2)), list(range(1, SIZE)), list(range(SIZE))]:
         group = dist.new_group(members)
@@ -160,6 +185,8 @@ if __name__ == "__main__":
         fully_sharded,
         tensor_parallel,
         sends_and_receives,
+        sends_run_ahead,
+        roots_run_ahead,
         subgroups,
         graphed_step,
         allocator_is_as_asked,
