@@ -20,7 +20,7 @@ static const size_t STAGING_UNIT = 8 * MIB, LEAST_UNIT = 64 * KIB;
 struct team_report {
     struct gpu_report *reports; /* by rank */
     int most_sharers;
-    bool one_process, one_context, processes_share, process_has_several, can_reserve, can_wait;
+    bool one_process, one_context, processes_share, process_has_several, can_reserve, can_wait, incoherent;
 };
 
 /* Finds a size of block that suits every kernel, and how many such blocks a processor is sure to hold. */
@@ -51,6 +51,8 @@ static ncclResult_t write_report(struct gpu_rank *rank, int max_blocks, struct g
     report->max_blocks = max_blocks > 0 ? max_blocks : (int)MIN(MAX(rank->team->settings.max_ctas, 0), GPU_MAX_BLOCKS);
     report->can_reserve = properties->virtual_flags;
     report->can_wait = properties->stream_values;
+    report->incoherent = properties->incoherent;
+    report->concurrent = properties->concurrent_processes;
     return report->can_reserve ? runtime_virtual_granularity(gpu, &report->granularity) : ncclSuccess;
 }
 
@@ -71,6 +73,7 @@ static ncclResult_t sum_up(const struct team *team, struct team_report *all)
     if (!users)
         return fail_errno("cannot allocate the reports of %d ranks", team->nranks);
     all->one_process = all->one_context = all->can_reserve = all->can_wait = true;
+    bool concurrent = true;
     for (int i = 0; i < team->nranks; i++) {
         const struct gpu_report *report = &all->reports[i];
         users[i] = (struct gpu_user){team->members[i].machine, .process = team->members[i].process};
@@ -79,6 +82,8 @@ static ncclResult_t sum_up(const struct team *team, struct team_report *all)
         all->one_context &= all->one_process && report->gpu.context == all->reports[0].gpu.context;
         all->can_reserve &= report->can_reserve;
         all->can_wait &= report->can_wait;
+        all->incoherent |= report->incoherent;
+        concurrent &= report->concurrent;
         for (int j = 0; j < i && team->nranks <= GPU_MAX_RANKS; j++)
             all->process_has_several |= users[i].process == users[j].process;
     }
@@ -86,14 +91,14 @@ static ncclResult_t sum_up(const struct team *team, struct team_report *all)
     for (int i = 0, first = 0; i < team->nranks; i++) {
         first = memcmp(&users[i], &users[first], offsetof(struct gpu_user, process)) == 0 ? first : i;
         all->most_sharers = MAX(all->most_sharers, i - first + 1);
-        all->processes_share |= users[i].process != users[first].process;
+        all->processes_share |= users[i].process != users[first].process && !concurrent;
     }
     free(users);
     return ncclSuccess;
 }
 
-/* Processes that share a GPU cannot spin. Ranks of one process may share a stream, where one's wait would block the
- * other, so they are not time-sliced. */
+/* Processes that share a GPU cannot spin, except under MPS. Ranks of one process may share a stream, where one's wait
+ * would block the other, so they are not time-sliced. */
 static enum gpu_path choose_path(const struct gpu_rank *rank, const struct team_report *all)
 {
     enum gpu_path wanted = rank->team->settings.gpu_path;
@@ -258,7 +263,9 @@ static ncclResult_t connect_with(struct gpu_rank *rank, struct team_report *all)
     rank->path = choose_path(rank, all);
     if (rank->path == GPU_PATH_PROXY)
         return ncclSuccess;
-    rank->home.scattered = !all->can_reserve;
+    rank->can_reserve = all->can_reserve;
+    rank->home.scattered = !all->can_reserve || rank->properties.prefers_ipc;
+    rank->always_stages = all->incoherent && all->most_sharers < team->nranks;
     rank->identity = hash_mix(team->job, all->reports[0].nonce) >> 1 | 1;
     size_t unit = team->settings.gpu_staging / (team->nhosts > 1 ? 8 : 4) / GRAIN * GRAIN;
     unit = MAX(LEAST_UNIT, MIN(STAGING_UNIT, unit));

@@ -3,22 +3,18 @@
 #include "topo/identity.h"
 #include <sys/queue.h>
 
-/* 0 if the GPU has no virtual memory. */
-static ncclResult_t granularity_of(const struct gpu_device *gpu, size_t *granularity)
-{
-    struct gpu_properties properties;
-    TRY(runtime_properties(gpu, &properties));
-    *granularity = 0;
-    return properties.virtual_memory ? runtime_virtual_granularity(gpu, granularity) : ncclSuccess;
-}
-
 /* The mapping keeps the memory alive. Ranks of this process on other GPUs may use it where it is. */
-static ncclResult_t back_with_memory(const struct gpu_device *gpu, void *address, size_t bytes)
+static ncclResult_t back_with_memory(const struct gpu_device *gpu, struct allocation *allocation, bool keeps_handle)
 {
+    void *address = allocation->base;
+    size_t bytes = allocation->bytes;
     physical_handle handle;
     TRY(runtime_virtual_create(gpu, bytes, &handle));
     ncclResult_t result = runtime_virtual_map(gpu, address, bytes, handle);
-    runtime_virtual_release(gpu, handle);
+    if (keeps_handle)
+        allocation->physical = handle;
+    else
+        runtime_virtual_release(gpu, handle);
     TRY(result);
     for (int peer = runtime_count_devices(gpu->kind) - 1; peer >= 0 && result == ncclSuccess; peer--)
         if (peer != gpu->ordinal && runtime_can_access_peer(gpu, peer))
@@ -30,15 +26,20 @@ static ncclResult_t back_with_memory(const struct gpu_device *gpu, void *address
 
 static ncclResult_t acquire(const struct gpu_device *gpu, struct allocation *allocation)
 {
-    size_t granularity;
-    TRY(granularity_of(gpu, &granularity));
-    if (!granularity)
+    struct gpu_properties properties;
+    TRY(runtime_properties(gpu, &properties));
+    if (!properties.virtual_memory)
         return runtime_alloc(gpu, MEMORY_DEVICE, allocation->bytes, (void **)&allocation->base);
+    size_t granularity;
+    TRY(runtime_virtual_granularity(gpu, &granularity));
+    allocation->is_virtual = true;
     allocation->bytes = round_up(allocation->bytes, granularity);
     TRY(runtime_virtual_reserve(gpu, allocation->bytes, granularity, (void **)&allocation->base));
-    ncclResult_t result = back_with_memory(gpu, allocation->base, allocation->bytes);
-    if (result != ncclSuccess)
+    ncclResult_t result = back_with_memory(gpu, allocation, !properties.virtual_retain);
+    if (result != ncclSuccess) {
+        runtime_virtual_release(gpu, allocation->physical);
         runtime_virtual_unreserve(gpu, allocation->base, allocation->bytes);
+    }
     return result;
 }
 
@@ -46,11 +47,11 @@ static void release(const struct allocation *allocation)
 {
     struct gpu_device gpu = {allocation->device, allocation->ordinal, allocation->context};
     GPU_VISIT(&gpu);
-    size_t granularity;
-    if (visit.result != ncclSuccess || granularity_of(&gpu, &granularity) != ncclSuccess)
+    if (visit.result != ncclSuccess)
         return;
-    if (granularity) {
+    if (allocation->is_virtual) {
         runtime_virtual_unmap(&gpu, allocation->base, allocation->bytes);
+        runtime_virtual_release(&gpu, allocation->physical);
         runtime_virtual_unreserve(&gpu, allocation->base, allocation->bytes);
     } else {
         runtime_free(&gpu, MEMORY_DEVICE, allocation->base);
@@ -86,17 +87,18 @@ static ncclResult_t export(const void *context, void *buffer, size_t bytes, unio
     TRY(visit.result);
     TRY(runtime_virtual_granularity(gpu, &extent->granularity));
     struct allocation found;
-    physical_handle handle;
-    void *base;
-    /* HIP may crash when asked about memory of another kind. */
-    bool safe_to_ask =
-        gpu->kind == DEVICE_CUDA || (allocation_find(buffer, bytes, &found) && found.device == gpu->kind);
-    bool shared = safe_to_ask && runtime_virtual_retain(gpu, buffer, &handle, &base, &extent->bytes) == ncclSuccess;
+    if (!allocation_find(buffer, bytes, &found) || found.device != gpu->kind)
+        found = (struct allocation){0};
+    physical_handle handle = found.physical;
+    void *base = found.base;
+    extent->bytes = found.bytes;
+    bool shared = handle || runtime_virtual_retain(gpu, buffer, &handle, &base, &extent->bytes) == ncclSuccess;
     if (shared) {
         extent->offset = (char *)buffer - (char *)base;
         shared = bytes <= extent->bytes - extent->offset &&
                  runtime_virtual_export(gpu, handle, &exported->descriptor) == ncclSuccess;
-        runtime_virtual_release(gpu, handle);
+        if (!found.physical)
+            runtime_virtual_release(gpu, handle);
     }
     if (!shared)
         return fail(ncclInvalidArgument,

@@ -13,7 +13,7 @@ struct gpu_report {
     uint64_t nonce;
     size_t granularity;
     int processors, resident_blocks, max_blocks;
-    bool can_reserve, can_wait;
+    bool can_reserve, can_wait, incoherent, concurrent;
 };
 
 struct peers {

@@ -5,8 +5,8 @@
 #include <sys/mman.h>
 
 /* Unpinning a status page waits for the whole GPU, and so for other communicators' kernels. It is put off until there
- * are no others, or until this many status pages have piled up. Closing a scattered home waits too; being large, it
- * counts as several status pages, as FIFOs in host memory do. */
+ * are no others, or until this many status pages have piled up. Closing a scattered home waits too, as does any
+ * unmapping on HIP. Being large, such a home counts as several status pages, as FIFOs in host memory do. */
 enum { MOST_LINGERING = 256, SCATTERED_WEIGHT = 8, PINNED_PER_WEIGHT = 4 * MIB };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -23,12 +23,13 @@ static bool release_unused(struct gpu_rank *rank, bool unpin)
     if (idle) {
         rank->launched = 0;
         staging_shrink(rank, true);
-        if (unpin || !rank->home.scattered)
+        if (unpin || !rank->home.scattered) {
             region_close(&rank->home, &rank->gpu);
+            registrations_close(rank);
+        }
         order_close(rank);
         runtime_stream_destroy(&rank->gpu, rank->stream);
         rank->stream = NULL;
-        registrations_close(rank);
         windows_release(rank->windows);
         rank->windows = NULL;
     }

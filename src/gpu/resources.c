@@ -23,8 +23,10 @@ const char *resources_obstacle(const struct engine_rank *handle)
     const struct gpu_rank *rank = handle->gpu;
     if (rank->team->nhosts > 1)
         return "the ranks are on several hosts";
-    if (rank->home.scattered)
-        return "the GPU's runtime lacks virtual memory for flags, which HIP has from version 7.1";
+    if (rank->peers.direct && !rank->can_reserve)
+        return "the GPU's runtime lacks virtual memory for flags, which HIP has from version 7.14";
+    if (rank->always_stages)
+        return "running kernels of these GPUs cannot see each other's writes to a window";
     return rank->peers.direct ? NULL : "the ranks' GPUs do not map each other's memory";
 }
 

@@ -109,8 +109,10 @@ ncclResult_t gpu_window_mapper(const struct gpu_device *gpu, const struct settin
     if (!properties.virtual_memory || settings->p2p_disable)
         return ncclSuccess;
     struct gpu_mapper *mapper = TRY_ALLOC(malloc(sizeof *mapper), "a rank's windows");
-    *mapper = (struct gpu_mapper){
-        {&mapper->memory, publish, close_mapper}, {&gpu_virtual_memory, &mapper->gpu}, *gpu, engine};
+    *mapper = (struct gpu_mapper){{&mapper->memory, publish, close_mapper, properties.virtual_one_size},
+                                  {&gpu_virtual_memory, &mapper->gpu},
+                                  *gpu,
+                                  engine};
     *made = &mapper->methods;
     return ncclSuccess;
 }

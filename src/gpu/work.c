@@ -52,6 +52,8 @@ static reference refer_to(const struct gpu_rank *rank, const void *buffer, size_
 {
     if (!buffer || !bytes || rank->reach == REACH_ALL)
         return (reference)buffer;
+    if (rank->always_stages)
+        return STAGED;
     const struct window *window = window_holding(rank->team, buffer, bytes);
     size_t offset = window ? (const char *)buffer - window->base : 0;
     int slot = window ? window->slot : registrations_find(rank, buffer, bytes, &offset);

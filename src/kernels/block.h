@@ -157,13 +157,7 @@ DEVICE void perform(struct block *block, struct step step)
 }
 
 /* Orders all that the block read and wrote before its last barrier ahead of this thread's next stores. */
-DEVICE void publish(const struct block *block)
-{
-    if (block->work.distant)
-        fence(system);
-    else
-        fence(device);
-}
+#define publish(block) ((block)->work.distant ? fence(system) : fence(device))
 
 DEVICE void post_flag(struct flag *box, uint64_t number, struct flag flag)
 {
@@ -178,8 +172,8 @@ DEVICE bool read_flag(const struct flag *box, uint64_t number, struct flag *flag
     uint64_t seal = number << FLAG_BITS;
     flag->send = load_relaxed(&box->send, system) ^ seal;
     flag->recv = load_relaxed(&box->recv, system) ^ seal;
-    flag->signature = load_acquire(&box->signature, system) ^ seal;
-    return (flag->send | flag->recv | flag->signature) >> FLAG_BITS == 0;
+    flag->signature = load_polled(&box->signature) ^ seal;
+    return acquire_if((flag->send | flag->recv | flag->signature) >> FLAG_BITS == 0);
 }
 
 DEVICE bool has_failed(const struct block *block)

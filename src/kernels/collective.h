@@ -193,6 +193,9 @@ DEVICE bool read_requests(struct block *block)
 {
     const struct work *work = &block->work;
     const struct flag *requests = arena_of(block, work->rank)->requests;
+    /* What peers wrote before their requests, ahead of the block's reads: its caches may hold older lines. */
+    if (work->distant && !kernel_end_publishes() && is_last_thread())
+        fence(system);
     bool well = !is_last_thread() || !has_failed(block);
     FOR_EACH(peer, work->nranks) {
         struct flag request = requests[peer];
@@ -236,9 +239,10 @@ STEP bool barrier_after(struct block *block, int number)
         return number != INPUT_STEP || read_requests(block);
     if (work->task != TASK_COLLECTIVE || number > 0)
         return true;
-    /* What earlier kernels wrote needs no publishing. Nor does what was only read: stores have needed those loads. */
+    /* What was only read needs no publishing: stores have needed those loads. */
     bool stages_in = work->send_as == STAGED && !(work->reads_own && kind_receives_blocks(work->kind));
-    return barrier(block, number == INPUT_STEP ? stages_in : kind_writes_peers(work->kind));
+    bool earlier_writes = work->distant && !kernel_end_publishes();
+    return barrier(block, number == INPUT_STEP ? stages_in || earlier_writes : kind_writes_peers(work->kind));
 }
 
 /* A round's steps are the input, the shares and the output. They are a loop so that the kernel holds one copy of

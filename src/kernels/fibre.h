@@ -18,6 +18,8 @@ struct standin_place {
 extern struct standin_place standin_place;
 /* Counts the stores that another kernel may be polling for. While it grows, the stand-in does not sleep. */
 extern uint64_t standin_signals;
+/* Whether the vendor ends a kernel with a fence at system scope. */
+extern const bool standin_end_publishes;
 
 void *standin_shared(const void *key, size_t bytes);
 /* Waits for `count` threads of the block that name the same barrier. Gives whether any of them voted true.

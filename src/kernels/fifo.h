@@ -9,8 +9,11 @@ DEVICE unsigned fifo_room(const struct block *block, const struct fifo_end *end,
 {
     wanted = smaller(wanted, FIFO_SLOTS - cursor->slots % FIFO_SLOTS);
     /* Acquire: the receiver's reads of the slots, before this end's writes. */
-    if (cursor->slots - cursor->freed + wanted > FIFO_SLOTS)
-        cursor->freed = load_acquire(&end->own[block->number].freed, system);
+    if (cursor->slots - cursor->freed + wanted > FIFO_SLOTS) {
+        uint32_t freed = load_polled(&end->own[block->number].freed);
+        (void)acquire_if(freed != cursor->freed);
+        cursor->freed = freed;
+    }
     return smaller(wanted, FIFO_SLOTS - (cursor->slots - cursor->freed));
 }
 
@@ -36,8 +39,8 @@ DEVICE bool fifo_peek(const struct block *block, const struct fifo_end *end, con
     uint32_t number = cursor->messages + 1;
     const struct message_flag *place = &end->own[block->number].flags[number % FIFO_SLOTS];
     flag->payload = load_relaxed(&place->payload, system) ^ flag_word(number, 0);
-    flag->signature = load_acquire(&place->signature, system) ^ flag_word(number, 0);
-    return (flag->payload | flag->signature) >> FLAG_BITS == 0;
+    flag->signature = load_polled(&place->signature) ^ flag_word(number, 0);
+    return acquire_if((flag->payload | flag->signature) >> FLAG_BITS == 0);
 }
 
 /* No fence: the stores before the last barrier needed the loads of the message to have ended. */

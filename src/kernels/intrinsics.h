@@ -13,6 +13,7 @@
  *   wave_sync(lanes)                   a barrier between the lanes of a mask
  *   spin_pause()                       belongs in every polling loop
  *   clock_ns()                         may tick as slowly as once a microsecond
+ *   kernel_end_publishes()             whether other GPUs see what this one's earlier kernels wrote, with no fence
  *
  * For pointers to uint32_t and uint64_t outside shared memory, with SCOPE as `system` or `device`:
  *
@@ -20,6 +21,7 @@
  *   fetch_add(p, value, SCOPE)                    relaxed; gives the old value. Not for host memory.
  *   compare_swap(p, expected, value, SCOPE)       the same
  *   fence(SCOPE)                                  acquire and release
+ *   load_polled(p), acquire_if(arrived)           together a load_acquire at system scope, if `arrived`; gives that
  *
  *   load16_volatile(p), store16_volatile(p, value)   never stale; each aligned 8-byte half arrives whole
  *   prefetch(p)                                      asks for the line in the GPU's shared cache; may do nothing
@@ -68,6 +70,16 @@ DEVICE float bfloat_to_float(uint16_t bits)
 #include "kernels/intrinsics_amdgcn.h"
 #else
 #include "kernels/intrinsics_host.h"
+#endif
+
+#ifndef load_polled
+#define load_polled(p) load_acquire(p, system)
+#define acquire_if(arrived) (arrived)
+#endif
+
+/* A plain load of which some bytes are dropped. Those may be another thread's to write. */
+#ifndef load_in_part
+#define load_in_part(p) (*(p))
 #endif
 
 #define UNROLL _Pragma("unroll")

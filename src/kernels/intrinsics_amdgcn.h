@@ -93,6 +93,12 @@ DEVICE uint64_t clock_ns(void)
 #endif
 }
 
+/* HIP begins and ends a kernel with fences at the scope of its GPU. */
+DEVICE bool kernel_end_publishes(void)
+{
+    return false;
+}
+
 #define SCOPE_system __MEMORY_SCOPE_SYSTEM
 #define SCOPE_device __MEMORY_SCOPE_DEVICE
 #define FENCE_SCOPE_system ""
@@ -102,7 +108,12 @@ DEVICE uint64_t clock_ns(void)
 /* On gfx90a and gfx942, LLVM may drop the wait after a release's cache write-back, which lets a flag overtake its
  * data (llvm-project pull request 178316). So every release waits for itself. */
 #define release_fence(scope) (__builtin_amdgcn_fence(__ATOMIC_RELEASE, FENCE_SCOPE_##scope), wait_for_memory())
-#define fence(scope) (release_fence(scope), __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, FENCE_SCOPE_##scope))
+#define acquire_fence(scope) __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, FENCE_SCOPE_##scope)
+#define fence(scope) (release_fence(scope), acquire_fence(scope))
+
+/* An acquire invalidates the L2 cache under the application's kernels too, so only the last poll has one. */
+#define load_polled(p) load_relaxed(p, system)
+#define acquire_if(arrived) ((arrived) && (acquire_fence(system), true))
 
 #define load_relaxed(p, scope) __scoped_atomic_load_n(GLOBAL_WORD(p), __ATOMIC_RELAXED, SCOPE_##scope)
 #define load_acquire(p, scope) __scoped_atomic_load_n(GLOBAL_WORD(p), __ATOMIC_ACQUIRE, SCOPE_##scope)

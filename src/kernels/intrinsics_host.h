@@ -71,6 +71,14 @@ DEVICE uint64_t clock_ns(void)
     return standin_clock();
 }
 
+DEVICE bool kernel_end_publishes(void)
+{
+    return standin_end_publishes;
+}
+
+#ifdef STANDIN_ATOMICS
+#include STANDIN_ATOMICS
+#else
 #define load_relaxed(p, scope) __atomic_load_n(p, __ATOMIC_RELAXED)
 #define load_acquire(p, scope) __atomic_load_n(p, __ATOMIC_ACQUIRE)
 #define store_relaxed(p, value, scope) (standin_signals++, __atomic_store_n(p, value, __ATOMIC_RELAXED))
@@ -78,6 +86,8 @@ DEVICE uint64_t clock_ns(void)
 #define fetch_add(p, value, scope) __atomic_fetch_add(p, value, __ATOMIC_RELAXED)
 #define compare_swap(p, expected, value, scope) __sync_val_compare_and_swap(p, expected, value)
 #define fence(scope) __sync_synchronize()
+#define acquire_fence fence
+#define release_fence fence
 
 DEVICE vector16 load16_volatile(const void *address)
 {
@@ -89,3 +99,4 @@ DEVICE void store16_volatile(void *address, vector16 value)
     standin_signals++;
     *(volatile vector16 *)address = value;
 }
+#endif

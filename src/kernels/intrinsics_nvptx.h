@@ -64,6 +64,11 @@ DEVICE uint64_t clock_ns(void)
     return now;
 }
 
+DEVICE bool kernel_end_publishes(void)
+{
+    return true;
+}
+
 /* Defines NAME32 and NAME64 from one instruction. %0 is the result, %1 the address, %2 and %3 are operands. */
 // NOLINTBEGIN(bugprone-macro-parentheses)
 #define WORD_FUNCTION(name, bits, constraint, operation, operands)                                              \

@@ -31,6 +31,6 @@ KERNEL(proxy_flag, struct proxy_flag_arguments, args)
     if (!args->wait)
         store_release(args->flag, args->value, system); /* orders the earlier kernel's copies before the flag */
     else
-        while (load_acquire(args->flag, system) != args->value)
+        while (!acquire_if(load_polled(args->flag) == args->value))
             spin_pause();
 }

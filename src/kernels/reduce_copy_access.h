@@ -154,8 +154,8 @@ DEVICE unsigned batch_load(struct batch batch, int size, const char *source, vec
         UNROLL
         for (int i = 0; i < size; i++) {
             GLOBAL const lanes *words = (GLOBAL const lanes *)(source - shift % 8 + batch_offset(batch, size, i));
-            vectors[i] = __builtin_shufflevector(words[0], words[1], 0, 1, 2, 3);
-            spills[i] = words[2];
+            vectors[i] = __builtin_shufflevector(load_in_part(&words[0]), words[1], 0, 1, 2, 3);
+            spills[i] = load_in_part(&words[2]);
         }
     } else {
         UNROLL

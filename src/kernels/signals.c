@@ -8,7 +8,7 @@ KERNEL(step_signal, struct signal_step, step)
         uint64_t wanted = load_relaxed(step->wanted, system) + step->awaited;
         store_relaxed(step->wanted, wanted, system);
         /* Acquire: the sender's data comes before its count. If the team fails, the host raises the count. */
-        while (load_acquire(step->count, system) < wanted)
+        while (!acquire_if(load_polled(step->count) >= wanted))
             spin_pause();
     } else {
         /* Release: the stream's copy comes before the count. */

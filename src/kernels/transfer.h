@@ -59,6 +59,9 @@ DEVICE int poll_send(struct block *block, int move, const struct p2p_work *trans
                   smaller(piece, slots * end->slot_bytes));
         cursor->ready = true;
     } else {
+        /* What earlier kernels wrote to the buffer, before its name. */
+        if (block->work.distant && !kernel_end_publishes())
+            fence(system);
         fifo_post(block, end, cursor, 1, (struct message_flag){transfer->signature, transfer->as});
         cursor->awaits_receipt = cursor->owes_ring = true;
     }
@@ -75,7 +78,7 @@ DEVICE int poll_channel(struct block *block, int move)
         size_t at = block->number * transfer->slice;
         if (cursor->awaits_receipt) {
             /* Acquire: the receiver's reads of the buffer, before the kernel's end lets it change. */
-            if (load_acquire(&transfer->fifo.own[block->number].freed, system) != cursor->slots)
+            if (!acquire_if(load_polled(&transfer->fifo.own[block->number].freed) == cursor->slots))
                 return FOUND_WAIT;
         } else if (!at || at < transfer->bytes) {
             char *buffer = transfer->buffer + at + cursor->moved;

@@ -8,9 +8,11 @@ struct allocation {
     char *base;
     size_t bytes;
     enum device_kind device;
-    int ordinal;    /* of a GPU */
-    void *context;  /* of a GPU */
-    int descriptor; /* of host memory */
+    int ordinal;   /* of a GPU */
+    void *context; /* of a GPU */
+    bool is_virtual;
+    uint64_t physical; /* a GPU's handle to it, if the driver cannot give another */
+    int descriptor;    /* of host memory */
 
     /* The list sets these. */
     uint64_t id; /* never 0, and never reused */

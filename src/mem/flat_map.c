@@ -26,7 +26,7 @@ static bool take_gap(struct flat_space *space, struct flat_map *map)
 static ncclResult_t place(struct flat_space *space, struct flat_map *map)
 {
     pthread_mutex_lock(&space->lock);
-    bool placed = take_gap(space, map);
+    bool placed = !space->apart && take_gap(space, map);
     pthread_mutex_unlock(&space->lock);
     if (placed)
         return ncclSuccess;

@@ -17,6 +17,7 @@ struct flat_space {
     int nlocal;
     pthread_mutex_t lock;  /* never held while memory is mapped or unmapped */
     struct flat_map *maps; /* those of a reservation together, by their starts */
+    bool apart;            /* each map takes a reservation of its own */
 };
 
 /* Maps this rank's handle, and those that its peers offer under `key`. `extents` is by local rank.

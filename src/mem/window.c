@@ -77,6 +77,7 @@ ncclResult_t windows_open(struct team *team, struct window_mapper *mapper)
     windows->mapper = mapper;
     windows->space =
         (struct flat_space){mapper ? *mapper->memory : (struct mapper){0}, team->nlocal, PTHREAD_MUTEX_INITIALIZER};
+    windows->space.apart = mapper && mapper->apart;
     windows->signals = (struct signals){NULL, signals_bytes(team->nlocal), team->nlocal, team->local_rank};
     windows->first_made_at = UINT64_MAX;
     pthread_mutex_init(&windows->lock, NULL);

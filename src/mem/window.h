@@ -25,6 +25,7 @@ struct window_mapper {
     ncclResult_t (*publish)(struct window_mapper *mapper, struct team *team, struct window *window);
     /* Optional. */
     void (*close)(struct window_mapper *mapper);
+    bool apart; /* windows cannot share a reservation of addresses */
 };
 
 /* Collective. It takes the mapper, even on failure. Without one on every rank, registration gives no window. */

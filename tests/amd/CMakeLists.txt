@@ -6,18 +6,32 @@ tutti_standin_test(amd_matrix_wave64 gfx942 ENVIRONMENT STANDIN_DEVICES=4
     COMMAND matrix_test ${common} --ranks 3 --layout processes,group)
 tutti_standin_test(amd_matrix_wave32 gfx1100 COMMAND matrix_test ${common} --ranks 2 --layout processes,threads)
 tutti_standin_test(amd_matrix_all_types gfx942 LABELS long COMMAND matrix_test --device hip --ranks 3 --layout threads)
-tutti_standin_test(amd_matrix_graphs gfx942 LABELS long ENVIRONMENT STANDIN_DEVICES=2
-    COMMAND matrix_test ${common} --ranks 2 --layout processes,threads --graph)
 tutti_standin_test(amd_matrix_hip6 gfx942 LABELS long ENVIRONMENT STANDIN_HIP_VERSION=603 STANDIN_DEVICES=2
     TUTTI_GPU_STAGING=512K
     COMMAND matrix_test ${common} --ranks 2 --layout processes,group)
-tutti_standin_test(amd_matrix_hip5 gfx90a LABELS long ENVIRONMENT STANDIN_HIP_VERSION=507 STANDIN_DEVICES=2
-    COMMAND matrix_test ${common} --ranks 2)
 tutti_standin_test(amd_engine_hip6 gfx942 LABELS long ENVIRONMENT STANDIN_HIP_VERSION=603 STANDIN_DEVICES=3
     COMMAND gpu_test -j 3 -d hip)
 tutti_standin_test(amd_nvidia_and_host gfx1100
     ENVIRONMENT LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/tests/standin-hip:${PROJECT_BINARY_DIR}/tests/standin-cuda
     COMMAND matrix_test --device hip,cuda,host --sweep smoke -e 1M --ranks 3 --layout processes,threads)
+
+add_executable(hip_test hip_test.c)
+target_link_libraries(hip_test PRIVATE harness)
+foreach(release 507 601 602 700 702 714 715)
+    set(machine ENVIRONMENT STANDIN_HIP_VERSION=${release} STANDIN_DEVICES=3)
+    tutti_standin_test(amd_${release}_quirks gfx942 ${machine} COMMAND hip_test -d hip)
+    tutti_standin_test(amd_${release}_matrix gfx942 LABELS long ${machine}
+        COMMAND matrix_test -d hip -s smoke -e 32K --ranks 2 --layout processes,group)
+    tutti_standin_test(amd_${release}_graphs gfx942 LABELS long ${machine}
+        COMMAND matrix_test -d hip -s smoke -e 4K --ranks 2 --layout processes,threads --graph)
+    tutti_standin_test(amd_${release}_abort gfx942 LABELS long ${machine} COMMAND gpu_test -j 4 -d hip *abort*)
+    if(release GREATER_EQUAL 602)
+        tutti_standin_test(amd_${release}_windows gfx942 LABELS long ${machine}
+            COMMAND windows_test -d hip addresses* ring* graphs* abort* freed*)
+    endif()
+endforeach()
+tutti_standin_test(amd_old_linux gfx942 ENVIRONMENT STANDIN_DEVICES=2
+    COMMAND env -u NCCL_CUMEM_ENABLE setarch --uname-2.6 $<TARGET_FILE:hip_test> -d hip windows*)
 
 add_executable(hip_all_reduce ${PROJECT_SOURCE_DIR}/examples/hip_all_reduce.c)
 target_link_libraries(hip_all_reduce PRIVATE rccl standin_hip)

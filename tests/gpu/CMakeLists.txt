@@ -36,6 +36,7 @@ gpu_matrix(spin_in_pieces cuda spin "-n 3" ENVIRONMENT TUTTI_GPU_PATH=spin ${lit
 gpu_matrix(time_sliced_in_pieces cuda turns "-n 2 -e 128K" ENVIRONMENT NCCL_MAX_CTAS=4 ${little})
 gpu_matrix(one_block cuda spin "-n 3 -l threads -L 'at most 1 blocks'" ENVIRONMENT NCCL_MAX_CTAS=1)
 gpu_matrix(two_gpus cuda spin "-n 2 -l processes,threads,group" ENVIRONMENT STANDIN_DEVICES=2)
+gpu_matrix(mps cuda spin "-n 2 -e 4K" ENVIRONMENT STANDIN_MPS=1)
 gpu_matrix(windows cuda turns "-n 3 -m window -e 32K")
 gpu_matrix(lost_writes cuda spin "-e 64 -L '1 through host memory'" ENVIRONMENT STANDIN_DEVICES=2 STANDIN_FAIL=drop_writes)
 gpu_matrix(no_import cuda relay "-e 64" ENVIRONMENT STANDIN_FAIL=import)

@@ -1,4 +1,5 @@
-# The stand-in drivers, in standin-cuda/ and standin-hip/. The target "standin" builds both.
+# The stand-in drivers, in standin-cuda/ and standin-hip/. The target "standin" builds both, and
+# "standin_checked" the versions that check memory ordering.
 
 # GCC 12's leak checker can crash on the dynamic thread-local storage of a library that was opened at run time.
 add_compile_options(-ftls-model=initial-exec)
@@ -8,22 +9,44 @@ target_include_directories(standin_core PUBLIC ${PROJECT_SOURCE_DIR}/src)
 set_source_files_properties(fibres.c PROPERTIES COMPILE_OPTIONS -fno-sanitize=all)
 
 find_path(HIP_INCLUDE_DIR hip/hip_runtime_api.h HINTS $ENV{ROCM_PATH}/include /opt/rocm/include REQUIRED)
-foreach(vendor cuda hip)
-    add_library(standin_${vendor} SHARED ${vendor}.c)
-    target_link_libraries(standin_${vendor} PRIVATE standin_core standin_kernels Threads::Threads ${CMAKE_DL_LIBS} m)
-    target_link_options(standin_${vendor} PRIVATE -Wl,-Bsymbolic -Wl,-z,nodelete)
-    set_target_properties(standin_${vendor} PROPERTIES
-        LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/standin-${vendor})
-endforeach()
-set_target_properties(standin_cuda PROPERTIES OUTPUT_NAME cuda SOVERSION 1)
-set_target_properties(standin_hip PROPERTIES OUTPUT_NAME amdhip64 SOVERSION 7)
-target_include_directories(standin_hip SYSTEM PUBLIC ${HIP_INCLUDE_DIR})
-target_compile_definitions(standin_hip PUBLIC __HIP_PLATFORM_AMD__)
-add_custom_target(standin DEPENDS standin_cuda standin_hip)
+add_library(standin_hip_headers INTERFACE)
+target_include_directories(standin_hip_headers SYSTEM INTERFACE ${HIP_INCLUDE_DIR})
+target_compile_definitions(standin_hip_headers INTERFACE __HIP_PLATFORM_AMD__)
+
+# add_standins(SUFFIX CORE) makes both vendors' libraries, with the kernels of the same suffix.
+function(add_standins suffix core)
+    foreach(vendor cuda hip)
+        set(target standin_${vendor}${suffix})
+        add_library(${target} SHARED ${vendor}.c)
+        target_link_libraries(${target}
+            PRIVATE standin_core ${core} standin_kernels${suffix} Threads::Threads ${CMAKE_DL_LIBS} m)
+        target_link_options(${target} PRIVATE -Wl,-Bsymbolic -Wl,-z,nodelete)
+        string(REPLACE _ - directory ${target})
+        set_target_properties(${target} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/${directory})
+    endforeach()
+    set_target_properties(standin_cuda${suffix} PROPERTIES OUTPUT_NAME cuda SOVERSION 1)
+    set_target_properties(standin_hip${suffix} PROPERTIES OUTPUT_NAME amdhip64 SOVERSION 7)
+    target_link_libraries(standin_hip${suffix} PUBLIC standin_hip_headers)
+    add_custom_target(standin${suffix} DEPENDS standin_cuda${suffix} standin_hip${suffix})
+    cmake_language(EVAL CODE
+        "cmake_language(DEFER DIRECTORY [[${PROJECT_SOURCE_DIR}]] CALL add_standin_kernels [[${suffix}]])")
+endfunction()
+
+add_library(standin_unchecked OBJECT ordering/unchecked.c)
+target_link_libraries(standin_unchecked PRIVATE standin_core)
+add_standins("" standin_unchecked)
+if(NOT TUTTI_SANITIZE)
+    add_library(standin_checker OBJECT ordering/checker.c ordering/shadow.c)
+    target_link_libraries(standin_checker PRIVATE standin_core)
+    target_compile_options(standin_checker PRIVATE -O3)
+    target_link_options(standin_checker INTERFACE -Wl,--wrap=standin_barrier)
+    add_standins(_checked standin_checker)
+    add_subdirectory(ordering)
+endif()
 
 # Compiles every embedded kernel for the host, once all directories have named theirs. Clang's checks of memory
 # accesses work with the host compiler's sanitizer library; those of stacks and globals do not.
-function(add_standin_kernels)
+function(add_standin_kernels suffix)
     set(flags -std=gnu11 -O1 -g1 -fPIC -fvisibility=hidden -ffp-contract=off -fno-math-errno -fno-strict-aliasing
         -I${PROJECT_SOURCE_DIR}/src -I${PROJECT_SOURCE_DIR}/include
         "-DTUTTI_DEVICE_PRIMITIVES=\"${PROJECT_SOURCE_DIR}/tests/standin/primitives.h\"")
@@ -34,10 +57,17 @@ function(add_standin_kernels)
         list(APPEND flags -fsanitize=address,alignment -fsanitize-trap=alignment
             -mllvm=-asan-stack=0 -mllvm=-asan-globals=0 -mllvm=-asan-instrumentation-with-call-threshold=0)
     endif()
+    # ASan's instrumentation, with other names, tells the ordering checker of each plain access.
+    if(suffix)
+        list(APPEND flags "-DSTANDIN_ATOMICS=\"${PROJECT_SOURCE_DIR}/tests/standin/ordering/intrinsics.h\""
+            -fsanitize=kernel-address -fno-sanitize-recover=all -mllvm=-asan-recover=0 -mllvm=-asan-stack=0
+            -mllvm=-asan-globals=0 -mllvm=-asan-instrumentation-with-call-threshold=0 -mllvm=-asan-opt-same-temp=0
+            -mllvm=-asan-memory-access-callback-prefix=checked_ -mllvm=-asan-kernel-mem-intrinsic-prefix)
+    endif()
     get_property(sources GLOBAL PROPERTY TUTTI_KERNEL_SOURCES)
     foreach(source ${sources})
         cmake_path(GET source STEM module)
-        set(object ${PROJECT_BINARY_DIR}/tests/standin/${module}.host.o)
+        set(object ${PROJECT_BINARY_DIR}/tests/standin/${module}${suffix}.host.o)
         # The proxy's kernels share memory with a thread. Without a record of calls, TSan takes fibres for the worker.
         set(own_flags)
         if(TUTTI_SANITIZE MATCHES thread AND module STREQUAL proxy)
@@ -49,13 +79,13 @@ function(add_standin_kernels)
                 -MD -MF ${object}.d -c ${source} -o ${object})
         list(APPEND objects ${object})
     endforeach()
-    add_library(standin_kernel_objects STATIC ${objects})
-    set_target_properties(standin_kernel_objects PROPERTIES LINKER_LANGUAGE C
+    add_library(standin_kernel_objects${suffix} STATIC ${objects})
+    set_target_properties(standin_kernel_objects${suffix} PROPERTIES LINKER_LANGUAGE C
         ARCHIVE_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/standin)
-    add_library(standin_kernels INTERFACE)
-    target_link_libraries(standin_kernels INTERFACE -Wl,--whole-archive standin_kernel_objects -Wl,--no-whole-archive)
+    add_library(standin_kernels${suffix} INTERFACE)
+    target_link_libraries(standin_kernels${suffix}
+        INTERFACE -Wl,--whole-archive standin_kernel_objects${suffix} -Wl,--no-whole-archive)
 endfunction()
-cmake_language(DEFER DIRECTORY ${PROJECT_SOURCE_DIR} CALL add_standin_kernels)
 
 include(standin.cmake)
 tutti_embed_kernels(runtime_test_images runtime_test_kernels.c)

@@ -12,7 +12,14 @@
     }
 
 const char vendor_name[] = "CUDA";
+const bool standin_end_publishes = true;
 _Thread_local int current_device = -1;
+
+bool vendor_caches_are_coherent(bool for_flags)
+{
+    (void)for_flags;
+    return true;
+}
 
 unsigned vendor_wave_lanes(void)
 {
@@ -66,6 +73,8 @@ static int device_attribute(int *value, int attribute, int device)
     case 102: /* virtual memory, and its descriptors */
     case 103:
         return ANSWER(value, !fails("virtual_memory"));
+    case 133:
+        return ANSWER(value, variable("STANDIN_MPS", 0));
     default:
         return broken_rule(INVALID_VALUE, __func__, "a known attribute");
     }

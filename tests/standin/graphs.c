@@ -58,6 +58,7 @@ static int join(struct graph *graph, struct stream *stream)
     stream->capture = graph;
     stream->lane = graph->lanes++;
     stream->history = (struct history){0};
+    stream->followers = 0;
     graph->captured[stream->lane] = stream;
     graph->replays[stream->lane] = stream_new(stream->device, false);
     return OK;
@@ -108,6 +109,7 @@ int capture_order(struct stream *stream, enum work_kind kind, struct event *even
     if (kind == WORK_RECORD) {
         event->capture_id = stream->capture->id;
         event->history = stream->history;
+        event->recorder = stream;
         event->in_graph = event_new(stream->device, false);
     } else if (!event->capture_id) {
         REQUIRE(stream->capture, ILLEGAL_STATE);
@@ -128,6 +130,18 @@ int capture_order(struct stream *stream, enum work_kind kind, struct event *even
     }
     keep(stream, &(struct work){.kind = kind, .order.event = event->in_graph}, NULL);
     return OK;
+}
+
+bool capture_adopt(struct stream *stream, const struct event *event)
+{
+    const struct graph *graph = stream->capture;
+    if (!graph || stream->lane == 0 || event->capture_id != graph->id)
+        return false;
+    uint64_t parent = UINT64_C(1) << event->recorder->lane, family = stream->followers | UINT64_C(1) << stream->lane;
+    for (int lane = 0; lane < graph->lanes; lane++)
+        if (lane == event->recorder->lane || graph->captured[lane]->followers & parent)
+            graph->captured[lane]->followers |= family;
+    return family & parent;
 }
 
 int capture_end(void *stream, struct graph **graph)

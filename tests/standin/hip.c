@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/utsname.h>
 
 #if HIP_VERSION_MAJOR >= 6
 #include <hip/hip_deprecated.h>
@@ -26,6 +27,7 @@ typedef struct user_object *hipUserObject_t;
     }
 
 const char vendor_name[] = "HIP";
+const bool standin_end_publishes = false;
 _Thread_local int current_device;
 static _Thread_local int last_error;
 
@@ -36,10 +38,10 @@ static hipError_t remember(int status)
     return status;
 }
 
-/* 701 is HIP 7.1. */
+/* 701 is HIP 7.1. Anything above 714 is what AMD has merged since 7.14.0. */
 static int version(void)
 {
-    return variable("STANDIN_HIP_VERSION", 701);
+    return variable("STANDIN_HIP_VERSION", 714);
 }
 
 static const char *architecture(void)
@@ -50,6 +52,12 @@ static const char *architecture(void)
 unsigned vendor_wave_lanes(void)
 {
     return strncmp(architecture(), "gfx9", 4) == 0 ? 64 : 32;
+}
+
+/* Only these have an instruction that writes back the L2 cache. */
+bool vendor_caches_are_coherent(bool for_flags)
+{
+    return !for_flags && strcmp(architecture(), "gfx90a") >= 0;
 }
 
 /* A code object's metadata comes before its section headers, which end the file. */
@@ -82,7 +90,7 @@ static int device_attribute(int *value, hipDeviceAttribute_t attribute, int devi
     if (attribute == hipDeviceAttributeCanUseStreamWaitValue)
         return ANSWER(value, 1);
     REQUIRE((int)attribute == VIRTUAL_MEMORY_SUPPORTED && version() >= 600, INVALID_VALUE);
-    return ANSWER(value, !fails("virtual_memory"));
+    return ANSWER(value, version() >= 601 && !fails("virtual_memory"));
 }
 
 static int device_properties(hipDeviceProp_t *properties, int device)
@@ -97,7 +105,9 @@ static int alloc_special(void **memory, size_t bytes, unsigned flags)
 {
     enum { UNCACHED = 3 };
     REQUIRE(flags == hipDeviceMallocFinegrained || (flags == UNCACHED && version() >= 507), INVALID_VALUE);
-    return memory_alloc(REGION_DEVICE, memory, bytes);
+    PASS(memory_alloc(REGION_DEVICE, memory, bytes));
+    memory_make_uncached();
+    return OK;
 }
 
 static int alloc_pinned(void **memory, size_t bytes, unsigned flags)
@@ -146,20 +156,58 @@ static int create_physical(void *physical, size_t bytes, const void *request)
     enum { UNCACHED = 0x40000000 };
     struct allocation_request own;
     memcpy(&own, request, sizeof own);
-    REQUIRE(version() >= 600, NOT_SUPPORTED);
-    if (own.type == UNCACHED && version() >= 701)
-        own.type = hipMemAllocationTypePinned;
-    return virtual_create(physical, bytes, &own);
+    REQUIRE(version() >= (own.handle_types ? 602 : 601), NOT_SUPPORTED);
+    bool uncached = own.type == UNCACHED && version() >= 701;
+    own.type = uncached ? hipMemAllocationTypePinned : own.type;
+    PASS(virtual_create(physical, bytes, &own));
+    if (uncached && version() >= 714)
+        memory_make_uncached();
+    return OK;
 }
 
-/* The real one follows a null pointer. */
-static int retain_physical(void *physical, void *address)
+/* The real one follows a null pointer for other memory, and for long did not count the new handle. */
+static int retain_physical(struct physical **physical, void *address)
 {
     if (region_at(address) && region_at(address)->kind != REGION_MAPPED) {
         report_rule(__func__, "virtual memory");
         abort();
     }
-    return virtual_retain(physical, address);
+    PASS(virtual_retain(physical, address));
+    return version() < 714 ? virtual_release(*physical) : OK;
+}
+
+static int release_physical(struct physical *physical)
+{
+    if (virtual_release(physical))
+        abort();
+    return OK;
+}
+
+/* With a Linux before 6.8, sharing virtual memory moves it to the host. Nothing says so. */
+static int allow(void *address, size_t bytes, const hipMemAccessDesc *access)
+{
+    struct utsname system;
+    uname(&system);
+    bool stays_on_the_gpu = strverscmp(system.release, "6.8") >= 0 || getenv("NCCL_CUMEM_ENABLE");
+    REQUIRE(stays_on_the_gpu, NOT_SUPPORTED);
+    /* These releases check the size against the reservation's mappings in an order of their own, whatever the address.
+     */
+    const struct region *range = reservation_at(address);
+    for (const struct region *other = first_mapping(address); other && version() >= 700 && version() < 714;
+         other = other->next)
+        if (other->kind == REGION_MAPPED && reservation_at(other->base) == range)
+            REQUIRE(other->bytes == bytes, INVALID_VALUE);
+    return virtual_allow(address, bytes,
+                         &(struct access_request){access->location.type, access->location.id, access->flags}, 1);
+}
+
+static int access_of(unsigned long long *flags, const hipMemLocation *location, void *address)
+{
+    const struct region *region = region_at(address);
+    REQUIRE(version() >= 601 && (int)location->type == hipMemLocationTypeDevice, INVALID_VALUE);
+    if (!region || region->kind != REGION_MAPPED)
+        return INVALID_VALUE;
+    return ANSWER(flags, region->allowed >> location->id & 1 ? hipMemAccessFlagsProtReadWrite : 0);
 }
 
 /* The real one would run it at once, outside the graph. */
@@ -176,30 +224,54 @@ static int word(void *stream, enum work_kind kind, void *address, size_t bytes, 
     return stream_word(stream, kind, address, bytes, value, by_flags[flags]);
 }
 
-/* A capturing stream shows one last node, which is itself. A node that is added after it joins that stream's lane. */
+/* A capturing stream shows one last node, which is an event that it has just recorded. */
 static int capture_state(hipStream_t stream, void *state, void *id, void *graph, const hipGraphNode_t **last,
                          size_t *count)
 {
     static _Thread_local hipGraphNode_t node;
-    node = (hipGraphNode_t)stream;
-    if (last)
-        *last = &node;
+    PASS(capture_info(stream, state, id, graph));
+    bool capturing = *(int *)state;
     if (count)
-        *count = 1;
-    return capture_info(stream, state, id, graph);
+        *count = capturing;
+    if (!last || !capturing)
+        return OK;
+    *last = &node;
+    node = (hipGraphNode_t)event_new(((struct stream *)stream)->device, false);
+    return event_order(stream, WORK_RECORD, (struct event *)node, false);
 }
 
+/* The new node joins the lane of the one before it. */
 static int add_event_node(hipGraphNode_t *node, void *graph, const hipGraphNode_t *after, size_t count,
                           enum work_kind kind, void *event)
 {
-    REQUIRE(count == 1 && ((struct stream *)after[0])->capture == graph, NOT_SUPPORTED);
+    REQUIRE(count == 1, NOT_SUPPORTED);
+    struct stream *stream = ((struct event *)after[0])->recorder;
+    REQUIRE(stream->capture == graph, NOT_SUPPORTED);
     *node = after[0];
-    return event_order(after[0], kind, event, true);
+    return event_order(stream, kind, event, true);
 }
 
 static int set_last_nodes(void *stream, const hipGraphNode_t *nodes, size_t count, unsigned flags)
 {
-    REQUIRE(count == 1 && nodes[0] == stream && flags == hipStreamSetCaptureDependencies, NOT_SUPPORTED);
+    REQUIRE(count == 1, NOT_SUPPORTED);
+    struct event *node = (struct event *)nodes[0];
+    if (flags == hipStreamAddCaptureDependencies)
+        return event_order(stream, WORK_AWAIT, node, false);
+    REQUIRE(node->recorder == stream && flags == hipStreamSetCaptureDependencies, NOT_SUPPORTED);
+    return OK;
+}
+
+/* Ending the capture would go from each stream to its children until the stack overflows. Later releases than 6.2
+ * guard against some of these cycles. */
+static int wait_for_event(void *stream, struct event *event)
+{
+    struct stream *found;
+    PASS(event_order(stream, WORK_AWAIT, event, false));
+    PASS(stream_find(stream, &found));
+    if (capture_adopt(found, event)) {
+        report_rule(__func__, "forked streams of a capture do not wait for each other");
+        abort();
+    }
     return OK;
 }
 
@@ -292,10 +364,11 @@ API(hipMemAddressFree, A_DEVICE, virtual_unreserve(address, bytes), void *addres
 API(hipMemCreate, A_DEVICE, flags ? INVALID_VALUE : create_physical(physical, bytes, request),
     hipMemGenericAllocationHandle_t *physical, size_t bytes, const hipMemAllocationProp *request,
     unsigned long long flags)
-API(hipMemRetainAllocationHandle, A_DEVICE, retain_physical(physical, address),
+API(hipMemRetainAllocationHandle, A_DEVICE, retain_physical((void *)physical, address),
     hipMemGenericAllocationHandle_t *physical, void *address)
-API(hipMemRelease, A_DEVICE, virtual_release((void *)physical), hipMemGenericAllocationHandle_t physical)
-API(hipMemExportToShareableHandle, A_DEVICE, flags ? INVALID_VALUE : virtual_export(descriptor, (void *)physical, type),
+API(hipMemRelease, A_DEVICE, release_physical((void *)physical), hipMemGenericAllocationHandle_t physical)
+API(hipMemExportToShareableHandle, A_DEVICE,
+    flags ? INVALID_VALUE : (version() == 714 ? virtual_lend : virtual_export)(descriptor, (void *)physical, type),
     void *descriptor, hipMemGenericAllocationHandle_t physical, hipMemAllocationHandleType type,
     unsigned long long flags)
 API(hipMemImportFromShareableHandle, A_DEVICE,
@@ -303,12 +376,11 @@ API(hipMemImportFromShareableHandle, A_DEVICE,
     hipMemGenericAllocationHandle_t *physical, void *descriptor, hipMemAllocationHandleType type)
 API(hipMemMap, A_DEVICE, flags ? INVALID_VALUE : virtual_map(address, bytes, offset, (void *)physical), void *address,
     size_t bytes, size_t offset, hipMemGenericAllocationHandle_t physical, unsigned long long flags)
-API(hipMemSetAccess, A_DEVICE,
-    count != 1 ? NOT_SUPPORTED
-               : virtual_allow(address, bytes,
-                               &(struct access_request){access->location.type, access->location.id, access->flags}, 1),
-    void *address, size_t bytes, const hipMemAccessDesc *access, size_t count)
-API(hipMemUnmap, A_DEVICE, virtual_unmap(address, bytes), void *address, size_t bytes)
+API(hipMemSetAccess, A_DEVICE, count != 1 ? NOT_SUPPORTED : allow(address, bytes, access), void *address, size_t bytes,
+    const hipMemAccessDesc *access, size_t count)
+API(hipMemGetAccess, A_DEVICE, access_of(flags, location, address), unsigned long long *flags,
+    const hipMemLocation *location, void *address)
+API(hipMemUnmap, A_DEVICE, device_synchronize() ?: virtual_unmap(address, bytes), void *address, size_t bytes)
 
 API(hipStreamCreate, A_DEVICE, stream_create((void *)stream, 0), hipStream_t *stream)
 API(hipStreamCreateWithFlags, A_DEVICE, stream_create((void *)stream, flags), hipStream_t *stream, unsigned flags)
@@ -333,8 +405,8 @@ API(hipEventCreateWithFlags, A_DEVICE,
 API(hipEventDestroy, A_DEVICE, event_destroy((void *)event), hipEvent_t event)
 API(hipEventRecord, A_DEVICE, event_order(stream, WORK_RECORD, (void *)event, false), hipEvent_t event,
     hipStream_t stream)
-API(hipStreamWaitEvent, A_DEVICE, flags ? INVALID_VALUE : event_order(stream, WORK_AWAIT, (void *)event, false),
-    hipStream_t stream, hipEvent_t event, unsigned flags)
+API(hipStreamWaitEvent, A_DEVICE, flags ? INVALID_VALUE : wait_for_event(stream, (void *)event), hipStream_t stream,
+    hipEvent_t event, unsigned flags)
 API(hipEventQuery, AN_UNSAFE_CALL, event_finish((void *)event, false), hipEvent_t event)
 API(hipEventSynchronize, AN_UNSAFE_CALL, event_finish((void *)event, true), hipEvent_t event)
 API(hipEventElapsedTime, A_DEVICE, event_elapsed(time, (void *)start, (void *)end), float *time, hipEvent_t start,

@@ -14,7 +14,7 @@
 enum { GUARD = 64 << 10, GARBAGE_BYTES = 256 << 10, DESCRIPTOR = 1, ON_DEVICE = 1, READ_WRITE = 3 };
 
 struct physical {
-    int descriptor, device;
+    int descriptor, device, lent;
     unsigned handles, mappings;
     size_t bytes;
     bool imported, exportable, on_host;
@@ -28,6 +28,8 @@ struct ipc_contents {
 
 static struct region *regions;
 static size_t used[MAX_DEVICES];
+static int newest_descriptor;
+static bool hidden;
 
 size_t memory_total(void)
 {
@@ -60,6 +62,28 @@ struct region *reservation_at(const void *address)
     return overlapping(address, 1, true);
 }
 
+struct region *first_mapping(const void *address)
+{
+    const struct region *range = reservation_at(address);
+    return range ? overlapping(range->base, range->bytes, false) : NULL;
+}
+
+/* The file's mode tells whoever maps it. */
+void memory_make_uncached(void)
+{
+    fchmod(newest_descriptor, S_IRUSR | S_IWUSR);
+    if (regions && regions->physical && regions->physical->descriptor == newest_descriptor)
+        regions->cached = false;
+}
+
+void memory_hide(bool hide)
+{
+    for (const struct region *region = regions; region && hide != hidden; region = region->next)
+        if (region->kind == REGION_DEVICE || region->kind == REGION_OPENED || region->allowed)
+            mprotect(region->base, region->bytes, hide ? PROT_NONE : PROT_READ | PROT_WRITE);
+    hidden = hide;
+}
+
 static void region_add(enum region_kind kind, void *base, size_t bytes, struct physical *physical)
 {
     static uint64_t last_id;
@@ -67,8 +91,12 @@ static void region_add(enum region_kind kind, void *base, size_t bytes, struct p
     *region =
         (struct region){regions, kind, base, bytes, physical ? physical->device : current_device, ++last_id, physical};
     regions = region;
-    if (physical)
+    struct stat status;
+    if (physical && fstat(physical->descriptor, &status) == 0) {
         physical->mappings++;
+        region->file = status.st_ino;
+        region->cached = status.st_mode & S_IXUSR && !physical->on_host && kind != REGION_MANAGED;
+    }
 }
 
 static void physical_collect(struct physical *physical)
@@ -78,6 +106,8 @@ static void physical_collect(struct physical *physical)
     if (!physical->imported && !physical->on_host)
         used[physical->device] -= physical->bytes;
     close(physical->descriptor);
+    if (physical->lent)
+        close(physical->lent);
     free(physical);
 }
 
@@ -109,6 +139,7 @@ static int physical_create(struct physical **created, size_t bytes, int device)
         close(descriptor);
         return OUT_OF_MEMORY;
     }
+    fchmod(newest_descriptor = descriptor, S_IRWXU);
     used[device] += bytes;
     *created = allocate_zeroed(sizeof **created);
     **created = (struct physical){.descriptor = descriptor, .device = device, .bytes = bytes};
@@ -143,7 +174,8 @@ static int place(enum region_kind kind, struct physical *physical, void **memory
 {
     size_t bytes = physical->bytes;
     char *base = reserve(NULL, bytes + GUARD);
-    if (!base || !physical_map(base, physical) || mprotect(base, bytes, PROT_READ | PROT_WRITE))
+    bool hide = hidden && (kind == REGION_DEVICE || kind == REGION_OPENED);
+    if (!base || !physical_map(base, physical) || (!hide && mprotect(base, bytes, PROT_READ | PROT_WRITE)))
         abort();
     ASAN_POISON_MEMORY_REGION(base + bytes, GUARD);
     region_add(kind, base, bytes, physical);
@@ -291,6 +323,17 @@ int virtual_export(int *descriptor, struct physical *physical, int type)
     return copy < 0 ? INVALID_VALUE : ANSWER(descriptor, copy);
 }
 
+int virtual_lend(int *descriptor, struct physical *physical, int type)
+{
+    if (!physical->lent)
+        PASS(virtual_export(&physical->lent, physical, type));
+    struct stat own, lent;
+    bool nobody_has_closed_it =
+        !fstat(physical->descriptor, &own) && !fstat(physical->lent, &lent) && own.st_ino == lent.st_ino;
+    REQUIRE(nobody_has_closed_it, INVALID_VALUE);
+    return ANSWER(descriptor, physical->lent);
+}
+
 int virtual_import(struct physical **physical, int descriptor, int type)
 {
     REQUIRE(type == DESCRIPTOR, INVALID_VALUE);
@@ -329,8 +372,10 @@ int virtual_allow(void *address, size_t bytes, const struct access_request *acce
         PASS(device_check(access[i].device));
         if (access[i].device != region_at(address)->device && fails("peer_access"))
             return INVALID_DEVICE;
+        for (char *at = address; at < (char *)address + bytes; at += region_at(at)->bytes)
+            region_at(at)->allowed |= 1U << access[i].device;
     }
-    return mprotect(address, bytes, PROT_READ | PROT_WRITE) ? OUT_OF_MEMORY : OK;
+    return !hidden && mprotect(address, bytes, PROT_READ | PROT_WRITE) ? OUT_OF_MEMORY : OK;
 }
 
 int virtual_unmap(void *address, size_t bytes)

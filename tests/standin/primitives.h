@@ -11,8 +11,8 @@
 #define tuttiPause spin_pause
 #define tuttiLoad(address) load_relaxed(address, system)
 #define tuttiStore(address, value) store_relaxed(address, value, system)
-#define tuttiAcquire() fence(system)
-#define tuttiRelease() fence(system)
+#define tuttiAcquire() acquire_fence(system)
+#define tuttiRelease() release_fence(system)
 #define tuttiWarpSync(lanes) (standin_signals++, wave_sync(lanes))
 #define tuttiBlockSync block_sync
 #define TUTTI_SHARED SHARED

@@ -186,10 +186,13 @@ static void virtual_memory_is_shared_by_descriptor(void)
     char *first = range, *second = first + 4 * GIB;
     OK((properties.virtual_flags ? runtime_virtual_create_flags : runtime_virtual_create)(gpu, unit, &created));
     OK(runtime_virtual_map(gpu, first, unit, created));
-    runtime_virtual_release(gpu, created);
-    OK(runtime_virtual_retain(gpu, first + 64, &retained, &base, &bytes));
-    CHECK(base == first);
-    CHECK(bytes == unit);
+    retained = created;
+    if (properties.virtual_retain) {
+        runtime_virtual_release(gpu, created);
+        OK(runtime_virtual_retain(gpu, first + 64, &retained, &base, &bytes));
+        CHECK(base == first);
+        CHECK(bytes == unit);
+    }
     OK(runtime_virtual_export(gpu, retained, &descriptor));
     OK(runtime_virtual_import(gpu, descriptor, &imported));
     close(descriptor);

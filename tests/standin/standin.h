@@ -1,5 +1,5 @@
 /* A GPU made of a thread and some mappings, behind cuda.c or hip.c. It runs the real kernel source and holds callers to
- * the drivers' rules. It shows errors of logic, and none of memory ordering. README.md lists its variables. */
+ * the drivers' rules. README.md lists its variables. */
 #pragma once
 
 #include "kernels/fibre.h"
@@ -41,6 +41,8 @@ extern _Thread_local int current_device; /* -1 for none */
 unsigned vendor_wave_lanes(void);
 bool vendor_image_is_valid(const void *image);
 bool vendor_image_has(const void *image, const char *kernel);
+/* Whether running kernels of two GPUs can pass flags, or else fenced data, through ordinary device memory. */
+bool vendor_caches_are_coherent(bool for_flags);
 
 /* device.c. One lock guards everything; the functions of the other files need it held. */
 
@@ -107,6 +109,9 @@ struct region {
     int device;
     uint64_t id;
     struct physical *physical;
+    uint64_t file, offset; /* what lies behind it, which other regions may map too */
+    bool cached;           /* device memory that is neither uncached nor fine-grained */
+    unsigned allowed;      /* a bit for each GPU that has been given access to a mapping */
 };
 
 size_t memory_total(void);
@@ -114,6 +119,12 @@ int memory_info(size_t *left, size_t *total);
 /* Reserved ranges are found only by reservation_at. */
 struct region *region_at(const void *address);
 struct region *reservation_at(const void *address);
+/* The mapping that is listed first in the reservation at `address`. */
+struct region *first_mapping(const void *address);
+/* Of the memory that was created last. */
+void memory_make_uncached(void);
+/* Makes device memory fault, or not. */
+void memory_hide(bool hide);
 int memory_alloc(enum region_kind kind, void **memory, size_t bytes);
 int memory_free(enum region_kind kind, void *memory);
 int memory_register(void *memory, size_t bytes);
@@ -136,6 +147,8 @@ int virtual_create(struct physical **physical, size_t bytes, const struct alloca
 int virtual_retain(struct physical **physical, void *address);
 int virtual_release(struct physical *physical);
 int virtual_export(int *descriptor, struct physical *physical, int type);
+/* The same, but the descriptor stays the driver's, and is given out again. */
+int virtual_lend(int *descriptor, struct physical *physical, int type);
 int virtual_import(struct physical **physical, int descriptor, int type);
 int virtual_map(void *address, size_t bytes, size_t offset, struct physical *physical);
 int virtual_allow(void *address, size_t bytes, const struct access_request *access, size_t count);
@@ -208,6 +221,8 @@ struct stream {
     struct graph *capture;
     int lane;
     struct history history;
+    uint64_t followers; /* the lanes that HIP has made this one's children */
+    struct run *run;
 };
 
 struct event {
@@ -218,6 +233,7 @@ struct event {
     struct marker *marker; /* of the latest record */
     uint64_t capture_id;   /* if that was captured */
     struct event *in_graph;
+    struct stream *recorder;
     struct history history;
 };
 
@@ -249,6 +265,19 @@ int event_order(void *stream, enum work_kind kind, struct event *event, bool ext
 int event_finish(struct event *event, bool wait);
 int event_elapsed(float *milliseconds, struct event *start, struct event *end);
 
+/* ordering/checker.c, or ordering/unchecked.c */
+
+struct clock;
+
+extern const bool ordering_is_checked;
+/* Before each turn of a stream's first piece of work, and after its last. */
+void ordering_enter(struct stream *stream, const struct work *work);
+void ordering_end(struct stream *stream, const struct work *work);
+/* What the stream knows now, which the caller frees. */
+struct clock *ordering_record(struct stream *stream);
+/* A NULL stream is the host. */
+void ordering_await(struct stream *stream, const struct clock *recorded);
+
 /* graphs.c */
 
 struct user_object;
@@ -257,6 +286,8 @@ int capture_check_unsafe_call(void);
 int capture_break(struct graph *graph, int status, const char *rule);
 int capture_add(struct stream *stream, const struct work *work, const void *arguments);
 int capture_order(struct stream *stream, enum work_kind kind, struct event *event);
+/* Whether the waiting stream is now among its own descendants, if each wait makes it a child of the event's stream. */
+bool capture_adopt(struct stream *stream, const struct event *event);
 int capture_swap_mode(int *mode);
 int capture_begin(void *stream, int mode);
 int capture_end(void *stream, struct graph **graph);

@@ -13,6 +13,7 @@ enum { STREAM_MAGIC = 0x5354524d, EVENT_MAGIC = 0x45564e54, NON_BLOCKING = 1, UN
 struct marker {
     unsigned references;
     uint64_t time; /* 0 until the stream gets there */
+    struct clock *known;
 };
 
 static struct stream *streams, *busy_streams;
@@ -28,8 +29,10 @@ static struct marker *marker_hold(struct marker *marker)
 
 static void marker_drop(struct marker *marker)
 {
-    if (marker && --marker->references == 0)
+    if (marker && --marker->references == 0) {
+        free(marker->known);
         free(marker);
+    }
 }
 
 static bool word_has_arrived(const struct work *work)
@@ -75,19 +78,30 @@ static bool advance_unlocked(struct work *work, int device)
     }
 }
 
-static bool advance(struct work *work, int device)
+static bool advance(struct work *work, struct stream *stream)
 {
-    if (work->kind == WORK_RECORD)
+    if (work->kind == WORK_RECORD) {
         work->order.marker->time = standin_clock();
+        work->order.marker->known = ordering_record(stream);
+    }
     if (work->kind == WORK_RECORD || work->kind == WORK_AWAIT) {
         if (work->order.marker && !work->order.marker->time)
             return false;
+        if (work->order.marker)
+            ordering_await(stream, work->order.marker->known);
         marker_drop(work->order.marker);
         return true;
     }
-    pthread_mutex_unlock(&big_lock);
-    bool ended = advance_unlocked(work, device);
-    pthread_mutex_lock(&big_lock);
+    bool unlocks = !ordering_is_checked || work->kind == WORK_CALL;
+    memory_hide(false);
+    ordering_enter(stream, work);
+    if (unlocks)
+        pthread_mutex_unlock(&big_lock);
+    bool ended = advance_unlocked(work, stream->device);
+    if (unlocks)
+        pthread_mutex_lock(&big_lock);
+    if (ended)
+        ordering_end(stream, work);
     return ended;
 }
 
@@ -96,7 +110,7 @@ static bool advance_all(void)
 {
     bool any = false;
     for (struct stream **link = &busy_streams, *stream; (stream = *link);) {
-        for (struct work *work; (work = stream->first) && advance(work, stream->device); any = true) {
+        for (struct work *work; (work = stream->first) && advance(work, stream); any = true) {
             stream->first = work->next;
             free(work);
         }
@@ -123,6 +137,7 @@ static void *worker(void *unused)
         if (ended || signals != standin_signals) {
             last_progress = now;
         } else if (!busy_streams) {
+            memory_hide(ordering_is_checked);
             pthread_cond_wait(&work_queued, &big_lock);
             last_progress = standin_clock();
         } else {
@@ -276,13 +291,24 @@ static void marker_wait(struct marker *marker)
 {
     while (!marker->time)
         pthread_cond_wait(&work_done, &big_lock);
+    ordering_await(NULL, marker->known);
     marker_drop(marker);
+}
+
+static void observe_idle(struct stream *stream)
+{
+    struct clock *known = ordering_record(stream);
+    ordering_await(NULL, known);
+    free(known);
 }
 
 int device_synchronize(void)
 {
     struct work *marks = NULL;
     standin_tally.waits_for_gpu++;
+    for (struct stream *stream = streams; stream && ordering_is_checked; stream = stream->next)
+        if (stream->device == current_device && !stream->first)
+            observe_idle(stream);
     for (struct stream *stream = busy_streams; stream; stream = stream->next_busy) {
         if (stream->device == current_device) {
             struct work *noted = work_copy(&(struct work){.order.marker = mark(stream)}, NULL);
@@ -323,6 +349,8 @@ int stream_finish(void *stream, bool wait)
         return NOT_READY;
     if (found->first)
         marker_wait(mark(found));
+    else
+        observe_idle(found);
     return OK;
 }
 
@@ -391,7 +419,7 @@ int event_finish(struct event *event, bool wait)
 {
     REQUIRE(event_is_live(event), INVALID_HANDLE);
     REQUIRE(!event->capture_id, CAPTURED_EVENT);
-    if (event->marker && wait)
+    if (event->marker && (wait || event->marker->time))
         marker_wait(marker_hold(event->marker));
     return wait || !event->marker || event->marker->time ? OK : NOT_READY;
 }

@@ -53,6 +53,7 @@ static const char *explain(int status)
 static int describe(struct gpu_properties *properties, int ordinal)
 {
     enum { WARP_SIZE = 10, PROCESSORS = 16, MAJOR = 75, MINOR = 76, VIRTUAL_MEMORY = 102, DESCRIPTORS = 103 };
+    enum { MPS_ENABLED = 133 };
     int major = 0, minor = 0, virtual_memory = 0, descriptors = 0;
     TRY_STATUS(INVOKE(cuda.attribute, &properties->wave_lanes, WARP_SIZE, ordinal));
     TRY_STATUS(INVOKE(cuda.attribute, &properties->processors, PROCESSORS, ordinal));
@@ -61,7 +62,10 @@ static int describe(struct gpu_properties *properties, int ordinal)
     TRY_STATUS(INVOKE(cuda.attribute, &virtual_memory, VIRTUAL_MEMORY, ordinal));
     TRY_STATUS(INVOKE(cuda.attribute, &descriptors, DESCRIPTORS, ordinal));
     snprintf(properties->architecture, sizeof properties->architecture, "sm_%d%d", major, minor);
-    properties->virtual_memory = properties->virtual_flags = virtual_memory && descriptors;
+    properties->virtual_memory = properties->virtual_flags = properties->virtual_retain = virtual_memory && descriptors;
+    /* Drivers before CUDA 12.3 do not know this attribute. */
+    int mps = 0;
+    properties->concurrent_processes = INVOKE(cuda.attribute, &mps, MPS_ENABLED, ordinal) == 0 && mps;
     properties->stream_values = properties->captures_stream_values = cuda.batch.call != NULL;
     return 0;
 }

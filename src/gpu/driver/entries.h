@@ -57,8 +57,7 @@ DRIVER_ENTRY(virtual_create, "cuMemCreate", "hipMemCreate", physical_handle *han
              const struct virtual_properties *properties, uint64_t flags)
 DRIVER_ENTRY(virtual_create_flags, "cuMemCreate", "hipMemCreate", physical_handle *handle, size_t bytes,
              const struct virtual_properties *properties, uint64_t flags)
-DRIVER_ENTRY(virtual_retain, "cuMemRetainAllocationHandle", "hipMemRetainAllocationHandle", physical_handle *handle,
-             void *address)
+DRIVER_ENTRY(virtual_retain, "cuMemRetainAllocationHandle", NULL, physical_handle *handle, void *address)
 DRIVER_ENTRY(virtual_release, "cuMemRelease", "hipMemRelease", physical_handle handle)
 DRIVER_ENTRY(virtual_export, "cuMemExportToShareableHandle", "hipMemExportToShareableHandle", int *descriptor,
              physical_handle handle, int type, uint64_t flags)

@@ -1,6 +1,9 @@
 /* AMD's HIP runtime, versions 5 to 7. The numbers and structures are those of hip_runtime_api.h.
  * HIP has a current device where CUDA has a context, so a context here is the ordinal plus one. */
 #include "gpu/driver/driver.h"
+#include <fcntl.h>
+#include <sys/utsname.h>
+#include <unistd.h>
 
 #define VERSION(major, minor) ((major) * 10000000 + (minor) * 100000)
 
@@ -35,11 +38,14 @@ static struct {
     ENTRY(pointer_attribute, void *value, int attribute, const void *pointer);
     ENTRY(ipc_open, void **base, struct ipc_handle handle, unsigned flags);
     ENTRY(copy, void *to, const void *from, size_t bytes, int direction, void *stream);
+    ENTRY(virtual_access, uint64_t *flags, const struct virtual_access *location, const void *address);
+    ENTRY(virtual_export, int *descriptor, physical_handle handle, int type, uint64_t flags);
     ENTRY(virtual_import, physical_handle *handle, void *descriptor, int type);
     ENTRY(wait_64, void *stream, void *address, uint64_t value, unsigned flags, uint64_t mask);
     ENTRY(write_64, void *stream, void *address, uint64_t value, unsigned flags);
     ENTRY(wait_32, void *stream, void *address, uint32_t value, unsigned flags, uint32_t mask);
     ENTRY(write_32, void *stream, void *address, uint32_t value, unsigned flags);
+    ENTRY(event_destroy, void *event);
     ENTRY(event_record, void *event, void *stream);
     ENTRY(event_wait, void *stream, void *event, unsigned flags);
     ENTRY(add_record_node, void **node, void *graph, void **after, size_t count, void *event);
@@ -58,11 +64,14 @@ static struct {
     .pointer_attribute = {"hipPointerGetAttribute"},
     .ipc_open = {"hipIpcOpenMemHandle"},
     .copy = {"hipMemcpyAsync"},
+    .virtual_access = {"hipMemGetAccess"},
+    .virtual_export = {"hipMemExportToShareableHandle"},
     .virtual_import = {"hipMemImportFromShareableHandle"},
     .wait_64 = {"hipStreamWaitValue64"},
     .write_64 = {"hipStreamWriteValue64"},
     .wait_32 = {"hipStreamWaitValue32"},
     .write_32 = {"hipStreamWriteValue32"},
+    .event_destroy = {"hipEventDestroy"},
     .event_record = {"hipEventRecord"},
     .event_wait = {"hipStreamWaitEvent"},
     .add_record_node = {"hipGraphAddEventRecordNode"},
@@ -92,6 +101,18 @@ static int device_uuid(uint8_t *uuid, int ordinal)
     return 0;
 }
 
+/* Before 6.2 it cannot be exported. Many kernels before Linux 6.8 move it to the host once another GPU has access. */
+static bool virtual_memory_serves(void)
+{
+    const char *wanted = getenv("NCCL_CUMEM_ENABLE");
+    struct utsname system;
+    if (version < VERSION(6, 2))
+        return false;
+    if (wanted && *wanted && *wanted != '-')
+        return strcmp(wanted, "0") != 0;
+    return uname(&system) == 0 && strverscmp(system.release, "6.8") >= 0;
+}
+
 static int describe(struct gpu_properties *properties, int ordinal)
 {
     enum { PROCESSORS = 63, WAVE_LANES = 87, VIRTUAL_MEMORY = 89, STREAM_VALUES = 10013 };
@@ -101,13 +122,21 @@ static int describe(struct gpu_properties *properties, int ordinal)
     TRY_STATUS(INVOKE(hip.attribute, &properties->processors, PROCESSORS, ordinal));
     TRY_STATUS(INVOKE(hip.attribute, &properties->wave_lanes, WAVE_LANES, ordinal));
     TRY_STATUS(INVOKE(hip.attribute, &stream_values, STREAM_VALUES, ordinal));
-    /* Version 5 lays out the virtual-memory structures otherwise, and exports no descriptors. */
-    if (version >= VERSION(6, 0))
+    if (virtual_memory_serves())
         TRY_STATUS(INVOKE(hip.attribute, &virtual_memory, VIRTUAL_MEMORY, ordinal));
     const char *name = all.architecture;
     snprintf(properties->architecture, sizeof properties->architecture, "%.*s", (int)strcspn(name, ":"), name);
     properties->virtual_memory = virtual_memory;
-    properties->virtual_flags = virtual_memory && version >= VERSION(7, 1);
+    /* From 7.1, hipMemCreate accepts a request for uncached memory, but it gives cached memory until 7.14. */
+    properties->virtual_flags = virtual_memory && version >= VERSION(7, 14);
+    /* hipMemRetainAllocationHandle crashes on other memory, and in most releases does not count the new handle. */
+    properties->virtual_retain = false;
+    /* hipMemSetAccess compares its size with those of the reservation's mappings, whichever the address names. */
+    properties->virtual_one_size = version >= VERSION(7, 0) && version < VERSION(7, 14);
+    properties->prefers_ipc = true;
+    /* Only gfx90a and the later gfx9 have a fence that writes back the L2 cache. */
+    properties->incoherent = strcmp(name, "gfx90a") < 0;
+    properties->concurrent_processes = false;
     properties->stream_values = stream_values;
     properties->captures_stream_values = false;
     return 0;
@@ -155,6 +184,18 @@ static int alloc_pinned(void **memory, size_t bytes, unsigned flags)
     return INVOKE(hip.alloc_pinned, memory, bytes, flags | COHERENT);
 }
 
+static bool is_virtual(const void *pointer, int ordinal)
+{
+    enum { ON_DEVICE = 1 };
+    uint64_t flags;
+    if (version < VERSION(6, 1))
+        return false;
+    int status = INVOKE(hip.virtual_access, &flags, &(struct virtual_access){ON_DEVICE, ordinal}, pointer);
+    if (status)
+        hip_driver.forget_error();
+    return !status;
+}
+
 /* An unknown pointer is an error before version 6, and has no device address from then on. */
 static int pointer_info(struct pointer_info *info, const void *pointer)
 {
@@ -168,7 +209,7 @@ static int pointer_info(struct pointer_info *info, const void *pointer)
     info->kind = attributes.managed ? MEMORY_MANAGED : on_host ? MEMORY_PINNED : MEMORY_DEVICE;
     info->ordinal = attributes.ordinal;
     info->device_address = attributes.device_address;
-    info->exportable = info->kind == MEMORY_DEVICE;
+    info->exportable = info->kind == MEMORY_DEVICE && !is_virtual(pointer, info->ordinal);
     TRY_STATUS(INVOKE(hip_driver.entries.address_range, &info->base, &info->bytes, info->device_address));
     return INVOKE(hip.pointer_attribute, &info->id, BUFFER_ID, pointer);
 }
@@ -192,6 +233,20 @@ static int virtual_create_flags(physical_handle *handle, size_t bytes, const str
     struct virtual_properties uncached = *properties;
     uncached.type = TYPE_UNCACHED;
     return INVOKE(hip_driver.entries.virtual_create, handle, bytes, &uncached, flags);
+}
+
+/* Release 7.14.0 gives out a descriptor that it goes on using, and so gives the same one twice. */
+static int virtual_export(int *descriptor, physical_handle handle, int type, uint64_t flags)
+{
+    int again;
+    TRY_STATUS(INVOKE(hip.virtual_export, descriptor, handle, type, flags));
+    if (INVOKE(hip.virtual_export, &again, handle, type, flags))
+        hip_driver.forget_error();
+    else if (again != *descriptor)
+        close(again);
+    else if ((*descriptor = fcntl(again, F_DUPFD_CLOEXEC, 0)) < 0)
+        return STATUS_OUT_OF_MEMORY;
+    return 0;
 }
 
 /* Before 7.1, the argument points to the descriptor. */
@@ -235,10 +290,64 @@ static int capture_event_node(void *stream, add_event_node *add, void *event)
     return INVOKE(hip.set_last_nodes, stream, &node, 1, REPLACE);
 }
 
+/* In a capture, hipStreamWaitEvent makes the stream a child of the event's. Two forks that wait for each other then
+ * send hipStreamEndCapture into an endless recursion. So a stream that is capturing already takes over the nodes that
+ * the event follows, which are noted here. */
+struct captured_event {
+    struct captured_event *next;
+    void *event;
+    uint64_t capture;
+    size_t count;
+    void *nodes[];
+};
+
+static struct captured_event *captured_events;
+static pthread_mutex_t captured_lock = PTHREAD_MUTEX_INITIALIZER;
+
+static struct captured_event **find_captured(const void *event)
+{
+    struct captured_event **link = &captured_events;
+    while (*link && (*link)->event != event)
+        link = &(*link)->next;
+    return link;
+}
+
+static void replace_captured(const void *event, struct captured_event *note)
+{
+    pthread_mutex_lock(&captured_lock);
+    struct captured_event **link = find_captured(event), *old = *link, *rest = old ? old->next : NULL;
+    if (note)
+        note->next = rest;
+    *link = note ?: rest;
+    pthread_mutex_unlock(&captured_lock);
+    free(old);
+}
+
+static int event_destroy(void *event)
+{
+    replace_captured(event, NULL);
+    return INVOKE(hip.event_destroy, event);
+}
+
 static int event_record(void *event, void *stream, unsigned external)
 {
-    return external ? capture_event_node(stream, hip.add_record_node.call, event)
-                    : INVOKE(hip.event_record, event, stream);
+    if (external)
+        return capture_event_node(stream, hip.add_record_node.call, event);
+    int capturing = 0;
+    struct captured_event found = {.event = event};
+    void **last = NULL;
+    TRY_STATUS(INVOKE(hip.event_record, event, stream));
+    TRY_STATUS(INVOKE(hip_driver.entries.capture_info, stream, &capturing, &found.capture, NULL, &last, &found.count));
+    if (!capturing)
+        return 0;
+    struct captured_event *note = malloc(sizeof *note + found.count * sizeof *last);
+    if (!note)
+        return STATUS_OUT_OF_MEMORY;
+    *note = found;
+    for (size_t i = 0; i < found.count; i++)
+        note->nodes[i] = last[i];
+    replace_captured(event, note);
+    return 0;
 }
 
 static int event_trail(void *event, void *stream, struct trail *trail)
@@ -249,8 +358,21 @@ static int event_trail(void *event, void *stream, struct trail *trail)
 
 static int event_wait(void *stream, void *event, unsigned external)
 {
-    return external ? capture_event_node(stream, hip.add_wait_node.call, event)
-                    : INVOKE(hip.event_wait, stream, event, 0);
+    enum { ADD };
+    if (external)
+        return capture_event_node(stream, hip.add_wait_node.call, event);
+    int capturing = 0;
+    uint64_t capture = 0;
+    TRY_STATUS(INVOKE(hip_driver.entries.capture_info, stream, &capturing, &capture, NULL, NULL, NULL));
+    if (!capturing)
+        return INVOKE(hip.event_wait, stream, event, 0);
+    pthread_mutex_lock(&captured_lock);
+    struct captured_event *note = *find_captured(event);
+    int status = !note || note->capture != capture ? INVOKE(hip.event_wait, stream, event, 0)
+                 : note->count                     ? INVOKE(hip.set_last_nodes, stream, note->nodes, note->count, ADD)
+                                                   : 0;
+    pthread_mutex_unlock(&captured_lock);
+    return status;
 }
 
 struct driver hip_driver = {
@@ -274,8 +396,10 @@ struct driver hip_driver = {
             .ipc_open.call = ipc_open,
             .copy.call = copy,
             .virtual_create_flags.call = virtual_create_flags,
+            .virtual_export.call = virtual_export,
             .virtual_import.call = virtual_import,
             .stream_values.call = stream_values,
+            .event_destroy.call = event_destroy,
             .event_record.call = event_record,
             .event_wait.call = event_wait,
             .event_trail.call = event_trail,

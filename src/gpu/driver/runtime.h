@@ -18,7 +18,12 @@ struct gpu_properties {
     int wave_lanes;
     size_t memory_bytes;
     bool virtual_memory;         /* the runtime_virtual_* calls work, with descriptors */
-    bool virtual_flags;          /* so does runtime_virtual_create_flags; on AMD, from HIP 7.1 */
+    bool virtual_flags;          /* so does runtime_virtual_create_flags */
+    bool virtual_retain;         /* so does runtime_virtual_retain */
+    bool virtual_one_size;       /* the mappings in one reservation must be equally long */
+    bool prefers_ipc;            /* what needs no fixed address is better shared by IPC handle */
+    bool incoherent;             /* running kernels of two GPUs can share only MEMORY_FLAGS, whatever their fences */
+    bool concurrent_processes;   /* their kernels run at the same time, as under MPS */
     bool stream_values;          /* runtime_stream_values works */
     bool captures_stream_values; /* it also works during graph capture */
 };
@@ -76,7 +81,7 @@ struct pointer_info {
     void *base;           /* the allocation that holds it, or for virtual memory the reserved range */
     size_t bytes;
     uint64_t id;     /* never reused in this process, even if the address is */
-    bool exportable; /* runtime_ipc_export takes `base`; on AMD it may still refuse */
+    bool exportable; /* runtime_ipc_export takes `base`, and runtime_enable_peer lets peers reach it */
 };
 
 struct ipc_handle {
@@ -111,8 +116,7 @@ void runtime_virtual_unreserve(const struct gpu_device *gpu, void *address, size
 ncclResult_t runtime_virtual_create(const struct gpu_device *gpu, size_t bytes, physical_handle *handle);
 /* The same for memory that is used as MEMORY_FLAGS is. */
 ncclResult_t runtime_virtual_create_flags(const struct gpu_device *gpu, size_t bytes, physical_handle *handle);
-/* A new handle to the piece that is mapped at `address`, and the bounds of that mapping. Some versions of HIP
- * crash if the address is of any other kind of memory. */
+/* A new handle to the piece that is mapped at `address`, and the bounds of that mapping. */
 ncclResult_t runtime_virtual_retain(const struct gpu_device *gpu, void *address, physical_handle *handle, void **base,
                                     size_t *bytes);
 void runtime_virtual_release(const struct gpu_device *gpu, physical_handle handle);
