@@ -25,6 +25,8 @@ SETTING(TEXT, comm_id, "NCCL_COMM_ID", "", OWN, NULL, "Where rank 0 listens, as 
 SETTING(TEXT, host_id, "NCCL_HOSTID", "", OWN, NULL, "Ranks whose values differ count as being on different hosts.")
 SETTING(TEXT, socket_ifname, "NCCL_SOCKET_IFNAME", "", OWN, NULL, "Interface name prefixes, separated by commas. A leading `^` excludes, and `=` matches exactly.")
 SETTING(CHOICE, socket_family, "NCCL_SOCKET_FAMILY", "auto", OWN, "auto|AF_INET|AF_INET6", "The IP version to use.")
+SETTING(INTEGER, socket_threads, "NCCL_SOCKET_NTHREADS", "-1", OWN, NULL, "A process's threads for long TCP messages, at most 16. 0 keeps them on one connection. A negative value takes the free cores.")
+SETTING(INTEGER, sockets_per_thread, "NCCL_NSOCKS_PERTHREAD", "-1", OWN, NULL, "A long TCP message uses this many connections for each thread, and at most 16. A negative value leaves it to the library.")
 SETTING(CHOICE, net, "NCCL_NET", "auto", AGREED, "auto|Socket|UCX|IB", "The transport between hosts. `auto` takes UCX if every rank has an RDMA device.")
 SETTING(FLAG, ib_disable, "NCCL_IB_DISABLE", "0", OWN, NULL, "Do not choose UCX for an RDMA device.")
 SETTING(FLAG, shm_disable, "NCCL_SHM_DISABLE", "0", AGREED, NULL, "Move no data through shared host memory.")

@@ -5,6 +5,7 @@
 #include "bootstrap/id.h"
 #include "bootstrap/oob/listener.h"
 #include "bootstrap/wire.h"
+#include "transport/net/striped.h"
 
 /* control.c: who a rank is, its failure, and how it connects and waits. */
 struct team_control {
@@ -115,7 +116,9 @@ void allgather_free(struct allgather *allgather);
 bool network_has_rdma(const struct settings *settings);
 ncclResult_t network_open(struct team *team);
 void network_close(struct team *team);
-ncclResult_t network_link(const struct team_control *control, struct connection *connection, struct link **link);
+/* The caller gives `striping` its last two fields. */
+ncclResult_t network_link(const struct team_control *control, struct connection *connection, struct striping striping,
+                          struct link **link);
 
 /* links.c */
 struct links *links_create(int nranks);

@@ -1,8 +1,12 @@
 /* Chooses the transport between hosts, alike on all ranks, and makes links of it. */
 #include "base/log.h"
 #include "bootstrap/control.h"
+#include "transport/net/socket_threads.h"
 #include "transport/net/tcp.h"
 #include "transport/net/ucx.h"
+
+/* More than these gain a rank little, and ranks of other communicators may need the cores that look free. */
+enum { MOST_THREADS_OF_RANK = 7 };
 
 struct network {
     struct ucx_port *port;
@@ -78,12 +82,53 @@ void network_close(struct team *team)
     free(network);
 }
 
-ncclResult_t network_link(const struct team_control *control, struct connection *connection, struct link **link)
+static int count_processors(const uint64_t processors[PROCESSOR_WORDS])
+{
+    int count = 0;
+    for (int i = 0; i < PROCESSOR_WORDS; i++)
+        count += __builtin_popcountll(processors[i]);
+    return count;
+}
+
+/* A host rank keeps one core busy, and a GPU rank two, with its proxy. The ranks that may run on this rank's cores
+ * share the rest evenly. */
+static void size_striping(const struct team_control *control, struct striping *striping)
+{
+    const struct team *team = control->team;
+    const struct peer_info *own = &control->own;
+    int spare = count_processors(own->processors), sharing = 0, in_process = 0;
+    for (const struct peer_info *peer = control->peer_infos; peer < control->peer_infos + team->nranks; peer++) {
+        uint64_t common = 0;
+        for (int i = 0; peer->machine == own->machine && i < PROCESSOR_WORDS; i++)
+            common |= peer->processors[i] & own->processors[i];
+        if (!common)
+            continue;
+        spare -= peer->device == DEVICE_HOST ? 1 : 2;
+        sharing++;
+        in_process += peer->process == own->process && peer->host == own->host;
+    }
+    long threads = team->settings.socket_threads, each = team->settings.sockets_per_thread;
+    long own_threads =
+        MIN(threads < 0 ? MIN(MAX(spare, 0) / MAX(sharing, 1), MOST_THREADS_OF_RANK) : threads, MOST_SOCKET_THREADS);
+    striping->threads = (int)(threads < 0 ? own_threads * in_process : own_threads);
+    /* The calling thread works too. */
+    long width = each >= 0 ? own_threads * MIN(each, MOST_STRIPES) : own_threads + (own_threads > 0);
+    striping->width = (int)MIN(width, MOST_STRIPES);
+}
+
+ncclResult_t network_link(const struct team_control *control, struct connection *connection, struct striping striping,
+                          struct link **link)
 {
     const struct network *network = control->network;
     enum lane lane = connection->hello.argument;
-    if (!connection->over_tcp || !network || !network->addresses)
+    if (!connection->over_tcp)
         return tcp_link_open(connection, link);
+    if (!network || !network->addresses) {
+        struct link *first;
+        TRY(tcp_link_open(connection, &first));
+        size_striping(control, &striping);
+        return striped_link_open(first, &striping, link);
+    }
     return ucx_link_open(network->port, network->addresses + connection->peer * network->address_bytes,
                          control->team->rank * LANES + lane, connection->peer * LANES + lane, connection->watcher.fd,
                          link);

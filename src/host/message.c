@@ -50,6 +50,7 @@ enum host_progress message_advance(struct host_rank *rank, struct message *messa
     struct message_header expected = {message->call->signature, pieces_bytes(message->pieces, message->npieces)};
     if (message->sending && !message->moved)
         message->header = expected;
+    message->link = link;
     message->padding = link ? link->methods->header_padding : 0;
     size_t total = sizeof expected + message->padding + expected.bytes, moved = 0;
     struct iovec pieces[MESSAGE_PIECES + 2];
@@ -84,4 +85,5 @@ void message_abandon(struct host_rank *rank, const struct message *message)
     struct fifo *fifo = rank_fifo(rank, message->peer, message->lane);
     if (fifo && message->sending)
         fifo_withdraw(fifo);
+    link_withdraw(message->link, message->sending);
 }

@@ -19,6 +19,7 @@ struct message {
     size_t held_back; /* this many bytes at the end must not move yet */
 
     /* Zero at first. */
+    struct link *link;
     size_t moved, padding;
     struct message_header header;
     char zeros[SOCKET_HEADER_PADDING];

@@ -346,3 +346,13 @@ enum host_progress planned_advance(struct planned *planned)
     }
     return !running ? PROGRESS_DONE : moved ? PROGRESS_MOVED : PROGRESS_STALLED;
 }
+
+void planned_abandon(struct planned *planned)
+{
+    for (int i = 0; planned && planned->plan && i < TRACKS; i++) {
+        const struct track *track = &planned->workspace->tracks[i];
+        for (int direction = 0; track->running && direction < DIRECTIONS; direction++)
+            for (unsigned left = track->unfinished[direction]; left; left &= left - 1)
+                link_withdraw(track->flows[direction][__builtin_ctz(left)].message.link, direction == SENDING);
+    }
+}

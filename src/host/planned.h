@@ -18,3 +18,5 @@ bool planned_is_forced(const struct planned *planned, enum call_kind kind);
  * It covers the premultiplier, but not the bias. */
 void planned_start(struct planned *planned, const struct call *call);
 enum host_progress planned_advance(struct planned *planned);
+/* For a call that has failed, before its buffers can change. */
+void planned_abandon(struct planned *planned);

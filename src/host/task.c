@@ -63,10 +63,13 @@ enum host_progress task_advance(struct host_task *task)
 
 void task_abandon(struct host_task *task)
 {
-    if (kind_is_transfer(task->call->kind))
-        message_abandon(task->call->host, &task->message);
-    else
-        zero_copy_abandon(task->call->host->zero_copy);
+    struct host_rank *rank = task->call->host;
+    if (kind_is_transfer(task->call->kind)) {
+        message_abandon(rank, &task->message);
+        return;
+    }
+    zero_copy_abandon(rank->zero_copy);
+    planned_abandon(rank->planned);
 }
 
 static int compare_calls(const void *left, const void *right)

@@ -33,4 +33,14 @@ struct link_methods {
     /* Bytes that send has taken still reach the peer. */
     void (*close)(struct link *link);
     size_t header_padding;
+    /* NULL if the link touches pieces only during a call. */
+    void (*withdraw)(struct link *link, bool sending);
 };
+
+/* A link may go on working on pieces that it has not reported as moved. Whoever will not offer them again calls this
+ * before their memory can change. That direction is then of no more use. */
+static inline void link_withdraw(struct link *link, bool sending)
+{
+    if (link && link->methods->withdraw)
+        link->methods->withdraw(link, sending);
+}

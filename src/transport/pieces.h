@@ -14,6 +14,20 @@ static inline size_t pieces_bytes(const struct iovec *pieces, int npieces)
     return total;
 }
 
+/* Describes up to `size` bytes of the pieces, after their first `skip`, in at most `room` pieces. Returns how many. */
+static inline int pieces_slice(struct iovec *slice, int room, const struct iovec *pieces, int npieces, size_t skip,
+                               size_t size)
+{
+    int count = 0;
+    for (int i = 0; i < npieces && size && count < room; skip -= MIN(skip, pieces[i].iov_len), i++) {
+        if (skip >= pieces[i].iov_len)
+            continue;
+        slice[count] = (struct iovec){(char *)pieces[i].iov_base + skip, MIN(pieces[i].iov_len - skip, size)};
+        size -= slice[count++].iov_len;
+    }
+    return count;
+}
+
 typedef void piece_copier(void *context, char *flat, char *piece, size_t bytes);
 
 /* Pairs up to `size` bytes of flat memory with the pieces, whose first `skip` bytes are left out. */

@@ -1,9 +1,11 @@
 /* Every kind of network link keeps link.h's promises. With the argument "ucx" it tests that kind. */
 #include "bootstrap/oob/tls.h"
 #include "net/teams.h"
+#include <dirent.h>
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -14,6 +16,7 @@ struct kind {
     int hosts;
     enum net_kind net;
     const char *psk;
+    int threads[2]; /* by rank */
 };
 
 static struct teams all;
@@ -107,8 +110,15 @@ static void start(const struct kind *kind)
     assert_int_equal(tls_set_key(kind->psk), ncclSuccess);
     teams_create(&all, 2, kind->hosts);
     all.at[0]->settings.net = all.at[1]->settings.net = kind->net;
+    for (int rank = 0; rank < 2; rank++)
+        all.at[rank]->settings.socket_threads = kind->threads[rank];
     teams_run(&all, teams_join_step);
     teams_expect(&all, ncclSuccess, NULL);
+    /* Long messages bring up the further connections. */
+    if (kind->threads[0]) {
+        teams_run(&all, swap_on_all_lanes);
+        teams_expect(&all, ncclSuccess, NULL);
+    }
 }
 
 static void bytes_arrive_in_order(void **state)
@@ -172,6 +182,75 @@ static void pieces_may_change(void **state)
     teams_destroy(&all);
 }
 
+static int count_entries(const char *directory)
+{
+    struct dirent **entries;
+    int count = scandir(directory, &entries, NULL, NULL);
+    for (int i = 0; i < count; i++)
+        free(entries[i]);
+    free(entries);
+    return count;
+}
+
+static void pass_messages(struct link *links[2], size_t bytes, int count)
+{
+    static char received[STREAM_BYTES];
+    for (int i = 0; i < count; i++) {
+        for (size_t sent = 0, got = 0, moved; got < bytes; got += moved) {
+            struct iovec out = {streams[i % 2] + sent, bytes - sent};
+            assert_int_equal(links[0]->methods->send(links[0], &out, 1, &moved), ncclSuccess);
+            sent += moved;
+            struct iovec in = {received + got, sent - got};
+            assert_int_equal(links[1]->methods->recv(links[1], &in, 1, &moved), ncclSuccess);
+        }
+        assert_int_equal(memcmp(received, streams[i % 2], bytes), 0);
+    }
+}
+
+/* Ends with the receiver's threads in the middle of a message that it withdraws. */
+static void only_long_messages_take_connections_and_threads(void **state)
+{
+    enum { THREADS = 2, EACH = 3 };
+    (void)state;
+    assert_int_equal(tls_set_key(NULL), ncclSuccess);
+    teams_create(&all, 2, 2);
+    for (int rank = 0; rank < 2; rank++) {
+        all.at[rank]->settings.socket_threads = THREADS;
+        all.at[rank]->settings.sockets_per_thread = EACH;
+    }
+    teams_run(&all, teams_join_step);
+    struct link *links[2];
+    for (int rank = 0; rank < 2; rank++)
+        assert_int_equal(await_link(all.at[rank], LANE_TRANSFER, &links[rank]), ncclSuccess);
+    int descriptors = count_entries("/proc/self/fd"), threads = count_entries("/proc/self/task");
+    pass_messages(links, 50000, 200);
+    assert_true(count_entries("/proc/self/fd") <= descriptors && count_entries("/proc/self/task") <= threads);
+    descriptors = count_entries("/proc/self/fd");
+    threads = count_entries("/proc/self/task");
+    while (count_entries("/proc/self/fd") < descriptors + 2 * THREADS * EACH ||
+           count_entries("/proc/self/task") < threads + THREADS)
+        pass_messages(links, 2 * MIB, 2);
+    pass_messages(links, 2 * MIB, 4);
+    assert_int_equal(count_entries("/proc/self/fd"), descriptors + 2 * THREADS * EACH);
+    assert_int_equal(count_entries("/proc/self/task"), threads + THREADS);
+
+    char *buffer = mmap(NULL, STREAM_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    size_t sent, got = 0;
+    assert_int_equal(links[0]->methods->send(links[0], &(struct iovec){streams[0], STREAM_BYTES}, 1, &sent),
+                     ncclSuccess);
+    while (!got)
+        assert_int_equal(links[1]->methods->recv(links[1], &(struct iovec){buffer, STREAM_BYTES}, 1, &got),
+                         ncclSuccess);
+    link_withdraw(links[1], false);
+    madvise(buffer, STREAM_BYTES, MADV_DONTNEED);
+    for (uint64_t since = now_ns(), moved; now_ns() - since < 20 * MILLISECOND; sent += moved)
+        links[0]->methods->send(links[0], &(struct iovec){streams[0] + sent, STREAM_BYTES - sent}, 1, &moved);
+    assert_true(buffer[0] == 0 && memcmp(buffer, buffer + 1, STREAM_BYTES - 1) == 0);
+    munmap(buffer, STREAM_BYTES);
+    teams_destroy(&all);
+    assert_true(count_entries("/proc/self/task") <= threads);
+}
+
 static void a_link_to_a_rank_that_left_fails(void **state)
 {
     start(*state);
@@ -220,9 +299,15 @@ int main(int argc, char **argv)
             streams[side][i] = (char)hash_mix(side, i << 1);
     struct kind local = {"Unix"}, tcp = {"TCP", 2, NET_SOCKET}, ucx = {"UCX", 2, NET_UCX};
     struct kind tls = {"TLS", 2, NET_AUTO, "a key that is just long enough to use"};
+    struct kind striped = {"TCP", 2, NET_SOCKET, NULL, {3, 2}}, striped_tls = {"TLS", 2, NET_AUTO, tls.psk, {2, 2}};
+    struct kind striped_one_way = {"TCP", 2, NET_SOCKET, NULL, {2, 0}};
     const struct CMUnitTest sockets[] = {TESTS(local),
                                          TESTS(tcp),
                                          TESTS(tls),
+                                         TESTS(striped),
+                                         TESTS(striped_tls),
+                                         TEST(bytes_arrive_in_order, striped_one_way),
+                                         cmocka_unit_test(only_long_messages_take_connections_and_threads),
                                          TEST(a_link_to_a_rank_that_left_fails, tcp),
                                          TEST(encryption_refuses_ucx, tls),
                                          TEST(a_handshake_step_is_taken_once, tls)};

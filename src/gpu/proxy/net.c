@@ -371,7 +371,9 @@ void net_proxy_close(struct net_proxy *proxy)
     proxy->stopping = true;
     ring(proxy);
     pthread_join(proxy->thread, NULL);
-    for (struct net_fifo *fifo; (fifo = proxy->fifos); free(fifo))
+    for (struct net_fifo *fifo; (fifo = proxy->fifos); free(fifo)) {
+        link_withdraw(fifo->link, fifo->end.sends);
         proxy->fifos = fifo->next;
+    }
     free(proxy);
 }

@@ -258,6 +258,9 @@ size_t proxy_job_run(struct proxy_job *job, struct proxy_control *control)
             wait_idle(&waiter);
     }
     wait_reset(&waiter);
+    for (struct proxy_queue *queue = job->queues; queue < job->queues + job->nqueues; queue++)
+        if (queue->running)
+            task_abandon(&queue->task);
     calls_complete(job->calls, job->ncalls);
     return job->ordered;
 }
