@@ -120,7 +120,8 @@ DEVICE int packed_code(struct reduction how)
 // clang-format off
 DEVICE void packed_reduce(int code, struct reduction how, vector16 *results, const vector16 *next)
 {
-#define CASE_AS(number, shape, operation) case number: how.op = (operation); packed_reduce_as(shape, how, results, next); break;
+#define CASE_AS(number, shape, operation) \
+    case number: how.op = (operation); packed_reduce_as(shape, how, results, next); break;
 #define CASE(shape, op) CASE_AS(PACKED_CODE(shape, op), shape, op)
 #define ARITHMETIC(shape) CASE(shape, OP_SUM) CASE(shape, OP_PROD)
 #define EXTREMES(shape) CASE(shape, OP_MAX) CASE(shape, OP_MIN)

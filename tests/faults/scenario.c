@@ -135,7 +135,7 @@ static void play(struct rank *rank, int nranks)
     MUST(rank, rank_wait(rank));
     job_barrier(rank, nranks);
     scenario->body(rank);
-    if (scenario->flags & THREADS)
+    if (rank->job->layout == AS_THREADS)
         job_barrier(rank, nranks);
     buffer_free(rank, &own_buffer);
 }
@@ -162,7 +162,7 @@ static int run_scenario(struct job *job)
 static void add_scenario(const struct scenario *scenario, const char *hosts)
 {
     struct job job = {.nranks = scenario->nranks,
-                      .layout = scenario->flags & THREADS ? AS_THREADS : AS_PROCESSES,
+                      .layout = scenario->flags & THREADS || getenv("AS_THREADS") ? AS_THREADS : AS_PROCESSES,
                       .hosts = hosts,
                       .settings = scenario->setting,
                       .host_streams = scenario->flags & HOST_STREAMS,
@@ -175,8 +175,9 @@ static void add_scenario(const struct scenario *scenario, const char *hosts)
 
 int main(int argc, char **argv)
 {
-    bool one_host = runner_parse(
-        argc, argv, "1", "  -1          leave out pretended hosts\nSHOW_ERRORS=1 prints the library's texts.\n");
+    bool one_host = runner_parse(argc, argv, "1",
+                                 "  -1          leave out pretended hosts\nSHOW_ERRORS=1 prints the library's texts.\n"
+                                 "AS_THREADS=1 makes a host's ranks threads, for scenarios that signal no process.\n");
     const struct scenario *const lists[] = {stall_scenarios, loss_scenarios, mismatch_scenarios, insight_scenarios};
     for (size_t list = 0; list < COUNT_OF(lists); list++) {
         for (const struct scenario *scenario = lists[list]; scenario->name; scenario++) {

@@ -8,7 +8,7 @@ tutti_standin_test(gpu_engine_two_gpus cuda LABELS long ENVIRONMENT STANDIN_DEVI
 
 add_executable(gpu_ahead gpu_ahead.c)
 target_link_libraries(gpu_ahead PRIVATE harness)
-tutti_standin_test(gpu_ahead cuda COMMAND gpu_ahead -j 3 -d cuda)
+tutti_standin_test(gpu_ahead cuda LABELS threaded COMMAND gpu_ahead -j 3 -d cuda)
 
 add_executable(gpu_costs gpu_costs.c)
 target_link_libraries(gpu_costs PRIVATE harness)
@@ -51,6 +51,19 @@ gpu_matrix(proxy_across_hosts cuda relay "-n 3 -H 2 -l threads -e 32K" LABELS th
     ENVIRONMENT TUTTI_GPU_PATH=relay)
 gpu_matrix(proxy_beside_host_ranks cuda relay "-n 2 -d cuda,host -l threads -e 32K" LABELS threaded)
 
+# Hosts that share a GPU would use the relay, unless told to spin.
+set(spin TUTTI_GPU_PATH=spin)
+set(collectives allreduce,reduce,reducescatter,allgather,broadcast,alltoall,gather,scatter)
+foreach(algorithm direct ring knomial radix circulant exchange bruck pairwise twolevel)
+    gpu_matrix(${algorithm}_across_hosts cuda spin "-n 5 -H 0,1,1,0,1 -l threads -f ${collectives} -e 256K"
+        LABELS unsanitized ENVIRONMENT ${spin} TUTTI_ALGO=${algorithm} NCCL_MAX_CTAS=2 ${little})
+endforeach()
+gpu_matrix(forced_algorithm cuda spin "-n 3 -l threads,group -e 256K" ENVIRONMENT TUTTI_ALGO=ring)
+gpu_matrix(reproducible_across_hosts cuda spin
+    "-n 5,19 -H 0,1,1 -l threads --inputs ordered -f allreduce,reduce,reducescatter -e 32K" ENVIRONMENT ${spin})
+gpu_matrix(network_proxy cuda spin "-n 3 -H 2 -l threads -f allreduce,alltoall,ring -e 256K -L 'through the network'"
+    LABELS threaded ENVIRONMENT ${spin} NCCL_MAX_CTAS=2)
+
 # gpu_wrong_path(NAME "REGEX" ARGUMENT...) shows that the matrix fails when only its path is not the expected one.
 function(gpu_wrong_path name complaint)
     tutti_standin_test(gpu_notices_${name} cuda COMMAND ${PROJECT_SOURCE_DIR}/tests/harness/expect 1 ${complaint}
@@ -74,3 +87,15 @@ gpu_matrix(amd_old_no_export gfx90a relay "-e 64" ENVIRONMENT STANDIN_HIP_VERSIO
 # A team that uses the proxy splits off one that does not, while another rank's stream already waits.
 tutti_standin_test(gpu_late_loading cuda LABELS long
     COMMAND chaos_test -d cuda -f none,kill,abort,mismatch,pause,stop -n 4 -r 1 -x 87)
+
+# Faults where kernels wait at FIFOs: with no peer access, and on the network, since a scenario also runs with a host
+# for each rank.
+set(by_calls mismatch_count mismatch_algorithm mismatch_broadcast_* mismatch_collective mismatch_*_receive abort_small
+    abort_large leave_too_soon leave_before_sending leave_when_done late_timeout deadlock_of_*)
+set(no_peer_access ${spin} NCCL_P2P_DISABLE=1)
+tutti_standin_test(gpu_fifo_faults cuda LABELS long ENVIRONMENT ${no_peer_access}
+    COMMAND faults_test -d cuda -j 8 ${by_calls} kill_small kill_large stopped_large *_by_exit)
+tutti_standin_test(gpu_fifo_faults_among_threads cuda LABELS long ENVIRONMENT ${no_peer_access} AS_THREADS=1
+    COMMAND faults_test -d cuda -1 -j 8 ${by_calls})
+tutti_standin_test(gpu_fifo_chaos cuda LABELS long ENVIRONMENT ${no_peer_access}
+    COMMAND chaos_test -d cuda -f none,kill,abort,mismatch -n 4 -x 20 -r 8 -j 4)

@@ -76,8 +76,9 @@ static void outlive_sender(struct rank *rank, struct buffer *buffer, bool exits)
     if (rank->rank == 0) {
         OK(ncclSend(buffer->device + 7, AHEAD_BYTES, ncclChar, 1, rank->comm, rank->stream));
         OK(rank_wait(rank));
-        if (!exits)
-            OK(ncclCommDestroy(rank->comm));
+    }
+    if (rank->rank == 0 && !exits) {
+        OK(ncclCommDestroy(rank->comm));
         rank->comm = NULL;
     }
     job_barrier(rank, 1);
@@ -114,6 +115,51 @@ BODY(sender_exits)
     outlive_sender(rank, &buffer, true);
 }
 
+/* One rank's broadcast would run ahead and the other's would not, so they wait in different places. */
+BODY(sizes_on_both_sides)
+{
+    struct buffer buffer = prepare(rank);
+    size_t bytes = AHEAD_BYTES + (rank->rank == (rank->job->context != NULL));
+    ncclResult_t result = ncclBroadcast(buffer.device, buffer.device, bytes, ncclChar, 0, rank->comm, rank->stream);
+    rank_doing(rank, "waiting to hear of the mismatch");
+    for (; result == ncclSuccess; sleep_seconds(0.001))
+        result = rank_wait(rank);
+    const char *text = ncclGetLastError(rank->comm);
+    REQUIRE(rank, result == ncclInvalidUsage && strstr(text, "count=262144") && strstr(text, "count=262145"),
+            "got %d: %s", result, text);
+    job_barrier(rank, 1);
+    buffer_free(rank, &buffer);
+}
+
+/* One thread drives both ranks. Rank 0's broadcast is a group of its own, so in the next group their first calls
+ * differ. */
+static void receivers_catch_up(struct rank *ranks, int nranks)
+{
+    struct buffer buffers[2];
+    REQUIRE(ranks, nranks == COUNT_OF(buffers), "the case needs two ranks");
+    for (int i = 0; i < nranks; i++) {
+        buffers[i] = buffer_alloc(&ranks[i], BUFFER_PLAIN, 2 * sizeof(int));
+        ((int *)buffers[i].host)[0] = ((int *)buffers[i].host)[1] = 1 + i;
+        buffer_upload(&ranks[i], &buffers[i], buffers[i].bytes);
+    }
+    MUST(ranks, ncclBcast(buffers[0].device, 1, ncclInt, 0, ranks[0].comm, ranks[0].stream));
+    MUST(ranks, ncclGroupStart());
+    MUST(ranks, ncclBcast(buffers[1].device, 1, ncclInt, 0, ranks[1].comm, ranks[1].stream));
+    for (int i = 0; i < nranks; i++)
+        MUST(ranks,
+             ncclAllReduce(buffers[i].device, buffers[i].device, 2, ncclInt, ncclSum, ranks[i].comm, ranks[i].stream));
+    MUST(ranks, ncclGroupEnd());
+    for (const struct rank *rank = ranks; rank < ranks + nranks; rank++) {
+        const struct buffer *buffer = &buffers[rank->rank];
+        rank_select(rank);
+        buffer_download(rank, buffer, buffer->bytes);
+        OK(rank_wait(rank));
+        CHECK(((int *)buffer->host)[0] == 1 + 1 && ((int *)buffer->host)[1] == 1 + 2);
+    }
+    for (int i = 0; i < nranks; i++)
+        buffer_free(&ranks[i], &buffers[i]);
+}
+
 #define SPIN "TUTTI_GPU_PATH=spin"
 #define NO_PEER_ACCESS SPIN " NCCL_P2P_DISABLE=1"
 #define RELAY "TUTTI_GPU_PATH=relay"
@@ -134,9 +180,18 @@ static const struct test_case cases[] = {
     CASE_ON(ON_GPU, sender_exits, .nranks = 2, .hosts = "1", .settings = SPIN),
     CASE_ON(ON_GPU, sender_exits, .nranks = 2, .settings = RELAY),
     CASE_ON(ON_GPU, sender_exits, .nranks = 2, .hosts = "1", .settings = RELAY),
+    CASE_ON(ON_GPU, sizes_on_both_sides, .nranks = 2, .layout = AS_THREADS),
+    CASE_ON(ON_GPU, sizes_on_both_sides, .nranks = 2, .layout = AS_THREADS, .context = "the receiver's is longer"),
+    CASE_ON(ON_GPU, sizes_on_both_sides, .nranks = 2),
+    CASE_ON(ON_GPU, sizes_on_both_sides, .nranks = 2, .context = "the receiver's is longer"),
+    CASE_ON(ON_GPU, receivers_catch_up, .nranks = 2, .layout = AS_GROUP),
+    CASE_ON(ON_GPU, receivers_catch_up, .nranks = 2, .layout = AS_GROUP, .settings = NO_PEER_ACCESS),
 };
 
 int main(int argc, char **argv)
 {
+    /* Threads that share a GPU each need one of its queues. */
+    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "16", 1);
+    setenv("GPU_MAX_HW_QUEUES", "16", 1);
     return runner_main(argc, argv, cases, COUNT_OF(cases));
 }

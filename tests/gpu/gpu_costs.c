@@ -95,12 +95,12 @@ BODY(one_launch)
 /* The count is read before the wait, during which the watchdog may fetch a rank's progress. */
 static long operations_to_pass(struct rank *rank, struct buffer *data, size_t bytes)
 {
-    long before = read_tally(rank).operations;
+    struct tally before = read_tally(rank);
     if (rank->rank == 0)
         OK(ncclSend(data->device, bytes, ncclChar, 1, rank->comm, rank->stream));
     else
         OK(ncclRecv(data->device, bytes, ncclChar, 0, rank->comm, rank->stream));
-    return live_tally(rank)->operations - before;
+    return live_tally(rank)->operations - before.operations;
 }
 
 /* One such fetch may still fall within a call. */

@@ -181,7 +181,7 @@ static void check_cut(const struct plan *plan, uint64_t *random)
     size_t segment = cut.blocks * cut.piece * (kind_is_sliced(plan->kind) ? plan->nchunks : 1);
     assert_in_range(cut.blocks, 1, limits.blocks);
     assert_int_equal(cut.piece % VECTOR, 0);
-    assert_int_equal(cut.nsegments, MAX(1, divide_up(bytes, segment)));
+    assert_in_range(MAX(1, bytes), (cut.nsegments - 1) * segment + 1, cut.nsegments * segment);
     assert_true(cut.piece * (cut.packed ? plan->nchunks : 1) <= limits.slot_bytes);
     assert_true(cut.piece * cut.blocks * TRACKS * cut.scratch_chunks <= limits.scratch_bytes);
 }

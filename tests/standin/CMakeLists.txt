@@ -68,10 +68,11 @@ function(add_standin_kernels suffix)
     foreach(source ${sources})
         cmake_path(GET source STEM module)
         set(object ${PROJECT_BINARY_DIR}/tests/standin/${module}${suffix}.host.o)
-        # The proxy's kernels share memory with a thread. Without a record of calls, TSan takes fibres for the worker.
+        # These kernels share memory with a proxy's thread. Without a record of calls, TSan takes fibres for the worker.
+        # It does not follow fences, so their relaxed accesses are made ordered, and it judges only the thread's side.
         set(own_flags)
-        if(TUTTI_SANITIZE MATCHES thread AND module STREQUAL proxy)
-            set(own_flags -fsanitize=thread
+        if(TUTTI_SANITIZE MATCHES thread AND module MATCHES "proxy|transfers|program")
+            set(own_flags -fsanitize=thread -U__ATOMIC_RELAXED -D__ATOMIC_RELAXED=__ATOMIC_SEQ_CST
                 -mllvm=-tsan-instrument-func-entry-exit=0 -mllvm=-tsan-instrument-memintrinsics=0)
         endif()
         add_custom_command(OUTPUT ${object} DEPENDS ${source} DEPFILE ${object}.d VERBATIM
