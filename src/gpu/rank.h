@@ -64,7 +64,7 @@ struct gpu_rank {
     enum gpu_path path;
     uint64_t identity; /* unlike the job's number, it differs between teams of one process that had equal ids */
     enum buffer_reach reach;
-    bool always_stages;              /* peers cannot use the application's buffers in place, not even windows */
+    bool always_stages;              /* peers cannot use the application's buffers in place, or windows */
     bool can_reserve;                /* flags can lie in virtual memory */
     int max_blocks, resident_blocks; /* that a call uses, and that are sure to run at once */
     size_t granularity, staging_bytes;

@@ -73,6 +73,8 @@ static ncclResult_t publish(struct window_mapper *methods, struct team *team, st
     struct gpu_mapper *mapper = (struct gpu_mapper *)methods;
     GPU_VISIT(&mapper->gpu);
     TRY(visit.result);
+    if ((*mapper->engine)->always_stages)
+        return fail(ncclUnhandledCudaError, "These GPUs' caches would hide what peers write to a window");
     TRY(open_directory(mapper));
 
     struct device_window described = {window,       window->flat,         team->local_rank,

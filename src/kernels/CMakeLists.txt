@@ -7,25 +7,32 @@ if(clang_version VERSION_LESS 19)
         "Run scripts/setup, or set TUTTI_CLANG.")
 endif()
 
-set(amd_architectures gfx90a gfx942 gfx1100)
+# A GPU takes the first entry that it can run. A generic target serves a whole family, from ROCm 6.4.
+set(amd_architectures gfx908 gfx90a gfx942 gfx1030 gfx1100 gfx11-generic gfx12-generic)
 if(clang_version VERSION_GREATER_EQUAL 20)
     list(APPEND amd_architectures gfx950)
 endif()
 set(TUTTI_AMD_ARCHITECTURES "${amd_architectures}" CACHE STRING "The AMD GPUs to build kernels for; may be empty")
+set(TUTTI_NVIDIA_ARCHITECTURES "sm_80;sm_70" CACHE STRING "The variants of the PTX to build, newest first")
 
-# tutti_device_compile(OUTPUT SOURCE ARCHITECTURE FLAG...) compiles a C file for "ptx", for an AMD architecture, or
-# for "amdgcn", which is any of them. The target "tidy-device" runs clang-tidy on it with the same flags.
+# tutti_device_compile(OUTPUT SOURCE ARCHITECTURE FLAG...) compiles a C file for an architecture, for "ptx", which is
+# sm_80, or for "amdgcn", which is any of AMD's. The target "tidy-device" runs clang-tidy on it with the same flags.
 function(tutti_device_compile output source architecture)
     set(flags -std=gnu11 -O2 -nogpulib -nostdlibinc -fconvergent-functions -ffp-contract=off -fno-math-errno
         -fno-strict-aliasing -Wall -Wextra -Wshadow -I${PROJECT_SOURCE_DIR}/src -I${PROJECT_SOURCE_DIR}/include)
     if(TUTTI_WERROR)
         list(APPEND flags -Werror)
     endif()
-    if(architecture STREQUAL ptx)
+    if(architecture MATCHES "^(ptx|sm_)")
+        string(REPLACE ptx sm_80 oldest ${architecture})
         # An installed toolkit would raise the PTX version, and with it the oldest driver that can load the code.
-        list(APPEND flags --target=nvptx64-nvidia-cuda -march=sm_80 --cuda-feature=+ptx70 --cuda-path=/dev/null)
+        list(APPEND flags --target=nvptx64-nvidia-cuda -march=${oldest} --cuda-feature=+ptx70 --cuda-path=/dev/null)
     elseif(architecture STREQUAL amdgcn)
         list(APPEND flags --target=amdgcn-amd-amdhsa -Xclang -mcode-object-version=none)
+    elseif(architecture MATCHES generic)
+        # Clang 19's driver warns of this version in a way that no flag turns off.
+        list(APPEND flags --target=amdgcn-amd-amdhsa -mcpu=${architecture} -Xclang -mcode-object-version=6
+            -fvisibility=hidden)
     else()
         list(APPEND flags --target=amdgcn-amd-amdhsa -mcpu=${architecture} -mcode-object-version=5 -fvisibility=hidden)
     endif()
@@ -50,8 +57,8 @@ add_custom_target(tidy-device)
 
 # tutti_device_image(OUTPUT SOURCE ARCHITECTURE FLAG...) makes what a driver loads: PTX, or a linked code object.
 function(tutti_device_image image source architecture)
-    if(architecture STREQUAL ptx)
-        tutti_device_compile(${image} ${source} ptx -S ${ARGN})
+    if(architecture MATCHES "^(ptx|sm_)")
+        tutti_device_compile(${image} ${source} ${architecture} -S ${ARGN})
         return()
     endif()
     tutti_device_compile(${image}.o ${source} ${architecture} -c ${ARGN})
@@ -65,9 +72,10 @@ function(tutti_embed_kernels table)
         cmake_path(ABSOLUTE_PATH source)
         cmake_path(GET source STEM module)
         set_property(GLOBAL APPEND PROPERTY TUTTI_KERNEL_SOURCES ${source})
-        foreach(architecture ptx ${TUTTI_AMD_ARCHITECTURES})
-            set(image ${CMAKE_CURRENT_BINARY_DIR}/${module}.${architecture})
-            tutti_device_image(${image} ${source} ${architecture})
+        foreach(architecture ${TUTTI_NVIDIA_ARCHITECTURES} ${TUTTI_AMD_ARCHITECTURES})
+            string(REPLACE sm_80 ptx variant ${architecture})
+            set(image ${CMAKE_CURRENT_BINARY_DIR}/${module}.${variant})
+            tutti_device_image(${image} ${source} ${variant})
             list(APPEND images ${image})
             string(APPEND rows "    image ${module}, ${architecture}, \"${image}\"\n")
         endforeach()

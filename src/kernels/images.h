@@ -4,7 +4,7 @@
 /* A table ends with a NULL module. Each image is followed by a zero byte. */
 struct kernel_image {
     const char *module;
-    const char *architecture; /* "ptx", or AMD's name for it */
+    const char *architecture; /* "sm_80" for PTX that needs that much, "gfx942", "gfx11-generic" */
     const void *image;
 };
 

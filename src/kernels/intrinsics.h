@@ -116,7 +116,9 @@ DEVICE uint16_t float_to_half(float value)
 {
     return __builtin_bit_cast(uint16_t, (_Float16)value);
 }
+#endif
 
+#ifndef HAS_PACKED_CONVERSIONS
 DEVICE uint16_t float_to_bfloat(float value)
 {
     uint32_t bits = float_to_bits(value);

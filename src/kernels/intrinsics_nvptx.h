@@ -1,4 +1,4 @@
-/* intrinsics.h for NVIDIA GPUs from sm_80. LLVM 19 has no scoped atomics for them, hence the assembly. */
+/* intrinsics.h for NVIDIA GPUs from sm_70. LLVM 19 has no scoped atomics for them, hence the assembly. */
 #pragma once
 
 // NOLINTBEGIN(bugprone-macro-parentheses)
@@ -146,6 +146,9 @@ DEVICE uint16_t float_to_half(float value)
     return bits;
 }
 
+#if __CUDA_ARCH__ >= 800
+#define HAS_PACKED_CONVERSIONS
+
 DEVICE uint16_t float_to_bfloat(float value)
 {
     uint16_t bits;
@@ -166,3 +169,4 @@ DEVICE uint32_t floats_to_bfloat2(float low, float high)
     __asm__("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
     return bits;
 }
+#endif

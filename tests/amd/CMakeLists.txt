@@ -30,6 +30,10 @@ foreach(release 507 601 602 700 702 714 715)
             COMMAND windows_test -d hip addresses* ring* graphs* abort* freed*)
     endif()
 endforeach()
+tutti_standin_test(amd_gfx1151 gfx11-generic ENVIRONMENT STANDIN_ARCHITECTURE=gfx1151 COMMAND hip_test -d hip windows*)
+tutti_standin_test(amd_gfx1201 gfx12-generic ENVIRONMENT STANDIN_ARCHITECTURE=gfx1201 COMMAND hip_test -d hip windows*)
+tutti_standin_test(amd_gfx1201_on_old_hip gfx12-generic ENVIRONMENT STANDIN_ARCHITECTURE=gfx1201 STANDIN_HIP_VERSION=603
+    COMMAND ${PROJECT_SOURCE_DIR}/tests/harness/expect 1 ARCHITECTURES=gfx1201 $<TARGET_FILE:hip_test> -d hip windows*)
 tutti_standin_test(amd_old_linux gfx942 ENVIRONMENT STANDIN_DEVICES=2
     COMMAND env -u NCCL_CUMEM_ENABLE setarch --uname-2.6 $<TARGET_FILE:hip_test> -d hip windows*)
 

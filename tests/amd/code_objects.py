@@ -35,6 +35,9 @@ def metadata_faults(notes: str, architecture: str, host_build: ctypes.CDLL) -> I
             "uses_dynamic_stack": "false",
             "vgpr_spill_count": "0",
         }
+        # It has half of its successors' vector registers, which the loops of the uncommon reductions outgrow.
+        if (architecture, name) == ("gfx908", "run_reductions"):
+            del wanted["vgpr_spill_count"]
         for field, value in wanted.items():
             if fields[field] != value:
                 yield f"{name} has {field} {fields[field]}"
@@ -44,9 +47,9 @@ def release_faults(assembly: str) -> Iterator[str]:
     """Nothing may be stored between a write-back of the cache and the wait for it."""
     pending = None
     for line in assembly.splitlines():
-        if "buffer_wbl2" in line:
+        if "buffer_wbl2" in line or "global_wb" in line:
             pending = line
-        elif "s_waitcnt" in line and "vmcnt(0)" in line:
+        elif re.search(r"s_waitcnt.*vmcnt\(0\)|s_wait_storecnt\w* 0x0", line):
             pending = None
         elif pending and ACCESS.search(line):
             yield f"does not wait after {' '.join(pending.split())}"
@@ -60,7 +63,8 @@ def main(build: Path, clang: str, architectures: list[str]) -> int:
     faults = []
     for architecture in architectures:
         images = [build / f"src/kernels/{source.stem}.{architecture}" for source in KERNELS.glob("*.c")]
-        images.append(build / f"tests/ir-device/O2.{architecture}")
+        if "generic" not in architecture:
+            images.append(build / f"tests/ir-device/O2.{architecture}")
         write_backs = 0
         for image in images:
             assembly = output(objdump, "-d", image)
@@ -69,7 +73,7 @@ def main(build: Path, clang: str, architectures: list[str]) -> int:
             for fault in (*metadata_faults(notes, architecture, host_build), *release_faults(assembly)):
                 faults.append(f"{image.name}: {fault}")
         print(f"{architecture}: {len(images)} code objects, {write_backs} write-backs")
-        if architecture.startswith("gfx9") and not write_backs:
+        if architecture >= "gfx90a" and not write_backs:
             faults.append(f"{architecture}: there was nothing to check")
     print("\n".join(faults))
     return bool(faults)

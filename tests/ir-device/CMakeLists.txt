@@ -5,7 +5,9 @@ add_executable(device_test device_test.c)
 target_link_libraries(device_test PRIVATE device_test_images harness)
 
 # The same kernels linked with the bitcode, as ir-device/O0.ptx, ir-device/O2.gfx942 and so on.
-foreach(architecture ptx ${TUTTI_AMD_ARCHITECTURES})
+set(architectures ptx ${TUTTI_AMD_ARCHITECTURES})
+list(FILTER architectures EXCLUDE REGEX generic)
+foreach(architecture ${architectures})
     set(bitcode ${PROJECT_BINARY_DIR}/lib/librccl_device.bc)
     if(architecture STREQUAL ptx)
         set(bitcode ${PROJECT_BINARY_DIR}/lib/libnccl_device.bc)

@@ -28,7 +28,7 @@ def cached(name: str, default: str = "") -> str:
 
 def amd_architectures() -> list[str]:
     listed = os.environ.get("ARCH") or cached("TUTTI_AMD_ARCHITECTURES", "gfx90a;gfx942;gfx1100")
-    return re.findall(r"gfx\w+", listed)
+    return [name for name in re.findall(r"gfx[\w-]+", listed) if "generic" not in name]
 
 
 def tool(*names: str | Path) -> str:

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from conftest import OUT, ROCM, ROOT, Run, amd_architectures, cached, tool
+from conftest import BUILD, OUT, ROCM, ROOT, Run, amd_architectures, cached, tool
 
 pytestmark = [pytest.mark.peer_pointer, pytest.mark.coop, pytest.mark.lsa_barrier]
 
@@ -69,3 +69,10 @@ def test_bitcode_defines_all_that_the_header_declares(run: Run, bitcode: dict[st
         symbols = run(run(clang(), "-print-prog-name=llvm-nm").strip(), "--extern-only", file)
         assert set(symbols.split()[2::3]) == declared
         assert " U " not in symbols
+
+
+@pytest.mark.parametrize(("variant", "gpu"), [("sm_70", "sm_75"), ("ptx", "sm_120")])
+def test_the_kernels_assemble(run: Run, variant: str, gpu: str) -> None:
+    """This module has every conversion between floating-point types."""
+    ptxas = tool("/usr/local/cuda/bin/ptxas", "ptxas")
+    run(ptxas, f"-arch={gpu}", BUILD / f"src/kernels/ll.{variant}", "-o", OUT / f"ll.{gpu}")

@@ -32,4 +32,5 @@ def test_on_stand_in(run: Run, program: Path, group: str, ranks: str, layout: st
         pytest.skip(f"{gpu} is not in the build's TUTTI_AMD_ARCHITECTURES")
     driver = str(BUILD / f"tests/standin-{vendor}")
     case = f"{group}/{ranks}_{layout}"
-    run(program, "-d", vendor, case, LD_LIBRARY_PATH=driver, STANDIN_ARCHITECTURE=gpu, STANDIN_THREADS="256")
+    machine = {"STANDIN_ARCHITECTURE": gpu, "STANDIN_THREADS": "256", "NCCL_CUMEM_ENABLE": "1"}
+    run(program, "-d", vendor, case, LD_LIBRARY_PATH=driver, **machine)

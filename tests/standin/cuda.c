@@ -28,7 +28,9 @@ unsigned vendor_wave_lanes(void)
 
 bool vendor_image_is_valid(const void *image)
 {
-    return strstr(image, "\n.target sm_");
+    static const char mark[] = "\n.target sm_";
+    const char *target = strstr(image, mark);
+    return target && strtol(target + strlen(mark), NULL, 10) <= variable("STANDIN_SM", 80);
 }
 
 bool vendor_image_has(const void *image, const char *kernel)
@@ -66,10 +68,10 @@ static int device_attribute(int *value, int attribute, int device)
         return ANSWER(value, vendor_wave_lanes());
     case 16:
         return ANSWER(value, PROCESSORS);
-    case 75: /* compute capability 8.0 */
-        return ANSWER(value, 8);
+    case 75: /* compute capability */
+        return ANSWER(value, variable("STANDIN_SM", 80) / 10);
     case 76:
-        return ANSWER(value, 0);
+        return ANSWER(value, variable("STANDIN_SM", 80) % 10);
     case 102: /* virtual memory, and its descriptors */
     case 103:
         return ANSWER(value, !fails("virtual_memory"));

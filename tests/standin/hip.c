@@ -70,8 +70,11 @@ static bool image_holds(const Elf64_Ehdr *image, const char *prefix, const char 
 bool vendor_image_is_valid(const void *image)
 {
     const Elf64_Ehdr *header = image;
+    char family[sizeof "gfx11"] = "";
+    memcpy(family, architecture(), sizeof family - 1);
     return memcmp(image, ELFMAG, SELFMAG) == 0 && header->e_machine == EM_AMDGPU && header->e_type == ET_DYN &&
-           image_holds(image, "amdgcn-amd-amdhsa--", architecture(), "");
+           (image_holds(image, "amdgcn-amd-amdhsa--", architecture(), "") ||
+            (version() >= 604 && image_holds(image, "amdgcn-amd-amdhsa--", family, "-generic")));
 }
 
 bool vendor_image_has(const void *image, const char *kernel)

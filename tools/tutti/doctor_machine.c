@@ -74,9 +74,9 @@ static void examine_gpu(enum device_kind kind, int ordinal, int gpus)
     }
     doctor_fact(ordinal ? "" : "GPUs", "%d: %s, %s, %.1f GiB, at %s", ordinal, about.name, about.architecture,
                 (double)about.memory_bytes / GIB, about.bus_id);
-    if (kind == DEVICE_CUDA && atoi(about.architecture + strlen("sm_")) < 80)
+    if (kind == DEVICE_CUDA && atoi(about.architecture + strlen("sm_")) < 70)
         doctor_problem("hide it with CUDA_VISIBLE_DEVICES, or set TUTTI_DEVICE=host",
-                       "GPU %d is %s, and Tutti needs sm_80 or newer", ordinal, about.architecture);
+                       "GPU %d is %s, and Tutti needs sm_70 or newer", ordinal, about.architecture);
     char reached[256] = "", missed[256] = "";
     for (int peer = 0; peer < gpus; peer++) {
         char *list = peer != ordinal && runtime_can_access_peer(&gpu, peer) ? reached : missed;

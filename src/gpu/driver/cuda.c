@@ -95,7 +95,7 @@ static int load_module(void **module, const void *image)
     void *values[] = {(void *)80, log, (void *)(sizeof log - 1)};
     int status = link_and_load(module, image, COUNT_OF(options), options, values);
     if (status)
-        log_notice("the driver cannot compile kernels for this GPU, which must be sm_80 or newer. %s", log);
+        log_notice("the driver cannot compile kernels for this GPU, which must be sm_70 or newer. %s", log);
     return status;
 }
 

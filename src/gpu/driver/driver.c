@@ -154,19 +154,31 @@ ncclResult_t runtime_kernel_from(const struct gpu_device *gpu, const void *image
     return CALL(gpu, function_attribute, &kernel->max_threads, MAX_THREADS_PER_BLOCK, kernel->function);
 }
 
+static bool can_run(const struct gpu_properties *gpu, const char *built_for)
+{
+    const char *own = gpu->architecture;
+    size_t family = strcspn(built_for, "_-"); /* of "sm_80" or "gfx11-generic" */
+    if (built_for[family] == '_')
+        return own[family] == '_' && atoi(built_for + family + 1) <= atoi(own + family + 1);
+    if (built_for[family] == '-')
+        return strncmp(own, built_for, family) == 0 && gpu->generic_targets;
+    return strcmp(own, built_for) == 0;
+}
+
 static ncclResult_t find_image(const struct gpu_device *gpu, const struct kernel_image *images, const char *module,
                                const void **image)
 {
-    struct gpu_properties properties;
+    struct gpu_properties properties = {0};
     TRY(CALL(gpu, describe, &properties, gpu->ordinal));
-    const char *architecture = gpu->kind == DEVICE_CUDA ? "ptx" : properties.architecture;
+    const char *architecture = properties.architecture;
     for (; images->module; images++) {
         *image = images->image;
-        if (strcmp(images->module, module) == 0 && strcmp(images->architecture, architecture) == 0)
+        if (strcmp(images->module, module) == 0 && can_run(&properties, images->architecture))
             return ncclSuccess;
     }
     if (gpu->kind == DEVICE_CUDA)
-        return fail(ncclInternalError, "this build has no module %s", module);
+        return fail(ncclInvalidUsage, "this build has no module %s for %s. Tutti needs sm_70 or newer", module,
+                    architecture);
     return fail(ncclInvalidUsage, "this build has no kernels for %s. Build it with -DTUTTI_AMD_ARCHITECTURES=%s",
                 architecture, architecture);
 }

@@ -134,6 +134,7 @@ static int describe(struct gpu_properties *properties, int ordinal)
     /* hipMemSetAccess compares its size with those of the reservation's mappings, whichever the address names. */
     properties->virtual_one_size = version >= VERSION(7, 0) && version < VERSION(7, 14);
     properties->prefers_ipc = true;
+    properties->generic_targets = version >= VERSION(6, 4);
     /* Only gfx90a and the later gfx9 have a fence that writes back the L2 cache. */
     properties->incoherent = strcmp(name, "gfx90a") < 0;
     properties->concurrent_processes = false;

@@ -24,6 +24,7 @@ struct gpu_properties {
     bool prefers_ipc;            /* what needs no fixed address is better shared by IPC handle */
     bool incoherent;             /* running kernels of two GPUs can share only MEMORY_FLAGS, whatever their fences */
     bool concurrent_processes;   /* their kernels run at the same time, as under MPS */
+    bool generic_targets;        /* code for a family of AMD GPUs loads */
     bool stream_values;          /* runtime_stream_values works */
     bool captures_stream_values; /* it also works during graph capture */
 };

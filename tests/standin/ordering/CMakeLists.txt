@@ -15,7 +15,7 @@ function(checked_test name gpu variables program arguments)
 endfunction()
 
 set(matrix "-s smoke -l threads -e 32K")
-checked_test(signals gfx942 "" ordering_test "a_put*")
+checked_test(signals gfx942 "" ordering_test "a_put* a_proxy*")
 checked_test(the_device_api gfx942 STANDIN_THREADS=256 device_test "lsa_barrier/4_threads")
 checked_test(sends gfx942 "" ordering_test "a_swap*")
 checked_test(sums gfx942 "" ordering_test "a_sum*")

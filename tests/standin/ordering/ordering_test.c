@@ -1,5 +1,7 @@
 /* What the matrix leaves out, because it waits for its inputs: calls whose data the stream has only just written. */
 #include "harness/runner.h"
+#include "kernels/proxy.h"
+#include "kernels/signals.h"
 
 enum { WORDS = 80000 };
 
@@ -104,6 +106,58 @@ BODY(a_put_in_a_graph)
     runtime_graph_destroy(&rank->gpu, graph);
 }
 
+static void launch(struct rank *rank, const char *module, const char *name, const void *arguments)
+{
+    struct gpu_kernel kernel;
+    OK(runtime_kernel(&rank->gpu, module, name, &kernel));
+    OK(runtime_launch(&rank->gpu, &kernel, 1, 1, arguments, rank->stream));
+}
+
+/* The checker cannot see a host, so for kernels that signal one, rank 1's GPU takes its place. */
+static void hand_over(struct rank *rank, void (*signal)(struct rank *, uint64_t *words))
+{
+    static struct buffer pinned;
+    struct buffer own = buffer_alloc(rank, BUFFER_PLAIN, 64);
+    if (rank->rank == 0) {
+        pinned = buffer_alloc(rank, BUFFER_PINNED, 128);
+        memset(pinned.device, 0, pinned.bytes);
+    }
+    job_barrier(rank, 1);
+    if (rank->rank == 0)
+        OK(runtime_fill(&rank->gpu, pinned.device + 64, 7, 64, rank->stream));
+    signal(rank, (uint64_t *)pinned.device);
+    if (rank->rank == 1) {
+        OK(runtime_copy(&rank->gpu, own.host, pinned.device + 64, 64, rank->stream));
+        OK(rank_wait(rank));
+        CHECK(own.host[63] == 7);
+    }
+    job_barrier(rank, 1);
+}
+
+static void set_or_await_flag(struct rank *rank, uint64_t *words)
+{
+    struct proxy_flag_arguments arguments = {.flag = (void *)words, .value = 1, .wait = rank->rank == 1};
+    launch(rank, "proxy", "proxy_flag", &arguments);
+}
+
+BODY(a_proxy_flag)
+{
+    hand_over(rank, set_or_await_flag);
+}
+
+static void end_or_await_call(struct rank *rank, uint64_t *words)
+{
+    struct signal_step steps[] = {{&words[0], &words[1], 1, &words[2], 1}, {&words[2], &words[3], 1}};
+    if (rank->rank == 0)
+        words[0] = 1;
+    launch(rank, "signals", "step_signal", &steps[rank->rank]);
+}
+
+BODY(a_put_that_has_ended)
+{
+    hand_over(rank, end_or_await_call);
+}
+
 /* As PyTorch's expandable segments are: only its own GPU has access. */
 BODY(a_sum_of_private_virtual_memory)
 {
@@ -148,6 +202,8 @@ static const struct test_case cases[] = {
     ON_TWO_GPUS(a_sum_of_windows),
     ON_TWO_GPUS(a_sum_of_windows, .settings = "TUTTI_GPU_PATH=turns"),
     ON_TWO_GPUS(a_put_in_a_graph),
+    ON_TWO_GPUS(a_put_that_has_ended),
+    ON_TWO_GPUS(a_proxy_flag),
     ON_TWO_GPUS(sums_on_two_streams),
     ON_TWO_GPUS(a_sum_of_private_virtual_memory),
     {"the_host_cannot_read_device_memory", {.nranks = 1, .body = read_device_memory}, ON_GPU, must_fail},
