@@ -26,6 +26,15 @@ ncclResult_t tuttiAllGatherv(const void *send, void *recv, const size_t counts[]
 ncclResult_t tuttiReduceScatterv(const void *send, void *recv, const size_t counts[], const size_t offsets[],
                                  ncclDataType_t type, ncclRedOp_t op, ncclComm_t comm, tuttiStream_t stream);
 
+/* Every surviving rank of a communicator calls this. They agree on who is gone, and each gets the same new
+ * communicator, in the old order. `old_ranks`, unless NULL, needs room for the old number of ranks, and receives each
+ * new rank's old number. `comm` is revoked, and is still the caller's to abort. A rank that is left out gets
+ * ncclRemoteError. */
+ncclResult_t tuttiCommRecover(ncclComm_t comm, ncclComm_t *survivors, int *old_ranks, ncclConfig_t *config);
+/* The ranks that this one knows so far to have died, been cut off, or left a communicator that has failed, in ascending
+ * order. `ranks`, unless NULL, needs room for all of the communicator's. */
+ncclResult_t tuttiCommGetFailedRanks(ncclComm_t comm, int *ranks, int *count);
+
 /* Where a communicator's buffers live. */
 typedef enum {
     tuttiDeviceAuto = 0, /* as TUTTI_DEVICE says: by default the current GPU if there is one, or else the host */

@@ -83,6 +83,20 @@ class Communicator(Session):
         assert child
         return child
 
+    def recover(self) -> "tuple[Communicator, list[int]]":
+        """All survivors agree on who is gone. Gives their new communicator and their old ranks, and ends this one."""
+        old_ranks = (c_int * self.size)()
+        child = self._child(lambda place: library().tuttiCommRecover(self._handle, place, old_ranks, None))
+        assert child
+        return child, old_ranks[: child.size]
+
+    def failed_ranks(self) -> list[int]:
+        """The ranks that this one knows so far to have died, been cut off, or left after a failure."""
+        self._live_stream()
+        ranks, count = (c_int * self.size)(), c_int()
+        check(library().tuttiCommGetFailedRanks(self._handle, ranks, byref(count)))
+        return ranks[: count.value]
+
     def _child(self, begin: Callable[[object], int]) -> "Communicator | None":
         child = Communicator.__new__(Communicator)
         child._configure(self._timeout, self._interruptible)

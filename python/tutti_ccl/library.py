@@ -50,6 +50,8 @@ PARAMETERS: dict[str, list[type]] = {
     "ncclCommInitRankConfig": [c_void_p, c_int, UniqueId, c_int, c_void_p],
     "ncclCommSplit": [c_void_p, c_int, c_int, c_void_p, c_void_p],
     "ncclCommShrink": [c_void_p, c_void_p, c_int, c_void_p, c_void_p, c_int],
+    "tuttiCommRecover": [c_void_p, c_void_p, c_void_p, c_void_p],
+    "tuttiCommGetFailedRanks": [c_void_p, c_void_p, c_void_p],
     "ncclCommGetAsyncError": [c_void_p, c_void_p],
     "ncclCommCount": [c_void_p, c_void_p],
     "ncclCommUserRank": [c_void_p, c_void_p],

@@ -69,7 +69,7 @@ ALIAS(ncclAllToAll, ncclAlltoAll);
 
 ncclResult_t ncclBcast(void *buffer, size_t count, ncclDataType_t type, int root, ncclComm_t comm, tuttiStream_t stream)
 {
-    return ncclBroadcast(buffer, buffer, count, type, root, comm, stream);
+    return issue(comm, describe(CALL_BROADCAST, buffer, buffer, count, type, ncclSum, root, stream), NULL, __func__);
 }
 
 ncclResult_t ncclAllReduceWithBias(const void *send, void *recv, size_t count, ncclDataType_t type, ncclRedOp_t op,

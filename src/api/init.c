@@ -1,6 +1,8 @@
 /* The calls that make communicators: by id, or from another. */
 #include "core/init.h"
 #include "api/checks.h"
+#include "core/recovery.h"
+#include <tutti.h>
 
 static ncclResult_t join(ncclComm_t *handle, int nranks, const ncclUniqueId *id, int rank, int ordinal,
                          const ncclConfig_t *given, const char *function)
@@ -11,7 +13,9 @@ static ncclResult_t join(ncclComm_t *handle, int nranks, const ncclUniqueId *id,
     REJECT_FOR(function, nranks < 1 || nranks > MAX_RANKS, "a communicator has 1 to %d ranks, not %d", MAX_RANKS,
                nranks);
     REJECT_FOR(function, rank < 0 || rank >= nranks, "the rank is %d, but must be 0 to %d", rank, nranks - 1);
-    return config_read(given, NULL, &config) ?: init_rank(handle, nranks, id, rank, ordinal, &config);
+    TRY(config_read(given, NULL, &config));
+    config.call = function;
+    return init_rank(handle, nranks, id, rank, ordinal, &config);
 }
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId *id)
@@ -77,7 +81,9 @@ static ncclResult_t check_parent(struct ncclComm *parent, ncclComm_t *child, con
     /* Earlier jobs need no waiting for, as this one queues behind them. */
     if (parent->obstacles & ~(unsigned)(OBSTACLE_JOBS | OBSTACLE_REVOKED))
         TRY(comm_pass_obstacles(parent, OBSTACLE_REVOKED, function));
-    return config_read(given, &parent->config, config);
+    TRY(config_read(given, &parent->config, config));
+    config->call = function;
+    return ncclSuccess;
 }
 
 static ncclResult_t split(ncclComm_t comm, int color, int key, ncclComm_t *child, const ncclConfig_t *given,
@@ -99,24 +105,35 @@ static ncclResult_t shrink(ncclComm_t comm, const int *ranks, int count, ncclCom
     HOLD_FOR(comm, function);
     const struct team *team = comm->team;
     struct config config;
-    struct rank_bits excluded = {0};
     TRY(check_parent(comm, child, given, &config, function));
     REJECT_FOR(function, flags & ~NCCL_SHRINK_ABORT, "%#x is not a flag", flags);
     REJECT_FOR(function, !ranks || count < 1, "there is no rank to exclude");
     for (int i = 0; i < count; i++) {
         REJECT_FOR(function, ranks[i] < 0 || ranks[i] >= team->nranks, "it excludes rank %d, but the ranks are 0 to %d",
                    ranks[i], team->nranks - 1);
-        excluded.bytes[ranks[i] / 8] |= 1 << ranks[i] % 8;
+        REJECT_FOR(function, ranks[i] == team->rank, "rank %d excludes itself. Only the ranks that stay call it",
+                   team->rank);
     }
-    REJECT_FOR(function, rank_bits_have(&excluded, team->rank),
-               "rank %d excludes itself. Only the ranks that stay call it", team->rank);
-    return comm_shrink(comm, &excluded, flags & NCCL_SHRINK_ABORT, &config, child);
+    return comm_shrink(comm, ranks, count, flags & NCCL_SHRINK_ABORT, &config, child);
 }
 
 ncclResult_t ncclCommShrink(ncclComm_t comm, int *excluded, int nexcluded, ncclComm_t *child, ncclConfig_t *config,
                             int flags)
 {
     return group_note(shrink(comm, excluded, nexcluded, child, config, flags, __func__));
+}
+
+static ncclResult_t recover(ncclComm_t comm, ncclComm_t *survivors, int *old_ranks, const ncclConfig_t *given,
+                            const char *function)
+{
+    HOLD_FOR(comm, function);
+    struct config config;
+    return check_parent(comm, survivors, given, &config, function) ?: comm_recover(comm, &config, survivors, old_ranks);
+}
+
+ncclResult_t tuttiCommRecover(ncclComm_t comm, ncclComm_t *survivors, int *old_ranks, ncclConfig_t *config)
+{
+    return group_note(recover(comm, survivors, old_ranks, config, __func__));
 }
 
 ncclResult_t ncclCommGetUniqueId(ncclComm_t comm, ncclUniqueId *id)

@@ -18,6 +18,14 @@ QUERY(ncclCommUserRank, int, rank, comm->team->rank)
 QUERY(ncclCommCuDevice, int, device, comm->device.kind == DEVICE_HOST ? -1 : comm->device.ordinal)
 QUERY(tuttiCommDeviceKind, tuttiDeviceKind_t, kind, comm->device.kind)
 
+ncclResult_t tuttiCommGetFailedRanks(ncclComm_t comm, int *ranks, int *count)
+{
+    HOLD(comm);
+    REQUIRE(count);
+    *count = comm->joined ? team_list_failed(comm->team, ranks) : 0;
+    return ncclSuccess;
+}
+
 const char *ncclGetLastError(ncclComm_t comm)
 {
     if (comm && comm_try_hold(comm, HOLD_USER)) {
@@ -52,8 +60,8 @@ ncclResult_t ncclCommRevoke(ncclComm_t comm, int flags)
     REJECT(flags != NCCL_REVOKE_DEFAULT, "%#x is not a flag", flags);
     REJECT(comm->obstacles & (OBSTACLE_REVOKED | OBSTACLE_FINALIZED),
            "the communicator is already revoked or finalized");
-    comm_revoke(comm);
-    return submit(comm, comm_run_revoke);
+    struct async_job job = {comm, comm_run_revoke, .background = !comm->config.blocking, comm_start_revoke};
+    return group_note(group_submit_job(&job, sizeof job));
 }
 
 ncclResult_t ncclCommSuspend(ncclComm_t comm, int flags)

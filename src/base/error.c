@@ -29,6 +29,8 @@ static const char *remedy(int error)
         return ". The process is out of file descriptors: raise `ulimit -n`";
     case ENFILE:
         return ". The machine is out of file descriptors: raise fs.file-max";
+    case EFBIG:
+        return ". Raise the limit on a file's size, `ulimit -f`, which shared memory counts against too";
     case ENOMEM:
         return ". The process is out of host memory";
     default:

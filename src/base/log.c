@@ -1,4 +1,5 @@
 #include "base/log.h"
+#include "base/process.h"
 #include "base/settings.h"
 #include "base/util.h"
 #include <dlfcn.h>
@@ -26,7 +27,9 @@ static void write_line(int fd, const char *prefix, const char *format, va_list a
     length = strlen(line);
     line[length++] = '\n';
     /* A log that cannot be written has nowhere to say so. */
+    sigset_t before = write_signals_hold();
     (void)!write(fd, line, length);
+    write_signals_drop(&before);
     errno = error;
 }
 
@@ -98,6 +101,7 @@ static void open_destination(const char *pattern)
     destination = STDOUT_FILENO;
     if (!*pattern)
         return;
+    reserve_standard_descriptors();
     errno = ENAMETOOLONG;
     int fd = path_expand(pattern, path, sizeof path)
                  ? open(path, O_WRONLY | O_CREAT | O_TRUNC | O_APPEND | O_CLOEXEC, 0666)
@@ -119,7 +123,11 @@ static void open_destination(const char *pattern)
 static void configure(void)
 {
     int error = errno;
-    struct setting_texts texts = {0};
+    /* Any thread that logs may be the first, however little stack it has left. */
+    static struct setting_texts texts;
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    LOCK_GUARD(&lock);
+    memset(&texts, 0, sizeof texts);
     settings_gather(&texts);
     const char *topics = texts.at[SETTING_debug_subsys].value;
     level = parse_level(texts.at[SETTING_debug].value);

@@ -195,23 +195,31 @@ void settings_agreed(const struct settings *settings, char text[SETTINGS_AGREED_
             APPEND(text, SETTINGS_AGREED_BYTES, "%s=%s\n", setting->name, setting_format(setting, settings, value));
 }
 
-ncclResult_t settings_load(struct settings *settings)
+static ncclResult_t load_through(struct setting_texts *texts, struct settings *settings)
 {
     static atomic_flag complained = ATOMIC_FLAG_INIT, listed = ATOMIC_FLAG_INIT;
-    struct setting_texts texts = {0};
     log_start();
-    settings_gather(&texts);
-    ncclResult_t result = settings_parse(&texts, settings);
-    if (texts.complaints[0] && !atomic_flag_test_and_set(&complained))
-        for (char *rest, *line = strtok_r(texts.complaints, "\n", &rest); line; line = strtok_r(NULL, "\n", &rest))
+    settings_gather(texts);
+    ncclResult_t result = settings_parse(texts, settings);
+    if (texts->complaints[0] && !atomic_flag_test_and_set(&complained))
+        for (char *rest, *line = strtok_r(texts->complaints, "\n", &rest); line; line = strtok_r(NULL, "\n", &rest))
             log_notice("%s", line);
     TRY(result);
 
     setting_TEXT value;
     if (!atomic_flag_test_and_set(&listed))
         for (int i = 0; i < SETTINGS; i++)
-            if (texts.at[i].origin)
+            if (texts->at[i].origin)
                 log_info(LOG_ENV, "%s=%s from %s", settings_table[i].name,
-                         setting_format(&settings_table[i], settings, value), texts.at[i].origin);
+                         setting_format(&settings_table[i], settings, value), texts->at[i].origin);
     return ncclSuccess;
+}
+
+/* The texts would take a good part of a small stack. */
+ncclResult_t settings_load(struct settings *settings)
+{
+    struct setting_texts *texts = TRY_ALLOC(calloc(1, sizeof *texts), "room for the settings");
+    ncclResult_t result = load_through(texts, settings);
+    free(texts);
+    return result;
 }

@@ -19,3 +19,17 @@
 /* Something that no call waits for is kept this long for a peer that may never come: the cause of a failed init, or a
  * connection that has yet to prove itself. It covers the spread with which a launcher starts ranks. */
 #define LINGER_TIME (5 * SECOND)
+
+/* Times a wait for the user's limits. A pause of the whole process, as after Ctrl-Z, makes no rank late, so at most a
+ * second of it counts. It starts as zeros, runs from its first reading, and must be read every WATCHDOG_TICK or so. */
+struct stopwatch {
+    uint64_t read_at, elapsed;
+};
+
+static inline uint64_t stopwatch_read(struct stopwatch *stopwatch)
+{
+    uint64_t now = now_ns();
+    stopwatch->elapsed += stopwatch->read_at ? MIN(now - stopwatch->read_at, SECOND) : 0;
+    stopwatch->read_at = now;
+    return stopwatch->elapsed;
+}

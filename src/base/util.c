@@ -1,6 +1,9 @@
 #include "base/util.h"
 #include <signal.h>
 
+/* The process's default may be too small for a GPU driver, or for this library. */
+#define LEAST_STACK_BYTES MIB
+
 void read_first_line(const char *directory, const char *name, char *text, int bytes)
 {
     char path[PATH_MAX];
@@ -17,7 +20,14 @@ ncclResult_t thread_start(pthread_t *thread, const char *name, void *(*run)(void
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    int error = pthread_create(thread, NULL, run, argument);
+    pthread_attr_t attributes;
+    size_t stack_bytes;
+    pthread_attr_init(&attributes);
+    pthread_attr_getstacksize(&attributes, &stack_bytes);
+    if (stack_bytes < LEAST_STACK_BYTES)
+        pthread_attr_setstacksize(&attributes, LEAST_STACK_BYTES);
+    int error = pthread_create(thread, &attributes, run, argument);
+    pthread_attr_destroy(&attributes);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     if (error) {
         errno = error;

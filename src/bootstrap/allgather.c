@@ -54,7 +54,7 @@ void allgather_hear(struct team_control *control, const struct frame *frame)
 }
 
 /* Of the ranks that call the roll for a warning, only the lowest prints it. */
-static void call_roll(struct team_control *control, enum lateness lateness, uint64_t start)
+static void call_roll(struct team_control *control, enum lateness lateness, const struct deadline *deadline)
 {
     const struct team *team = control->team;
     struct allgather *allgather = control->allgather;
@@ -74,7 +74,7 @@ static void call_roll(struct team_control *control, enum lateness lateness, uint
     if (absent > RANKS_LISTED)
         end += sprintf(end, " and %d more", absent - RANKS_LISTED);
     sprintf(end, " %s not reached a set-up call (init, split or registration) of communicator \"%s\" after %.1f s",
-            absent == 1 ? "has" : "have", team->name, (double)(called_at - start) / SECOND);
+            absent == 1 ? "has" : "have", team->name, (double)deadline->clock.elapsed / SECOND);
     if (absent && !team->failure && (lateness == LATE_TIME_OUT || allgather->roll_caller == team->rank))
         control_report_late(control, lateness, text);
 }
@@ -109,7 +109,7 @@ static ncclResult_t run_round(struct team_control *control, struct deadline *dea
             control_fail(control, ncclRemoteError, "%s has left communicator \"%s\", but a set-up call needs it",
                          team_describe(team, from, who), team->name);
         TRY(team->failure);
-        call_roll(control, control_wait(control, deadline), deadline->start);
+        call_roll(control, control_wait(control, deadline), deadline);
     }
     bool fits = kept->size == size;
     if (fits && size)
@@ -136,7 +136,7 @@ ncclResult_t bootstrap_allgather(struct team *team, const void *mine, void *all,
                          bytes_each);
     if (bytes_each)
         memcpy(held, mine, bytes_each);
-    struct deadline deadline = {now_ns()};
+    struct deadline deadline = {0};
     ncclResult_t result = ncclSuccess;
     loop_lock();
     team->control->allgather->step++;

@@ -2,6 +2,11 @@
 #include "base/log.h"
 #include <stdarg.h>
 
+static struct {
+    uint64_t at;
+    char text[ERROR_TEXT_BYTES / 2];
+} latest_failure;
+
 bool control_is_served(const struct team_control *control)
 {
     return control->is_listening && control->generation == loop_generation();
@@ -23,6 +28,11 @@ static void set_failure(struct team_control *control, ncclResult_t code, const c
     snprintf(control->failure_text, sizeof control->failure_text, "%.*s", ERROR_TEXT_BYTES - 1, text);
     snprintf(control->remote_text, sizeof control->remote_text, "%.*s", ERROR_TEXT_BYTES - 1, remote_text);
     control->remote_code = remote_code;
+    if (!control->is_abandoned) {
+        latest_failure.at = now_ns();
+        snprintf(latest_failure.text, sizeof latest_failure.text, "%.*s", (int)sizeof latest_failure.text - 1,
+                 remote_text);
+    }
     /* The store publishes the texts, which readers take without the lock. */
     team->failure = code;
     if (!control_is_served(control))
@@ -80,14 +90,23 @@ ncclResult_t team_fail(struct team *team, ncclResult_t code, const char *format,
 void team_abandon(struct team *team, const char *own_text, const char *remote_text)
 {
     LOOP_GUARD();
+    team->control->is_abandoned = true;
     set_failure(team->control, ncclRemoteError, own_text, ncclRemoteError, remote_text);
+}
+
+void append_recent_failure(char text[ERROR_TEXT_BYTES])
+{
+    LOOP_GUARD();
+    if (latest_failure.at && now_ns() - latest_failure.at < LINGER_TIME)
+        APPEND(text, ERROR_TEXT_BYTES, ". Shortly before, another of its communicators had failed: %s",
+               latest_failure.text);
 }
 
 void team_fail_with(struct team *team, const struct team *failed, const char *preface)
 {
-    char text[2 * ERROR_TEXT_BYTES], remote_text[2 * ERROR_TEXT_BYTES];
-    snprintf(text, sizeof text, "%s: %s", preface, failed->control->failure_text);
-    snprintf(remote_text, sizeof remote_text, "%s: %s", preface, failed->control->remote_text);
+    char text[ERROR_TEXT_BYTES + 128], remote_text[ERROR_TEXT_BYTES + 128];
+    snprintf(text, sizeof text, "%.100s: %s", preface, failed->control->failure_text);
+    snprintf(remote_text, sizeof remote_text, "%.100s: %s", preface, failed->control->remote_text);
     LOOP_GUARD();
     set_failure(team->control, failed->failure, text, failed->control->remote_code, remote_text);
 }
@@ -140,9 +159,11 @@ ncclResult_t control_fail_for(struct team_control *control, const char *who, enu
 enum lateness control_wait(struct team_control *control, struct deadline *deadline)
 {
     const struct settings *settings = &control->team->settings;
-    uint64_t warn_at = settings->warn_after && !deadline->warned ? deadline->start + settings->warn_after : NEVER;
-    uint64_t fail_at = settings->timeout ? deadline->start + settings->timeout : NEVER;
-    if (loop_wait(&control->changed, MIN(warn_at, fail_at)))
+    uint64_t warn_at = settings->warn_after && !deadline->warned ? deadline->extension + settings->warn_after : NEVER;
+    uint64_t fail_at = settings->timeout ? deadline->extension + settings->timeout : NEVER;
+    uint64_t waited = stopwatch_read(&deadline->clock), due = MIN(warn_at, fail_at);
+    if (loop_wait(&control->changed, now_ns() + MIN(due - MIN(due, waited), WATCHDOG_TICK)) ||
+        stopwatch_read(&deadline->clock) < due)
         return LATE_NOT_YET;
     deadline->warned = true;
     return fail_at <= warn_at ? LATE_TIME_OUT : LATE_WARN;
@@ -202,12 +223,13 @@ const char *team_describe(const struct team *team, int rank, char text[RANK_TEXT
 {
     /* A rank can describe itself from any thread, even while it joins. */
     const struct team_control *control = team->control;
+    int number = team_known_as(team, rank);
     if (control && rank == team->rank)
-        snprintf(text, RANK_TEXT_BYTES, "rank %d (%s, pid %d)", rank, control->own.hostname, control->own.pid);
+        snprintf(text, RANK_TEXT_BYTES, "rank %d (%s, pid %d)", number, control->own.hostname, control->own.pid);
     else if (team->members && rank >= 0 && rank < team->nranks)
-        snprintf(text, RANK_TEXT_BYTES, "rank %d (%s, pid %d)", rank, team->members[rank].hostname,
+        snprintf(text, RANK_TEXT_BYTES, "rank %d (%s, pid %d)", number, team->members[rank].hostname,
                  team->members[rank].pid);
     else
-        snprintf(text, RANK_TEXT_BYTES, "rank %d", rank);
+        snprintf(text, RANK_TEXT_BYTES, "rank %d", number);
     return text;
 }

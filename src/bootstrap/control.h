@@ -13,7 +13,7 @@ struct team_control {
     pthread_cond_t changed;
     struct listener listener;
     unsigned generation; /* the event loop's, when the listener opened */
-    bool is_listening, has_left;
+    bool is_listening, is_abandoned, has_left;
     struct peer_info own, *peer_infos; /* the table is NULL until the rendezvous is over */
 
     char failure_text[ERROR_TEXT_BYTES], remote_text[ERROR_TEXT_BYTES];
@@ -23,6 +23,7 @@ struct team_control {
 
     /* Opaque. All but `network` exist by the time that the listener opens, and only `callbacks` surely before. */
     struct callbacks *callbacks;
+    struct agreement *agreement;
     struct gossip *gossip;
     struct allgather *allgather;
     struct links *links;
@@ -44,9 +45,11 @@ ncclResult_t control_fail_for(struct team_control *control, const char *who, enu
 struct connection *control_connect(struct team_control *control, const struct peer_info *peer, enum purpose purpose,
                                    uint64_t argument);
 
-/* A wait that notices when TUTTI_WARN_AFTER and TUTTI_TIMEOUT have passed since `start`. */
+/* A wait that notices when TUTTI_WARN_AFTER and TUTTI_TIMEOUT have passed. It starts as zeros, and returns at least
+ * every WATCHDOG_TICK. */
 struct deadline {
-    uint64_t start;
+    struct stopwatch clock;
+    uint64_t extension; /* of both limits */
     bool warned;
 };
 enum lateness { LATE_NOT_YET, LATE_WARN, LATE_TIME_OUT };
@@ -68,8 +71,9 @@ TAILQ_HEAD(kept_list, kept);
 struct kept *control_keep(struct team_control *control, const struct frame *frame, struct kept_list *list);
 void kept_free_all(struct kept_list *list);
 
-/* root.c: the bootstrap root, in whichever process the id names. For ID_LISTENING, root_open fills in the endpoint. */
-ncclResult_t root_open(struct id *id, const struct settings *settings);
+/* root.c: the bootstrap root, in whichever process the id names. For ID_LISTENING, root_open fills in the endpoint.
+ * Otherwise `leader` is rank 0, and its errors use that team's call and numbers. */
+ncclResult_t root_open(struct id *id, const struct settings *settings, const struct team *leader);
 /* False if this process does not hold it. */
 bool root_fail(const struct id *id, const char *text);
 
@@ -82,6 +86,8 @@ struct gossip *gossip_create(struct team_control *control, const struct gossip_e
 void gossip_start(struct gossip *gossip);
 enum reply_status gossip_admit(struct gossip *gossip, struct connection *connection);
 void gossip_spread(struct gossip *gossip, enum news_kind kind, int to, const void *body, size_t size);
+/* Tells everyone, unless it is known already. */
+void gossip_report_loss(struct gossip *gossip, int rank, enum standing standing);
 void gossip_send_all(struct gossip *gossip, const struct frame *frame);
 /* The graph's connection to `peer` that this rank made, or that the peer did; NULL if there is none. */
 struct connection *gossip_find(const struct gossip *gossip, int peer, bool calling);

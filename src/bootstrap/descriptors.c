@@ -118,11 +118,11 @@ ncclResult_t team_fetch_fd(struct team *team, int peer, uint64_t key, int *fd)
     loop_lock();
     if ((fetch.connection = control_connect(control, &control->peer_infos[peer], PURPOSE_DESCRIPTOR, key)))
         connection_adopt(fetch.connection, &events, &fetch, peer, NULL);
-    for (struct deadline deadline = {now_ns()}; fetch.fd < 0 && !team->failure;) {
+    for (struct deadline deadline = {0}; fetch.fd < 0 && !team->failure;) {
         enum lateness lateness = control_wait(control, &deadline);
         char who[RANK_TEXT_BYTES], text[4 * RANK_TEXT_BYTES];
         snprintf(text, sizeof text, "%s has not shared its memory with communicator \"%s\" after %.1f s",
-                 team_describe(team, peer, who), team->name, (double)(now_ns() - deadline.start) / SECOND);
+                 team_describe(team, peer, who), team->name, (double)deadline.clock.elapsed / SECOND);
         if (fetch.connection)
             control_report_late(control, lateness, text);
     }

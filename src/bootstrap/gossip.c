@@ -1,16 +1,17 @@
 /* Each rank calls ranks + 1, + 2, + 4 and so on, and news floods that graph, so that no rank that is stopped or gone
  * can hold it up. When a rank's successor goes, it calls the next one, and tells it the news so far.
- * A connection that ends without word that its rank has left means that the rank has died. */
+ * A connection that ends without word that its rank has left means that the rank has died, and that is news too. */
 #include "bootstrap/control.h"
 
 #define HISTORY_BYTES MIB
 #define LAST_SEQUENCE UINT64_MAX
+enum { MOST_REPAIRS = 64 };
 
 enum presence {
     PEER_PRESENT,
     PEER_MISSING, /* not found when the graph was mended: it has left, unless news of its death follows */
     PEER_LOST,    /* not found when the graph was made: it has died, unless other news follows */
-    PEER_DEAD,
+    PEER_DEAD,    /* or cut off */
     PEER_LEFT,
 };
 
@@ -30,6 +31,7 @@ struct gossip {
     struct kept *undelivered;
     size_t history_bytes;
     bool has_reader;
+    int ncut_off;
     struct timer judging;
     struct peer peers[];
 };
@@ -65,21 +67,34 @@ struct connection *gossip_find(const struct gossip *gossip, int peer, bool calli
     return connection;
 }
 
+/* Only a long silence shows that a rank is cut off. After a partition there are many, so more are tried at once. */
 static void mend(struct gossip *gossip)
 {
     const struct team *team = gossip->team;
     if (!gossip->control->peer_infos || gossip->control->has_left)
         return;
-    int next = team->rank;
-    do
-        next = (next + 1) % team->nranks;
-    while (next != team->rank && gossip->peers[next].presence != PEER_PRESENT);
-    if (next != team->rank && !gossip_find(gossip, next, true) && !gossip_find(gossip, next, false))
-        add_neighbour(gossip, control_connect(gossip->control, &gossip->control->peer_infos[next], PURPOSE_REPAIR, 0),
-                      next);
+    int wanted = MIN(1 + 2 * gossip->ncut_off, MOST_REPAIRS);
+    for (int next = team->rank; wanted && (next = (next + 1) % team->nranks) != team->rank;) {
+        if (gossip->peers[next].presence != PEER_PRESENT)
+            continue;
+        wanted--;
+        if (!gossip_find(gossip, next, true) && !gossip_find(gossip, next, false))
+            add_neighbour(
+                gossip, control_connect(gossip->control, &gossip->control->peer_infos[next], PURPOSE_REPAIR, 0), next);
+    }
 }
 
-/* Departures are remembered for good, and other news while there is room. */
+static bool is_gone(const struct peer *peer)
+{
+    return peer->presence == PEER_DEAD || peer->presence == PEER_LEFT;
+}
+
+/* News of who takes part is remembered for good, and other news while there is room. */
+static bool is_lasting(const struct news_head *news)
+{
+    return news->kind == NEWS_LEFT || news->kind == NEWS_LOSS || news->kind == NEWS_VOTE;
+}
+
 static void remember(struct gossip *gossip, const struct frame *frame)
 {
     struct kept *kept = control_keep(gossip->control, frame, &gossip->history);
@@ -87,7 +102,7 @@ static void remember(struct gossip *gossip, const struct frame *frame)
         return;
     if (!gossip->undelivered)
         gossip->undelivered = kept;
-    if (frame->news.kind != NEWS_LEFT)
+    if (!is_lasting(&frame->news))
         gossip->history_bytes += sizeof *kept + kept->size;
     for (struct kept *old = TAILQ_FIRST(&gossip->history), *next; old && gossip->history_bytes > HISTORY_BYTES;
          old = next) {
@@ -96,7 +111,7 @@ static void remember(struct gossip *gossip, const struct frame *frame)
             break;
         if (old == gossip->undelivered)
             gossip->undelivered = next;
-        if (old->news.kind == NEWS_LEFT)
+        if (is_lasting(&old->news))
             continue;
         gossip->history_bytes -= sizeof *old + old->size;
         TAILQ_REMOVE(&gossip->history, old, entry);
@@ -132,6 +147,25 @@ static void hear_reply(struct gossip *gossip, const struct frame *frame)
     }
 }
 
+/* Many ranks see a death, or reach a shared limit, at once. One report is enough. */
+static bool is_repeat(const struct gossip *gossip, const struct frame *frame)
+{
+    if (!frame->body)
+        return false;
+    if (frame->news.kind == NEWS_LOSS)
+        return is_gone(&gossip->peers[((const struct loss *)frame->body)->rank]);
+    return frame->news.kind == NEWS_CHILD_FAILED &&
+           gossip_find_child_failure(gossip, ((const struct child_failure *)frame->body)->salt);
+}
+
+static void lose(struct gossip *gossip, struct loss loss, enum presence presence)
+{
+    gossip->peers[loss.rank].presence = presence;
+    gossip->ncut_off += loss.standing == STANDING_SUSPECTED;
+    agreement_lose(gossip->control->agreement, loss.rank, loss.standing);
+    mend(gossip);
+}
+
 /* Each rank passes news on in the order it came, so one origin's news stays in order on every path. */
 static void hear(struct gossip *gossip, const struct frame *frame, int from)
 {
@@ -141,9 +175,7 @@ static void hear(struct gossip *gossip, const struct frame *frame, int from)
     if (news->sequence <= origin->sequence || (own && from != news->origin))
         return;
     origin->sequence = news->sequence;
-    /* Ranks that share a limit all reach it at once, and one report is enough. */
-    if (news->kind == NEWS_CHILD_FAILED && frame->body &&
-        gossip_find_child_failure(gossip, ((const struct child_failure *)frame->body)->salt))
+    if (is_repeat(gossip, frame))
         return;
     if (news->kind == NEWS_NOTE && news->to == EVERYONE && !own) {
         origin->via = from;
@@ -156,14 +188,16 @@ static void hear(struct gossip *gossip, const struct frame *frame, int from)
         frame_send(connection, frame);
     if (news->kind == NEWS_ROLL_CALL || news->kind == NEWS_PRESENT)
         gossip->events->allgather(gossip->control, frame);
-    if (own)
-        return;
-    if (news->kind == NEWS_LEFT) {
-        origin->presence = PEER_LEFT;
-        mend(gossip);
+    else if (news->kind == NEWS_LOSS && frame->body)
+        lose(gossip, *(const struct loss *)frame->body, PEER_DEAD);
+    else if (news->kind == NEWS_LEFT && !own)
+        lose(gossip, (struct loss){news->origin, STANDING_ENDED}, PEER_LEFT);
+    else if (news->kind == NEWS_VOTE && frame->body && !own)
+        agreement_hear(gossip->control->agreement, news->origin, *(const struct vote *)frame->body);
+    if (is_lasting(news))
         pthread_cond_broadcast(&gossip->control->changed);
-    }
-    gossip->events->note(gossip->control);
+    if (!own)
+        gossip->events->note(gossip->control);
 }
 
 void gossip_spread(struct gossip *gossip, enum news_kind kind, int to, const void *body, size_t size)
@@ -177,6 +211,15 @@ void gossip_spread(struct gossip *gossip, enum news_kind kind, int to, const voi
         return;
     struct news_head news = {kind == NEWS_LEFT ? LAST_SEQUENCE : gossip->peers[rank].sequence + 1, rank, to, kind};
     hear(gossip, &(struct frame){FRAME_NEWS, .news = news, .body = body, .size = size}, rank);
+}
+
+void gossip_report_loss(struct gossip *gossip, int rank, enum standing standing)
+{
+    struct loss loss = {rank, standing};
+    if (gossip->control->peer_infos)
+        gossip_spread(gossip, NEWS_LOSS, EVERYONE, &loss, sizeof loss);
+    else if (!is_gone(&gossip->peers[rank]))
+        lose(gossip, loss, PEER_DEAD);
 }
 
 void team_send_note(struct team *team, int peer, const void *note, size_t size)
@@ -222,12 +265,14 @@ static void judge_absent(struct timer *timer)
     for (int rank = 0; rank < team->nranks; rank++) {
         char who[RANK_TEXT_BYTES];
         struct peer *peer = &gossip->peers[rank];
-        if (peer->presence == PEER_LOST)
-            control_fail_for(gossip->control, team_describe(team, rank, who), ENDED_CLOSED, "");
+        bool was_lost = peer->presence == PEER_LOST;
+        /* Beyond a partition, a rank that is not there may have gone on with others. */
         if (peer->presence == PEER_MISSING && !team->failure)
             hear(gossip, &(struct frame){FRAME_NEWS, .news = {LAST_SEQUENCE, rank, EVERYONE, NEWS_LEFT}}, team->rank);
-        else if (peer->presence == PEER_MISSING || peer->presence == PEER_LOST)
-            peer->presence = PEER_DEAD;
+        else if (peer->presence == PEER_MISSING || was_lost)
+            gossip_report_loss(gossip, rank, gossip->ncut_off ? STANDING_SUSPECTED : STANDING_ENDED);
+        if (was_lost)
+            control_fail_for(gossip->control, team_describe(team, rank, who), ENDED_CLOSED, "");
     }
 }
 
@@ -240,14 +285,17 @@ static void on_ended(struct connection *connection, enum ending ending, const ch
     bool unexplained = ending == ENDED_ABSENT || (ending == ENDED_CLOSED && !connection->heard &&
                                                   (repair || !gossip->control->peer_infos || !connection->calling));
     char who[RANK_TEXT_BYTES];
-    if (peer->presence != PEER_LEFT && peer->presence != PEER_DEAD && !unexplained) {
-        peer->presence = PEER_DEAD;
+    bool ran_short = ending == ENDED_LOCALLY || ending == ENDED_STARVED;
+    if (!is_gone(peer) && !unexplained) {
+        /* The loss goes first, so that whoever sees the failure can ask for the rank. */
+        if (!ran_short)
+            gossip_report_loss(gossip, connection->peer, ending == ENDED_CLOSED ? STANDING_ENDED : STANDING_SUSPECTED);
         control_fail_for(gossip->control, team_describe(gossip->team, connection->peer, who), ending, why);
     } else if (peer->presence == PEER_PRESENT || (peer->presence == PEER_MISSING && !repair)) {
         peer->presence = repair ? PEER_MISSING : PEER_LOST;
         timer_schedule(&gossip->judging, now_ns() + GRACE_TIME);
     }
-    if (ending != ENDED_LOCALLY && ending != ENDED_STARVED)
+    if (!ran_short)
         mend(gossip);
     pthread_cond_broadcast(&gossip->control->changed);
 }
@@ -284,16 +332,33 @@ static void on_drained(struct connection *connection)
 
 static const struct connection_events events = {.frame = on_frame, .drained = on_drained, .ended = on_ended};
 
-int team_find_gone(const struct team *team, const struct rank_bits *ignored)
+int team_find_gone(const struct team *team, const int *ranks, int count)
 {
     int gone = -1;
-    LOOP_GUARD();
-    for (int rank = 0; rank < team->nranks && gone < 0; rank++) {
-        enum presence presence = team->control->gossip->peers[rank].presence;
-        if ((presence == PEER_DEAD || presence == PEER_LEFT) && !rank_bits_have(ignored, rank))
+    loop_lock();
+    for (int i = 0; i < (ranks ? count : team->nranks) && gone < 0; i++) {
+        int rank = ranks ? ranks[i] : i;
+        if (is_gone(&team->control->gossip->peers[rank]))
             gone = rank;
     }
+    loop_unlock();
     return gone;
+}
+
+int team_list_failed(const struct team *team, int *ranks)
+{
+    int count = 0;
+    loop_lock();
+    for (int rank = 0; rank < team->nranks; rank++) {
+        enum presence presence = team->control->gossip->peers[rank].presence;
+        if (presence != PEER_DEAD && (presence != PEER_LEFT || !team->failure))
+            continue;
+        if (ranks)
+            ranks[count] = rank;
+        count++;
+    }
+    loop_unlock();
+    return count;
 }
 
 bool gossip_has_left(const struct gossip *gossip, int peer)
@@ -316,12 +381,12 @@ static void blame(struct timer *timer)
 
 void gossip_suspect(struct suspicion *suspicion, enum ending ending, const char *why)
 {
-    bool is_gone = ending == ENDED_ABSENT || ending == ENDED_CLOSED;
+    bool is_absent = ending == ENDED_ABSENT || ending == ENDED_CLOSED;
     suspicion->ending = ending;
     snprintf(suspicion->why, sizeof suspicion->why, "%s", why);
     suspicion->timer.run = blame;
     timer_schedule(&suspicion->timer,
-                   is_gone && !gossip_has_left(suspicion->gossip, suspicion->peer) ? now_ns() + GRACE_TIME : 0);
+                   is_absent && !gossip_has_left(suspicion->gossip, suspicion->peer) ? now_ns() + GRACE_TIME : 0);
 }
 
 void gossip_send_all(struct gossip *gossip, const struct frame *frame)
@@ -356,8 +421,7 @@ enum reply_status gossip_admit(struct gossip *gossip, struct connection *connect
 
 void gossip_leave(struct gossip *gossip)
 {
-    if (!gossip->team->failure)
-        gossip_spread(gossip, NEWS_LEFT, EVERYONE, NULL, 0);
+    gossip_spread(gossip, NEWS_LEFT, EVERYONE, NULL, 0);
     connections_close(&gossip->graph);
     timer_cancel(&gossip->judging);
 }

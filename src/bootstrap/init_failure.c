@@ -19,14 +19,14 @@ static void blame_self(int rank, const char *cause, char text[ERROR_TEXT_BYTES])
     snprintf(text + strlen(text), ERROR_TEXT_BYTES - strlen(text), " failed: %s", cause);
 }
 
-static bool tell_root(const struct id *id, int rank, const char *cause)
+static bool tell_root(const struct id *id, int rank, int known_as, const char *cause)
 {
     struct {
         _Alignas(FRAME_ALIGNMENT) struct frame_header header;
         int32_t code;
         char text[ERROR_TEXT_BYTES + FRAME_ALIGNMENT];
     } frame = {{FRAME_FAILURE}, ncclRemoteError};
-    blame_self(rank, cause, frame.text);
+    blame_self(known_as, cause, frame.text);
     frame.header.size = sizeof frame.code + strlen(frame.text) + 1;
 
     loop_lock();
@@ -45,7 +45,7 @@ void team_report_init_failure(const ncclUniqueId *bytes, int rank, const char *c
 {
     struct id id;
     if (id_parse(bytes, &id) == ncclSuccess)
-        tell_root(&id, rank, cause);
+        tell_root(&id, rank, rank, cause);
 }
 
 static enum reply_status admit(struct listener *listener, struct connection *connection)
@@ -90,7 +90,8 @@ void init_failure_report(struct team_control *control, const struct id *id, stru
     /* A rank that has run short may get no connection of its event loop open, and may exit as soon as it returns. */
     bool ran_short = team->failure == ncclSystemError && stage != STAGE_NO_TABLE;
     if (team->nranks == 1 || id->magic != ID_MAGIC ||
-        (ran_short && stage != STAGE_AT_ROOT && !has_table && tell_root(id, team->rank, control->failure_text))) {
+        (ran_short && stage != STAGE_AT_ROOT && !has_table &&
+         tell_root(id, team->rank, team_known_as(team, team->rank), control->failure_text))) {
         free(failure);
         return;
     }

@@ -196,11 +196,13 @@ static void on_upstream_ended(struct connection *connection, enum ending ending,
     if (!is_root && ending == ENDED_ABSENT && connect_to_root(rendezvous, true)) {
         /* That rank may have gone because the root failed. If so, the root answers with the true cause. */
         char text[2 * RANK_TEXT_BYTES];
-        snprintf(text, sizeof text, "%s died during ncclCommInitRank", rendezvous->upstream_name);
+        snprintf(text, sizeof text, "%s died during %s", rendezvous->upstream_name, control->team->call);
         struct frame frame = frame_with_text(FRAME_FAILURE, ncclRemoteError, text);
         frame_send(rendezvous->upstream, &frame);
-    } else if (is_root && is_gone && stage == STAGE_IN_TREE) {
-        /* The root is done, so ranks with the table are connecting. If they have failed, they bring the true cause. */
+    } else if (is_root && is_gone &&
+               (stage == STAGE_IN_TREE || (stage == STAGE_CONNECTING && rendezvous->id.kind == ID_DERIVED))) {
+        /* The root may have gone because another rank failed. Ranks with the table, or the parent, then bring the true
+         * cause. */
         timer_schedule(&rendezvous->blaming, now_ns() + GRACE_TIME);
     } else if (is_gone && stage == STAGE_CONNECTING && rendezvous->id.kind == ID_LISTENING) {
         control_fail(control, ncclRemoteError,
@@ -290,16 +292,17 @@ static bool root_is_there(const struct rendezvous *rendezvous)
 static void await_table(struct rendezvous *rendezvous)
 {
     struct team_control *control = rendezvous->control;
-    uint64_t start = now_ns();
-    for (bool warned = false; !control->peer_infos && !control->team->failure;) {
-        bool was_there = root_is_there(rendezvous);
-        enum lateness lateness = control_wait(control, &(struct deadline){start + was_there * REPLY_TIME, warned});
-        if (lateness == LATE_NOT_YET || control->peer_infos || root_is_there(rendezvous) != was_there)
+    for (struct deadline deadline = {0}; !control->peer_infos && !control->team->failure;) {
+        bool was_there = root_is_there(rendezvous), had_warned = deadline.warned;
+        deadline.extension = was_there * REPLY_TIME;
+        enum lateness lateness = control_wait(control, &deadline);
+        if (lateness == LATE_NOT_YET || control->peer_infos || root_is_there(rendezvous) != was_there) {
+            deadline.warned = had_warned;
             continue;
-        warned = true;
+        }
         char text[2 * RANK_TEXT_BYTES];
-        snprintf(text, sizeof text, "%s has not %s ncclCommInitRank after %.1f s", rendezvous->upstream_name,
-                 was_there ? "answered in" : "reached", (double)(now_ns() - start) / SECOND);
+        snprintf(text, sizeof text, "%s has not %s %s after %.1f s", rendezvous->upstream_name,
+                 was_there ? "answered in" : "reached", control->team->call, (double)deadline.clock.elapsed / SECOND);
         if (lateness == LATE_TIME_OUT || !rendezvous->warned)
             control_report_late(control, lateness, text);
     }
@@ -316,13 +319,13 @@ ncclResult_t rendezvous_run(struct rendezvous *rendezvous, struct id *id)
         return ncclSuccess;
     }
     if (team->rank == 0 && id->kind != ID_LISTENING) {
-        TRY(root_open(id, &team->settings));
+        TRY(root_open(id, &team->settings, team));
         if (listeners_name())
             id->endpoint = (struct endpoint){identity_of_place(), listeners_name()};
     }
     rendezvous->id = *id;
-    snprintf(rendezvous->upstream_name, RANK_TEXT_BYTES, "%s",
-             id->kind == ID_LISTENING ? "the maker of the unique id" : "rank 0");
+    snprintf(rendezvous->upstream_name, RANK_TEXT_BYTES,
+             id->kind == ID_LISTENING ? "the maker of the unique id" : "rank %d", team_known_as(team, 0));
     if (!connect_to_root(rendezvous, false))
         return ncclSystemError;
     send_request(rendezvous);

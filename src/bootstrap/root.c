@@ -1,6 +1,7 @@
 /* The bootstrap root collects a request from every rank, and then hands out the table of members.
  * It keeps only the first few callers on the line. Later ones are sent to wait behind an earlier rank, so the ranks
  * form a tree in the order that they came. The table and failures go along that tree, and every death breaks it. */
+#include "base/process.h"
 #include "bootstrap/control.h"
 #include "topo/identity.h"
 #include <stdarg.h>
@@ -21,14 +22,29 @@ struct bootstrap_root {
     char difference[1024];
 
     struct timer timer;
-    uint64_t start, warn_at, fail_at;
+    struct stopwatch clock;
+    uint64_t warn_at, fail_at; /* by that clock */
     int warner;
     bool warned;
 
     ncclResult_t failure;
     char failure_text[ERROR_TEXT_BYTES];
     int untold;
+
+    const char *call;
+    int nparent_ranks, parent_ranks[];
 };
+
+static int known_as(const struct bootstrap_root *root, int rank)
+{
+    return rank < root->nparent_ranks ? root->parent_ranks[rank] : rank;
+}
+
+static void watch_limits(struct bootstrap_root *root)
+{
+    uint64_t due = MIN(root->warn_at, root->fail_at), waited = stopwatch_read(&root->clock);
+    timer_schedule(&root->timer, now_ns() + MIN(due - MIN(due, waited), WATCHDOG_TICK));
+}
 
 static void close_root(struct bootstrap_root *root)
 {
@@ -75,15 +91,16 @@ static void describe_absent(const struct bootstrap_root *root, char text[ERROR_T
         last = first;
         if (root->peer_infos[first].ticket)
             continue;
-        while (last + 1 < root->nranks && !root->peer_infos[last + 1].ticket)
+        while (last + 1 < root->nranks && !root->peer_infos[last + 1].ticket &&
+               known_as(root, last + 1) == known_as(root, last) + 1)
             last++;
         const char *format = ranges == RANGES_LISTED ? "%s..." : last > first + 1 ? "%s%d-%d" : "%s%d";
         if (last == first + 1)
             last = first;
-        end += sprintf(end, format, ranges++ ? ", " : " ", first, last);
+        end += sprintf(end, format, ranges++ ? ", " : " ", known_as(root, first), known_as(root, last));
     }
-    sprintf(end, " %s not reached ncclCommInitRank after %.1f s; %d of %d ranks are waiting there",
-            absent == 1 ? "has" : "have", (double)(now_ns() - root->start) / SECOND, root->count, root->nranks);
+    sprintf(end, " %s not reached %s after %.1f s; %d of %d ranks are waiting there", absent == 1 ? "has" : "have",
+            root->call, (double)root->clock.elapsed / SECOND, root->count, root->nranks);
 }
 
 static void on_timer(struct timer *timer)
@@ -93,16 +110,21 @@ static void on_timer(struct timer *timer)
         close_root(root);
         return;
     }
+    uint64_t waited = stopwatch_read(&root->clock);
+    if (waited < MIN(root->warn_at, root->fail_at)) {
+        watch_limits(root);
+        return;
+    }
     char text[ERROR_TEXT_BYTES];
     describe_absent(root, text);
-    if (now_ns() >= root->fail_at) {
+    if (waited >= root->fail_at) {
         fail_root(root, ncclTimeout, "%s", text);
         return;
     }
     tell_held(root, FRAME_LATE, root->warner, text);
     root->warn_at = NEVER;
     root->warned = true;
-    timer_schedule(timer, root->fail_at);
+    watch_limits(root);
 }
 
 /* Notes the first line in which a rank's settings differ from the first rank's. */
@@ -130,9 +152,8 @@ static void add_rank(struct bootstrap_root *root, const struct frame *frame)
     const struct peer_info *peer_info = &request->peer_info;
     char who[RANK_TEXT_BYTES], other[RANK_TEXT_BYTES];
     peer_info_describe(peer_info, who);
-    uint64_t now = now_ns();
+    uint64_t now = stopwatch_read(&root->clock);
     if (root->count == 0) {
-        root->start = now;
         root->nranks = request->nranks;
         root->peer_infos = calloc(root->nranks, sizeof *root->peer_infos);
         root->arrivals = calloc(root->nranks, sizeof *root->arrivals);
@@ -158,7 +179,7 @@ static void add_rank(struct bootstrap_root *root, const struct frame *frame)
             root->warn_at = now + request->warn_after;
             root->warner = peer_info->rank;
         }
-        timer_schedule(&root->timer, MIN(root->warn_at, root->fail_at));
+        watch_limits(root);
     }
 }
 
@@ -234,8 +255,8 @@ static void on_ended(struct connection *connection, enum ending ending, const ch
     if (ending == ENDED_LOCALLY)
         fail_root(root, ncclRemoteError, "%s failed: %s", root->holder, why);
     else if (connection->peer >= 0)
-        fail_root(root, ncclRemoteError, "%s %s during ncclCommInitRank: %s",
-                  peer_info_describe(&root->peer_infos[connection->peer], who), how, why);
+        fail_root(root, ncclRemoteError, "%s %s during %s: %s",
+                  peer_info_describe(&root->peer_infos[connection->peer], who), how, root->call, why);
 }
 
 static enum reply_status admit(struct listener *listener, struct connection *connection)
@@ -262,7 +283,7 @@ static void blocked(struct listener *listener)
 static void exiting(struct listener *listener)
 {
     struct bootstrap_root *root = CONTAINER_OF(listener, struct bootstrap_root, listener);
-    fail_root(root, ncclRemoteError, "%s exited before all ranks had reached ncclCommInitRank", root->holder);
+    fail_root(root, ncclRemoteError, "%s exited before all ranks had reached %s", root->holder, root->call);
     close_root(root);
 }
 
@@ -272,16 +293,20 @@ static struct bootstrap_root *find_root(const struct id *id)
     return listener && listener->admit == admit ? CONTAINER_OF(listener, struct bootstrap_root, listener) : NULL;
 }
 
-ncclResult_t root_open(struct id *id, const struct settings *settings)
+ncclResult_t root_open(struct id *id, const struct settings *settings, const struct team *leader)
 {
     struct bootstrap_root *root = find_root(id);
     if (root && !root->failure)
         return ncclSuccess;
     if (root)
         close_root(root);
-    root = TRY_ALLOC(malloc(sizeof *root), "a bootstrap root");
+    int nparent_ranks = leader && leader->parent_ranks ? leader->nranks : 0;
+    root = TRY_ALLOC(malloc(sizeof *root + nparent_ranks * sizeof(int)), "a bootstrap root");
     struct listener listener = {id->ticket, id_credentials(id, settings->link_timeout), admit, blocked, exiting};
     *root = (struct bootstrap_root){listener, id->kind, .timer.run = on_timer, .warn_at = NEVER, .fail_at = NEVER};
+    root->call = leader ? leader->call : "ncclCommInitRank";
+    for (; root->nparent_ranks < nparent_ranks; root->nparent_ranks++)
+        root->parent_ranks[root->nparent_ranks] = leader->parent_ranks[root->nparent_ranks];
     char hostname[64] = "";
     gethostname(hostname, sizeof hostname - 1);
     snprintf(root->holder, sizeof root->holder, "the maker of the unique id (%s, pid %d)", hostname, getpid());
@@ -311,6 +336,7 @@ ncclResult_t team_make_id(ncclUniqueId *bytes)
 {
     struct settings settings;
     struct id id = {ID_MAGIC, PROTOCOL_VERSION, ID_LISTENING};
+    reserve_standard_descriptors();
     TRY(settings_load(&settings));
     if (settings.comm_id[0]) {
         TRY(id_from_settings(&settings, &id));
@@ -318,7 +344,7 @@ ncclResult_t team_make_id(ncclUniqueId *bytes)
         TRY(random_bytes(&id.ticket, sizeof id.ticket));
         TRY(random_bytes(id.secret, sizeof id.secret));
         loop_lock();
-        ncclResult_t result = root_open(&id, &settings);
+        ncclResult_t result = root_open(&id, &settings, NULL);
         loop_settle();
         loop_unlock();
         TRY(result);

@@ -1,5 +1,6 @@
 /* A team's life, which puts the files of control.h together. */
 #include "base/log.h"
+#include "base/process.h"
 #include "bootstrap/control.h"
 #include "mem/shared.h"
 #include "topo/identity.h"
@@ -63,15 +64,23 @@ static void leave(struct listener *listener)
 
 ncclResult_t team_create(struct team **team)
 {
+    reserve_standard_descriptors();
     struct whole_team *made = calloc(1, sizeof *made);
     if (!made || !(made->control.callbacks = callbacks_create(&made->control))) {
         free(made);
         return fail(ncclSystemError, "out of host memory for a team");
     }
-    if (settings_load(&made->team.settings) != ncclSuccess)
+    ncclResult_t loaded = settings_load(&made->team.settings);
+    if (loaded == ncclSystemError) {
+        free(made->control.callbacks);
+        free(made);
+        return loaded;
+    }
+    if (loaded != ncclSuccess)
         snprintf(made->bad_setting, sizeof made->bad_setting, "%s", error_text());
     struct team_control *control = made->team.control = &made->control;
     made->recorder_fd = -1;
+    made->team.call = "ncclCommInitRank";
     control->on_failure = on_failure;
     control->own.pid = getpid();
     gethostname(control->own.hostname, sizeof control->own.hostname - 1);
@@ -89,6 +98,7 @@ static ncclResult_t describe_self(struct team *team)
     own->process = identity_of_process();
     own->host = hash_text(identity_of_place(), team->settings.host_id[0] ? team->settings.host_id : own->hostname);
     own->rank = team->rank;
+    own->renumbering = team_known_as(team, team->rank) - team->rank;
     own->device = team->device;
     own->has_rdma = network_has_rdma(&team->settings);
     uint64_t words[16 * PROCESSOR_WORDS];
@@ -139,6 +149,7 @@ static ncclResult_t join(struct team *team, const ncclUniqueId *bytes, struct id
     TRY(read_id(team, bytes, id));
     TRY(describe_self(team));
     if (!(*reserve = init_failure_reserve()) || !(control->rendezvous = rendezvous_create(control)) ||
+        !(control->agreement = agreement_create(team->rank, team->nranks)) ||
         !(control->gossip = gossip_create(control, &events)) ||
         !(control->allgather = allgather_create(team->nranks)) || !(control->links = links_create(team->nranks)) ||
         !(control->descriptors = descriptors_create()))
@@ -213,11 +224,13 @@ void team_destroy(struct team *team)
     doorbell_close(&team->doorbell);
     gossip_free(control->gossip);
     allgather_free(control->allgather);
+    free(control->agreement);
     free(control->callbacks);
     free(control->links);
     free(control->descriptors);
     free(control->rendezvous);
     free(control->peer_infos);
+    free(team->parent_ranks);
     free(team->members);
     free(team->local_ranks);
     explicit_bzero(control, sizeof *control);

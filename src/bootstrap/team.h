@@ -32,6 +32,11 @@ struct team {
     enum device_kind device;
     char name[TEAM_NAME_BYTES];
     struct settings settings;
+    const char *call; /* the one that makes the team, for errors */
+    /* Until `is_built`, errors give a rank the number that the caller knows: its parent's, unless this is NULL. The
+     * team frees it. */
+    int *parent_ranks;
+    _Atomic bool is_built;
 
     /* team_join sets these. */
     uint64_t job; /* the same on all ranks, and no secret */
@@ -65,7 +70,7 @@ void team_derive_id(const struct team *parent, int leader, uint64_t salt, ncclUn
 ncclResult_t team_create(struct team **team);
 /* Meets the other ranks, and compares versions and settings with them. team_fail ends the wait. */
 ncclResult_t team_join(struct team *team, const ncclUniqueId *id);
-/* Tells the others that this rank has left in good order, unless the team has failed. Never waits for a peer. */
+/* Tells the others that this rank has left. Never waits for a peer. */
 void team_destroy(struct team *team);
 
 /* For a rank that has run out of something before team_join: fails the id's bootstrap root, even with no descriptor
@@ -84,22 +89,18 @@ __attribute__((format(printf, 3, 4))) ncclResult_t team_fail(struct team *team, 
                                                              ...);
 /* The same, but only the others are told `remote_text`, with ncclRemoteError: for an abort. */
 void team_abandon(struct team *team, const char *own_text, const char *remote_text);
+/* A rank usually aborts its other communicators when one fails. This tells their ranks who was really at fault. */
+void append_recent_failure(char text[ERROR_TEXT_BYTES]);
 /* Fails the team because `failed` has. Each rank is told that cause in the words meant for it, after `preface`. */
 void team_fail_with(struct team *team, const struct team *failed, const char *preface);
 /* The team's failure, if any, whose text becomes this thread's last error. */
 ncclResult_t team_check(struct team *team);
 
-struct rank_bits {
-    uint8_t bytes[MAX_RANKS / 8];
-};
-
-static inline bool rank_bits_have(const struct rank_bits *bits, int rank)
-{
-    return bits->bytes[rank / 8] >> rank % 8 & 1;
-}
-
-/* A rank that this one knows to have died or left, or -1. It works after a failure too. */
-int team_find_gone(const struct team *team, const struct rank_bits *ignored);
+/* The first of these ranks that this one knows to have died, left or been cut off, or -1. NULL stands for all. */
+int team_find_gone(const struct team *team, const int *ranks, int count);
+/* Counts such ranks, and lists them unless `ranks` is NULL. Those that have left count only once the team has failed.
+ */
+int team_list_failed(const struct team *team, int *ranks);
 /* Valid once `failure` is set, and until team_destroy. */
 const char *team_failure_text(const struct team *team);
 /* NULL removes the observer, and waits for any call of it to return. */
@@ -131,6 +132,12 @@ void team_send_note(struct team *team, int peer, const void *note, size_t size);
 /* A note that may be overtaken. To a neighbour in the graph it costs one message, not a flood. */
 void team_send_hint(struct team *team, int peer, const void *note, size_t size);
 void team_on_note(struct team *team, void (*on_note)(struct team *team, int from, const void *note, size_t size));
+
+/* The number by which errors call a rank. */
+static inline int team_known_as(const struct team *team, int rank)
+{
+    return !team->is_built && team->parent_ranks && rank >= 0 && rank < team->nranks ? team->parent_ranks[rank] : rank;
+}
 
 /* Writes "rank 2 (node7, pid 4410)". */
 enum { RANK_TEXT_BYTES = 112 };

@@ -48,6 +48,12 @@ static bool news_is_sound(const struct frame *frame, int nranks)
         return frame->size && frame->size <= TEAM_NOTE_BYTES;
     if (news->kind == NEWS_CHILD_FAILED)
         return frame->size == sizeof(struct child_failure);
+    const struct loss *loss = frame->body;
+    if (news->kind == NEWS_LOSS)
+        return frame->size == sizeof *loss && is_rank(loss->rank, nranks) && loss->standing != STANDING_PRESENT &&
+               loss->standing < STANDINGS;
+    if (news->kind == NEWS_VOTE)
+        return frame->size == sizeof(struct vote) && ((const struct vote *)frame->body)->stage < VOTE_STAGES;
     return news->kind < NEWS_KINDS && frame->size == (news->kind == NEWS_LEFT ? 0 : sizeof(uint64_t));
 }
 
@@ -100,6 +106,7 @@ struct frame frame_with_text(enum frame_type type, int32_t number, const char *t
 
 const char *peer_info_describe(const struct peer_info *peer_info, char text[RANK_TEXT_BYTES])
 {
-    snprintf(text, RANK_TEXT_BYTES, "rank %d (%s, pid %d)", peer_info->rank, peer_info->hostname, peer_info->pid);
+    snprintf(text, RANK_TEXT_BYTES, "rank %d (%s, pid %d)",
+             (int)((unsigned)peer_info->rank + (unsigned)peer_info->renumbering), peer_info->hostname, peer_info->pid);
     return text;
 }

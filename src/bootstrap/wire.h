@@ -1,6 +1,7 @@
 /* The frames that ranks and bootstrap roots send each other. Any change here needs a new PROTOCOL_VERSION. */
 #pragma once
 
+#include "bootstrap/agreement.h"
 #include "bootstrap/oob/connection.h"
 #include "bootstrap/team.h"
 
@@ -23,7 +24,7 @@ enum frame_type {
     FRAME_TABLE,      /* uint64_t, the job; a peer_info for each rank */
     FRAME_FAILURE,    /* int32_t, the code; a text */
     FRAME_ALLGATHER,  /* struct allgather_head; blocks */
-    FRAME_NEWS,       /* struct news_head; a note, a child's failure, or a set-up step's number */
+    FRAME_NEWS,       /* struct news_head; a note, a child's failure, a loss, a vote, or a set-up step's number */
     FRAME_TYPES
 };
 
@@ -34,6 +35,7 @@ struct peer_info {
     uint64_t machine, process, host;
     uint64_t processors[PROCESSOR_WORDS]; /* the affinity mask, folded */
     struct endpoint endpoint;
+    int64_t renumbering; /* added to the rank in errors: see team_known_as */
     int32_t rank, pid;
     uint32_t device, has_rdma;
     char hostname[64];
@@ -49,7 +51,22 @@ struct allgather_head {
     uint64_t step, round;
 };
 
-enum news_kind { NEWS_NOTE, NEWS_LEFT, NEWS_ROLL_CALL, NEWS_PRESENT, NEWS_CHILD_FAILED, NEWS_KINDS };
+enum news_kind {
+    NEWS_NOTE,
+    NEWS_LEFT,
+    NEWS_ROLL_CALL,
+    NEWS_PRESENT,
+    NEWS_CHILD_FAILED,
+    NEWS_LOSS,
+    NEWS_VOTE,
+    NEWS_KINDS
+};
+
+/* A rank that has gone without a word. */
+struct loss {
+    int32_t rank;
+    uint32_t standing;
+};
 
 /* Why a rank will not come to a child of the team. */
 struct child_failure {

@@ -103,6 +103,8 @@ ncclResult_t async_jobs_run(struct async_job *jobs)
     bool in_background = false;
     for (struct async_job *job = jobs, *next; job; job = next) {
         next = job->next;
+        if (job->start)
+            job->start(job);
         in_background |= job->background;
         job->waiter = job->background ? NULL : &waiter;
         async_job_start(job, !next && !job->background);

@@ -12,6 +12,8 @@ struct async_job {
     /* Optional. Called once: after `run`, or instead of it if the job is dropped. */
     void (*end)(struct async_job *job, ncclResult_t result);
     bool background; /* the caller gets ncclInProgress, and the result through ncclCommGetAsyncError */
+    /* Optional. What cannot wait for earlier jobs: it runs on the caller's thread, once the job cannot be dropped. */
+    void (*start)(struct async_job *job);
 
     struct async_job *next;
     struct async_waiter *waiter;

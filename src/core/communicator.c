@@ -68,6 +68,7 @@ ncclResult_t comm_create(const struct config *config, int rank, int nranks, stru
     struct settings *settings = &team->settings;
     team->rank = rank;
     team->nranks = nranks;
+    team->call = config->call;
     memcpy(team->name, config->name, sizeof team->name);
     settings->net = settings->net ?: (int)config->net;
     comm->team = team;
@@ -126,14 +127,15 @@ ncclResult_t comm_refuse(const struct ncclComm *comm, const char *function)
 
 void comm_abandon(struct ncclComm *comm, const char *verb)
 {
-    char own[64], remote[64 + RANK_TEXT_BYTES], who[RANK_TEXT_BYTES];
+    char own[64], remote[ERROR_TEXT_BYTES], who[RANK_TEXT_BYTES];
     /* Until then, another thread may be filling in the members. */
     if (!comm->joined)
-        snprintf(who, sizeof who, "rank %d", comm->team->rank);
+        snprintf(who, sizeof who, "rank %d", team_known_as(comm->team, comm->team->rank));
     else
         team_describe(comm->team, comm->team->rank, who);
     snprintf(own, sizeof own, "This rank has %s the communicator", verb);
     snprintf(remote, sizeof remote, "%s has %s the communicator", who, verb);
+    append_recent_failure(remote);
     team_abandon(comm->team, own, remote);
 }
 

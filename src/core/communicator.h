@@ -11,6 +11,7 @@ struct config {
     int max_blocks; /* 0 if unset */
     enum net_kind net;
     char name[TEAM_NAME_BYTES];
+    const char *call; /* that was given it */
 };
 
 /* What keeps a communicator from taking calls at once. */

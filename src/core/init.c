@@ -64,6 +64,7 @@ static ncclResult_t init_run(struct async_job *job)
         team_fail(team, result, "%s", text);
         return fail(result, "%s", text);
     }
+    team->is_built = true;
     comm->obstacles &= ~(unsigned)OBSTACLE_UNBUILT;
     log_device = MAX(comm->device.ordinal, 0);
     log_info(LOG_INIT, "comm %p rank %d nranks %d device %s hosts %d job %016llx in %.1f ms - Init COMPLETE",

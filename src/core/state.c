@@ -24,6 +24,11 @@ ncclResult_t comm_run_finalize(struct async_job *job)
     return diagnose_last_audit(comm->team) ?: team_check(comm->team);
 }
 
+void comm_start_revoke(struct async_job *job)
+{
+    comm_revoke(job->comm);
+}
+
 /* The calls end with the error that revoking gave them, which is no failure of the revoking. */
 ncclResult_t comm_run_revoke(struct async_job *job)
 {

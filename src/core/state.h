@@ -8,6 +8,7 @@ ncclResult_t comm_state(struct ncclComm *comm);
 
 /* The `run` of an async job. Revoking starts with comm_revoke, which does not wait. */
 ncclResult_t comm_run_finalize(struct async_job *job);
+void comm_start_revoke(struct async_job *job);
 ncclResult_t comm_run_revoke(struct async_job *job);
 ncclResult_t comm_run_suspend(struct async_job *job);
 

@@ -9,27 +9,37 @@ static int neighbour(const struct team *team, int side)
     return (team->rank + (side == AFTER ? 1 : team->nranks - 1)) % team->nranks;
 }
 
-static void compare(struct audit *audit, struct team *team, int peer)
+static bool differs(struct team *team, const struct recorder_entry own[RECORDER_MILESTONES], int peer)
 {
-    struct recorder_entry own[RECORDER_MILESTONES], other[RECORDER_MILESTONES];
-    recorder_read_milestones(team->recorder, own);
+    struct recorder_entry other[RECORDER_MILESTONES];
     inquiry_milestones(team, peer, other);
-    for (int m = 0; m < RECORDER_MILESTONES && !team->failure; m++) {
-        if (own[m].sequence && own[m].sequence == other[m].sequence && own[m].signature != other[m].signature) {
-            audit->failed = true;
-            diagnose_mismatch(team, peer, 0);
-        }
-    }
+    for (int m = 0; m < RECORDER_MILESTONES && !team->failure; m++)
+        if (own[m].sequence && own[m].sequence == other[m].sequence && own[m].signature != other[m].signature)
+            return true;
+    return false;
 }
 
 void audit_tick(struct audit *audit, struct team *team)
 {
-    uint64_t collectives = team->recorder->collectives;
-    if (collectives != audit->published)
+    struct recorder_entry own[RECORDER_MILESTONES];
+    recorder_read_milestones(team->recorder, own);
+    uint64_t latest = 0;
+    for (int m = 0; m < RECORDER_MILESTONES; m++)
+        latest = MAX(latest, own[m].sequence);
+    if (latest != audit->published)
         inquiry_send_milestones(team, neighbour(team, AFTER));
-    audit->published = collectives;
-    for (int side = 0; side < NEIGHBOURS; side++)
-        compare(audit, team, neighbour(team, side));
+    audit->published = latest;
+    for (int side = 0; side < NEIGHBOURS && !audit->round; side++) {
+        audit->differing = neighbour(team, side);
+        if (differs(team, own, audit->differing)) {
+            audit->failed = true;
+            audit->round = inquiry_ask(team, audit->differing);
+            audit->asked_at = now_ns();
+        }
+    }
+    if (audit->round && !team->failure &&
+        (inquiry_answered(team, audit->differing, audit->round) || now_ns() >= audit->asked_at + GRACE_TIME))
+        diagnose_mismatch_now(team, audit->differing, 0);
 }
 
 /* Of two neighbours, the later one to get here sees all of the other's calls. */
@@ -37,9 +47,14 @@ ncclResult_t audit_finish(struct audit *audit, struct team *team)
 {
     uint64_t rounds[] = {inquiry_ask(team, neighbour(team, BEFORE)), inquiry_ask(team, neighbour(team, AFTER))};
     uint64_t deadline = now_ns() + REPLY_TIME;
+    struct recorder_entry own[RECORDER_MILESTONES];
+    recorder_read_milestones(team->recorder, own);
     for (int side = 0; side < NEIGHBOURS; side++) {
         inquiry_await(team, neighbour(team, side), rounds[side], deadline);
-        compare(audit, team, neighbour(team, side));
+        if (differs(team, own, neighbour(team, side))) {
+            audit->failed = true;
+            diagnose_mismatch_now(team, neighbour(team, side), 0);
+        }
     }
     return audit->failed && !team->failure_reported ? team_check(team) : ncclSuccess;
 }

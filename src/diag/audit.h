@@ -7,7 +7,10 @@
 
 /* Starts as zeros. */
 struct audit {
-    uint64_t published; /* the collectives issued when the next rank was last told the milestones */
+    uint64_t published; /* the latest milestone that the next rank has been told */
+    /* A neighbour that differs is asked for its calls, and the watchdog goes on meanwhile. */
+    int differing;
+    uint64_t round, asked_at;
     _Atomic bool failed;
 };
 

@@ -26,14 +26,20 @@ static bool ask_for_cause(struct team *team, int peer)
 
 void diagnose_mismatch(struct team *team, int peer, uint64_t index)
 {
-    if (team->inquiry && (ask_for_cause(team, peer < 0 ? team->rank : peer) || ask_for_cause(team, EVERYONE)))
+    if (!team->inquiry || !(ask_for_cause(team, peer < 0 ? team->rank : peer) || ask_for_cause(team, EVERYONE)))
+        diagnose_mismatch_now(team, peer, index);
+}
+
+void diagnose_mismatch_now(struct team *team, int peer, uint64_t index)
+{
+    if (team->inquiry && find_cause(team, 0, false))
         return;
 
     /* The other rank has gone too far ahead, does not answer, or replays another graph. */
     struct recorder_entry entry;
     char text[ERROR_TEXT_BYTES] = "ranks disagree on a call", other[RANK_TEXT_BYTES];
     say_rank(text, team, team->rank);
-    if (recorder_read(team->recorder, index, &entry))
+    if (recorder_read_own(team->recorder, index, &entry))
         say_call(text, "", &entry);
     else
         say(text, "a call not on record");

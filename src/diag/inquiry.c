@@ -1,12 +1,13 @@
 #include "diag/inquiry.h"
 
 enum { LEAST_HISTORY = 8, HISTORY_OF_TEAM = 8 * RECORDER_ENTRIES, MOST_PEERS = 1024 };
-enum { FINAL_HISTORY = 4, FINAL_PEERS = 64 };
+enum { FINAL_HISTORY = 4, FINAL_PEERS = 64, MOST_NAMED = 1024 };
 /* The rounds of answers that no question called for. */
 #define UNASKED 0
 #define LEFT_FOR_GOOD UINT64_MAX
 
-/* An answer is followed by a snapshot. The ranks have agreed on the protocol's version. */
+/* An answer is followed by a snapshot, and a warning by the ranks that it blames. The ranks have agreed on the
+ * protocol's version. */
 struct note {
     enum { NOTE_QUESTION, NOTE_ANSWER, NOTE_WARNED } type;
     uint32_t history;
@@ -21,7 +22,11 @@ _Static_assert(sizeof(struct note) + sizeof(struct snapshot) + RECORDER_ENTRIES 
 struct inquiry {
     _Atomic uint64_t rounds, lower_rank_asked_at;
     _Atomic unsigned departures;
+    struct backlog backlog;
     pthread_mutex_t lock;
+    struct pulse {
+        uint64_t heartbeat, silence; /* by this rank's clock */
+    } *pulses;                       /* by local rank; in the same allocation */
     struct kept_snapshot {
         struct snapshot *snapshot;
         uint64_t round;
@@ -33,6 +38,32 @@ static bool is_local(const struct team *team, int rank)
     return team->members[rank].host == team->members[team->rank].host;
 }
 
+static const struct recorder *recorder_of(const struct team *team, int rank)
+{
+    return recorder_at(team->recorders, team->nranks, team->members[rank].local_rank);
+}
+
+static bool must_be_asked(const struct team *team, int rank)
+{
+    return rank != team->rank && (!is_local(team, rank) || recorder_has_overflowed(recorder_of(team, rank)));
+}
+
+/* EVERYONE stands for a warning that names nobody. */
+static _Atomic uint64_t *named_in(const struct team *team, int rank)
+{
+    return rank == EVERYONE ? &team->recorders->nobody_named_in : &team->recorders->counts[rank].named_in;
+}
+
+static void hear_warning(const struct team *team, const char *ranks, size_t size)
+{
+    uint64_t warning = ++team->recorders->host_warnings;
+    for (int32_t rank; size >= sizeof rank; size -= sizeof rank) {
+        memcpy(&rank, ranks + size - sizeof rank, sizeof rank);
+        if (rank >= EVERYONE && rank < team->nranks)
+            *named_in(team, rank) = warning;
+    }
+}
+
 static int history_for(int nranks)
 {
     return MAX(LEAST_HISTORY, MIN(RECORDER_ENTRIES, HISTORY_OF_TEAM / nranks));
@@ -40,7 +71,8 @@ static int history_for(int nranks)
 
 static void send_snapshot(struct team *team, int peer, uint64_t round, int history, int most_peers)
 {
-    struct snapshot *snapshot = snapshot_take(team->recorder, team->nranks, history, most_peers, STALL_TIME);
+    struct snapshot *snapshot = snapshot_take_for(team->recorder, team->nranks,
+                                                  (struct snapshot_request){history, most_peers, .reading = READ_OWN});
     struct note *note = snapshot ? malloc(sizeof *note + snapshot_bytes(snapshot)) : NULL;
     if (note) {
         *note = (struct note){.type = NOTE_ANSWER, .round = round};
@@ -73,34 +105,41 @@ static void on_note(struct team *team, int from, const void *bytes, size_t size)
     struct note note;
     if (size == 0)
         team->inquiry->departures++;
-    if (size < sizeof note || is_local(team, from))
+    if (size < sizeof note)
         return;
     memcpy(&note, bytes, sizeof note);
-    if (note.type == NOTE_QUESTION) {
-        team->recorders->host_inquired_at = now_ns();
+    if (note.type == NOTE_QUESTION && is_local(team, from)) {
+        if (recorder_has_overflowed(team->recorder))
+            send_snapshot(team, from, note.round, 0, MOST_PEERS);
+    } else if (note.type == NOTE_QUESTION) {
+        team->recorders->host_inquiries++;
         if (from < team->rank)
             team->inquiry->lower_rank_asked_at = now_ns();
         send_snapshot(team, from, note.round, (int)MIN(note.history, RECORDER_ENTRIES), MOST_PEERS);
     } else if (note.type == NOTE_ANSWER) {
         struct snapshot *snapshot = snapshot_copy((const char *)bytes + sizeof note, size - sizeof note, team->nranks);
         keep_answer(team->inquiry, from, (struct kept_snapshot){snapshot, note.round});
-    } else if (note.type == NOTE_WARNED) {
-        team->recorders->host_warned_at = now_ns();
+    } else if (note.type == NOTE_WARNED && !is_local(team, from)) {
+        hear_warning(team, (const char *)bytes + sizeof note, size - sizeof note);
     }
 }
 
 ncclResult_t inquiry_open(struct team *team)
 {
-    team->inquiry = TRY_ALLOC(calloc(1, sizeof *team->inquiry + team->nranks * sizeof(struct kept_snapshot)),
+    team->inquiry = TRY_ALLOC(calloc(1, sizeof *team->inquiry + team->nranks * sizeof(struct kept_snapshot) +
+                                            team->nlocal * sizeof(struct pulse)),
                               "room for the snapshots of %d ranks", team->nranks);
     pthread_mutex_init(&team->inquiry->lock, NULL);
+    pthread_mutex_init(&team->inquiry->backlog.lock, NULL);
+    team->inquiry->pulses = (struct pulse *)(team->inquiry->answers + team->nranks);
+    team->recorder->backlog = &team->inquiry->backlog;
     team_on_note(team, on_note);
     return ncclSuccess;
 }
 
 void inquiry_send_final(struct team *team)
 {
-    if (team->nhosts > 1)
+    if (team->nhosts > 1 || recorder_has_overflowed(team->recorder))
         send_snapshot(team, EVERYONE, LEFT_FOR_GOOD, FINAL_HISTORY, FINAL_PEERS);
 }
 
@@ -110,15 +149,28 @@ void inquiry_close(struct team *team)
     for (int rank = 0; rank < team->nranks; rank++)
         free(team->inquiry->answers[rank].snapshot);
     pthread_mutex_destroy(&team->inquiry->lock);
+    pthread_mutex_destroy(&team->inquiry->backlog.lock);
+    team->recorder->backlog = NULL;
+    free(team->inquiry->backlog.entries);
     free(team->inquiry);
     team->inquiry = NULL;
+}
+
+void inquiry_tick(struct team *team, uint64_t elapsed)
+{
+    LOCK_GUARD(&team->inquiry->lock);
+    for (int local = 0; local < team->nlocal; local++) {
+        struct pulse *pulse = &team->inquiry->pulses[local];
+        uint64_t heartbeat = recorder_at(team->recorders, team->nranks, local)->heartbeat;
+        *pulse = (struct pulse){heartbeat, heartbeat == pulse->heartbeat ? pulse->silence + elapsed : 0};
+    }
 }
 
 uint64_t inquiry_ask(struct team *team, int peer)
 {
     struct note note = {NOTE_QUESTION, peer == EVERYONE ? history_for(team->nranks) : RECORDER_ENTRIES};
     note.round = ++team->inquiry->rounds;
-    if (peer == EVERYONE ? team->nhosts > 1 : !is_local(team, peer))
+    if (!inquiry_answered(team, peer, note.round))
         team_send_hint(team, peer, &note, sizeof note);
     return note.round;
 }
@@ -128,7 +180,7 @@ bool inquiry_answered(struct team *team, int peer, uint64_t round)
     bool answered = true;
     LOCK_GUARD(&team->inquiry->lock);
     for (int rank = MAX(peer, 0); rank < (peer == EVERYONE ? team->nranks : peer + 1) && answered; rank++)
-        answered = is_local(team, rank) || team->inquiry->answers[rank].round >= round;
+        answered = !must_be_asked(team, rank) || team->inquiry->answers[rank].round >= round;
     return answered;
 }
 
@@ -142,25 +194,27 @@ bool inquiry_await(struct team *team, int peer, uint64_t round, uint64_t deadlin
 
 bool inquiry_survey(struct team *team, uint64_t round, struct survey *survey)
 {
-    *survey = (struct survey){team, calloc(team->nranks, sizeof(struct snapshot *))};
+    *survey = (struct survey){team, calloc(team->nranks, sizeof(struct snapshot *) + sizeof(bool))};
     if (!survey->of)
         return false;
+    survey->late = (bool *)(survey->of + team->nranks);
     /* A rank that was stopped as this stall began must be named even if the timeout is short. */
     uint64_t stopped_after = MIN(STALL_TIME, MAX(3 * WATCHDOG_TICK / 2, team->recorder->stalled_ns * 3 / 4));
-    for (int local = 0; local < team->nlocal; local++) {
-        const struct recorder *recorder = recorder_at(team->recorders, team->nranks, local);
-        survey->of[team->local_ranks[local]] =
-            recorder == team->recorder
-                ? snapshot_take(recorder, team->nranks, RECORDER_ENTRIES, team->nranks, UINT64_MAX)
-                : snapshot_take(recorder, team->nranks, history_for(team->nlocal), team->nranks, stopped_after);
-    }
-    pthread_mutex_lock(&team->inquiry->lock);
+    LOCK_GUARD(&team->inquiry->lock);
     for (int rank = 0; rank < team->nranks; rank++) {
         const struct kept_snapshot *answer = &team->inquiry->answers[rank];
-        if (answer->snapshot && answer->round >= round)
+        if (rank == team->rank) {
+            struct snapshot_request own = {RECORDER_ENTRIES, team->nranks, .reading = READ_OWN_WHOLE_GROUP};
+            survey->of[rank] = snapshot_take_for(team->recorder, team->nranks, own);
+        } else if (must_be_asked(team, rank) && answer->snapshot && answer->round >= round) {
             survey->of[rank] = snapshot_copy(answer->snapshot, snapshot_bytes(answer->snapshot), team->nranks);
+        } else if (is_local(team, rank)) {
+            const struct pulse *pulse = &team->inquiry->pulses[team->members[rank].local_rank];
+            uint64_t silence = recorder_of(team, rank)->heartbeat == pulse->heartbeat ? pulse->silence : 0;
+            struct snapshot_request request = {history_for(team->nlocal), team->nranks, silence, stopped_after};
+            survey->of[rank] = snapshot_take_for(recorder_of(team, rank), team->nranks, request);
+        }
     }
-    pthread_mutex_unlock(&team->inquiry->lock);
     if (survey->of[team->rank])
         return true;
     survey_free(survey);
@@ -183,8 +237,7 @@ void inquiry_send_milestones(struct team *team, int peer)
 void inquiry_milestones(struct team *team, int peer, struct recorder_entry milestones[RECORDER_MILESTONES])
 {
     if (is_local(team, peer)) {
-        recorder_read_milestones(recorder_at(team->recorders, team->nranks, team->members[peer].local_rank),
-                                 milestones);
+        recorder_read_milestones(recorder_of(team, peer), milestones);
         return;
     }
     static const struct snapshot none;
@@ -202,8 +255,38 @@ uint64_t inquiry_lower_rank_asked_at(const struct team *team)
     return team->inquiry->lower_rank_asked_at;
 }
 
-void inquiry_tell_warned(struct team *team)
+static int list_late(const struct survey *survey, int32_t ranks[MOST_NAMED])
 {
-    if (team->nhosts > 1)
-        team_send_note(team, EVERYONE, &(struct note){.type = NOTE_WARNED}, sizeof(struct note));
+    int count = 0;
+    for (int rank = 0; rank < survey->team->nranks && count < MOST_NAMED; rank++)
+        if (survey->late[rank])
+            ranks[count++] = rank;
+    if (!count)
+        ranks[count++] = EVERYONE;
+    return count;
+}
+
+bool inquiry_is_news(const struct survey *survey, uint64_t since)
+{
+    int32_t ranks[MOST_NAMED];
+    bool is_news = false;
+    for (int i = list_late(survey, ranks); i-- > 0;)
+        is_news |= *named_in(survey->team, ranks[i]) <= since;
+    return is_news;
+}
+
+bool inquiry_claim_warning(struct team *team, const struct survey *survey, uint64_t since)
+{
+    struct {
+        struct note note;
+        int32_t ranks[MOST_NAMED];
+    } message = {{NOTE_WARNED}};
+    int count = list_late(survey, message.ranks);
+    uint64_t warning = ++team->recorders->host_warnings;
+    bool is_news = false;
+    for (int i = 0; i < count; i++)
+        is_news |= atomic_exchange(named_in(team, message.ranks[i]), warning) <= since;
+    if (is_news && team->nhosts > 1)
+        team_send_note(team, EVERYONE, &message, sizeof message.note + count * sizeof *message.ranks);
+    return is_news;
 }

@@ -1,4 +1,5 @@
-/* Gathers the ranks' snapshots: from shared memory on this host, and by notes from the others. */
+/* Gathers the ranks' snapshots: from shared memory on this host, and by notes from the others. A rank whose recorder
+ * has overflowed is asked by note too. */
 #pragma once
 
 #include "diag/verdict.h"
@@ -8,6 +9,9 @@ ncclResult_t inquiry_open(struct team *team);
 /* Tells the other hosts how far this rank got. It comes before the news that the rank has left. */
 void inquiry_send_final(struct team *team);
 void inquiry_close(struct team *team);
+
+/* Notes which of this host's watchdogs have run in the time since the last tick. */
+void inquiry_tick(struct team *team, uint64_t elapsed);
 
 /* Asks one rank for its whole recorder, or EVERYONE for a share that shrinks as the team grows. Gives the round. */
 uint64_t inquiry_ask(struct team *team, int peer);
@@ -27,5 +31,7 @@ void inquiry_milestones(struct team *team, int peer, struct recorder_entry miles
 /* How many ranks are known to have left, and when a lower rank of another host last asked this one. */
 unsigned inquiry_departures(const struct team *team);
 uint64_t inquiry_lower_rank_asked_at(const struct team *team);
-/* Keeps the other hosts from repeating a warning. */
-void inquiry_tell_warned(struct team *team);
+/* Whether a warning about the survey's late ranks would name one that none has since the host's `since`th. */
+bool inquiry_is_news(const struct survey *survey, uint64_t since);
+/* The same, but it counts the warning as given, on all hosts. */
+bool inquiry_claim_warning(struct team *team, const struct survey *survey, uint64_t since);

@@ -34,14 +34,23 @@ struct recorder_label {
     char name[64];
 };
 
+/* Pending calls that the ring of entries is about to lose, or has lost. Only the rank's own process can read them. */
+struct backlog {
+    pthread_mutex_t lock;
+    struct recorder_entry *entries;
+    uint64_t first; /* the index of entries[0] */
+    size_t count, capacity;
+};
+
 struct recorder {
     _Atomic uint32_t version; /* 0 until the label is written */
     _Atomic uint32_t state;
     struct recorder_label label;
     _Atomic uint64_t heartbeat;              /* when the watchdog last ran, which it does not in a stopped process */
     _Atomic uint64_t stalled_ns, stalled_at; /* how long the watchdog has seen the rank at this position */
-    /* Only in a host's first recorder, where all its ranks write them. */
-    _Atomic uint64_t host_inquired_at, host_warned_at;
+    /* Only in a host's first recorder, where all its ranks write them. They count, since ranks' clocks may differ. */
+    _Atomic uint64_t host_inquiries, host_warnings;
+    _Atomic uint64_t nobody_named_in; /* the last warning that could name no rank */
 
     _Alignas(CACHE_LINE) _Atomic uint64_t issued; /* calls recorded; call i is at entries[i % RECORDER_ENTRIES] */
     _Atomic uint64_t completed;                   /* every call up to this index has ended */
@@ -50,15 +59,19 @@ struct recorder {
     _Atomic int waiting_for;                      /* a rank that it needs next, or WAITING_FOR_* */
     bool group_open;
     uint64_t last_signature;
-    struct trace *trace; /* in the writer's address space; NULL unless tracing */
+    struct trace *trace;     /* in the writer's address space; NULL unless tracing */
+    struct backlog *backlog; /* there too */
 
     _Alignas(CACHE_LINE) _Atomic uint64_t entries[RECORDER_ENTRIES][RECORDER_ENTRY_WORDS];
     /* Milestone m is the last collective whose sequence is a multiple of 4^m and no higher power. So two ranks that
-     * are d calls apart share one a few times d calls back, however many sends have passed through `entries`. */
+     * are d calls apart share one a few times d calls back, however many sends have passed through `entries`.
+     * The lowest are left to be found in `entries`, and are saved here only before sends push them out. */
     _Atomic uint64_t milestones[RECORDER_MILESTONES][RECORDER_ENTRY_WORDS];
+    _Atomic uint64_t saved_collectives; /* how many there were then */
     struct peer_counts {
         _Atomic uint64_t sent, received;
-    } counts[]; /* by peer */
+        _Atomic uint64_t named_in; /* in a host's first recorder: the last warning that named the peer */
+    } counts[];                    /* by peer */
 };
 
 /* Recorders grow with the team, so an array of them is indexed with recorder_at. */
@@ -110,5 +123,14 @@ static inline void recorder_wait(struct recorder *recorder, int peer)
 
 /* Safe while the recorder is written. False if the call has not been issued, or has been overwritten. */
 bool recorder_read(const struct recorder *recorder, uint64_t index, struct recorder_entry *entry);
+/* The same in the rank's own process, where no pending call is ever lost. */
+bool recorder_read_own(const struct recorder *recorder, uint64_t index, struct recorder_entry *entry);
+
+/* Whether the oldest pending call can be read only there. */
+static inline bool recorder_has_overflowed(const struct recorder *recorder)
+{
+    return recorder->issued + 1 >= recorder->completed + 1 + RECORDER_ENTRIES;
+}
+
 /* Safe too. A milestone that is unset, or being written, has sequence 0. */
 void recorder_read_milestones(const struct recorder *recorder, struct recorder_entry milestones[RECORDER_MILESTONES]);

@@ -28,11 +28,14 @@ static struct snapshot_counts *find_counts(const struct snapshot *snapshot, int 
     return bsearch(&peer, counts_of(snapshot), snapshot->npeers, sizeof(struct snapshot_counts), compare_peers);
 }
 
+typedef bool entry_reader(const struct recorder *recorder, uint64_t index, struct recorder_entry *entry);
+
 /* From the newest back, since the writer overtakes the oldest first. */
-static void copy_entries(struct snapshot *snapshot, const struct recorder *recorder, uint32_t wanted)
+static void copy_entries(struct snapshot *snapshot, const struct recorder *recorder, entry_reader *reader,
+                         uint32_t wanted)
 {
     uint32_t count = 0;
-    while (count < wanted && recorder_read(recorder, snapshot->issued - count, &snapshot->entries[wanted - 1 - count]))
+    while (count < wanted && reader(recorder, snapshot->issued - count, &snapshot->entries[wanted - 1 - count]))
         count++;
     memmove(snapshot->entries, snapshot->entries + wanted - count, count * sizeof(struct recorder_entry));
     snapshot->nentries = count;
@@ -52,62 +55,77 @@ static void copy_counts(struct snapshot *snapshot, const struct recorder *record
     }
 }
 
-static uint64_t find_group_end(const struct snapshot *snapshot)
+static uint64_t find_group_end(const struct snapshot *head, const struct recorder *recorder, entry_reader *reader)
 {
-    uint64_t end = snapshot->completed;
-    const struct recorder_entry *next;
-    while ((next = snapshot_entry(snapshot, end + 1)) && (end == snapshot->completed || !next->starts_group))
+    uint64_t end = head->completed;
+    struct recorder_entry next;
+    while (end < head->issued && reader(recorder, end + 1, &next) && (end == head->completed || !next.starts_group))
         end++;
     return end;
 }
 
 /* The counts were of calls issued. They stay too high where entries are missing, which can only hide a fault. */
-static void discount_after(struct snapshot *snapshot, uint64_t reached)
+static void discount(struct snapshot *snapshot, const struct recorder *recorder, entry_reader *reader, uint64_t reached,
+                     uint64_t issued)
 {
-    const struct recorder_entry *entry;
-    for (uint64_t index = snapshot->issued; index > reached && (entry = snapshot_entry(snapshot, index)); index--) {
-        struct snapshot_counts *counts = entry_is_message(entry) ? find_counts(snapshot, entry->peer) : NULL;
+    struct recorder_entry entry;
+    for (uint64_t index = issued; index > reached && reader(recorder, index, &entry); index--) {
+        struct snapshot_counts *counts = entry_is_message(&entry) ? find_counts(snapshot, entry.peer) : NULL;
         if (counts)
-            *(entry->kind == CALL_SEND ? &counts->sent : &counts->received) = entry->sequence - 1;
-        else if (!entry_is_message(entry))
-            snapshot->collectives = entry->sequence - 1;
+            *(entry.kind == CALL_SEND ? &counts->sent : &counts->received) = entry.sequence - 1;
+        else if (!entry_is_message(&entry))
+            snapshot->collectives = entry.sequence - 1;
     }
 }
 
-struct snapshot *snapshot_take(const struct recorder *recorder, int nranks, int history, int most_peers,
-                               uint64_t stopped_after)
+struct snapshot *snapshot_take_for(const struct recorder *recorder, int nranks, struct snapshot_request request)
 {
     if (recorder->version != RECORDER_VERSION)
         return NULL;
+    entry_reader *reader = request.reading == READ_SHARED ? recorder_read : recorder_read_own;
     struct snapshot head = {0};
     head.state = (uint8_t)recorder->state;
     head.completed = recorder->completed;
     head.issued = recorder->issued;
     head.completed = MIN(head.completed, head.issued);
     head.collectives = recorder->collectives;
-    uint64_t heartbeat = recorder->heartbeat, now = now_ns(), silence = now > heartbeat ? now - heartbeat : 0;
-    head.stopped = head.state != RANK_LEFT && silence > stopped_after;
+    head.stopped = head.state != RANK_LEFT && request.silence > request.stopped_after;
     head.waiting = recorder->waiting_for != WAITING_FOR_NOBODY;
+    head.group_end = find_group_end(&head, recorder, reader);
 
-    uint32_t wanted = (uint32_t)MIN(head.issued - head.completed + history, RECORDER_ENTRIES);
-    uint32_t most = MIN(nranks, most_peers);
+    uint64_t room =
+        MAX(RECORDER_ENTRIES, request.reading == READ_OWN_WHOLE_GROUP ? head.group_end - head.completed : 0);
+    uint64_t last = request.reading == READ_SHARED ? head.issued : MIN(head.issued, head.completed + room);
+    uint32_t wanted = (uint32_t)MIN(last - head.completed + request.history, room);
+    uint32_t most = MIN(nranks, request.most_peers);
     struct snapshot *snapshot =
         calloc(1, sizeof head + wanted * sizeof(struct recorder_entry) + most * sizeof(struct snapshot_counts));
     if (!snapshot)
         return NULL;
     *snapshot = head;
+    snapshot->issued = last;
     recorder_read_milestones(recorder, snapshot->milestones);
-    copy_entries(snapshot, recorder, wanted);
+    copy_entries(snapshot, recorder, reader, wanted);
     copy_counts(snapshot, recorder, nranks, most);
-    snapshot->group_end = find_group_end(snapshot);
-    discount_after(snapshot, head.stopped || head.state == RANK_LEFT ? head.completed : snapshot->group_end);
+    snapshot->group_end = snapshot_entry(snapshot, head.completed + 1) ? MIN(head.group_end, last) : head.completed;
+    snapshot->group_is_cut = head.group_end > last;
+    discount(snapshot, recorder, reader, head.stopped || head.state == RANK_LEFT ? head.completed : head.group_end,
+             head.issued);
 
     /* The watchdog's figure is out of date if the rank has moved since. It is cleared before the position changes. */
     if (head.state == RANK_LEFT)
-        snapshot->stalled_ns = silence;
+        snapshot->stalled_ns = request.silence;
     else if (recorder->stalled_at == recorder_position(recorder))
         snapshot->stalled_ns = recorder->stalled_ns;
     return snapshot;
+}
+
+struct snapshot *snapshot_take(const struct recorder *recorder, int nranks, int history, int most_peers,
+                               uint64_t stopped_after)
+{
+    uint64_t heartbeat = recorder->heartbeat, now = now_ns();
+    return snapshot_take_for(recorder, nranks,
+                             (struct snapshot_request){history, most_peers, now - MIN(now, heartbeat), stopped_after});
 }
 
 struct snapshot *snapshot_copy(const void *bytes, size_t size, int nranks)

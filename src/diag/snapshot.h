@@ -11,22 +11,33 @@ struct snapshot_counts {
 
 /* A rank has "reached" the calls that have ended and, if it is running, those of its oldest pending group. */
 struct snapshot {
-    uint64_t issued, completed;
+    uint64_t issued; /* or the last call that it holds, if too many were pending to hold them all */
+    uint64_t completed;
     uint64_t group_end;   /* the index of that group's last call; `completed` if it is too old for the recorder */
     uint64_t collectives; /* reached */
     uint64_t stalled_ns;  /* since it last moved, whether or not a call is pending */
     uint32_t nentries, npeers;
     uint8_t state;
-    uint8_t stopped;   /* its watchdog has not run lately */
-    uint8_t waiting;   /* its engine cannot move */
-    uint8_t all_peers; /* a peer that is not listed has had no transfer */
+    uint8_t stopped;      /* its watchdog has not run lately */
+    uint8_t waiting;      /* its engine cannot move */
+    uint8_t all_peers;    /* a peer that is not listed has had no transfer */
+    uint8_t group_is_cut; /* the group goes on after `group_end` */
     struct recorder_entry milestones[RECORDER_MILESTONES];
     /* The last calls issued, followed by the counts of the transfers reached, in ascending order of peer. */
     struct recorder_entry entries[];
 };
 
-/* It holds the pending calls and `history` before them, as far as the recorder does. NULL if out of memory, or if the
+struct snapshot_request {
+    int history, most_peers;
+    uint64_t silence, stopped_after; /* how long its watchdog has not run, and how long is too long */
+    /* In the rank's own process, it holds the oldest pending calls, and not the newest. */
+    enum { READ_SHARED, READ_OWN, READ_OWN_WHOLE_GROUP } reading;
+};
+
+/* It holds the pending calls and `history` before them, up to RECORDER_ENTRIES. NULL if out of memory, or if the
  * recorder is not open yet. The caller frees it. */
+struct snapshot *snapshot_take_for(const struct recorder *recorder, int nranks, struct snapshot_request request);
+/* For a reader outside the job, which looks only once, and so must trust the rank's clock. */
 struct snapshot *snapshot_take(const struct recorder *recorder, int nranks, int history, int most_peers,
                                uint64_t stopped_after);
 size_t snapshot_bytes(const struct snapshot *snapshot);

@@ -2,6 +2,7 @@
  * is whole JSON even if the job is killed. */
 #include "diag/trace.h"
 #include "base/log.h"
+#include "base/process.h"
 #include <fcntl.h>
 #include <inttypes.h>
 #include <limits.h>
@@ -38,17 +39,24 @@ static void flush(struct trace_file *file)
         return;
     size_t bytes = file->used + strlen(end);
     memcpy(file->buffer + file->used, end, sizeof end);
+    sigset_t before = write_signals_hold();
     if (!file->broken && pwrite(file->fd, file->buffer, bytes, file->written) != (ssize_t)bytes) {
-        log_notice("the trace stops here: cannot write %s (is the disk full?)", file->path);
+        /* The last flush's bracket goes back, into room that the file has already. */
+        const char *bracket = file->written ? end : "[]\n";
+        (void)!pwrite(file->fd, bracket, strlen(bracket), file->written);
+        (void)!ftruncate(file->fd, file->written + (off_t)strlen(bracket));
+        log_notice("the trace stops here: cannot write %s (is the disk full, or `ulimit -f` low?)", file->path);
         file->broken = true;
     }
+    write_signals_drop(&before);
     file->written += (off_t)file->used;
     file->used = 0;
 }
 
 __attribute__((format(printf, 2, 3))) static void put(struct trace_file *file, const char *format, ...)
 {
-    if (file->used + 2 * EVENT_BYTES > BUFFER_BYTES)
+    /* Only between events, each of which starts a line. */
+    if (file->used + 2 * EVENT_BYTES > BUFFER_BYTES && strncmp(format, ",\n", 2) == 0)
         flush(file);
     va_list arguments;
     va_start(arguments, format);

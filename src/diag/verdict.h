@@ -7,6 +7,7 @@
 struct survey {
     const struct team *team;
     struct snapshot **of; /* by rank; NULL for one that was not asked or did not answer, but never for the team's own */
+    bool *late;           /* by rank, unless NULL: verdict_late marks those that it blames */
 };
 
 /* Each returns whether it found that fault, and then gives the text. */

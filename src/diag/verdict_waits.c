@@ -21,19 +21,6 @@ static bool has_left(const struct snapshot *snapshot)
     return snapshot && snapshot->state == RANK_LEFT;
 }
 
-/* The recorder's counts tell even of calls that it no longer holds. */
-static bool owes_a_call(const struct survey *survey, int peer)
-{
-    const struct recorder *recorder = survey->team->recorder;
-    const struct recorder_entry latest[] = {{.kind = CALL_BARRIER, .sequence = recorder->collectives},
-                                            {.kind = CALL_SEND, .sequence = recorder->counts[peer].sent},
-                                            {.kind = CALL_RECV, .sequence = recorder->counts[peer].received}};
-    bool owes = false;
-    for (size_t i = 0; i < COUNT_OF(latest); i++)
-        owes |= latest[i].sequence > 0 && !snapshot_has_reached(survey->of[peer], survey->team->rank, &latest[i]);
-    return owes;
-}
-
 static bool all_wait_or_have_left(const struct survey *survey)
 {
     for (int rank = 0; rank < survey->team->nranks; rank++) {
@@ -45,15 +32,13 @@ static bool all_wait_or_have_left(const struct survey *survey)
     return true;
 }
 
-/* For when the pending call is not on record: the recorder has overflowed, or it is a graph's. */
-static bool needs_off_record(const struct survey *survey, int peer)
+/* A graph's calls are not on record. */
+static bool graph_needs(const struct survey *survey, int peer)
 {
     const struct team *team = survey->team;
     const struct snapshot *own = survey->of[team->rank];
-    if (own->completed < own->issued)
-        return own->group_end == own->completed && owes_a_call(survey, peer);
     /* Between hosts, what it waits for may still be on its way. */
-    return own->waiting && team->nhosts == 1 && own->stalled_ns > 0 &&
+    return own->completed == own->issued && own->waiting && team->nhosts == 1 && own->stalled_ns > 0 &&
            survey->of[peer]->stalled_ns > own->stalled_ns / 2 &&
            (team->recorder->waiting_for == peer || all_wait_or_have_left(survey));
 }
@@ -88,7 +73,7 @@ bool verdict_rank_left(const struct survey *survey, char text[ERROR_TEXT_BYTES])
         }
     }
     for (int peer = 0; peer < team->nranks; peer++) {
-        if (peer != team->rank && has_left(survey->of[peer]) && needs_off_record(survey, peer)) {
+        if (peer != team->rank && has_left(survey->of[peer]) && graph_needs(survey, peer)) {
             say_rank_left(text, survey, peer, NULL);
             return true;
         }
@@ -135,7 +120,7 @@ static void follow_rank(const struct survey *survey, struct chain *chain, struct
     const struct snapshot *snapshot = survey->of[link->rank];
     if (!snapshot || snapshot->stopped || has_left(snapshot))
         return;
-    bool all_unmet = true;
+    bool all_unmet = !snapshot->group_is_cut;
     for (uint64_t index = snapshot->completed + 1; index <= snapshot->group_end; index++) {
         const struct recorder_entry *call = snapshot_entry(snapshot, index);
         if (!entry_can_wait(call))
@@ -225,8 +210,18 @@ bool verdict_deadlock(const struct survey *survey, char text[ERROR_TEXT_BYTES])
     return deadlock;
 }
 
-static void say_late_rank(char text[ERROR_TEXT_BYTES], const struct survey *survey, int rank)
+static void mark_late(const struct survey *survey, int rank)
 {
+    if (survey->late)
+        survey->late[rank] = true;
+}
+
+/* Counts it too. */
+static void say_late_rank(char text[ERROR_TEXT_BYTES], const struct survey *survey, int rank, int *count)
+{
+    mark_late(survey, rank);
+    if ((*count)++ >= RANKS_LISTED)
+        return;
     const struct snapshot *snapshot = survey->of[rank];
     say_rank(text, survey->team, rank);
     if (!snapshot) {
@@ -245,8 +240,8 @@ static int say_slow_ranks(char text[ERROR_TEXT_BYTES], const struct survey *surv
         const struct snapshot *snapshot = survey->of[rank];
         bool slow = !snapshot || snapshot->stopped ||
                     (!snapshot->waiting && (in_graph || snapshot->completed < snapshot->issued));
-        if (slow && rank != survey->team->rank && count++ < RANKS_LISTED)
-            say_late_rank(text, survey, rank);
+        if (slow && rank != survey->team->rank)
+            say_late_rank(text, survey, rank, &count);
     }
     return count;
 }
@@ -270,16 +265,18 @@ bool verdict_late(const struct survey *survey, char text[ERROR_TEXT_BYTES])
     say(text, " has waited %.1f s", (double)own->stalled_ns / SECOND);
     if (call)
         say_call(text, " in ", call);
-    else
-        say(text, own->completed == own->issued ? " in a graph" : " with more calls pending than it keeps a record of");
+    else if (own->completed == own->issued)
+        say(text, " in a graph");
     say(text, ", for");
 
     int late = 0;
     for (int i = 1; i < chain.count; i++)
-        if (!chain.ranks[i].unmet && late++ < RANKS_LISTED)
-            say_late_rank(text, survey, chain.ranks[i].rank);
+        if (!chain.ranks[i].unmet)
+            say_late_rank(text, survey, chain.ranks[i].rank, &late);
     if (late == 0 && chain.ranks[0].unmet) {
         say(text, " ranks that seem to wait on each other");
+        for (int i = 0; i < chain.count; i++)
+            mark_late(survey, chain.ranks[i].rank);
         say_cycle(text, survey, &chain);
     } else if (late == 0 && (late = say_slow_ranks(text, survey, !call)) == 0) {
         say(text, " no rank that can be named: none is behind, yet no data moves."

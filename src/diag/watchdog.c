@@ -5,19 +5,20 @@
 #include "diag/inquiry.h"
 #include "diag/trace.h"
 
-/* Time in which the whole process stood still, as after Ctrl-Z, makes no rank late. */
-#define LONGEST_TICK (5 * WATCHDOG_TICK)
 #define LONGEST_BETWEEN_LOOKS (8 * SECOND)
 
 struct watchdog {
     struct watchdog *next;
     struct team *team;
     pid_t pid;
-    uint64_t ticked_at;
+    struct stopwatch clock;
+    uint64_t inquiries, quiet_ticks; /* how many the host had seen at the last tick, and for how long no more */
     struct audit audit;
     struct stall {
-        uint64_t began;  /* 0 while nothing is pending */
-        uint64_t looked; /* how long it had lasted at the last inquiry */
+        bool pending;
+        bool warned;       /* of the ranks that it waits for, by this rank or another */
+        uint64_t warnings; /* how many the host had seen when it began */
+        uint64_t looked;   /* how long it had lasted at the last inquiry */
         int turns_missed;
         unsigned departures;
         uint64_t round, asked_at; /* of the inquiry under way, or 0 */
@@ -37,12 +38,9 @@ static bool has_passed(uint64_t limit, uint64_t stalled_ns)
     return limit > 0 && stalled_ns >= limit;
 }
 
-/* Not if any rank has warned since this stall began. */
 static bool warning_is_due(const struct watchdog *watchdog, uint64_t stalled_ns)
 {
-    const struct team *team = watchdog->team;
-    return has_passed(team->settings.warn_after, stalled_ns) &&
-           team->recorders->host_warned_at <= watchdog->stall.began;
+    return has_passed(watchdog->team->settings.warn_after, stalled_ns) && !watchdog->stall.warned;
 }
 
 /* Hosts whose inquiries cross would all warn before they heard of each other's warnings, so the lowest rank does. */
@@ -51,12 +49,14 @@ static bool must_give_way(const struct watchdog *watchdog)
     return inquiry_lower_rank_asked_at(watchdog->team) + WATCHDOG_TICK / 2 > watchdog->stall.asked_at;
 }
 
-static void warn_once(struct watchdog *watchdog, const char *text)
+/* A warning that came during this stall speaks for it only if it named the same ranks. */
+static void warn_once(struct watchdog *watchdog, const struct survey *survey, const char *text)
 {
-    if (atomic_exchange(&watchdog->team->recorders->host_warned_at, now_ns()) > watchdog->stall.began)
-        return;
-    inquiry_tell_warned(watchdog->team);
-    log_notice("%s", text);
+    struct stall *stall = &watchdog->stall;
+    bool is_news = inquiry_is_news(survey, stall->warnings);
+    stall->warned = !is_news || !must_give_way(watchdog);
+    if (is_news && stall->warned && inquiry_claim_warning(watchdog->team, survey, stall->warnings))
+        log_notice("%s", text);
 }
 
 /* Without `everyone_asked`, a missing snapshot says nothing of its rank. */
@@ -76,19 +76,19 @@ static void judge(struct watchdog *watchdog, uint64_t round, bool everyone_asked
     } else if (everyone_asked && (timed_out || warning_is_due(watchdog, stalled_ns)) && verdict_late(&survey, text)) {
         if (timed_out)
             team_fail(team, ncclTimeout, "%s", text);
-        else if (!must_give_way(watchdog))
-            warn_once(watchdog, text);
+        else
+            warn_once(watchdog, &survey, text);
     }
     survey_free(&survey);
 }
 
-/* An inquiry costs a note from every rank, so ranks take turns: one a tick on a host, and a question from another host
- * uses up the turn. In a large team, each tick that passes with no inquiry doubles the share of ranks that may try. */
+/* An inquiry costs a note from every rank, so ranks take turns: a host must have had a tick or two without one, from
+ * any host. In a large team, each tick that passes with no inquiry doubles the share of ranks that may try. */
 static bool take_turn(struct watchdog *watchdog, uint64_t now, bool urgent)
 {
     struct team *team = watchdog->team;
-    uint64_t last = team->recorders->host_inquired_at;
-    if (now < last + (urgent ? WATCHDOG_TICK / 2 : WATCHDOG_TICK)) {
+    uint64_t last = watchdog->inquiries;
+    if (watchdog->quiet_ticks < (urgent ? 1 : 2)) {
         watchdog->stall.turns_missed = 0;
         return false;
     }
@@ -96,7 +96,7 @@ static bool take_turn(struct watchdog *watchdog, uint64_t now, bool urgent)
         watchdog->stall.turns_missed++;
         return false;
     }
-    return atomic_compare_exchange_strong(&team->recorders->host_inquired_at, &last, now);
+    return atomic_compare_exchange_strong(&team->recorders->host_inquiries, &last, last + 1);
 }
 
 /* Looks come at doubling intervals, and at once when the warning or the timeout falls due. */
@@ -129,9 +129,11 @@ static void tick(struct watchdog *watchdog)
     team_tick_unless_ticking(team);
     if (recorder->trace)
         trace_flush(recorder->trace);
-    uint64_t now = now_ns(), elapsed = MIN(now - watchdog->ticked_at, LONGEST_TICK);
-    watchdog->ticked_at = now;
-
+    uint64_t before = watchdog->clock.elapsed, elapsed = stopwatch_read(&watchdog->clock) - before;
+    uint64_t now = watchdog->clock.read_at, inquiries = team->recorders->host_inquiries;
+    watchdog->quiet_ticks = inquiries == watchdog->inquiries ? watchdog->quiet_ticks + 1 : 0;
+    watchdog->inquiries = inquiries;
+    inquiry_tick(team, elapsed);
     audit_tick(&watchdog->audit, team);
 
     uint32_t active = RANK_ACTIVE;
@@ -140,8 +142,8 @@ static void tick(struct watchdog *watchdog)
     uint64_t position = recorder_position(recorder);
     bool pending = recorder->state == RANK_ACTIVE &&
                    (recorder->completed < recorder->issued || recorder->waiting_for != WAITING_FOR_NOBODY);
-    if (pending != (watchdog->stall.began != 0) || position != recorder->stalled_at) {
-        watchdog->stall = (struct stall){.began = pending ? now : 0};
+    if (pending != watchdog->stall.pending || position != recorder->stalled_at) {
+        watchdog->stall = (struct stall){pending, .warnings = team->recorders->host_warnings};
         recorder->stalled_ns = 0;
         recorder->stalled_at = position;
     } else {
@@ -255,7 +257,7 @@ ncclResult_t watchdog_start(struct team *team)
         free(watchdog);
         return result;
     }
-    *watchdog = (struct watchdog){.team = team, .pid = getpid(), .ticked_at = now_ns()};
+    *watchdog = (struct watchdog){.team = team, .pid = getpid(), .clock = {now_ns()}};
     team->watchdog = watchdog;
     TRY(trace_open(team));
     return enlist(watchdog);

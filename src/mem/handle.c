@@ -1,13 +1,17 @@
 /* Ranks pass each other descriptors, so an opaque handle travels in a small file. */
 #include "mem/handle.h"
+#include "base/process.h"
 #include <fcntl.h>
 #include <sys/mman.h>
 
 ncclResult_t memory_file_create(const char *name, size_t bytes, int *descriptor)
 {
+    reserve_standard_descriptors();
     int file = memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING);
-    if (file >= 0 && ftruncate(file, (off_t)bytes) == 0 &&
-        fcntl(file, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0) {
+    sigset_t before = write_signals_hold();
+    bool has_size = file >= 0 && ftruncate(file, (off_t)bytes) == 0;
+    write_signals_drop(&before);
+    if (has_size && fcntl(file, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0) {
         *descriptor = file;
         return ncclSuccess;
     }

@@ -54,8 +54,9 @@ static void report_wait(struct team *team, int sender, int channel, const struct
     if (count >= wanted)
         return;
     if (watch->signal != signal || watch->count != count)
-        *watch = (struct signal_watch){signal, count, now_ns()};
-    uint64_t waited = now_ns() - watch->since, timeout = team->settings.timeout, warn_after = team->settings.warn_after;
+        *watch = (struct signal_watch){signal, count};
+    uint64_t waited = stopwatch_read(&watch->clock);
+    uint64_t timeout = team->settings.timeout, warn_after = team->settings.warn_after;
 
 #define WAIT_TEXT(rest)                                                                                       \
     "rank %d has waited %.1f s in ncclWaitSignal for signal %lu (index %d, context %d) from %s, which " rest, \

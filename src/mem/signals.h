@@ -2,6 +2,7 @@
  * receiver and channel. A rank's one-sided calls run in the order of issue, so each word has one writer at a time. */
 #pragma once
 
+#include "base/timing.h"
 #include "bootstrap/team.h"
 
 enum { SIGNAL_CONTEXTS = 4, SIGNAL_INDICES = 32, SIGNAL_CHANNELS = SIGNAL_CONTEXTS * SIGNAL_INDICES };
@@ -49,7 +50,8 @@ bool signals_pending(const struct signals *signals);
 /* Zero at first. */
 struct signal_watch {
     const struct signal *signal;
-    uint64_t count, since;
+    uint64_t count;
+    struct stopwatch clock;
     bool warned;
 };
 

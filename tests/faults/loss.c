@@ -279,6 +279,22 @@ static void leave_large_group(struct rank *rank)
     EXPECT_FAILURE(rank, outcome(rank, ncclGroupEnd()), ncclRemoteError, named(rank->job, VICTIM), "left");
 }
 
+/* The victim exits while far more of its calls are pending than the ring of entries holds. */
+static void exit_with_long_queue(struct rank *rank)
+{
+    char *memory = memory_of(rank);
+    ncclResult_t result = ncclSuccess;
+    cue_await(rank->job, rank->rank != VICTIM);
+    sleep_seconds(rank->rank == VICTIM ? 0 : 0.3);
+    for (int i = 0; i < 3000 && result == ncclSuccess; i++)
+        result = ncclAllReduce(memory, memory, SMALL, ncclFloat, ncclSum, rank->comm, rank->stream);
+    if (rank->rank == VICTIM) {
+        cue_give(rank->job);
+        exit(0);
+    }
+    EXPECT_FAILURE(rank, outcome(rank, result), ncclRemoteError, named(rank->job, VICTIM), "left");
+}
+
 const struct scenario loss_scenarios[] = {
     {"kill_small", 3, ANYWHERE, outlive, SMALL, .supervise = kill_victim},
     {"kill_large", 4, ANYWHERE, outlive, LARGE, .supervise = kill_victim},
@@ -292,6 +308,7 @@ const struct scenario loss_scenarios[] = {
     {"leave_before_sending", 3, ANYWHERE, leave_before_sending, BY_DESTROY},
     {"leave_before_replay", 3, ON_GPU, leave_before_replay, BY_DESTROY},
     {"leave_large_group", 3, ON_HOST | ON_GPU, leave_large_group, BY_DESTROY},
+    {"leave_long_queue", 3, ON_HOST | ACROSS_HOSTS | HOST_STREAMS, exit_with_long_queue},
     {"leave_when_done", 3, ANYWHERE, leave_when_done, BY_DESTROY},
     {"leave_when_done_by_exit", 3, ANYWHERE, leave_when_done, BY_EXIT},
     {"abort_small", 3, ANYWHERE, abort_from_thread, SMALL},

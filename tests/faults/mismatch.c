@@ -207,6 +207,18 @@ static void differ_far_apart(struct rank *rank)
     EXPECT_FAILURE(rank, result, ncclInvalidUsage, "root=0", "root=1", named(rank->job, ODD_ONE));
 }
 
+/* Sends push the collective out of the ring of entries before any watchdog can look. */
+static void differ_before_many_sends(struct rank *rank)
+{
+    char *memory = memory_of(rank);
+    ncclResult_t result = ncclGroupStart() ?: ncclBroadcast(NULL, NULL, 0, ncclInt, rank->rank, rank->comm, NULL);
+    for (int i = 0; i < 1000; i++)
+        result = result ?: ncclSend(memory, 1, ncclChar, rank->rank, rank->comm, NULL) ?: ncclRecv(memory + 1 + i, 1, ncclChar, rank->rank, rank->comm, NULL);
+    for (result = ncclGroupEnd() ?: result; result == ncclSuccess; sleep_seconds(0.01))
+        MUST(rank, ncclCommGetAsyncError(rank->comm, &result));
+    EXPECT_FAILURE(rank, result, ncclInvalidUsage, "operation 1 of", "root=0", "root=1");
+}
+
 const struct scenario mismatch_scenarios[] = {
     {"mismatch_count", 3, ANYWHERE, disagree, 0},
     {"mismatch_count_among_threads", 3, ON_HOST | ON_GPU | THREADS, disagree, 0},
@@ -228,6 +240,7 @@ const struct scenario mismatch_scenarios[] = {
     {"mismatch_at_finalize", 2, ANYWHERE, differ_without_waiting, BY_FINALIZE},
     {"mismatch_at_destroy", 2, ANYWHERE, differ_until_destroyed},
     {"mismatch_with_stopped", 2, ACROSS_HOSTS, differ_from_stopped},
+    {"mismatch_before_many_sends", 2, ON_HOST | ACROSS_HOSTS, differ_before_many_sends},
     {"mismatch_far_apart", 4, ON_HOST | ACROSS_HOSTS, differ_far_apart},
     {"copy_as_other_types", 3, ANYWHERE, copy_as_other_types},
     {0},

@@ -178,7 +178,8 @@ int main(int argc, char **argv)
     bool one_host = runner_parse(argc, argv, "1",
                                  "  -1          leave out pretended hosts\nSHOW_ERRORS=1 prints the library's texts.\n"
                                  "AS_THREADS=1 makes a host's ranks threads, for scenarios that signal no process.\n");
-    const struct scenario *const lists[] = {stall_scenarios, loss_scenarios, mismatch_scenarios, insight_scenarios};
+    const struct scenario *const lists[] = {stall_scenarios,   loss_scenarios,     mismatch_scenarios,
+                                            insight_scenarios, recovery_scenarios, surroundings_scenarios};
     for (size_t list = 0; list < COUNT_OF(lists); list++) {
         for (const struct scenario *scenario = lists[list]; scenario->name; scenario++) {
             add_scenario(scenario, NULL);

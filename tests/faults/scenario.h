@@ -32,7 +32,8 @@ struct stage {
 };
 
 /* Each ends with an empty one. */
-extern const struct scenario loss_scenarios[], mismatch_scenarios[], stall_scenarios[], insight_scenarios[];
+extern const struct scenario loss_scenarios[], mismatch_scenarios[], stall_scenarios[], insight_scenarios[],
+    recovery_scenarios[], surroundings_scenarios[];
 
 static inline struct stage *stage_of(const struct job *job)
 {

@@ -231,7 +231,68 @@ static void late_to_replay(struct rank *rank)
     runtime_graph_destroy(&rank->gpu, graph);
 }
 
+/* Rank 0 waits for rank 1, and rank 2 for rank 3. Neither comes until both have been named. */
+static void stall_twice(struct rank *rank)
+{
+    if (rank->rank % 2 == 0) {
+        MUST(rank, outcome(rank, receive_from(rank, rank->rank + 1, SMALL)));
+        return;
+    }
+    output_await(named(rank->job, 1));
+    output_await(named(rank->job, 3));
+    MUST(rank, outcome(rank, send_to(rank, rank->rank - 1, SMALL)));
+}
+
+static void warned_twice(const char *output)
+{
+    REQUIRE(NULL, occurrences(output, "has waited") == 2, "each stall must have one warning");
+}
+
+enum { BEHIND_LATE_RANK, BEHIND_DEADLOCK, QUEUED_CALLS = 3000 };
+
+/* The calls that matter are far older than the ring of entries, and later ones would seem to meet them. */
+static void stall_with_long_queue(struct rank *rank)
+{
+    bool deadlock = variant_of(rank) == BEHIND_DEADLOCK;
+    if (rank->rank != LATE) {
+        int other = 1 - rank->rank;
+        ncclResult_t result = receive_from(rank, deadlock || rank->rank == 0 ? other : LATE, SMALL);
+        result = result ?: send_to(rank, other, SMALL);
+        for (int i = 0; i < QUEUED_CALLS && result == ncclSuccess; i++)
+            result = ncclAllReduce(NULL, NULL, 0, ncclFloat, ncclSum, rank->comm, rank->stream);
+        if (deadlock)
+            expect_deadlock(rank, result, "transfer 1, Recv count=16");
+        else
+            EXPECT_FAILURE(rank, outcome(rank, result), ncclTimeout, "in transfer 1, Recv", named(rank->job, LATE),
+                           "!rank 0 (", "!rank 1 (");
+    }
+    job_barrier(rank, 1);
+}
+
+enum { IN_INIT, IN_SPLIT };
+
+static void set_up_through_suspension(struct rank *rank)
+{
+    if (variant_of(rank) == IN_SPLIT)
+        rank_join(rank);
+    cue_give(rank->job);
+    if (rank->rank == 1)
+        cue_await(rank->job, rank->nranks + 1);
+    ncclComm_t child = NULL;
+    if (variant_of(rank) == IN_SPLIT)
+        MUST(rank, ncclCommSplit(rank->comm, 0, 0, &child, NULL));
+    else
+        rank_join(rank);
+    expect_working(rank, child ?: rank->comm);
+    MUST(rank, ncclCommDestroy(child));
+}
+
 const struct scenario stall_scenarios[] = {
+    {"suspended_in_init", 2, ON_HOST | UNJOINED, set_up_through_suspension, IN_INIT, "TUTTI_TIMEOUT=4", suspend_all},
+    {"suspended_in_split", 2, ON_HOST | UNJOINED, set_up_through_suspension, IN_SPLIT, "TUTTI_TIMEOUT=4", suspend_all},
+    {"late_twice", 4, ANYWHERE, stall_twice, 0, "TUTTI_WARN_AFTER=2", .check_output = warned_twice},
+    {"late_with_long_queue", 3, ANYWHERE | HOST_STREAMS, stall_with_long_queue, BEHIND_LATE_RANK, "TUTTI_TIMEOUT=3"},
+    {"deadlock_with_long_queue", 3, ANYWHERE | HOST_STREAMS, stall_with_long_queue, BEHIND_DEADLOCK},
     {"suspended_job", 2, ON_HOST | ACROSS_HOSTS, wait_through_suspension, 0, "TUTTI_TIMEOUT=4", suspend_all},
     {"no_deadlock", 3, ON_HOST | ACROSS_HOSTS, seem_to_wait_on_each_other},
     {"deadlock_in_groups", 3, ON_HOST | ON_GPU, send_first_in_groups},

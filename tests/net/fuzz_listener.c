@@ -50,7 +50,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         /* Opening it again replaces a root that has failed. */
         struct id derived = {.kind = ID_DERIVED, .ticket = hello.ticket = 2};
         loop_lock();
-        ENSURE(root_open(&derived, &teams[0]->settings) == ncclSuccess);
+        ENSURE(root_open(&derived, &teams[0]->settings, NULL) == ncclSuccess);
         loop_unlock();
     }
     send_and_drain(own->endpoint.name, hello.purpose < PURPOSE_LINK ? &hello : NULL, data + 1, size - 1);

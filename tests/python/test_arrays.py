@@ -219,6 +219,25 @@ def test_a_mismatch_carries_the_diagnosis():
     job(2, body, name="dp")
 
 
+def test_survivors_recover():
+    def survive(comm):
+        assert comm.failed_ranks() == []
+        ready.wait()
+        if comm.rank == 0:
+            os.kill(os.getpid(), signal.SIGKILL)
+        with pytest.raises(tutti.RemoteError, match="rank 0"):
+            comm.barrier()
+        assert comm.failed_ranks() == [0]
+        rest, old_ranks = comm.recover()
+        with rest:
+            ranks = np.empty(2, int)
+            rest.all_gather(np.array([comm.rank]), ranks)
+            assert (rest.rank, ranks.tolist(), old_ranks) == (comm.rank - 1, [1, 2], [1, 2])
+
+    ready = context.Barrier(3)
+    job(3, survive, killed=0)
+
+
 def test_survivors_shrink():
     def survive(comm):
         ready.wait()

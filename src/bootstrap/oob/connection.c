@@ -214,7 +214,10 @@ static void receive(struct connection *connection)
             return;
         if (got <= 0) {
             int error = got ? errno : ECONNRESET;
-            bool silent = error == ETIMEDOUT || error == EHOSTUNREACH || error == ENETUNREACH;
+            /* A reset after a long silence is no sign of death: the peer may have given up on this end first. */
+            uint64_t unanswered = connection->unanswered_since ? now_ns() - connection->unanswered_since : 0;
+            bool silent = error == ETIMEDOUT || error == EHOSTUNREACH || error == ENETUNREACH ||
+                          unanswered > connection->credentials.silence / 4;
             connection_end(connection, silent ? ENDED_SILENT : ENDED_CLOSED, "%s", strerror(error));
             return;
         }

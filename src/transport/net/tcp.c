@@ -21,8 +21,9 @@ static ncclResult_t broken(ssize_t result)
     return errno == EAGAIN || errno == EINTR ? ncclSuccess : fail(ncclRemoteError, "the connection broke: %m");
 }
 
-/* A record that has stalled must be offered again whole, however the caller has cut it into pieces since. */
-static ssize_t write_records(struct tls *tls, const struct iovec *pieces, int npieces)
+/* A record that has stalled must be offered again whole, however the caller has cut it into pieces since.
+ * Not inlined, so that plain TCP fits a small stack. */
+__attribute__((noinline)) static ssize_t write_records(struct tls *tls, const struct iovec *pieces, int npieces)
 {
     char record[RECORD_BYTES];
     size_t total = 0;
