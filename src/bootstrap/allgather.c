@@ -7,6 +7,7 @@ enum { RANKS_LISTED = 12 };
 struct allgather {
     uint64_t step; /* set-up collectives begun */
     struct kept_list blocks;
+    struct kept_list sent; /* to other hosts, in the last two steps: no rank can be further behind */
     uint64_t roll_call_step;
     int roll_caller;
     struct {
@@ -17,16 +18,42 @@ struct allgather {
 struct allgather *allgather_create(int nranks)
 {
     struct allgather *allgather = calloc(1, sizeof *allgather + nranks * sizeof *allgather->answers);
-    if (allgather)
-        TAILQ_INIT(&allgather->blocks);
+    if (!allgather)
+        return NULL;
+    TAILQ_INIT(&allgather->blocks);
+    TAILQ_INIT(&allgather->sent);
     return allgather;
 }
 
 void allgather_free(struct allgather *allgather)
 {
-    if (allgather)
-        kept_free_all(&allgather->blocks);
+    if (!allgather)
+        return;
+    kept_free_all(&allgather->blocks);
+    kept_free_all(&allgather->sent);
     free(allgather);
+}
+
+static void drop_before(struct kept_list *list, struct allgather_head first)
+{
+    for (struct kept *kept = TAILQ_FIRST(list), *next; kept; kept = next) {
+        next = TAILQ_NEXT(kept, entry);
+        if (kept->allgather.step > first.step ||
+            (kept->allgather.step == first.step && kept->allgather.round >= first.round))
+            continue;
+        TAILQ_REMOVE(list, kept, entry);
+        free(kept);
+    }
+}
+
+void allgather_send_again(struct team_control *control, struct connection *connection)
+{
+    const struct team *team = control->team;
+    const struct kept *kept;
+    TAILQ_FOREACH(kept, &control->allgather->sent, entry)
+    if ((team->rank + (1 << kept->allgather.round)) % team->nranks == connection->peer)
+        frame_send(connection,
+                   &(struct frame){FRAME_ALLGATHER, .allgather = kept->allgather, .body = kept->body, kept->size});
 }
 
 void allgather_hear(struct team_control *control, const struct frame *frame)
@@ -99,8 +126,13 @@ static ncclResult_t run_round(struct team_control *control, struct deadline *dea
     int from = (team->rank + team->nranks - distance) % team->nranks;
     size_t size = MIN(distance, team->nranks - distance) * each;
     struct connection *out = gossip_find(control->gossip, to, true);
+    struct frame frame = {FRAME_ALLGATHER, .allgather = {allgather->step, round}, .body = held, size};
+    drop_before(&allgather->sent, (struct allgather_head){allgather->step - 1});
+    drop_before(&allgather->blocks, frame.allgather); /* after a repair, some come twice */
     if (out)
-        frame_send(out, &(struct frame){FRAME_ALLGATHER, .allgather = {allgather->step, round}, .body = held, size});
+        frame_send(out, &frame);
+    if (out && out->over_tcp)
+        control_keep(control, &frame, &allgather->sent);
     struct kept *kept;
     char who[RANK_TEXT_BYTES], self[RANK_TEXT_BYTES];
     while (!(kept = find_blocks(allgather, round)) ||

@@ -194,6 +194,16 @@ struct connection *control_connect(struct team_control *control, const struct pe
     return connection;
 }
 
+void control_report_repair(const struct team_control *control, const struct connection *connection)
+{
+    const struct team *team = control->team;
+    char who[RANK_TEXT_BYTES], self[RANK_TEXT_BYTES];
+    if (connection->replaces)
+        log_notice("%s has repaired a %s connection to %s, which %s", team_describe(team, team->rank, self),
+                   connection->hello.raw ? "data" : "control", team_describe(team, connection->peer, who),
+                   connection->silent_since ? "had fallen silent" : "was reset");
+}
+
 struct kept *control_keep(struct team_control *control, const struct frame *frame, struct kept_list *list)
 {
     struct kept *kept = malloc(sizeof *kept + frame->size);

@@ -44,6 +44,8 @@ ncclResult_t control_fail_for(struct team_control *control, const char *who, enu
 /* Fails the team if it returns NULL. */
 struct connection *control_connect(struct team_control *control, const struct peer_info *peer, enum purpose purpose,
                                    uint64_t argument);
+/* Logs a connection that has opened, if it replaces one that was cut. */
+void control_report_repair(const struct team_control *control, const struct connection *connection);
 
 /* A wait that notices when TUTTI_WARN_AFTER and TUTTI_TIMEOUT have passed. It starts as zeros, and returns at least
  * every WATCHDOG_TICK. */
@@ -81,6 +83,7 @@ bool root_fail(const struct id *id, const char *text);
 struct gossip_events {
     void (*allgather)(struct team_control *control, const struct frame *frame); /* blocks, or a roll call */
     void (*note)(struct team_control *control);                                 /* gossip_next_note may have one */
+    void (*reconnected)(struct team_control *control, struct connection *connection); /* frames may have been lost */
 };
 struct gossip *gossip_create(struct team_control *control, const struct gossip_events *events);
 void gossip_start(struct gossip *gossip);
@@ -91,6 +94,8 @@ void gossip_report_loss(struct gossip *gossip, int rank, enum standing standing)
 void gossip_send_all(struct gossip *gossip, const struct frame *frame);
 /* The graph's connection to `peer` that this rank made, or that the peer did; NULL if there is none. */
 struct connection *gossip_find(const struct gossip *gossip, int peer, bool calling);
+/* Whether a connection to the peer that is cut should be made again. */
+bool gossip_may_heal(const struct gossip *gossip, int peer);
 bool gossip_has_left(const struct gossip *gossip, int peer);
 /* Fails the team for a connection that has ended. If the peer is simply not there, news of why gets GRACE_TIME to come
  * first, and cancelling the timer drops the matter. The caller sets the first two fields. */
@@ -116,14 +121,17 @@ void callbacks_stop(struct callbacks *callbacks);
 /* allgather.c */
 struct allgather *allgather_create(int nranks);
 void allgather_hear(struct team_control *control, const struct frame *frame);
+void allgather_send_again(struct team_control *control, struct connection *connection);
 void allgather_free(struct allgather *allgather);
 
-/* network.c: the choice of transport. Only network_link runs under the lock; network_open is a set-up collective. */
+/* network.c: the choice of transport. The first three run without the lock; network_open is a set-up collective. */
 bool network_has_rdma(const struct settings *settings);
 ncclResult_t network_open(struct team *team);
 void network_close(struct team *team);
-/* The caller gives `striping` its last two fields. */
-ncclResult_t network_link(const struct team_control *control, struct connection *connection, struct striping striping,
+bool network_is_tcp(const struct team_control *control);
+void network_size_striping(const struct team_control *control, struct striping *striping);
+/* For a network other than TCP. */
+ncclResult_t network_link(const struct team_control *control, struct connection *connection, enum lane lane,
                           struct link **link);
 
 /* links.c */

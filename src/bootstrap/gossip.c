@@ -276,9 +276,46 @@ static void judge_absent(struct timer *timer)
     }
 }
 
+bool gossip_may_heal(const struct gossip *gossip, int peer)
+{
+    const struct team_control *control = gossip->control;
+    return gossip->team->settings.heal && control->peer_infos && !control->has_left && !gossip->team->failure &&
+           gossip->peers[peer].presence == PEER_PRESENT;
+}
+
+static bool may_heal(const struct connection *connection)
+{
+    return gossip_may_heal(connection->owner, connection->peer);
+}
+
+/* Whichever end finds a connection cut calls the other, to learn whether it is still there. */
+static void heal(struct gossip *gossip, const struct connection *cut)
+{
+    struct team_control *control = gossip->control;
+    if (gossip_find(gossip, cut->peer, true))
+        return;
+    struct connection *connection = control_connect(control, &control->peer_infos[cut->peer], cut->hello.purpose, 0);
+    if (!connection)
+        return;
+    connection_replaces(connection, cut);
+    connection->heard = cut->heard || (cut->calling && !cut->replaces && cut->hello.purpose != PURPOSE_REPAIR);
+    add_neighbour(gossip, connection, cut->peer);
+    gossip->events->reconnected(control, connection);
+}
+
+static void on_opened(struct connection *connection)
+{
+    const struct gossip *gossip = connection->owner;
+    control_report_repair(gossip->control, connection);
+}
+
 static void on_ended(struct connection *connection, enum ending ending, const char *why)
 {
     struct gossip *gossip = connection->owner;
+    if (connection->was_cut && may_heal(connection)) {
+        heal(gossip, connection);
+        return;
+    }
     struct peer *peer = &gossip->peers[connection->peer];
     bool repair = connection->hello.purpose == PURPOSE_REPAIR;
     /* A rank that goes in the middle of a handshake has no way to say why. */
@@ -330,7 +367,7 @@ static void on_drained(struct connection *connection)
     pthread_cond_broadcast(&gossip->control->changed);
 }
 
-static const struct connection_events events = {.frame = on_frame, .drained = on_drained, .ended = on_ended};
+static const struct connection_events events = {on_opened, on_frame, on_drained, on_ended, .may_heal = may_heal};
 
 int team_find_gone(const struct team *team, const int *ranks, int count)
 {

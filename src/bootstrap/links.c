@@ -1,22 +1,40 @@
-/* Connects the links between ranks, when either end first asks for one. */
+/* Connects the links between ranks, when either end first asks for one, and connects them again when they are cut. */
 #include "base/log.h"
 #include "bootstrap/control.h"
+#include "transport/net/checksum.h"
+#include "transport/net/resumable.h"
 #include "transport/net/tcp.h"
 
+/* A hello's argument. */
+union link_call {
+    struct {
+        uint8_t lane;
+        uint8_t stripe;      /* counts from 1; 0 for a link's first connection */
+        uint16_t sends;      /* the stripe carries the caller's bytes */
+        uint32_t generation; /* one more for each call that repairs it */
+    };
+    uint64_t argument;
+};
+
+/* A link's first connection, or one of its stripes. */
 struct link_slot {
     struct team_control *control;
-    struct connection *connection; /* NULL while the peer's call is awaited */
-    struct link *_Atomic link;
     struct suspicion suspicion;
     enum lane lane;
-    bool is_stripe;
-    struct link_slot *_Atomic stripes[2][MOST_STRIPES]; /* by whether this rank sends, and so called */
+    union link_call call; /* the latest that either end made, as this rank would make it */
+    bool called;          /* this rank made it */
+    struct connection *opening, *connection;
+    struct link *resumable; /* NULL if it cannot heal */
+    struct link *_Atomic link;
+    struct link_slot *_Atomic stripes[2][MOST_STRIPES]; /* by whether this rank sends */
 };
 
 struct links {
     int count;
     struct link_slot *_Atomic slots[]; /* by rank and lane */
 };
+
+static const struct connection_events link_events;
 
 struct links *links_create(int nranks)
 {
@@ -26,69 +44,45 @@ struct links *links_create(int nranks)
     return links;
 }
 
-static struct link *stripe_link(void *owner, bool sending, int index);
-
-static void on_link_opened(struct connection *connection)
-{
-    struct link_slot *slot = connection->owner;
-    struct team *team = slot->control->team;
-    struct striping striping = {.connection = stripe_link, .owner = slot};
-    struct link *link;
-    if ((slot->is_stripe ? tcp_link_open(connection, &link)
-                         : network_link(slot->control, connection, striping, &link)) != ncclSuccess) {
-        control_fail(slot->control, ncclSystemError, "%s", error_text());
-        return;
-    }
-    log_info(LOG_NET, "rank %d has a %s %s rank %d", team->rank, link->methods->name,
-             !slot->is_stripe      ? "link to"
-             : connection->calling ? "connection for long messages to"
-                                   : "connection for long messages from",
-             connection->peer);
-    timer_cancel(&slot->suspicion.timer);
-    slot->link = link;
-    doorbell_ring(&team->doorbell, team->doorbell.name);
-}
-
-static void on_link_ended(struct connection *connection, enum ending ending, const char *why)
-{
-    struct link_slot *slot = connection->owner;
-    if (!slot->link)
-        slot->connection = NULL;
-    if (slot->is_stripe && !slot->link)
-        log_info(LOG_NET, "the link to rank %d does without a connection for long messages: %s", connection->peer, why);
-    else if (ending != ENDED_NOT_WANTED)
-        gossip_suspect(&slot->suspicion, ending, why);
-}
-
-static const struct connection_events link_events = {.opened = on_link_opened, .ended = on_link_ended};
-
-static struct link_slot *make_slot(struct team_control *control, int peer, uint64_t argument,
+static struct link_slot *make_slot(struct team_control *control, int peer, union link_call call,
                                    struct link_slot *_Atomic *place)
 {
     struct link_slot *slot = malloc(sizeof *slot);
     if (slot)
-        *slot = (struct link_slot){control, .suspicion = {control->gossip, peer}, argument % LANES, argument >= LANES};
+        *slot = (struct link_slot){control, {control->gossip, peer}, call.lane, call};
     else
         control_fail(control, ncclSystemError, "out of host memory for a link");
     *place = slot;
     return slot;
 }
 
-/* A hello's argument is the lane, plus LANES for each stripe up to the one that it is for. */
-static struct link *find_or_call(struct team_control *control, int peer, uint64_t argument,
+static void call_peer(struct link_slot *slot)
+{
+    int peer = slot->suspicion.peer;
+    slot->called = true;
+    slot->opening = control_connect(slot->control, &slot->control->peer_infos[peer], PURPOSE_LINK, slot->call.argument);
+    if (slot->opening)
+        connection_adopt(slot->opening, &link_events, slot, peer, NULL);
+}
+
+static struct link *find_or_call(struct team_control *control, int peer, union link_call call,
                                  struct link_slot *_Atomic *place)
 {
     struct link_slot *slot = *place;
     if (!slot) {
-        loop_lock();
-        if (!*place && !control->team->failure && control_is_served(control) &&
-            (slot = make_slot(control, peer, argument, place)) &&
-            (slot->connection = control_connect(control, &control->peer_infos[peer], PURPOSE_LINK, argument)))
-            connection_adopt(slot->connection, &link_events, slot, peer, NULL);
-        loop_unlock();
+        LOOP_GUARD();
+        if (!*place && !control->team->failure && control_is_served(control) && make_slot(control, peer, call, place))
+            call_peer(*place);
         slot = *place;
     }
     return slot ? slot->link : NULL;
+}
+
+ncclResult_t team_link(struct team *team, int peer, enum lane lane, struct link **link)
+{
+    struct team_control *control = team->control;
+    *link = find_or_call(control, peer, (union link_call){{lane}}, &control->links->slots[peer * LANES + lane]);
+    return *link ? ncclSuccess : team_check(team);
 }
 
 static struct link *stripe_link(void *owner, bool sending, int index)
@@ -96,34 +90,181 @@ static struct link *stripe_link(void *owner, bool sending, int index)
     struct link_slot *slot = owner, *_Atomic *place = &slot->stripes[sending][index];
     if (!sending && !*place)
         return NULL;
-    return find_or_call(slot->control, slot->suspicion.peer, slot->lane + (index + 1) * LANES, place);
+    return find_or_call(slot->control, slot->suspicion.peer, (union link_call){{slot->lane, index + 1, true}}, place);
 }
 
-ncclResult_t team_link(struct team *team, int peer, enum lane lane, struct link **link)
+static void wake_users(const struct link_slot *slot)
 {
-    *link = find_or_call(team->control, peer, lane, &team->control->links->slots[peer * LANES + lane]);
-    return *link ? ncclSuccess : team_check(team);
+    const struct doorbell *doorbell = &slot->control->team->doorbell;
+    doorbell_ring(doorbell, doorbell->name);
 }
 
-/* If both ends call at once, the lower rank's call is the one that counts. */
+static bool may_heal(const struct connection *connection)
+{
+    const struct link_slot *slot = connection->owner;
+    return (slot->resumable || !slot->link) && gossip_may_heal(slot->control->gossip, connection->peer);
+}
+
+/* A link to a rank that has gone fails whoever uses it, and nobody else. */
+static void on_ended(struct connection *connection, enum ending ending, const char *why)
+{
+    struct link_slot *slot = connection->owner;
+    if (connection == slot->opening)
+        slot->opening = NULL;
+    if (ending == ENDED_NOT_WANTED)
+        return;
+    if (connection->was_cut && may_heal(connection)) {
+        if (slot->resumable)
+            resumable_pause(slot->resumable);
+        slot->call.generation++;
+        call_peer(slot);
+        if (slot->opening)
+            connection_replaces(slot->opening, connection);
+    } else if (slot->resumable && (ending == ENDED_CLOSED || ending == ENDED_ABSENT ||
+                                   gossip_has_left(slot->control->gossip, connection->peer))) {
+        resumable_end(slot->resumable, why);
+        wake_users(slot);
+    } else if (slot->call.stripe && !slot->link) {
+        log_info(LOG_NET, "the link to rank %d does without a connection for long messages: %s", connection->peer, why);
+    } else {
+        gossip_suspect(&slot->suspicion, ending, why);
+    }
+}
+
+static void judge_break(struct link_slot *slot)
+{
+    if (control_is_served(slot->control) && slot->connection->events && connection_is_reset(slot->connection)) {
+        connection_end(slot->connection, ENDED_CLOSED, "the connection was reset");
+    } else if (resumable_is_broken(slot->resumable)) {
+        resumable_end(slot->resumable, NULL);
+        wake_users(slot);
+    }
+}
+
+static void on_broke(void *owner)
+{
+    LOOP_GUARD();
+    judge_break(owner);
+}
+
+static void fail_link(const struct link_slot *slot, const char *what, const char *detail)
+{
+    const struct team *team = slot->control->team;
+    char who[RANK_TEXT_BYTES], self[RANK_TEXT_BYTES];
+    control_fail(slot->control, ncclRemoteError, "the link between %s and %s %s: %s",
+                 team_describe(team, slot->suspicion.peer, who), team_describe(team, team->rank, self), what, detail);
+}
+
+static void on_altered(void *owner)
+{
+    LOOP_GUARD();
+    fail_link(owner, "altered a message", "the second of them found a wrong checksum");
+}
+
+static void on_ready(struct connection *connection)
+{
+    struct link_slot *slot = connection->owner;
+    short events;
+    if (resumable_advance(slot->resumable, &events) != ncclSuccess)
+        fail_link(slot, "cannot resume", error_text());
+    /* A reset must be noticed even if this rank has nothing more to send. */
+    if (connection_want(connection, events | POLLHUP))
+        judge_break(slot);
+    wake_users(slot);
+}
+
+static ncclResult_t carry_on(struct link_slot *slot, struct connection *connection)
+{
+    struct link *carrier;
+    TRY(tcp_link_open(connection, &carrier));
+    connection_keep_alive(connection);
+    return resumable_adopt(slot->resumable, carrier);
+}
+
+/* From the bottom up: a provider, resumption, checksums, stripes. */
+static ncclResult_t make_link(struct link_slot *slot, struct connection *connection, struct link **link)
+{
+    const struct team_control *control = slot->control;
+    const struct settings *settings = &control->team->settings;
+    bool is_tcp = connection->over_tcp && network_is_tcp(control);
+    if (is_tcp && settings->heal) {
+        if (!(*link = slot->resumable = resumable_link_open(on_broke, slot)))
+            return fail(ncclSystemError, "out of host memory for a link");
+        ncclResult_t result = carry_on(slot, connection);
+        if (result != ncclSuccess) {
+            (*link)->methods->close(*link);
+            return result;
+        }
+    } else {
+        TRY(is_tcp || !connection->over_tcp ? tcp_link_open(connection, link)
+                                            : network_link(control, connection, slot->lane, link));
+    }
+    if (connection->over_tcp && settings->checksum)
+        TRY(checksum_link_open(*link, on_altered, slot, link));
+    if (!is_tcp || slot->call.stripe)
+        return ncclSuccess;
+    struct striping striping = {.connection = stripe_link, .owner = slot};
+    network_size_striping(control, &striping);
+    return striped_link_open(*link, &striping, link);
+}
+
+static void on_opened(struct connection *connection)
+{
+    struct link_slot *slot = connection->owner;
+    struct link *link = slot->link;
+    if ((link ? carry_on(slot, connection) : make_link(slot, connection, &link)) != ncclSuccess) {
+        slot->resumable = slot->link ? slot->resumable : NULL;
+        control_fail(slot->control, ncclSystemError, "%s", error_text());
+        return;
+    }
+    if (!slot->link)
+        log_info(LOG_NET, "rank %d has a %s %s rank %d", slot->control->team->rank, link->methods->name,
+                 !slot->call.stripe ? "link to"
+                 : slot->call.sends ? "connection for long messages to"
+                                    : "connection for long messages from",
+                 connection->peer);
+    control_report_repair(slot->control, connection);
+    connection_abort(slot->connection);
+    slot->connection = connection;
+    slot->opening = NULL;
+    timer_cancel(&slot->suspicion.timer);
+    slot->link = link;
+    if (slot->resumable)
+        on_ready(connection);
+    else
+        wake_users(slot);
+}
+
+static const struct connection_events link_events = {
+    .opened = on_opened, .ended = on_ended, .ready = on_ready, .may_heal = may_heal};
+
+/* The later generation's call is the one that counts. If both ends call at once, it is the lower rank's. */
 enum reply_status links_admit(struct team_control *control, struct connection *connection)
 {
-    uint64_t argument = connection->hello.argument, stripe = argument / LANES;
-    if (stripe > MOST_STRIPES || !control->peer_infos)
+    union link_call call = {.argument = connection->hello.argument};
+    if (call.lane >= LANES || call.stripe > MOST_STRIPES || !control->peer_infos)
         return REPLY_NO_LISTENER;
     int peer = connection->hello.rank;
-    struct link_slot *_Atomic *place = &control->links->slots[(size_t)peer * LANES + argument % LANES], *slot = *place;
-    if (stripe && slot)
-        slot = *(place = &slot->stripes[false][stripe - 1]);
-    else if (stripe ||
-             (slot && (slot->link || peer >= control->team->rank || (slot->connection && !slot->connection->calling))))
+    struct link_slot *_Atomic *place = &control->links->slots[peer * LANES + call.lane];
+    call.sends = call.stripe && !call.sends;
+    if (call.stripe && !*place)
         return REPLY_NOT_WANTED;
-    if (stripe && slot)
+    if (call.stripe)
+        place = &(*place)->stripes[call.sends][call.stripe - 1];
+    struct link_slot *slot = *place;
+    if (slot && ((slot->link && !slot->resumable) || call.generation < slot->call.generation ||
+                 (call.generation == slot->call.generation && slot->called && peer >= control->team->rank)))
         return REPLY_NOT_WANTED;
-    if (!slot && !(slot = make_slot(control, peer, argument, place)))
+    if (!slot && !(slot = make_slot(control, peer, call, place)))
         return REPLY_NO_LISTENER;
-    connection_close(slot->connection);
-    slot->connection = connection;
+    if (slot->resumable) {
+        resumable_pause(slot->resumable);
+        connection_disown(slot->connection);
+    }
+    connection_abort(slot->opening);
+    slot->opening = connection;
+    slot->call = call;
+    slot->called = false;
     connection_adopt(connection, &link_events, slot, peer, NULL);
     return REPLY_WELCOME;
 }
@@ -136,6 +277,7 @@ static void close_slot(struct link_slot *slot)
         slot->link->methods->close(slot->link);
     for (int i = 0; i < 2 * MOST_STRIPES; i++)
         close_slot(slot->stripes[i % 2][i / 2]);
+    connection_close(slot->opening);
     connection_close(slot->connection);
     timer_cancel(&slot->suspicion.timer);
     free(slot);
@@ -143,6 +285,12 @@ static void close_slot(struct link_slot *slot)
 
 void links_close(struct links *links)
 {
+    /* A socket thread that is still at work on a link may be waiting for the lock. */
+    loop_unlock();
+    for (int i = 0; i < 2 * links->count; i++)
+        if (links->slots[i / 2])
+            link_withdraw(links->slots[i / 2]->link, i % 2);
+    loop_lock();
     for (int i = 0; i < links->count; i++)
         close_slot(links->slots[i]);
 }

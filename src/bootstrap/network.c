@@ -2,7 +2,6 @@
 #include "base/log.h"
 #include "bootstrap/control.h"
 #include "transport/net/socket_threads.h"
-#include "transport/net/tcp.h"
 #include "transport/net/ucx.h"
 
 /* More than these gain a rank little, and ranks of other communicators may need the cores that look free. */
@@ -92,7 +91,7 @@ static int count_processors(const uint64_t processors[PROCESSOR_WORDS])
 
 /* A host rank keeps one core busy, and a GPU rank two, with its proxy. The ranks that may run on this rank's cores
  * share the rest evenly. */
-static void size_striping(const struct team_control *control, struct striping *striping)
+void network_size_striping(const struct team_control *control, struct striping *striping)
 {
     const struct team *team = control->team;
     const struct peer_info *own = &control->own;
@@ -116,19 +115,15 @@ static void size_striping(const struct team_control *control, struct striping *s
     striping->width = (int)MIN(width, MOST_STRIPES);
 }
 
-ncclResult_t network_link(const struct team_control *control, struct connection *connection, struct striping striping,
+bool network_is_tcp(const struct team_control *control)
+{
+    return !control->network || !control->network->addresses;
+}
+
+ncclResult_t network_link(const struct team_control *control, struct connection *connection, enum lane lane,
                           struct link **link)
 {
     const struct network *network = control->network;
-    enum lane lane = connection->hello.argument;
-    if (!connection->over_tcp)
-        return tcp_link_open(connection, link);
-    if (!network || !network->addresses) {
-        struct link *first;
-        TRY(tcp_link_open(connection, &first));
-        size_striping(control, &striping);
-        return striped_link_open(first, &striping, link);
-    }
     return ucx_link_open(network->port, network->addresses + connection->peer * network->address_bytes,
                          control->team->rank * LANES + lane, connection->peer * LANES + lane, connection->watcher.fd,
                          link);

@@ -138,7 +138,7 @@ static ncclResult_t read_id(const struct team *team, const ncclUniqueId *bytes, 
 
 static ncclResult_t join(struct team *team, const ncclUniqueId *bytes, struct id *id, struct init_failure **reserve)
 {
-    static const struct gossip_events events = {allgather_hear, callbacks_schedule};
+    static const struct gossip_events events = {allgather_hear, callbacks_schedule, allgather_send_again};
     struct whole_team *whole = (struct whole_team *)team;
     struct team_control *control = team->control;
     if (team->nranks < 1 || team->nranks > MAX_RANKS || team->rank < 0 || team->rank >= team->nranks)

@@ -35,7 +35,15 @@ struct link_methods {
     size_t header_padding;
     /* NULL if the link touches pieces only during a call. */
     void (*withdraw)(struct link *link, bool sending);
+    /* At most how many of the bytes that send has taken the peer would lack if the link broke now. May be NULL. */
+    size_t (*unconfirmed)(struct link *link);
 };
+
+static inline ncclResult_t link_move(struct link *link, bool sending, const struct iovec *pieces, int npieces,
+                                     size_t *moved)
+{
+    return (sending ? link->methods->send : link->methods->recv)(link, pieces, npieces, moved);
+}
 
 /* A link may go on working on pieces that it has not reported as moved. Whoever will not offer them again calls this
  * before their memory can change. That direction is then of no more use. */

@@ -6,6 +6,9 @@
 #include <sys/param.h>
 #include <sys/uio.h>
 
+/* What a link that cuts up an offer looks at in one call. */
+enum { MOST_PIECES = 80 };
+
 static inline size_t pieces_bytes(const struct iovec *pieces, int npieces)
 {
     size_t total = 0;

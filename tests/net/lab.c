@@ -194,7 +194,8 @@ static int run_scenario(const struct scenario *scenario)
 /* The argument is a pattern for the scenarios' names. */
 int main(int argc, char **argv)
 {
-    const struct scenario *const lists[] = {stranger_scenarios, host_scenarios, limit_scenarios, shortage_scenarios};
+    const struct scenario *const lists[] = {stranger_scenarios, host_scenarios, healing_scenarios, limit_scenarios,
+                                            shortage_scenarios};
     int ran = 0, skipped = 0, failed = 0;
     setenv("TUTTI_DEVICE", "host", 1);
     unsetenv("NCCL_SOCKET_IFNAME");

@@ -9,7 +9,8 @@ struct scenario {
 };
 
 /* Each list ends with an empty entry. */
-extern const struct scenario host_scenarios[], limit_scenarios[], shortage_scenarios[], stranger_scenarios[];
+extern const struct scenario healing_scenarios[], host_scenarios[], limit_scenarios[], shortage_scenarios[],
+    stranger_scenarios[];
 
 /* Memory that all of a scenario's processes share. */
 extern struct board {

@@ -1,6 +1,7 @@
 /* Every kind of network link keeps link.h's promises. With the argument "ucx" it tests that kind. */
 #include "bootstrap/oob/tls.h"
 #include "net/teams.h"
+#include "transport/net/checksum.h"
 #include <dirent.h>
 #include <errno.h>
 #include <stdlib.h>
@@ -17,6 +18,7 @@ struct kind {
     enum net_kind net;
     const char *psk;
     int threads[2]; /* by rank */
+    bool checksum;
 };
 
 static struct teams all;
@@ -110,8 +112,10 @@ static void start(const struct kind *kind)
     assert_int_equal(tls_set_key(kind->psk), ncclSuccess);
     teams_create(&all, 2, kind->hosts);
     all.at[0]->settings.net = all.at[1]->settings.net = kind->net;
-    for (int rank = 0; rank < 2; rank++)
+    for (int rank = 0; rank < 2; rank++) {
         all.at[rank]->settings.socket_threads = kind->threads[rank];
+        all.at[rank]->settings.checksum = kind->checksum;
+    }
     teams_run(&all, teams_join_step);
     teams_expect(&all, ncclSuccess, NULL);
     /* Long messages bring up the further connections. */
@@ -251,6 +255,18 @@ static void only_long_messages_take_connections_and_threads(void **state)
     assert_true(count_entries("/proc/self/task") <= threads);
 }
 
+/* The first is the standard check value. Single bytes never reach the processor's instruction. */
+static void checksums_are_crc32c(void **state)
+{
+    (void)state;
+    assert_int_equal(crc32c(0, "123456789", 9), 0xe3069283);
+    uint32_t crc = 0;
+    for (size_t i = 0; i < 100; i++) {
+        assert_int_equal(crc32c(0, streams[0] + 3, i), crc);
+        crc = crc32c(crc, streams[0] + 3 + i, 1);
+    }
+}
+
 static void a_link_to_a_rank_that_left_fails(void **state)
 {
     start(*state);
@@ -300,11 +316,14 @@ int main(int argc, char **argv)
     struct kind local = {"Unix"}, tcp = {"TCP", 2, NET_SOCKET}, ucx = {"UCX", 2, NET_UCX};
     struct kind tls = {"TLS", 2, NET_AUTO, "a key that is just long enough to use"};
     struct kind striped = {"TCP", 2, NET_SOCKET, NULL, {3, 2}}, striped_tls = {"TLS", 2, NET_AUTO, tls.psk, {2, 2}};
-    struct kind striped_one_way = {"TCP", 2, NET_SOCKET, NULL, {2, 0}};
+    struct kind striped_one_way = {"TCP", 2, NET_SOCKET, NULL, {2, 0}},
+                checked = {"TCP", 2, NET_SOCKET, .checksum = true};
     const struct CMUnitTest sockets[] = {TESTS(local),
                                          TESTS(tcp),
                                          TESTS(tls),
                                          TESTS(striped),
+                                         TESTS(checked),
+                                         cmocka_unit_test(checksums_are_crc32c),
                                          TESTS(striped_tls),
                                          TEST(bytes_arrive_in_order, striped_one_way),
                                          cmocka_unit_test(only_long_messages_take_connections_and_threads),

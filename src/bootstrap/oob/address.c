@@ -42,6 +42,13 @@ socklen_t name_to_socket(uint64_t name, union socket_address *socket)
     return offsetof(struct sockaddr_un, sun_path) + 1 + length;
 }
 
+void address_of_peer(int fd, struct address *address)
+{
+    union socket_address peer = {0};
+    if (getpeername(fd, &peer.any, &(socklen_t){sizeof peer}) == 0)
+        read_ip(&peer.any, address->ip);
+}
+
 const char *address_text(const struct address *address, char text[ADDRESS_TEXT_BYTES])
 {
     char ip[INET6_ADDRSTRLEN];

@@ -34,6 +34,8 @@ union socket_address {
 
 socklen_t address_to_socket(const struct address *address, union socket_address *socket);
 socklen_t name_to_socket(uint64_t name, union socket_address *socket);
+/* Sets only the IP, and only if the socket is connected. */
+void address_of_peer(int fd, struct address *address);
 const char *address_text(const struct address *address, char text[ADDRESS_TEXT_BYTES]);
 
 /* Splits NCCL_COMM_ID. */

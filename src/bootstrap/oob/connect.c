@@ -6,6 +6,7 @@
 /* The time that an attempt gets, and the pause between passes, double with every pass. */
 #define FIRST_ATTEMPT (GRACE_TIME / 2)
 #define FIRST_PAUSE (500 * MICROSECOND)
+#define LONGEST_REPAIR_ATTEMPT SECOND
 enum { MOST_DOUBLINGS = 7 };
 
 struct connector {
@@ -15,7 +16,7 @@ struct connector {
     enum retry retry;
     int naddresses, address, pass;
     int errors[ENDPOINT_ADDRESSES]; /* errno of each address in this pass */
-    uint64_t failing_since;
+    uint64_t failing_since, pass_began_at;
 };
 
 static void attempt(struct connection *connection);
@@ -30,7 +31,23 @@ static void give_up(struct connector *connector, enum ending ending)
         const char *why = connector->errors[i] == NO_LISTENER ? "not part of this job" : strerror(connector->errors[i]);
         length += snprintf(tried + length, sizeof tried - length, "%s%s (%.60s)", i ? ", " : "", where, why);
     }
-    connection_end(&connector->connection, ending, "tried %s", tried);
+    struct connection *connection = &connector->connection;
+    /* After a long silence, the peer may have given up on this end first. */
+    if (connection->replaces &&
+        (ending == ENDED_UNREACHABLE ||
+         (connection->silent_since && now_ns() - connection->silent_since > connection->credentials.silence / 4)))
+        connection_end(connection, ENDED_SILENT, SILENCE_TEXT, (double)connection->credentials.silence / SECOND);
+    else if (connection->heard)
+        connection_end(connection, ENDED_CLOSED, "%s", strerror(ECONNRESET));
+    else
+        connection_end(connection, ending, "tried %s", tried);
+}
+
+static bool is_known_to_work(const struct connector *connector, int index)
+{
+    const struct address *known = &connector->connection.peer_address;
+    return connector->connection.replaces &&
+           memcmp(connector->target.addresses[index].ip, known->ip, sizeof known->ip) == 0;
 }
 
 static void judge_pass(struct connector *connector)
@@ -40,20 +57,25 @@ static void judge_pass(struct connector *connector)
         int error = connector->errors[i];
         no_listener |= error == NO_LISTENER;
         no_process |= error == ECONNREFUSED;
-        may_mend |= error == ETIMEDOUT || error == EHOSTUNREACH || error == ECONNRESET || error == EPIPE;
+        may_mend |= error == ETIMEDOUT || error == EHOSTUNREACH || error == ECONNRESET || error == EPIPE ||
+                    error == ECONNABORTED ||
+                    (connector->connection.replaces && error != NO_LISTENER && error != ECONNREFUSED);
     }
     enum retry retry = connector->connection.closing ? RETRY_NONE : connector->retry;
     uint64_t now = now_ns(), silence = connector->connection.credentials.silence;
+    /* A repair gives up only after a whole pass that came too late. */
+    uint64_t tried_at = connector->connection.replaces ? connector->pass_began_at : now;
     /* A full Unix backlog means a stopped process, which is late and no more. */
     if (connector->errors[0] == EAGAIN || (no_listener && retry) || (no_process && retry == RETRY_UNTIL_PROCESS))
         connector->failing_since = 0;
-    else if (!may_mend || (silence && now - connector->failing_since >= silence)) {
+    else if (!may_mend || (silence && tried_at >= connector->failing_since + silence)) {
         give_up(connector, (no_listener || no_process) && !may_mend ? ENDED_ABSENT : ENDED_UNREACHABLE);
         return;
     }
     connection_retry_at(&connector->connection, now + (FIRST_PAUSE << connector->pass), attempt);
     connector->pass = MIN(connector->pass + 1, MOST_DOUBLINGS);
     connector->address = 0;
+    connector->pass_began_at = now;
 }
 
 static void attempt_failed(struct connection *connection, int error)
@@ -62,10 +84,14 @@ static void attempt_failed(struct connection *connection, int error)
     watcher_close(&connection->watcher);
     connector->failing_since = connector->failing_since ?: now_ns();
     connector->errors[connector->address++] = error;
-    if (connector->address < connector->naddresses)
+    if ((error == NO_LISTENER || error == ECONNREFUSED) && is_known_to_work(connector, connector->address - 1)) {
+        connector->naddresses = connector->address;
+        give_up(connector, ENDED_ABSENT);
+    } else if (connector->address < connector->naddresses) {
         connection_retry_at(connection, 0, attempt);
-    else
+    } else {
         judge_pass(connector);
+    }
 }
 
 static void shake_hands(struct connection *connection)
@@ -144,6 +170,8 @@ static void attempt(struct connection *connection)
     uint64_t allowed = FIRST_ATTEMPT << connector->pass, silence = connection->credentials.silence;
     if (silence)
         allowed = MIN(allowed, MAX(silence / 2 / connector->naddresses, FIRST_ATTEMPT));
+    if (connection->replaces)
+        allowed = MIN(allowed, LONGEST_REPAIR_ATTEMPT);
     connector->handshake = (struct handshake){connection->hello, connection->credentials, connection->over_tcp};
     connection_retry_at(connection, now_ns() + allowed, attempt_timed_out);
     shake_hands(connection);
@@ -170,4 +198,18 @@ struct connection *connect_to(const struct endpoint *target, bool over_tcp, enum
                 connector->target.addresses[connector->naddresses++] = target->addresses[i];
     connection_retry_at(connection, 0, attempt);
     return connection;
+}
+
+void connection_replaces(struct connection *connection, const struct connection *cut)
+{
+    struct connector *connector = (struct connector *)connection;
+    connection->replaces = true;
+    connection->peer_address = cut->peer_address;
+    connector->failing_since = connection->silent_since = cut->silent_since;
+    for (int i = 1; i < connector->naddresses; i++)
+        if (is_known_to_work(connector, i)) {
+            struct address first = connector->target.addresses[0];
+            connector->target.addresses[0] = connector->target.addresses[i];
+            connector->target.addresses[i] = first;
+        }
 }

@@ -6,33 +6,10 @@
 #include <sys/ioctl.h>
 
 enum { FRAME_HEARTBEAT = 0, FRAME_OUT_OF_MEMORY = INT32_MAX, RESERVE_BYTES = 4096, HEARTBEATS_PER_SILENCE = 8 };
+#define LONGEST_KERNEL_TICKS (20 * MILLISECOND)
+enum { KERNEL_STATE_CLOSE = 7, MOST_KEEPALIVE_SECONDS = 32767, MOST_KEEPALIVE_PROBES = 127 };
 
-static size_t buffer_size(const struct frame_buffer *buffer)
-{
-    return buffer->end - buffer->start;
-}
-
-static bool buffer_reserve(struct frame_buffer *buffer, size_t room)
-{
-    if (buffer->capacity - buffer->end >= room)
-        return true;
-    size_t size = buffer_size(buffer);
-    if (buffer->start)
-        memmove(buffer->bytes, buffer->bytes + buffer->start, size);
-    buffer->start = 0;
-    buffer->end = size;
-    size_t capacity = size + MAX(room, size);
-    if (capacity <= buffer->capacity)
-        return true;
-    char *bytes = realloc(buffer->bytes, capacity);
-    if (!bytes)
-        return false;
-    buffer->bytes = bytes;
-    buffer->capacity = capacity;
-    return true;
-}
-
-static void buffer_append(struct frame_buffer *buffer, const void *bytes, size_t size)
+static void buffer_append(struct byte_queue *buffer, const void *bytes, size_t size)
 {
     if (size)
         memcpy(buffer->bytes + buffer->end, bytes, size);
@@ -40,11 +17,11 @@ static void buffer_append(struct frame_buffer *buffer, const void *bytes, size_t
 }
 
 /* Some room stays, so that a process that has run out of memory can still say so. */
-static void buffer_empty(struct frame_buffer *buffer)
+static void buffer_empty(struct byte_queue *buffer)
 {
     char *smaller = buffer->capacity > RESERVE_BYTES ? realloc(buffer->bytes, RESERVE_BYTES) : NULL;
     if (smaller)
-        *buffer = (struct frame_buffer){smaller, .capacity = RESERVE_BYTES};
+        *buffer = (struct byte_queue){smaller, .capacity = RESERVE_BYTES};
     buffer->start = buffer->end = 0;
 }
 
@@ -68,6 +45,8 @@ static void discard(struct connection *connection)
         loop_linger(-1);
     connection_adopt(connection, NULL, connection->owner, connection->peer, NULL);
     connection->state = STATE_CLOSED;
+    if (connection->was_cut && connection->watcher.fd >= 0)
+        setsockopt(connection->watcher.fd, SOL_SOCKET, SO_LINGER, &(struct linger){true}, sizeof(struct linger));
     watcher_close(&connection->watcher);
     if (connection->received_fd >= 0)
         close(connection->received_fd);
@@ -81,6 +60,42 @@ static void discard(struct connection *connection)
     timer_schedule(&connection->work, 0);
 }
 
+void connection_abort(struct connection *connection)
+{
+    if (!connection)
+        return;
+    connection->was_cut = connection->over_tcp;
+    discard(connection);
+}
+
+void connection_disown(struct connection *connection)
+{
+    connection->events = NULL;
+    watcher_want(&connection->watcher, 0);
+    timer_cancel(&connection->timer);
+}
+
+/* After an orderly close by the peer, the socket is still half open. */
+bool connection_is_reset(const struct connection *connection)
+{
+    uint8_t state = 0;
+    if (connection->over_tcp && connection->watcher.fd >= 0)
+        getsockopt(connection->watcher.fd, IPPROTO_TCP, TCP_INFO, &state, &(socklen_t){sizeof state});
+    return state == KERNEL_STATE_CLOSE;
+}
+
+void connection_keep_alive(const struct connection *connection)
+{
+    uint64_t interval = connection->credentials.silence / HEARTBEATS_PER_SILENCE;
+    int fd = connection->watcher.fd, seconds = (int)MIN(divide_up(interval, SECOND), MOST_KEEPALIVE_SECONDS);
+    if (!seconds)
+        return;
+    setsockopt(fd, IPPROTO_TCP, TCP_KEEPIDLE, &seconds, sizeof seconds);
+    setsockopt(fd, IPPROTO_TCP, TCP_KEEPINTVL, &seconds, sizeof seconds);
+    setsockopt(fd, IPPROTO_TCP, TCP_KEEPCNT, &(int){MOST_KEEPALIVE_PROBES}, sizeof(int));
+    setsockopt(fd, SOL_SOCKET, SO_KEEPALIVE, &(int){1}, sizeof(int));
+}
+
 void connection_end(struct connection *connection, enum ending ending, const char *format, ...)
 {
     char why[ERROR_TEXT_BYTES];
@@ -89,9 +104,14 @@ void connection_end(struct connection *connection, enum ending ending, const cha
     vsnprintf(why, sizeof why, format, arguments);
     va_end(arguments);
     const struct connection_events *events = connection->events;
+    if ((ending == ENDED_CLOSED || ending == ENDED_SILENT) && connection_is_reset(connection)) {
+        connection->was_cut = true;
+        connection->silent_since =
+            ending == ENDED_SILENT ? connection->silent_since ?: connection->unanswered_since : 0;
+    }
     /* Another thread may be using the socket of a raw connection, so that stays until its owner closes it. */
     if (events && connection->hello.raw && connection->state == STATE_OPEN)
-        connection->events = NULL;
+        connection_disown(connection);
     else
         discard(connection);
     if (events && events->ended)
@@ -119,19 +139,19 @@ static void run_out_of_memory(struct connection *connection)
  * frames that came before the break. */
 static void flush(struct connection *connection)
 {
-    struct frame_buffer *out = &connection->out;
+    struct byte_queue *out = &connection->out;
     struct connection *twin = connection->twin;
-    if (twin && buffer_size(out)) {
-        if (buffer_reserve(&twin->in, buffer_size(out)))
-            buffer_append(&twin->in, out->bytes + out->start, buffer_size(out));
+    if (twin && queue_size(out)) {
+        if (queue_reserve(&twin->in, queue_size(out)))
+            buffer_append(&twin->in, out->bytes + out->start, queue_size(out));
         else
             run_out_of_memory(twin);
         timer_schedule(&twin->work, 0);
     }
-    while (connection->watcher.fd >= 0 && buffer_size(out)) {
+    while (connection->watcher.fd >= 0 && queue_size(out)) {
         ssize_t sent = connection->tls
-                           ? tls_write(connection->tls, out->bytes + out->start, buffer_size(out))
-                           : send(connection->watcher.fd, out->bytes + out->start, buffer_size(out), MSG_NOSIGNAL);
+                           ? tls_write(connection->tls, out->bytes + out->start, queue_size(out))
+                           : send(connection->watcher.fd, out->bytes + out->start, queue_size(out), MSG_NOSIGNAL);
         if (sent < 0 && errno == EAGAIN) {
             watcher_want(&connection->watcher, EPOLLIN | EPOLLOUT);
             return;
@@ -150,8 +170,8 @@ bool connection_send(struct connection *connection, uint32_t type, const void *h
 {
     struct frame_header header = {type, head_size + body_size};
     size_t padded = round_up(header.size, FRAME_ALIGNMENT);
-    struct frame_buffer *out = &connection->out;
-    if (!connection->out_of_memory && buffer_reserve(out, 2 * sizeof header + padded)) {
+    struct byte_queue *out = &connection->out;
+    if (!connection->out_of_memory && queue_reserve(out, 2 * sizeof header + padded)) {
         buffer_append(out, &header, sizeof header);
         buffer_append(out, head, head_size);
         buffer_append(out, body, body_size);
@@ -169,17 +189,17 @@ bool connection_send(struct connection *connection, uint32_t type, const void *h
 
 bool connection_is_drained(const struct connection *connection)
 {
-    return buffer_size(&connection->out) == 0 && !connection->out_of_memory;
+    return queue_size(&connection->out) == 0 && !connection->out_of_memory;
 }
 
 static void deliver_frames(struct connection *connection)
 {
-    struct frame_buffer *in = &connection->in;
+    struct byte_queue *in = &connection->in;
     struct frame_header header;
-    while (connection->events && buffer_size(in) >= sizeof header) {
+    while (connection->events && queue_size(in) >= sizeof header) {
         memcpy(&header, in->bytes + in->start, sizeof header);
         size_t whole = sizeof header + round_up(header.size, FRAME_ALIGNMENT);
-        if (header.size <= FRAME_MAX_BYTES && buffer_size(in) < whole)
+        if (header.size <= FRAME_MAX_BYTES && queue_size(in) < whole)
             return;
         const char *bytes = in->bytes + in->start + sizeof header;
         connection->heard = true;
@@ -191,18 +211,18 @@ static void deliver_frames(struct connection *connection)
             if (connection->events)
                 connection_end(connection, ENDED_GARBLED, "a message of type %u and %u bytes", header.type,
                                header.size);
-        in->start += MIN(whole, buffer_size(in));
+        in->start += MIN(whole, queue_size(in));
     }
-    if (!connection->events || !buffer_size(in))
+    if (!connection->events || !queue_size(in))
         buffer_empty(in);
 }
 
 /* The buffer grows with the bytes that have come, never with a length that a frame claims. */
 static void receive(struct connection *connection)
 {
-    struct frame_buffer *in = &connection->in;
+    struct byte_queue *in = &connection->in;
     do {
-        if (!buffer_reserve(in, RESERVE_BYTES)) {
+        if (!queue_reserve(in, RESERVE_BYTES)) {
             buffer_empty(in);
             run_out_of_memory(connection);
             return;
@@ -238,12 +258,12 @@ static void linger(struct connection *connection)
     if (connection->over_tcp)
         ioctl(connection->watcher.fd, SIOCOUTQ, &unacknowledged);
     uint64_t waited = now_ns() - connection->closed_at, silence = connection->credentials.silence;
-    if ((!buffer_size(&connection->out) && !unacknowledged) ||
+    if ((!queue_size(&connection->out) && !unacknowledged) ||
         (!connection->hello.raw && silence && waited > MAX(silence, LINGER_TIME))) {
         discard(connection);
         return;
     }
-    if (!buffer_size(&connection->out) && !connection->hello.raw && connection->watcher.fd >= 0)
+    if (!queue_size(&connection->out) && !connection->hello.raw && connection->watcher.fd >= 0)
         shutdown(connection->watcher.fd, SHUT_WR);
     if (connection->watcher.events || connection_want(connection, EPOLLIN))
         timer_schedule(&connection->timer, now_ns() + MAX(waited / 4, MILLISECOND));
@@ -253,7 +273,7 @@ void connection_close(struct connection *connection)
 {
     if (!connection || connection->state == STATE_CLOSED || connection->closing)
         return;
-    if (connection->state == STATE_OPEN ? !connection->events : !buffer_size(&connection->out)) {
+    if (connection->state == STATE_OPEN ? !connection->events : !queue_size(&connection->out)) {
         discard(connection);
         return;
     }
@@ -282,11 +302,12 @@ void connection_retry_at(struct connection *connection, uint64_t due, void (*ret
 /* A connection that was closed before it had opened gets REPLY_TIME to do so. */
 void connection_start_heartbeat(struct connection *connection)
 {
+    uint64_t interval = divide_up(connection->credentials.silence, HEARTBEATS_PER_SILENCE);
     connection->retry = NULL;
     if (connection->closing)
         timer_schedule(&connection->timer, connection->closed_at + REPLY_TIME);
-    else if (connection->over_tcp && connection->credentials.silence)
-        timer_schedule(&connection->timer, now_ns() + connection->credentials.silence / HEARTBEATS_PER_SILENCE);
+    else if (connection->over_tcp && interval)
+        timer_schedule(&connection->timer, round_up(now_ns() + interval / 2, interval)); /* all in one wake-up */
     else
         timer_cancel(&connection->timer);
 }
@@ -303,14 +324,25 @@ static void heartbeat(struct connection *connection)
     bool full = size > offsetof(struct tcp_info, tcpi_snd_wnd) && info.tcpi_snd_wnd < info.tcpi_snd_mss;
     bool waiting = !full && (info.tcpi_unacked || info.tcpi_probes);
     uint64_t quiet = info.tcpi_last_ack_recv * MILLISECOND;
-    if (!waiting || !connection->unanswered_since || quiet < now - connection->unanswered_since)
-        connection->unanswered_since = waiting ? now : 0;
-    if (waiting && now - connection->unanswered_since >= silence - 2 * interval) {
-        connection_end(connection, ENDED_SILENT, "no answer within TUTTI_LINK_TIMEOUT, %g s", (double)silence / SECOND);
+    uint64_t since = connection->unanswered_since ?: connection->beat_at;
+    bool answered = !waiting || (since && quiet < now - since + LONGEST_KERNEL_TICKS);
+    if (answered)
+        connection->silent_since = 0;
+    connection->unanswered_since = !waiting ? 0 : answered || !since ? now : since;
+    connection->beat_at = 0;
+    /* TCP's retries grow far apart, so a new connection finds the end of an outage sooner. */
+    bool may_heal = connection->events->may_heal && connection->events->may_heal(connection);
+    uint64_t patience = may_heal ? MIN(MAX(interval / 2, GRACE_TIME), silence / 2) : silence - 2 * interval;
+    if (waiting && now - connection->unanswered_since >= patience) {
+        connection->silent_since = connection->silent_since ?: connection->unanswered_since;
+        connection->was_cut = may_heal && now - connection->silent_since < silence;
+        connection_end(connection, ENDED_SILENT, SILENCE_TEXT, (double)silence / SECOND);
         return;
     }
-    if (connection->state == STATE_OPEN && !connection->hello.raw && !waiting && !buffer_size(&connection->out))
+    if (connection->state == STATE_OPEN && !connection->hello.raw && !waiting && !queue_size(&connection->out)) {
+        connection->beat_at = now;
         connection_send(connection, FRAME_HEARTBEAT, NULL, 0, NULL, 0);
+    }
     connection_start_heartbeat(connection);
 }
 
@@ -338,6 +370,8 @@ static void secure(struct connection *connection)
 void connection_begin(struct connection *connection)
 {
     connection_start_heartbeat(connection);
+    if (connection->over_tcp)
+        address_of_peer(connection->watcher.fd, &connection->peer_address);
     if (!connection->hello.encrypted) {
         become_open(connection);
     } else if (tls_open(connection->watcher.fd, !connection->calling, &connection->credentials.key, &connection->tls)) {
@@ -376,7 +410,9 @@ static void on_work(struct timer *timer)
 static void on_ready(struct watcher *watcher)
 {
     struct connection *connection = CONTAINER_OF(watcher, struct connection, watcher);
-    if (connection->state == STATE_OPEN) {
+    if (connection->state == STATE_OPEN && connection->events && connection->events->ready) {
+        connection->events->ready(connection);
+    } else if (connection->state == STATE_OPEN) {
         if (watcher->events & EPOLLOUT)
             timer_schedule(&connection->work, 0);
         receive(connection);

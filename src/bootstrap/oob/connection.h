@@ -2,11 +2,13 @@
  * event loop moves, or raw bytes, which its owner moves. Events come on the event loop. */
 #pragma once
 
+#include "base/byte_queue.h"
 #include "bootstrap/oob/address.h"
 #include "bootstrap/oob/event_loop.h"
 #include "bootstrap/oob/handshake.h"
 
 #define FRAME_MAX_BYTES GIB
+#define SILENCE_TEXT "no answer within TUTTI_LINK_TIMEOUT, %g s"
 enum { FRAME_ALIGNMENT = 8 };
 
 struct frame_header {
@@ -23,14 +25,12 @@ struct connection_events {
     bool (*frame)(struct connection *connection, uint32_t type, const void *bytes, size_t size);
     void (*drained)(struct connection *connection);
     void (*ended)(struct connection *connection, enum ending ending, const char *why);
+    void (*ready)(struct connection *connection); /* raw: for what its owner gave connection_want */
+    /* Whether its owner would replace it, were it cut. It is then called silent much sooner. */
+    bool (*may_heal)(const struct connection *connection);
 };
 
 enum connection_state { STATE_HANDSHAKE, STATE_SECURING, STATE_OPEN, STATE_CLOSED };
-
-struct frame_buffer {
-    char *bytes;
-    size_t start, end, capacity;
-};
 
 LIST_HEAD(connections, connection);
 
@@ -47,14 +47,18 @@ struct connection {
     int received_fd; /* came with the welcome; whoever takes it sets this to -1 */
     enum connection_state state;
     bool calling, over_tcp, closing, out_of_memory, twin_closed;
-    bool heard; /* a frame has come */
+    bool heard;    /* a frame has come */
+    bool was_cut;  /* it has ended, but the peer may well be there: it was reset, or has not been silent for long */
+    bool replaces; /* one that was cut */
+    uint64_t silent_since;       /* when the host last failed to answer those that it replaces, if it has not since */
+    struct address peer_address; /* its IP */
     struct watcher watcher;
     struct timer work, timer;
     void (*shake_hands)(struct connection *connection), (*retry)(struct connection *connection);
     struct tls *tls;
     struct connection *twin; /* the other end, if it is in this process: then there is no socket */
-    struct frame_buffer in, out;
-    uint64_t unanswered_since, closed_at;
+    struct byte_queue in, out;
+    uint64_t beat_at, unanswered_since, closed_at;
 };
 
 /* Which kinds of absence a caller waits out. */
@@ -64,6 +68,9 @@ enum retry { RETRY_NONE, RETRY_UNTIL_LISTENER, RETRY_UNTIL_PROCESS };
  * out. */
 struct connection *connect_to(const struct endpoint *target, bool over_tcp, enum retry retry, struct hello hello,
                               const struct credentials *credentials);
+/* For a call that has just been started. It waits out any fault of the network, until the host has been silent for too
+ * long. It ends as the one that was cut would have: ENDED_SILENT or, if `heard` is set, ENDED_CLOSED. */
+void connection_replaces(struct connection *connection, const struct connection *cut);
 void connection_adopt(struct connection *connection, const struct connection_events *events, void *owner, int peer,
                       struct connections *list);
 /* Queues a frame made of two parts. Types count from 1. False if it finds no memory: that ends the connection, and both
@@ -73,6 +80,13 @@ bool connection_send(struct connection *connection, uint32_t type, const void *h
 bool connection_is_drained(const struct connection *connection);
 /* Never waits. What was sent is still delivered. */
 void connection_close(struct connection *connection);
+/* Resets it, so that the peer does not take its end for a departure. */
+void connection_abort(struct connection *connection);
+/* For a raw connection that has opened: there are no more events, and it waits to be closed. */
+void connection_disown(struct connection *connection);
+bool connection_is_reset(const struct connection *connection);
+/* Has the kernel probe a raw connection while it is idle, so that its silence shows. */
+void connection_keep_alive(const struct connection *connection);
 void connections_close(struct connections *list);
 
 /* For those who make connections. They get `size` zeroed bytes that start with the connection, and go with it. Until

@@ -90,6 +90,24 @@ void timer_cancel(struct timer *timer)
     timer->queued = false;
 }
 
+/* The list is in order of time. Nearly every timer is either brief or a heartbeat, so its place is near an end. */
+static void insert_timed(struct timer *timer)
+{
+    struct timer *first = TAILQ_FIRST(&event_loop.timed), *other = TAILQ_LAST(&event_loop.timed, timers);
+    if (first && timer->due < first->due + (other->due - first->due) / 2) {
+        for (other = first; other->due <= timer->due;)
+            other = TAILQ_NEXT(other, entry);
+        TAILQ_INSERT_BEFORE(other, timer, entry);
+        return;
+    }
+    while (other && other->due > timer->due)
+        other = TAILQ_PREV(other, timers, entry);
+    if (other)
+        TAILQ_INSERT_AFTER(&event_loop.timed, other, timer, entry);
+    else
+        TAILQ_INSERT_HEAD(&event_loop.timed, timer, entry);
+}
+
 void timer_schedule(struct timer *timer, uint64_t due)
 {
     if (timer->queued && timer->due == due)
@@ -97,7 +115,10 @@ void timer_schedule(struct timer *timer, uint64_t due)
     timer_cancel(timer);
     timer->due = due;
     timer->queued = true;
-    TAILQ_INSERT_TAIL(due ? &event_loop.timed : &event_loop.ready, timer, entry);
+    if (due)
+        insert_timed(timer);
+    else
+        TAILQ_INSERT_TAIL(&event_loop.ready, timer, entry);
     wake();
 }
 
@@ -141,17 +162,13 @@ static void run_ready_timers(void)
 /* Makes the timers that are due ready, and returns the milliseconds until there is one to run, or -1. */
 static int review_timers(void)
 {
-    uint64_t now = now_ns(), soonest = NEVER;
-    for (struct timer *timer = TAILQ_FIRST(&event_loop.timed), *next; timer; timer = next) {
-        next = TAILQ_NEXT(timer, entry);
-        if (timer->due <= now)
-            timer_schedule(timer, 0);
-        else
-            soonest = MIN(soonest, timer->due);
-    }
+    uint64_t now = now_ns();
+    struct timer *soonest;
+    while ((soonest = TAILQ_FIRST(&event_loop.timed)) && soonest->due <= now)
+        timer_schedule(soonest, 0);
     if (!TAILQ_EMPTY(&event_loop.ready))
         return 0;
-    return soonest == NEVER ? -1 : (int)MIN(divide_up(soonest - now, MILLISECOND), INT_MAX);
+    return !soonest ? -1 : (int)MIN(divide_up(soonest->due - now, MILLISECOND), INT_MAX);
 }
 
 static void *run_loop(void *unused)

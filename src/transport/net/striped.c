@@ -9,7 +9,7 @@
 static const size_t LONG_OFFER = 192 * KIB, SHORTEST_STRIPE = 64 * KIB, LONGEST_STRIPE = 512 * KIB;
 /* The first run needs no announcement. Runs of short offers double in length, so that they seldom need one. */
 static const size_t FIRST_RUN = 64 * KIB, LONGEST_PLAIN_RUN = 4 * MIB;
-enum { MOST_PIECES = 80, STRIPE_ALIGNMENT = 4096, MOST_CONNECTIONS_OF_PROCESS = 128 };
+enum { STRIPE_ALIGNMENT = 4096, MOST_CONNECTIONS_OF_PROCESS = 128 };
 
 struct run {
     _Alignas(CACHE_LINE) uint64_t bytes; /* a whole line, for the reason of SOCKET_HEADER_PADDING */
@@ -50,11 +50,6 @@ struct striped_link {
 
 static _Atomic int connections_of_process;
 
-static ncclResult_t move(struct link *link, bool sending, const struct iovec *pieces, int npieces, size_t *moved)
-{
-    return (sending ? link->methods->send : link->methods->recv)(link, pieces, npieces, moved);
-}
-
 static ncclResult_t move_stripe(struct stripe *stripe, size_t *moved)
 {
     const struct stream *stream = stripe->stream;
@@ -62,7 +57,7 @@ static ncclResult_t move_stripe(struct stripe *stripe, size_t *moved)
     struct iovec pieces[MOST_PIECES];
     int npieces = pieces_slice(pieces, MOST_PIECES, stream->pieces, stream->npieces, next - stream->start,
                                MIN(stripe_end, stream->end) - next);
-    TRY(move(stripe->link, stream->sending, pieces, npieces, moved));
+    TRY(link_move(stripe->link, stream->sending, pieces, npieces, moved));
     next += *moved;
     /* Release: the bytes, before the caller hears of them. */
     stripe->next = next == stripe_end ? next + (stream->run.width - 1) * unit : next;
@@ -122,7 +117,7 @@ static ncclResult_t announce_run(struct striped_link *striped, struct stream *st
     }
     size_t moved;
     struct iovec rest = {(char *)run + stream->announced, sizeof *run - stream->announced};
-    TRY(move(striped->first, stream->sending, &rest, 1, &moved));
+    TRY(link_move(striped->first, stream->sending, &rest, 1, &moved));
     if (moved == rest.iov_len && (!run->bytes || run->width > MOST_STRIPES || (run->width && !run->stripe_bytes)))
         return fail(ncclRemoteError, "the announcement of a long message is damaged");
     stream->announced += moved;
@@ -219,10 +214,10 @@ static ncclResult_t move_stream(struct link *link, bool sending, const struct io
     if (stream->run.width)
         result = move_striped(striped, stream, pieces, npieces, moved);
     else if (offered <= left)
-        result = move(striped->first, sending, pieces, npieces, moved);
+        result = link_move(striped->first, sending, pieces, npieces, moved);
     else
-        result =
-            move(striped->first, sending, slice, pieces_slice(slice, MOST_PIECES, pieces, npieces, 0, left), moved);
+        result = link_move(striped->first, sending, slice, pieces_slice(slice, MOST_PIECES, pieces, npieces, 0, left),
+                           moved);
     if (result != ncclSuccess)
         striped_withdraw(link, sending);
     stream->done += *moved;

@@ -1,6 +1,8 @@
 #include "transport/net/tcp.h"
 #include "transport/pieces.h"
+#include <linux/sockios.h>
 #include <netinet/tcp.h>
+#include <sys/ioctl.h>
 
 /* Pieces this small in all go through one flat buffer, which the kernel takes faster than a vector. A small receive
  * also reads ahead, so that a header and its payload cost one system call. */
@@ -109,6 +111,15 @@ static bool tcp_arm(struct link *link, bool sending, struct pollfd *event)
     return sending || (tcp->ahead_start == tcp->ahead_end && !(tcp->tls && tls_has_input(tcp->tls)));
 }
 
+/* A record is of no use to the peer until all of it has come. */
+static size_t tcp_unconfirmed(struct link *link)
+{
+    struct tcp_link *tcp = (struct tcp_link *)link;
+    int bytes = 0;
+    ioctl(tcp->fd, SIOCOUTQ, &bytes);
+    return (size_t)bytes + (tcp->tls && bytes ? RECORD_BYTES : 0);
+}
+
 static void tcp_close(struct link *link)
 {
     free(link);
@@ -129,9 +140,9 @@ static void stop_pacing_if_local(int fd)
 ncclResult_t tcp_link_open(struct connection *connection, struct link **link)
 {
     static const struct link_methods methods[] = {
-        {"Unix", tcp_send, tcp_recv, tcp_arm, tcp_close, SOCKET_HEADER_PADDING},
-        {"TCP", tcp_send, tcp_recv, tcp_arm, tcp_close, SOCKET_HEADER_PADDING},
-        {"TLS", tcp_send, tcp_recv, tcp_arm, tcp_close, SOCKET_HEADER_PADDING},
+        {"Unix", tcp_send, tcp_recv, tcp_arm, tcp_close, SOCKET_HEADER_PADDING, .unconfirmed = tcp_unconfirmed},
+        {"TCP", tcp_send, tcp_recv, tcp_arm, tcp_close, SOCKET_HEADER_PADDING, .unconfirmed = tcp_unconfirmed},
+        {"TLS", tcp_send, tcp_recv, tcp_arm, tcp_close, SOCKET_HEADER_PADDING, .unconfirmed = tcp_unconfirmed},
     };
     struct tcp_link *tcp = TRY_ALLOC(calloc(1, sizeof *tcp), "a link");
     tcp->link.methods = &methods[connection->over_tcp + (connection->tls != NULL)];

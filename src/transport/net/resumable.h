@@ -1,0 +1,21 @@
+/* A link that outlives the connections that carry it, and loses and repeats no byte between one and the next. It may be
+ * used while its owner, on another thread, calls the functions here. While it has no carrier it moves nothing, and its
+ * owner rings the doorbell after each call. */
+#pragma once
+
+#include "transport/link.h"
+
+/* `broke` is called on a thread that has found the carrier broken. NULL if memory has run out. */
+struct link *resumable_link_open(void (*broke)(void *owner), void *owner);
+/* Whether the carrier has broken, and the owner has yet to answer with resumable_pause or resumable_end. */
+bool resumable_is_broken(struct link *link);
+/* Stops using the carrier. Both ends must have paused before either adopts the next. */
+void resumable_pause(struct link *link);
+/* Saves what the last carrier has received, and closes it. The new one, which must have the method `unconfirmed`, is
+ * taken over even if this fails. */
+ncclResult_t resumable_adopt(struct link *link, struct link *carrier);
+/* Agrees with the peer where to resume, and sends again what was lost. It is called after resumable_adopt, and then
+ * whenever the carrier is ready for `events`, until there are none. An error means that bytes are lost for good. */
+ncclResult_t resumable_advance(struct link *link, short *events);
+/* No carrier will follow. What has arrived can still be received, and all else fails: with `why`, if that is given. */
+void resumable_end(struct link *link, const char *why);

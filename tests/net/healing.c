@@ -1,0 +1,232 @@
+/* Jobs on a network that resets, drops and alters their packets. */
+#include "net/lab.h"
+#include <fcntl.h>
+#include <linux/inet_diag.h>
+#include <linux/netlink.h>
+#include <linux/sock_diag.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+
+static void filter(const char *rule)
+{
+    lab_shell("nft 'table inet faults { chain in { type filter hook input priority 0; %s; }; }'", rule);
+}
+
+static void stop_filtering(void)
+{
+    lab_shell("nft delete table inet faults");
+}
+
+/* Has the kernel reset one of this namespace's connections, as `ss -K` does. False if it had just ended. */
+static bool reset_connection(uint64_t random)
+{
+    struct socket_message {
+        struct nlmsghdr head;
+        struct inet_diag_req_v2 request;
+    } message = {{sizeof message, SOCK_DIAG_BY_FAMILY, NLM_F_REQUEST | NLM_F_DUMP},
+                 {AF_INET, IPPROTO_TCP, .idiag_states = 1 << TCP_ESTABLISHED}};
+    static _Alignas(struct nlmsghdr) char reply[32 * KIB];
+    int fd = socket(AF_NETLINK, SOCK_DGRAM, NETLINK_SOCK_DIAG), count = 0;
+    REQUIRE(NULL, send(fd, &message, sizeof message, 0) > 0, "cannot list the connections: %m");
+    for (ssize_t size; (size = recv(fd, reply, sizeof reply, MSG_DONTWAIT)) > 0;)
+        for (struct nlmsghdr *head = (void *)reply; NLMSG_OK(head, size); head = NLMSG_NEXT(head, size)) {
+            random = hash_mix(random, 1);
+            if (head->nlmsg_type == SOCK_DIAG_BY_FAMILY && (random >> 32) % ++count == 0)
+                message.request.id = ((struct inet_diag_msg *)NLMSG_DATA(head))->id;
+        }
+    message.head = (struct nlmsghdr){sizeof message, SOCK_DESTROY, NLM_F_REQUEST | NLM_F_ACK};
+    REQUIRE(NULL, send(fd, &message, sizeof message, 0) > 0 && recv(fd, reply, sizeof reply, 0) > 0, "no reply: %m");
+    close(fd);
+    int error = -((struct nlmsgerr *)NLMSG_DATA(reply))->error;
+    REQUIRE(NULL, !error || error == ENOENT || error == ESTALE, "cannot reset a connection: %s", strerror(error));
+    return !error;
+}
+
+/* Standard error of the ranks that start from now on. */
+static int notices = -1;
+
+static void expect_notice(const char *text)
+{
+    lab_shell("grep -q '%s' /proc/%d/fd/%d", text, getpid(), notices);
+}
+
+static ncclComm_t join_as_own_host(int rank, int nranks)
+{
+    char host[16];
+    sprintf(host, "%d", rank);
+    setenv("NCCL_HOSTID", host, 1);
+    if (notices >= 0)
+        dup2(notices, STDERR_FILENO);
+    ncclComm_t comm = lab_join(rank, nranks);
+    MUST(NULL, lab_sum(comm, 1000));
+    board->arrived++;
+    return comm;
+}
+
+static void keep_notices(void)
+{
+    notices = memfd_create("notices", 0);
+    fcntl(notices, F_SETFL, O_APPEND);
+}
+
+/* A rank's last words are among the notices. */
+static void print_other_notices(void)
+{
+    lab_shell("grep -v 'has repaired' /proc/%d/fd/%d >&2 || true", getpid(), notices);
+}
+
+static const char *psk;
+
+/* Registering a window is a set-up call, so it crosses the control connections. */
+static void work_until_told(int rank, int nranks)
+{
+    ncclEncryptionConfig_t encryption = NCCL_ENCRYPTION_CONFIG_INITIALIZER;
+    encryption.mode = NCCL_ENCRYPTION_MODE_PSK;
+    encryption.psk = psk;
+    if (psk)
+        MUST(NULL, ncclSetEncryption(&encryption));
+    ncclComm_t comm = join_as_own_host(rank, nranks);
+    void *memory;
+    MUST(NULL, ncclMemAlloc(&memory, 4096));
+    for (int round = 0, stop = 0; !stop; round++) {
+        uint64_t random = hash_mix(round, 1);
+        MUST(NULL, lab_sum(comm, 1 + (random >> 8) % (1 << random % 20)));
+        ncclWindow_t window;
+        MUST(NULL, ncclCommWindowRegister(comm, memory, 4096, &window, NCCL_WIN_DEFAULT));
+        MUST(NULL, ncclCommWindowDeregister(comm, window));
+        board->arrived += rank == 0;
+        stop = board->stage;
+        MUST(NULL, ncclAllReduce(&stop, &stop, 1, ncclInt, ncclMin, comm, NULL));
+    }
+    MUST(NULL, ncclMemFree(memory));
+    MUST(NULL, ncclCommDestroy(comm));
+}
+
+static void reset_at_random(int nranks, uint64_t count)
+{
+    setenv("NCCL_SOCKET_FAMILY", "AF_INET", 1);
+    keep_notices();
+    lab_start(nranks, work_until_told);
+    lab_await(&board->arrived, nranks);
+    siginfo_t ended = {0};
+    /* The job must get through a round for every eight resets, so that they meet data as well as handshakes. */
+    for (uint64_t random = 1, done = 0; done < count && !ended.si_pid; random = hash_mix(random, 2)) {
+        sleep_seconds((double)(random % 4000) / 1e6);
+        done += done / 8 <= (uint64_t)(board->arrived - nranks) && reset_connection(random);
+        waitid(P_ALL, 0, &ended, WEXITED | WNOHANG | WNOWAIT);
+    }
+    board->stage = 1;
+    if (ended.si_pid)
+        print_other_notices();
+    lab_finish(nranks);
+    expect_notice("repaired a data connection");
+    expect_notice("repaired a control connection");
+}
+
+static void resets(void)
+{
+    reset_at_random(3, 1000);
+}
+
+static void resets_of_stripes(void)
+{
+    setenv("NCCL_SOCKET_NTHREADS", "2", 1);
+    setenv("TUTTI_CHECKSUM", "1", 1);
+    reset_at_random(2, 300);
+}
+
+static void resets_of_tls(void)
+{
+    psk = "a key that is just long enough to use";
+    reset_at_random(2, 200);
+}
+
+/* A firewall resets only the end that sent the packet, and the packet is lost. */
+static void resets_by_firewall(void)
+{
+    keep_notices();
+    lab_start(2, work_until_told);
+    lab_await(&board->arrived, 2);
+    filter("tcp flags & (syn | rst) == 0 ip length > 1000 numgen inc mod 10 0 reject with tcp reset");
+    sleep_seconds(1.5);
+    stop_filtering();
+    board->stage = 1;
+    lab_finish(2);
+    expect_notice("repaired a data connection");
+}
+
+/* TCP's own retries come after 1.4 and 3 s. */
+static void outage_within_the_limit(void)
+{
+    setenv("TUTTI_LINK_TIMEOUT", "2.4", 1);
+    keep_notices();
+    lab_start(3, work_until_told);
+    lab_await(&board->arrived, 3);
+    filter("drop");
+    sleep_seconds(1.8);
+    stop_filtering();
+    board->stage = 1;
+    lab_finish(3);
+    expect_notice("which had fallen silent");
+}
+
+static void send_and_exit_or_receive_late(int rank, int nranks)
+{
+    static char bytes[320000];
+    static ncclComm_t volatile comm; /* where a leak checker finds it */
+    lab_enter(rank);
+    comm = join_as_own_host(rank, nranks);
+    if (rank == 1) {
+        MUST(NULL, ncclSend(bytes, sizeof bytes, ncclChar, 0, comm, NULL));
+        return;
+    }
+    lab_await(&board->stage, 1);
+    REFUSED(ncclRecv(bytes, sizeof bytes, ncclChar, 1, comm, NULL), ncclRemoteError, "rank 1 (");
+    MUST(NULL, ncclCommAbort(comm));
+}
+
+/* The receiver has nothing to send, and no control connection is left, so only a probe can find the silence. */
+static void sender_exits_and_its_host_goes(void)
+{
+    lab_add_hosts(2);
+    lab_enter(0);
+    lab_shell("echo 4096 32768 32768 >/proc/sys/net/ipv4/tcp_rmem");
+    lab_enter(1);
+    lab_shell("echo 4096 1048576 1048576 >/proc/sys/net/ipv4/tcp_wmem");
+    lab_enter(-1);
+    setenv("TUTTI_LINK_TIMEOUT", "1", 1);
+    lab_start(2, send_and_exit_or_receive_late);
+    int status;
+    REQUIRE(NULL, waitpid(board->pids[1], &status, 0) > 0 && status == 0, "the sender ended with status %#x", status);
+    lab_shell("ip link set port2 nomaster");
+    board->stage = 1;
+    lab_finish(1);
+}
+
+static void sum_altered(int rank, int nranks)
+{
+    ncclComm_t comm = join_as_own_host(rank, nranks);
+    REFUSED(lab_sum(comm, 1 << 18), ncclRemoteError, "altered a message");
+    REFUSED(ncclRemoteError, ncclRemoteError, "the link between rank ");
+    MUST(NULL, ncclCommAbort(comm));
+}
+
+static void altered_bytes(void)
+{
+    setenv("TUTTI_CHECKSUM", "1", 1);
+    filter("ip length > 20000 @th,1600,32 set 0x41414141");
+    lab_run(2, sum_altered);
+}
+
+const struct scenario healing_scenarios[] = {
+    {"resets_at_random", resets},
+    {"resets_of_stripes", resets_of_stripes},
+    {"resets_of_tls", resets_of_tls},
+    {"resets_by_firewall", resets_by_firewall},
+    {"faults_outage_within_the_limit", outage_within_the_limit},
+    {"faults_sender_exits_and_its_host_goes", sender_exits_and_its_host_goes},
+    {"faults_altered_bytes", altered_bytes},
+    {0},
+};
