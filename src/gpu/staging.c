@@ -16,11 +16,16 @@ static size_t transfer_slice(const struct gpu_rank *rank, const struct fifo_end 
     return slice_for(bytes, MIN(BLOCK_BYTES, (size_t)FIFO_SLOTS * fifo->slot_bytes), rank->fifos.blocks);
 }
 
-/* The smallest size that holds `wanted`, else the largest. Together the sizes stay within `budget`. */
-static size_t size_to_use(const struct gpu_rank *rank, size_t wanted, size_t initial, size_t budget)
+/* Sizes that fall by a factor, from the largest. */
+struct sizes {
+    size_t largest, factor;
+};
+
+/* The smallest size that holds `wanted`, else the largest. */
+static size_t size_to_use(const struct gpu_rank *rank, size_t wanted, size_t initial, struct sizes sizes)
 {
     size_t chosen = initial;
-    for (size_t size = budget / 4 * 3; wanted > initial; size /= 4) {
+    for (size_t size = sizes.largest; wanted > initial; size /= sizes.factor) {
         size -= size % rank->granularity;
         if (size <= initial || (size < wanted && chosen != initial))
             break;
@@ -77,21 +82,21 @@ static ncclResult_t use_growth(struct gpu_rank *rank, struct region wanted, bool
 }
 
 /* `staging` starts as what the home has. */
-static ncclResult_t grow_if_needed(struct gpu_rank *rank, size_t wanted, size_t budget, struct region region,
+static ncclResult_t grow_if_needed(struct gpu_rank *rank, size_t wanted, struct sizes sizes, struct region region,
                                    bool attach, struct staging *staging)
 {
     if (rank->path != GPU_PATH_TIME_SLICED || rank->home.scattered)
         return ncclSuccess;
-    region.part_bytes = size_to_use(rank, wanted, staging->bytes, budget);
+    region.part_bytes = size_to_use(rank, wanted, staging->bytes, sizes);
     region.key = hash_mix(hash_mix(hash_mix(rank->identity, rank->grown.shrinks), region.part_bytes), region.key) >> 1;
     return region.part_bytes == staging->bytes ? ncclSuccess : use_growth(rank, region, attach, staging);
 }
 
-/* Half is for collectives, and half for sends. */
-static size_t growth_budget(const struct gpu_rank *rank)
+/* Half of what may grow is for collectives, and half for sends. With all smaller sizes, this one fits its half. */
+static size_t largest_growth(const struct gpu_rank *rank)
 {
     size_t limit = rank->team->settings.gpu_staging;
-    return (limit - MIN(limit, rank->staging_bytes / 4 * 11)) / 2;
+    return (limit - MIN(limit, rank->staging_bytes / 4 * 11)) / 8 * 3;
 }
 
 ncclResult_t staging_for_collective(struct gpu_rank *rank, const struct call *call, bool attach,
@@ -99,8 +104,8 @@ ncclResult_t staging_for_collective(struct gpu_rank *rank, const struct call *ca
 {
     int nranks = rank->blank.nranks;
     *staging = (struct staging){rank->blank.staging, rank->home.stride, rank->staging_bytes};
-    return grow_if_needed(rank, call_bytes(call) * staged_pieces(call->kind, nranks), growth_budget(rank),
-                          (struct region){.nowners = nranks}, attach, staging);
+    return grow_if_needed(rank, call_bytes(call) * staged_pieces(call->kind, nranks),
+                          (struct sizes){largest_growth(rank), 4}, (struct region){.nowners = nranks}, attach, staging);
 }
 
 ncclResult_t staging_for_transfer(struct gpu_rank *rank, const struct call *call, enum lane lane, bool attach,
@@ -115,11 +120,12 @@ ncclResult_t staging_for_transfer(struct gpu_rank *rank, const struct call *call
 
     int sender = fifo->sends ? self : call->peer, receiver = fifo->sends ? call->peer : self;
     size_t slots = (size_t)rank->fifos.blocks * FIFO_SLOTS;
-    size_t budget = growth_budget(rank) / (nranks - 1) / 4 * (lane == LANE_ALL_TO_ALL ? 1 : 3);
+    /* A pair's two lanes take every other size. */
+    struct sizes sizes = {largest_growth(rank) / (nranks - 1) / (lane == LANE_ALL_TO_ALL ? 4 : 1), 16};
     struct region region = {
         .first_owner = sender, .nowners = 1, .key = LANES * ((uint64_t)sender * nranks + receiver) + lane};
     struct staging staging = {fifo->slots, 0, slots * fifo->slot_bytes};
-    TRY(grow_if_needed(rank, transfer->slice * rank->fifos.blocks, budget, region, attach, &staging));
+    TRY(grow_if_needed(rank, transfer->slice * rank->fifos.blocks, sizes, region, attach, &staging));
     transfer->needs_receipt = staging.base != fifo->slots;
     fifo->slots = staging.base;
     fifo->slot_bytes = MIN(staging.bytes / rank->fifos.blocks, GIB) / GRAIN * GRAIN / FIFO_SLOTS;

@@ -151,6 +151,9 @@ ncclResult_t work_for_collective(struct gpu_rank *rank, struct work *work)
     }
     work->reads_own = in_place && work->send_as == STAGED;
     work->writes_own = !work->time_sliced && work->recv_as == STAGED && !call->bias;
+    /* What was only read needs no publishing: stores have needed those loads. */
+    work->stages_in = work->send_as == STAGED && !(work->reads_own && kind_receives_blocks(call->kind));
+    work->writes_peers = call->kind != CALL_REDUCE_SCATTER && call->kind != CALL_SCATTER;
     return ncclSuccess;
 }
 
@@ -191,11 +194,11 @@ static ncclResult_t list_transfers(struct gpu_rank *rank, const struct call *fir
 {
     struct work *work = list->work;
     work->task = TASK_TRANSFERS;
-    work->listed = !list->inline_transfers || end - first > INLINE_TRANSFERS;
+    work->inline_transfers = list->inline_transfers && end - first <= INLINE_TRANSFERS ? end - first : 0;
     for (const struct call *call = first; call < end; call++)
         work->nchannels += !continues_channel(call, first);
     unsigned heads = 0, rest = work->nchannels;
-    bool all_short = !work->listed && !work->time_sliced && work->nchannels == end - first;
+    bool all_short = work->inline_transfers && !work->time_sliced && work->nchannels == end - first;
     for (const struct call *call = first; call < end; call++) {
         struct p2p_work transfer;
         TRY(describe_transfer(rank, call, of_collective ? LANE_COLLECTIVE : call_lane(call), &transfer));
@@ -207,7 +210,7 @@ static ncclResult_t list_transfers(struct gpu_rank *rank, const struct call *fir
         if (call->peer != rank->team->rank)
             list->waits += divide_up(transfer.slice, (size_t)FIFO_SLOTS * transfer.fifo.slot_bytes) +
                            transfer.needs_receipt * transfer.fifo.sends;
-        if (work->listed)
+        if (!work->inline_transfers)
             TRY(uploader_add(list->uploader, &own_arena(rank)->transfers[place], &transfer, sizeof transfer));
         else
             list->inline_transfers[place] = transfer;

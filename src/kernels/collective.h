@@ -44,19 +44,17 @@ DEVICE size_t output_offset(const struct block *block, int sender)
 
 DEVICE const char *input_of(const struct block *block, int rank, int receiver)
 {
-    if (block->work.reads_own && rank == block->work.rank)
-        return block->work.send + input_offset(block, receiver);
     if (block->sends[rank] == STAGED)
-        return staged_input(block, rank, receiver);
+        return block->work.reads_own && rank == block->work.rank ? block->work.send + input_offset(block, receiver)
+                                                                 : staged_input(block, rank, receiver);
     return address_of(block, block->sends[rank], rank) + input_offset(block, receiver);
 }
 
 DEVICE char *output_of(const struct block *block, int rank, int sender)
 {
-    if (block->work.writes_own && rank == block->work.rank)
-        return block->work.recv + output_offset(block, sender);
     if (block->recvs[rank] == STAGED)
-        return staged_output(block, rank, sender);
+        return block->work.writes_own && rank == block->work.rank ? block->work.recv + output_offset(block, sender)
+                                                                  : staged_output(block, rank, sender);
     return address_of(block, block->recvs[rank], rank) + output_offset(block, sender);
 }
 
@@ -239,10 +237,8 @@ STEP bool barrier_after(struct block *block, int number)
         return number != INPUT_STEP || read_requests(block);
     if (work->task != TASK_COLLECTIVE || number > 0)
         return true;
-    /* What was only read needs no publishing: stores have needed those loads. */
-    bool stages_in = work->send_as == STAGED && !(work->reads_own && kind_receives_blocks(work->kind));
     bool earlier_writes = work->distant && !kernel_end_publishes();
-    return barrier(block, number == INPUT_STEP ? stages_in || earlier_writes : kind_writes_peers(work->kind));
+    return barrier(block, number == INPUT_STEP ? work->stages_in || earlier_writes : work->writes_peers);
 }
 
 /* A round's steps are the input, the shares and the output. They are a loop so that the kernel holds one copy of

@@ -52,7 +52,7 @@ OUTLINED void depart(const struct block *block, bool paused)
     const struct work *work = &block->work;
     uint32_t *departures = &arena_of(block, work->rank)->departures, departed = paused ? PAUSED + 1 : 1;
     /* This block's stores come before the count. A closing barrier has seen to that, if it published them all. */
-    if (work->task != TASK_COLLECTIVE || work->is_ll || !kind_writes_peers(work->kind) || work->recv_as == STAGED ||
+    if (work->task != TASK_COLLECTIVE || !work->writes_peers || work->recv_as == STAGED || work->is_ll ||
         work->nranks == 1)
         fence(device);
     if (work->blocks > 1) {
@@ -105,7 +105,7 @@ DEVICE void run_launch(const struct launch *launch, const struct p2p_work *trans
     } else {
         open_block(block, &launch->work, number, has_barriers);
         if (transfers)
-            COPY_WORDS(block->transfers, transfers, sizeof block->transfers);
+            COPY_WORDS(block->transfers, transfers, launch->work.inline_transfers * sizeof *transfers);
     }
     block_sync();
     if (number >= work->blocks)

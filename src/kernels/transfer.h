@@ -9,7 +9,7 @@ enum { FOUND_WORK = 1, FOUND_WAIT = 2, FOUND_FAULT = 4 };
 
 DEVICE const struct p2p_work *transfer_at(const struct block *block, int i)
 {
-    return block->work.listed ? &arena_of(block, block->work.rank)->transfers[i] : &block->transfers[i];
+    return block->work.inline_transfers ? &block->transfers[i] : &arena_of(block, block->work.rank)->transfers[i];
 }
 
 DEVICE size_t bytes_left(const struct block *block, const struct p2p_work *transfer, const struct fifo_cursor *cursor)
@@ -140,10 +140,6 @@ DEVICE enum outcome run_channels(struct block *block, int first, int count, bool
         }
         if (!found && !yields)
             end_waiting(block, polls);
-        if (!block_any(found) && !block->work.time_sliced) {
-            outcome = OUTCOME_DONE;
-            break;
-        }
         if (block_any(found & FOUND_FAULT))
             break;
         waited = !block_any(found & FOUND_WORK);

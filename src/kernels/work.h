@@ -90,14 +90,15 @@ struct work {
     uint16_t nchannels;   /* transfers: the first so many head the channels */
     uint8_t rank, nranks; /* among those that share the status page: the whole team, or this rank alone */
     uint8_t task, kind, type, op, root;
-    bool listed;  /* the transfers are in the arena, not in the launch */
-    bool resumes; /* an earlier launch has begun them */
-    bool yields;  /* return rather than wait, and ring the rank's own doorbell if all is done */
-    bool is_ll;   /* it suits KERNEL_LL. The others can run it too, since a launch may hold calls that differ. */
+    uint8_t inline_transfers; /* how many are in the launch; if none, they are in the arena */
+    bool resumes;             /* an earlier launch has begun them */
+    bool yields;              /* return rather than wait, and ring the rank's own doorbell if all is done */
+    bool is_ll; /* it suits KERNEL_LL. The others can run it too, since a launch may hold calls that differ. */
     bool prefetches;
     uint16_t rings; /* unless 0, the transfers suit KERNEL_SHORT_TRANSFERS, and each has this many of the blocks */
     uint8_t pieces; /* that a block's staging holds */
-    bool reads_own, writes_own; /* a staged buffer's owner uses it in place, and stages only its peers' parts */
+    bool stages_in, writes_peers; /* so its first, or its second, barrier has something to publish */
+    bool reads_own, writes_own;   /* a staged buffer's owner uses it in place, and stages only its peers' parts */
     bool time_sliced;
     bool distant;        /* some rank is in another context */
     bool shares_buffers; /* peers touch buffers that the application may free once this kernel has ended */
@@ -198,12 +199,6 @@ static inline uint64_t with_peer(uint64_t rest, int peer)
 static inline int peer_in(uint64_t word)
 {
     return (int)(word % (1 << PEER_BITS)) - 1;
-}
-
-/* The others read from their peers, and write only their own outputs. */
-static inline bool kind_writes_peers(enum call_kind kind)
-{
-    return kind != CALL_REDUCE_SCATTER && kind != CALL_SCATTER;
 }
 
 /* The most pieces that a block's staging holds for a collective. Input and output share theirs, but in an all-to-all.
