@@ -2,6 +2,7 @@
 #include "base/log.h"
 #include "mem/shared.h"
 #include "topo/cache.h"
+#include "topo/quota.h"
 #include <sys/mman.h>
 
 static ncclResult_t share_memory(struct host_rank *rank)
@@ -24,6 +25,7 @@ static ncclResult_t share_memory(struct host_rank *rank)
     rank->cma_peers[team->local_rank] = cma_of_self(&team->doorbell.name);
     rank->autotunes = (struct autotune *)(memory + sleepers + cma_peers);
     /* Ranks that take turns on the processors would have to wait for each other to run. */
+    rank->short_of_quota = quota_of_processors("") < team->nlocal;
     rank->allows_cma = team->settings.kernel_copy != KERNEL_COPY_NEVER && !team->oversubscribed && !rank->proxied;
     for (int lane = 0; lane < LANES; lane++)
         rank->fifo_memory[lane] = memory + head + shm + lane * fifos;

@@ -16,8 +16,9 @@ struct host_rank {
     struct team *team;
     const struct reduce_kernels *kernels;
     bool proxied;
-    bool allows_cma;    /* peers may read this rank's buffers by CMA */
-    unsigned shm_kinds; /* a bit for each kind of collective that runs in `shm`; the rest follow their plans */
+    bool short_of_quota; /* its control group allows less processor time than the host's ranks could use */
+    bool allows_cma;     /* peers may read this rank's buffers by CMA */
+    unsigned shm_kinds;  /* a bit for each kind of collective that runs in `shm`; the rest follow their plans */
     struct shm_collective shm;
     struct zero_copy *zero_copy; /* NULL unless `shm` is open, and no rank is proxied */
     struct planned *planned;

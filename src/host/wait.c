@@ -1,17 +1,29 @@
 #include "host/wait.h"
 #include <sched.h>
 
-enum { SPINS = 200, MOST_EVENTS = 1024 };
+enum { SPINS = 200, RETRY_SPIN_EVERY = 256, MOST_EVENTS = 1024 };
 #define YIELD_FOR MILLISECOND
+#define SLOW_YIELD (500 * MICROSECOND) /* less than any scheduler's time slice */
+#define LONGEST_ABSTENTION SECOND
+#define LONGEST_SPIN (64 * MICROSECOND) /* more than a sleeping peer takes to wake */
 #define BRIEF_SLEEP MILLISECOND
 #define LONG_SLEEP (250 * MILLISECOND)
+
+/* A yield to a busy process gives away a whole time slice, whereas the scheduler favours a thread that wakes. So after
+ * a slow yield a thread abstains for a while: it spins, for as long as that has been paying, and then sleeps. */
+static _Thread_local struct {
+    uint64_t until, length;
+    uint64_t spin;
+    unsigned waits;
+    bool spun_in_vain;
+} abstention;
 
 static inline void relax(void)
 {
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
-    __asm__ volatile("yield");
+    __asm__ volatile("isb"); /* most cores do nothing for `yield` */
 #endif
 }
 
@@ -96,26 +108,56 @@ static bool sleep_once(struct waiter *waiter)
     return true;
 }
 
+static void yield(uint64_t now)
+{
+    sched_yield();
+    uint64_t after = now_ns(), lost = after - now;
+    if (lost < SLOW_YIELD)
+        return;
+    /* Finding that the neighbour is still there costs another slice, so it is tried less and less often. */
+    bool again = now < abstention.until + abstention.length;
+    abstention.length = MIN(again ? 4 * abstention.length : 4 * MIN(lost, 4 * MILLISECOND), LONGEST_ABSTENTION);
+    abstention.until = after + abstention.length;
+}
+
+static void spin_or_sleep(struct waiter *waiter, uint64_t now)
+{
+    if (waiter->since == now) {
+        abstention.spin =
+            abstention.spun_in_vain && ++abstention.waits % RETRY_SPIN_EVERY ? abstention.spin / 2 : LONGEST_SPIN;
+        abstention.spun_in_vain = false;
+    }
+    if (now - waiter->since < abstention.spin && !waiter->ranks[0]->team->oversubscribed) {
+        relax();
+    } else {
+        abstention.spun_in_vain = true;
+        prepare_to_sleep(waiter);
+    }
+}
+
 void wait_idle(struct waiter *waiter)
 {
     unsigned spins = waiter->ranks[0]->team->oversubscribed ? 0 : SPINS;
     if (waiter->stalls < spins) {
         waiter->stalls++;
         relax();
-    } else if (waiter->stalls == spins) {
-        waiter->stalls++;
-        waiter->since = 0;
-        sched_yield();
-    } else if (waiter->ready_to_sleep) {
+        return;
+    }
+    if (waiter->ready_to_sleep) {
         if (sleep_once(waiter))
             finish_sleeping(waiter);
-    } else {
-        uint64_t now = now_ns();
-        waiter->since = waiter->since ?: now;
-        /* The caller looks once more before it sleeps. */
-        if (now - waiter->since < YIELD_FOR)
-            sched_yield();
-        else
-            prepare_to_sleep(waiter);
+        return;
     }
+    uint64_t now = now_ns();
+    if (waiter->stalls == spins) {
+        waiter->stalls++;
+        waiter->since = now;
+    }
+    /* After prepare_to_sleep, the caller looks once more before it sleeps. */
+    if (now < abstention.until || waiter->ranks[0]->short_of_quota)
+        spin_or_sleep(waiter, now);
+    else if (now - waiter->since < YIELD_FOR)
+        yield(now);
+    else
+        prepare_to_sleep(waiter);
 }

@@ -1,4 +1,5 @@
-/* What a thread does between looks at work that cannot move: spin briefly, then yield, then sleep. */
+/* What a thread does between looks at work that cannot move: spin briefly, then yield, then sleep. It leaves out
+ * the yields where they would go to a busy neighbour, or use up a quota. */
 #pragma once
 
 #include "host/rank.h"

@@ -1,4 +1,5 @@
 #include "transport/shm/doorbell.h"
+#include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <sys/random.h>
@@ -46,7 +47,14 @@ void doorbell_ring(const struct doorbell *from, uint64_t name)
     struct sockaddr_un address;
     socklen_t length = address_of(name, &address);
     /* A full queue has been rung already, and a missing doorbell has nobody to wake. */
-    sendto(from->fd, "", 1, MSG_NOSIGNAL, (struct sockaddr *)&address, length);
+    if (sendto(from->fd, "", 1, MSG_NOSIGNAL, (struct sockaddr *)&address, length) >= 0 || errno != EAGAIN)
+        return;
+    /* But rings also count against their sender's buffer until they are heard, and it holds only a few hundred. */
+    int fresh = socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (fresh >= 0) {
+        sendto(fresh, "", 1, MSG_NOSIGNAL, (struct sockaddr *)&address, length);
+        close(fresh);
+    }
 }
 
 void doorbell_silence(const struct doorbell *doorbell)
