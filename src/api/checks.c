@@ -37,6 +37,9 @@ static ncclResult_t check_overlap(const struct team *team, const struct call *ca
         return ncclSuccess;
     if (send + (sends_blocks ? own : 0) == recv + (receives_blocks ? own : 0))
         return ncclSuccess;
+    /* MPI's form of in place. */
+    if (call->kind == CALL_REDUCE_SCATTER && send == recv && team->device == DEVICE_HOST)
+        return ncclSuccess;
     return fail(ncclInvalidArgument, "%s: the buffers at %p and %p overlap. In place, %s", function, call->send,
                 call->recv,
                 sends_blocks == receives_blocks ? "they must be equal"

@@ -18,6 +18,11 @@ void task_start(struct host_task *task, const struct call *call)
                                          .pieces = &task->piece,
                                          .npieces = 1};
     } else if (needs_peers(call)) {
+        if (call->kind == CALL_REDUCE_SCATTER && call->recv == call->send) {
+            task->in_place = *call;
+            task->in_place.recv = (char *)call->recv + call->host->team->rank * call->stride;
+            task->call = call = &task->in_place;
+        }
         struct zero_copy *zero_copy = call->host->zero_copy;
         task->zero_copy = call_bytes(call) >= ZERO_COPY_FROM_BYTES && zero_copy && call_uses_shm(call) &&
                           zero_copy_start(zero_copy, call);
@@ -52,6 +57,9 @@ enum host_progress task_advance(struct host_task *task)
                                                             : planned_advance(rank->planned);
         if (progress != PROGRESS_DONE)
             return progress;
+        /* Only now has rank 0 finished with the first block. */
+        if (call == &task->in_place && call->recv != call->send)
+            memcpy((void *)call->send, call->recv, call_bytes(call));
     } else if (call->count) {
         run_alone(call);
     }

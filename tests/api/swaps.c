@@ -98,10 +98,33 @@ BODY(one_buffer_is_swapped_many_times)
     buffer_free(rank, &swapped);
 }
 
-const struct test_case swaps[] = {CASE(a_swap_waits_behind_other_sends, .nranks = 2),
-                                  CASE(swaps_mix_with_messages_that_go_one_way, .nranks = 2),
-                                  CASE(one_buffer_is_swapped_many_times, .nranks = 2),
-                                  {0}};
+BODY(a_reduce_scatter_may_start_at_its_input)
+{
+    static const size_t counts[] = {1, SHORT, LONG / 3};
+    int n = rank->nranks;
+    for (int way = 0; way < 6; way++) {
+        size_t count = counts[way % 3];
+        struct buffer both = numbered(rank, count * n);
+        OK(ncclGroupStart());
+        OK(ncclReduceScatter(both.device, both.device, count, ncclInt, ncclSum, rank->comm, rank->stream));
+        if (way >= 3) /* so that it does not skip the queues */
+            OK(tuttiBarrier(rank->comm, rank->stream));
+        OK(ncclGroupEnd());
+        OK(rank_wait(rank));
+        for (size_t i = 0; i < count; i++)
+            CHECK(((int *)both.device)[i] == 2 * n * (int)(rank->rank * count + i) + n * (n - 1) / 2);
+        buffer_free(rank, &both);
+    }
+}
+
+const struct test_case swaps[] = {
+    CASE(a_reduce_scatter_may_start_at_its_input, .devices = "host", .nranks = 3),
+    CASE(a_reduce_scatter_may_start_at_its_input, .devices = "host", .nranks = 3, .layout = AS_THREADS),
+    CASE(a_reduce_scatter_may_start_at_its_input, .devices = "host", .nranks = 3, .hosts = "2"),
+    CASE(a_swap_waits_behind_other_sends, .nranks = 2),
+    CASE(swaps_mix_with_messages_that_go_one_way, .nranks = 2),
+    CASE(one_buffer_is_swapped_many_times, .nranks = 2),
+    {0}};
 
 /* Between the GPU ranks of one host a swap must end, but its data is undefined. */
 const struct test_case gpu_swaps[] = {
