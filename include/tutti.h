@@ -11,6 +11,15 @@ extern "C" {
 /* Tutti's own version, such as "0.1.0". ncclGetVersion gives the NCCL version whose API it has. */
 const char *tuttiGetVersion(void);
 
+/* Makes a communicator of all the processes that a launcher started: `tutti run`, torchrun, srun or mpirun. With no
+ * launcher it has one rank. A GPU rank takes the GPU of its local rank, which ncclCommCuDevice tells. Even with a
+ * non-blocking config, it may wait for the other processes to call it. `config` may be NULL. */
+ncclResult_t tuttiCommInitWorld(ncclComm_t *comm, const ncclConfig_t *config);
+
+/* What this rank's errors and warnings call the communicator, and what number each rank has in the whole job. Either
+ * may be NULL. All ranks should give the same, before their first collective. */
+ncclResult_t tuttiCommSetLabels(ncclComm_t comm, const char *name, const int global_ranks[]);
+
 /* Operators for integer types. */
 #define tuttiBitAnd ((ncclRedOp_t)0x7fffff00)
 #define tuttiBitOr ((ncclRedOp_t)0x7fffff01)
@@ -25,6 +34,12 @@ ncclResult_t tuttiAllGatherv(const void *send, void *recv, const size_t counts[]
                              ncclDataType_t type, ncclComm_t comm, tuttiStream_t stream);
 ncclResult_t tuttiReduceScatterv(const void *send, void *recv, const size_t counts[], const size_t offsets[],
                                  ncclDataType_t type, ncclRedOp_t op, ncclComm_t comm, tuttiStream_t stream);
+
+/* This rank sends send_counts[r] elements, from send_offsets[r] on, to each rank r, and receives likewise. It is RCCL's
+ * ncclAlltoAllv. */
+ncclResult_t tuttiAlltoAllv(const void *send, const size_t send_counts[], const size_t send_offsets[], void *recv,
+                            const size_t recv_counts[], const size_t recv_offsets[], ncclDataType_t type,
+                            ncclComm_t comm, tuttiStream_t stream);
 
 /* Every surviving rank of a communicator calls this. They agree on who is gone, and each gets the same new
  * communicator, in the old order. `old_ranks`, unless NULL, needs room for the old number of ranks, and receives each

@@ -26,6 +26,14 @@ ncclResult_t tuttiCommGetFailedRanks(ncclComm_t comm, int *ranks, int *count)
     return ncclSuccess;
 }
 
+ncclResult_t tuttiCommSetLabels(ncclComm_t comm, const char *name, const int global_ranks[])
+{
+    HOLD(comm);
+    TRY(comm_pass_obstacles(comm, 0, __func__));
+    team_label(comm->team, name, global_ranks);
+    return ncclSuccess;
+}
+
 const char *ncclGetLastError(ncclComm_t comm)
 {
     if (comm && comm_try_hold(comm, HOLD_USER)) {

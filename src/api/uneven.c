@@ -84,6 +84,7 @@ ncclResult_t ncclAlltoAllv(const void *send, const size_t send_counts[], const s
 }
 
 ALIAS(ncclAllToAllv, ncclAlltoAllv);
+ALIAS(tuttiAlltoAllv, ncclAlltoAllv);
 
 ncclResult_t tuttiAllGatherv(const void *send, void *recv, const size_t counts[], const size_t offsets[],
                              ncclDataType_t type, ncclComm_t comm, tuttiStream_t stream)

@@ -18,6 +18,7 @@ SETTING(CHOICE, simd, "TUTTI_SIMD", "auto", OWN, "auto|portable|avx2|avx512|neon
 SETTING(CHOICE, kernel_copy, "TUTTI_KERNEL_COPY", "auto", AGREED, "auto|never|always", "When host ranks fetch long exchanges by CMA (`process_vm_readv`). `auto` times both ways. Set `never` in a sandbox that kills a process for that call.")
 SETTING(CHOICE, gpu_path, "TUTTI_GPU_PATH", "auto", AGREED, "auto|spin|turns|relay", "How GPU ranks on one machine synchronize: with kernels that spin on flags, with stream waits, or through a host proxy.")
 SETTING(BYTES, gpu_staging, "TUTTI_GPU_STAGING", "256M", AGREED, NULL, "The most GPU memory that a rank's staging grows to.")
+SETTING(FLAG, replace_gloo, "TUTTI_REPLACE_GLOO", "0", OWN, NULL, "Run PyTorch's Gloo groups on Tutti. It needs the Python package, and only the environment can set it.")
 SETTING(TEXT, debug, "NCCL_DEBUG", "", OWN, NULL, "How much to log: `VERSION`, `WARN`, `INFO`, `ABORT` or `TRACE`. The last two are the same as `INFO`.")
 SETTING(TEXT, debug_subsys, "NCCL_DEBUG_SUBSYS", "INIT,BOOTSTRAP,ENV", OWN, NULL, "What `INFO` covers: `ALL`, or a list from `INIT,COLL,P2P,SHM,NET,GRAPH,TUNING,ENV,ALLOC,BOOTSTRAP,REG,DESTROY`. A leading `^` excludes.")
 SETTING(TEXT, debug_file, "NCCL_DEBUG_FILE", "", OWN, NULL, "Log here instead of standard output. `%h` is the host and `%p` the process id.")

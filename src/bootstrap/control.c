@@ -229,12 +229,25 @@ void kept_free_all(struct kept_list *list)
     TAILQ_INIT(list);
 }
 
+void team_label(struct team *team, const char *name, const int *global_ranks)
+{
+    LOOP_GUARD();
+    if (name)
+        snprintf(team->name, sizeof team->name, "%s", name);
+    for (int rank = 0; global_ranks && rank < team->nranks; rank++)
+        team->members[rank].global_rank = global_ranks[rank];
+    team->has_global_ranks |= global_ranks != NULL;
+}
+
 const char *team_describe(const struct team *team, int rank, char text[RANK_TEXT_BYTES])
 {
     /* A rank can describe itself from any thread, even while it joins. */
     const struct team_control *control = team->control;
     int number = team_known_as(team, rank);
-    if (control && rank == team->rank)
+    if (team->has_global_ranks && rank >= 0 && rank < team->nranks)
+        snprintf(text, RANK_TEXT_BYTES, "global rank %d (%s, pid %d, rank %d here)", team->members[rank].global_rank,
+                 team->members[rank].hostname, team->members[rank].pid, rank);
+    else if (control && rank == team->rank)
         snprintf(text, RANK_TEXT_BYTES, "rank %d (%s, pid %d)", number, control->own.hostname, control->own.pid);
     else if (team->members && rank >= 0 && rank < team->nranks)
         snprintf(text, RANK_TEXT_BYTES, "rank %d (%s, pid %d)", number, team->members[rank].hostname,

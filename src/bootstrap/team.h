@@ -14,6 +14,7 @@ struct member {
     int host;         /* hosts count from 0, in the order of their first ranks; a host's ranks can share memory */
     int local_rank;
     int pid;
+    int global_rank; /* valid if the team has_global_ranks */
     enum device_kind device;
     char hostname[64];
 };
@@ -48,6 +49,7 @@ struct team {
     struct recorder *recorders; /* by local rank, in a memfd named "tutti-recorder" that stays open */
     struct recorder *recorder;
 
+    _Atomic bool has_global_ranks; /* see team_label */
     struct doorbell doorbell;      /* rung when the team fails or a link is ready */
     _Atomic ncclResult_t failure;  /* the first failure, for good */
     _Atomic bool failure_reported; /* by team_check */
@@ -139,6 +141,9 @@ static inline int team_known_as(const struct team *team, int rank)
     return !team->is_built && team->parent_ranks && rank >= 0 && rank < team->nranks ? team->parent_ranks[rank] : rank;
 }
 
-/* Writes "rank 2 (node7, pid 4410)". */
-enum { RANK_TEXT_BYTES = 112 };
+/* Renames a team that has joined, and gives its ranks' numbers in the whole job. Either may be NULL. */
+void team_label(struct team *team, const char *name, const int *global_ranks);
+
+/* Writes "rank 2 (node7, pid 4410)", or "global rank 6 (node7, pid 4410, rank 2 here)". */
+enum { RANK_TEXT_BYTES = 128 };
 const char *team_describe(const struct team *team, int rank, char text[RANK_TEXT_BYTES]);

@@ -75,7 +75,7 @@ static void judge(struct watchdog *watchdog, uint64_t round, bool everyone_asked
         team_fail(team, ncclRemoteError, "%s", text);
     } else if (everyone_asked && (timed_out || warning_is_due(watchdog, stalled_ns)) && verdict_late(&survey, text)) {
         if (timed_out)
-            team_fail(team, ncclTimeout, "%s", text);
+            team_fail(team, ncclTimeout, "Timed out because %s", text);
         else
             warn_once(watchdog, &survey, text);
     }

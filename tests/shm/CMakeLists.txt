@@ -5,3 +5,12 @@ tutti_unit_test(fifo_test)
 add_executable(cma_test cma_test.c)
 target_link_libraries(cma_test PRIVATE harness)
 tutti_test(cma_test LABELS threaded COMMAND cma_test)
+
+add_executable(waiting_test waiting_test.c)
+target_link_libraries(waiting_test PRIVATE harness)
+set_target_properties(waiting_test PROPERTIES ENABLE_EXPORTS ON)
+tutti_test(waiting_test LABELS unsanitized COMMAND waiting_test)
+
+add_executable(machine_test machine_test.c ${PROJECT_SOURCE_DIR}/tools/tutti/bind.c)
+target_link_libraries(machine_test PRIVATE tools_common PkgConfig::cmocka)
+tutti_test(machine_test COMMAND machine_test)

@@ -29,6 +29,7 @@ MAY_NOT_CALL = {
     "mem": FRONT | ENGINES | {"plan", "transport"},
     "topo": FRONT | ENGINES | {"plan", "transport"},
     "plan": FRONT | ENGINES | LOWER,
+    "launch": FRONT | ENGINES | LOWER | {"plan"},
     "reduce": FRONT | ENGINES | LOWER | {"plan"},
     "base": FRONT | ENGINES | LOWER | {"plan", "reduce"},
 }

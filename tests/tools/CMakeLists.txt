@@ -10,6 +10,9 @@ target_include_directories(old PRIVATE ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(old PRIVATE ${CMAKE_DL_LIBS})
 set_target_properties(faulty old PROPERTIES C_VISIBILITY_PRESET default)
 
+add_executable(world ${PROJECT_SOURCE_DIR}/examples/world.c)
+target_link_libraries(world PRIVATE tutti)
+
 find_package(Python3 REQUIRED COMPONENTS Interpreter)
 set(python ${CMAKE_COMMAND} -E env BUILD=${PROJECT_BINARY_DIR} SANITIZE=${TUTTI_SANITIZE} ${Python3_EXECUTABLE} -B)
 foreach(name run perf launchers doctor)

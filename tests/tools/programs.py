@@ -10,6 +10,7 @@ from pathlib import Path
 BUILD = Path(os.environ["BUILD"]).resolve()
 SANITIZED = bool(os.environ.get("SANITIZE"))
 TUTTI = BUILD / "bin/tutti"
+WORLD = BUILD / "tests/world"
 ENVIRONMENT: dict[str, str] = {
     **{name: value for name, value in os.environ.items() if name in ("PATH", "HOME") or name.endswith("SAN_OPTIONS")},
     "TUTTI_DEVICE": "host",

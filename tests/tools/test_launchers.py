@@ -1,9 +1,11 @@
-"""The perf programs join one job under each launcher that needs nothing installed."""
+"""The perf programs and tuttiCommInitWorld join one job under each launcher that needs nothing installed."""
 
+import json
+import os
 import sys
 import unittest
 
-from programs import finish, free_port, passed, perf, run, run_ranks, start
+from programs import WORLD, finish, free_port, passed, perf, run, run_ranks, start
 
 COMMAND = (perf("all_reduce"), "-b", "1K", "-e", "1K", "-n", 1)
 
@@ -12,6 +14,26 @@ class Launchers(unittest.TestCase):
     def test_script_with_several_programs(self) -> None:
         result = run_ranks(2, "sh", "-c", '"$@" >/dev/null && "$@"', "-", *COMMAND)
         passed(result, 2)
+
+    def test_world(self) -> None:
+        self.assertEqual(run(WORLD).stdout, "rank 0: the ranks add up to 0\n")
+        result = run_ranks(3, "sh", "-c", '"$0" && "$0"', WORLD)
+        self.assertEqual((result.returncode, result.stdout.count("add up to 3")), (0, 6), result.stderr)
+        variables = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "PMI_SIZE": 9}
+        for process in [start(WORLD, RANK=rank, **variables) for rank in range(2)]:
+            self.assertIn("add up to 1", finish(process).stdout)
+
+    def test_world_names_what_is_wrong(self) -> None:
+        self.assertIn("PMI_SIZE=2 says", run(WORLD, PMI_SIZE=2).stderr)
+        self.assertIn("rank 1 has exited", run_ranks(2, "sh", "-c", "[ $RANK = 1 ] || exec $0", WORLD).stderr)
+        late = run_ranks(2, "sh", "-c", "[ $RANK = 1 ] && exec sleep 30 || exec $0", WORLD, TUTTI_TIMEOUT=0.1)
+        self.assertIn("timed out waiting for rank 1", late.stderr)
+
+    def test_bind_shares_out_the_processors(self) -> None:
+        allowed = sorted(os.sched_getaffinity(0))
+        script = "import os; os.write(1, f'{[*os.sched_getaffinity(0)]}\\n'.encode())"
+        result = run_ranks(min(len(allowed), 2), "--bind", sys.executable, "-c", script)
+        self.assertEqual(sorted(sum(map(json.loads, result.stdout.splitlines()), [])), allowed)
 
     def test_wrapper_that_closes_descriptors(self) -> None:
         wrapper = "import subprocess, sys; sys.exit(subprocess.call(sys.argv[1:]))"

@@ -1,4 +1,4 @@
-"""Runs a perf program and `tutti doctor` under one real launcher, in namespaces that have only loopback.
+"""Runs a perf program, an example and `tutti doctor` under a real launcher, in namespaces that have only loopback.
 
 Usage: test_real_launcher.py openmpi|mpich|slurm|torchrun [PATH_OF_THE_LAUNCHER]
 """
@@ -8,7 +8,7 @@ import sys
 import time
 from pathlib import Path
 
-from programs import TUTTI, isolate, passed, perf, require, run, shell
+from programs import TUTTI, WORLD, isolate, passed, perf, require, run, shell
 
 SLURM_CONF = """
 ClusterName=test
@@ -63,6 +63,8 @@ def main() -> None:
         words = [launcher, *mode.split()]
         variables = {"SLURM_CONF": "/run/slurm/slurm.conf"}
         passed(run(*words, perf("alltoall"), "-g", 2, "-b", "1K", "-e", "4K", "-f", 2, "-n", 2, **variables), 6)
+        world = run(*words, WORLD, **variables)
+        assert (world.returncode, world.stdout.count("add up to 3")) == (0, 3), world
         report = run(*words, TUTTI, "doctor", **variables)
         assert "tested 3 of 3" in report.stdout, report
         print(*words, "joined as", report.stdout.split("3 ranks ")[1].split("\n")[0])

@@ -7,8 +7,3 @@ file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_
 target_compile_definitions(tools_common PRIVATE BIN_TO_LIB="${bin_to_lib}")
 string(REPLACE "," "+" sanitizers "${TUTTI_SANITIZE}")
 target_compile_definitions(tools_common PUBLIC SANITIZED=$<BOOL:${sanitizers}>)
-
-# Only PMIx's header is needed: its library is opened at run time.
-find_package(PkgConfig REQUIRED)
-pkg_check_modules(pmix REQUIRED pmix)
-target_include_directories(tools_common SYSTEM PRIVATE ${pmix_INCLUDE_DIRS})

@@ -3,16 +3,13 @@
  * time. */
 #pragma once
 
-#include <stddef.h>
+#include "launch/launch.h"
 
-struct job {
-    const char *launcher; /* NULL for a process that was started alone */
-    int rank, size;
-    int local_rank; /* among the processes on this machine, as far as the launcher says */
-};
+/* For a launcher that carries no notes itself. */
+extern const struct launcher launcher_tcp;
 
 /* Ends the process if its launcher started several and cannot be joined. */
-const struct job *job_join(void);
+const struct launch *job_join(void);
 void job_leave(void);
 
 /* `all` receives every process's bytes in rank order, on the processes where it is not NULL. */

@@ -96,12 +96,6 @@ size_t parse_bytes(const char *what, const char *text)
     return (size_t)value;
 }
 
-const char *variable(const char *name)
-{
-    const char *value = getenv(name);
-    return value && *value ? value : NULL;
-}
-
 char *find_library(const char *name)
 {
     /* An installation keeps the libraries that have vendors' names in a folder of their own. */

@@ -1,7 +1,7 @@
 /* Plumbing of the command-line tools. Unlike the library, a tool ends at its first error. */
 #pragma once
 
-#include "base/util.h"
+#include "launch/variables.h"
 
 enum { EXIT_USAGE = 2 };
 
@@ -25,9 +25,6 @@ long parse_integer(const char *what, const char *text, long min, long max);
 double parse_number(const char *what, const char *text, double min, double max);
 /* A number, perhaps with a fraction, and then nothing or a binary K, M or G. */
 size_t parse_bytes(const char *what, const char *text);
-
-/* NULL if the variable is empty, too. */
-const char *variable(const char *name);
 
 /* The full path of one of Tutti's libraries, in the build or installation that this program is part of. */
 char *find_library(const char *name);

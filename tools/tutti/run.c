@@ -1,7 +1,8 @@
 /* `tutti run`: starts the ranks of a job on this machine, and sees that all of them end. */
+#include "bind.h"
 #include "commands.h"
 #include "common/device.h"
-#include "common/roster.h"
+#include "launch/roster.h"
 #include <errno.h>
 #include <fcntl.h>
 #include <getopt.h>
@@ -23,12 +24,14 @@ enum { MAX_LOCAL_RANKS = 4096 };
 static const uint64_t report_time = 2 * SECOND, cleanup_time = 10 * SECOND;
 
 static const char usage[] =
-    "Usage: tutti run -n N COMMAND [ARGUMENTS]\n\n"
+    "Usage: tutti run -n N [FLAGS] COMMAND [ARGUMENTS]\n\n"
     "Starts N copies of COMMAND on this machine, with Tutti preloaded in place of NCCL or RCCL.\n"
     "Each gets RANK, WORLD_SIZE, LOCAL_RANK, LOCAL_WORLD_SIZE, MASTER_ADDR and MASTER_PORT.\n"
     "LOCAL_RANK is the rank modulo the number of GPUs, so it is 0 on several ranks if they share one.\n"
     "When a rank fails the others are stopped, and its exit status is the job's.\n\n"
-    "  -n, --ranks N   how many ranks to start\n";
+    "  -n, --ranks N      how many ranks to start\n"
+    "  --bind             give each rank its own share of the cores, near its GPU or in one NUMA node\n"
+    "  --replace-gloo     run PyTorch's Gloo groups on Tutti; it needs the Python package\n";
 
 struct ranks {
     int count, running;
@@ -97,7 +100,7 @@ static struct roster *create_roster(int count)
 }
 
 /* Ranks stay in the launcher's process group, so that Ctrl-Z works, and a debugger on rank 0. */
-static pid_t start_rank(int rank, char **command, const sigset_t *mask)
+static pid_t start_rank(int rank, char **command, const sigset_t *mask, const cpu_set_t *processors)
 {
     pid_t launcher = getpid(), pid = fork();
     if (pid < 0)
@@ -107,6 +110,8 @@ static pid_t start_rank(int rank, char **command, const sigset_t *mask)
     if (prctl(PR_SET_PDEATHSIG, SIGKILL) || getppid() != launcher)
         _exit(EXIT_FAILURE);
     sigprocmask(SIG_SETMASK, mask, NULL);
+    if (processors && sched_setaffinity(0, sizeof *processors, processors))
+        die("cannot bind rank %d: %m", rank);
     if (rank > 0 && !freopen("/dev/null", "r", stdin))
         die("cannot open /dev/null: %m");
     execvp(command[0], command);
@@ -208,7 +213,7 @@ static void end_orphans(void)
     }
 }
 
-static int run_ranks(int count, char **command)
+static int run_ranks(int count, bool binds, char **command)
 {
     static const int handled[] = {SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
     sigset_t signals, original_mask;
@@ -232,31 +237,43 @@ static int run_ranks(int count, char **command)
     unsetenv("TORCHELASTIC_USE_AGENT_STORE");
 
     struct ranks ranks = {count, count, allocate(count, sizeof(pid_t)), create_roster(count)};
+    cpu_set_t *shares = binds ? bind_plan(count, kind, gpus) : NULL;
     prctl(PR_SET_CHILD_SUBREAPER, 1);
     signal(SIGCHLD, SIG_DFL);
     for (int rank = 0; rank < count; rank++) {
         set_number("RANK", rank);
         set_number("LOCAL_RANK", gpus ? rank % gpus : rank);
-        ranks.pids[rank] = start_rank(rank, command, &original_mask);
+        ranks.pids[rank] = start_rank(rank, command, &original_mask, shares ? &shares[rank] : NULL);
     }
     supervise(&ranks, &signals);
     end_orphans();
+    free(shares);
     free(ranks.pids);
     return ranks.status;
 }
 
 int run_command(int argc, char **argv)
 {
-    static const struct option options[] = {{"ranks", required_argument, NULL, 'n'}, {"help", 0, NULL, 'h'}, {0}};
+    static const struct option options[] = {{"ranks", required_argument, NULL, 'n'},
+                                            {"bind", no_argument, NULL, 'b'},
+                                            {"replace-gloo", no_argument, NULL, 'g'},
+                                            {"help", no_argument, NULL, 'h'},
+                                            {0}};
     int count = 0;
+    bool binds = false;
     for (int flag; (flag = getopt_long(argc, argv, "+n:h", options, NULL)) != -1;) {
-        if (flag != 'n') {
+        if (flag == 'n') {
+            count = parse_integer("-n", optarg, 1, MAX_LOCAL_RANKS);
+        } else if (flag == 'b') {
+            binds = true;
+        } else if (flag == 'g') {
+            setenv("TUTTI_REPLACE_GLOO", "1", 1);
+        } else {
             fputs(usage, flag == 'h' ? stdout : stderr);
             return flag == 'h' ? 0 : EXIT_USAGE;
         }
-        count = parse_integer("-n", optarg, 1, MAX_LOCAL_RANKS);
     }
     if (!count || optind == argc)
         die_usage("give the number of ranks and a command, as in `tutti run -n 2 python train.py`");
-    return run_ranks(count, argv + optind);
+    return run_ranks(count, binds, argv + optind);
 }

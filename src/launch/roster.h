@@ -1,12 +1,12 @@
 /* The shared memory through which the ranks of `tutti run` find each other, whatever their networks. */
 #pragma once
 
-#include <stdint.h>
+#include "launch/launch.h"
 
 /* Holds "LAUNCHER_PID:DESCRIPTOR". */
 #define ROSTER_VARIABLE "TUTTIRUN_BOARD"
 
-enum { ROSTER_VERSION = 0x74720001, NOTE_BYTES = 256 };
+enum { ROSTER_VERSION = 0x74720001 };
 
 struct roster {
     uint32_t version;

@@ -1,12 +1,10 @@
-/* Joins a job whose launcher only sets variables: PyTorch's four, or those of a plain srun. Rank 0 listens, collects
+/* Carries the notes of a job whose launcher only sets variables. Rank 0 listens, collects
  * each round's notes and hands them to all. */
-#include "common/launcher.h"
+#include "common/job.h"
+#include "common/tool.h"
 #include <netdb.h>
 #include <netinet/tcp.h>
-#include <poll.h>
 #include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -18,21 +16,7 @@ struct hello {
 enum { PROTOCOL_VERSION = 0x74740001 };
 
 static int *streams; /* to each rank on rank 0, and to rank 0 elsewhere */
-static struct note *notes;
-
-/* The first name of a list such as "gpu[03-08,11],cpu1". */
-static char *first_node(const char *list)
-{
-    char *name = allocate(strlen(list) + 1, 1), *end = name;
-    while (*list && *list != ',') {
-        bool range = *list == '[';
-        size_t length = range ? strcspn(++list, "-,]") : 1;
-        end = mempcpy(end, list, length);
-        list += range ? strcspn(list, "]") : 1;
-        list += range && *list;
-    }
-    return name;
-}
+static struct launch_note *notes;
 
 static int listen_on(const char *host, const char *port)
 {
@@ -55,13 +39,6 @@ static int listen_on(const char *host, const char *port)
     return listener;
 }
 
-static bool readable(int stream, uint64_t deadline)
-{
-    uint64_t now = now_ns();
-    struct pollfd poller = {stream, POLLIN};
-    return now < deadline && poll(&poller, 1, MIN((deadline - now) / MILLISECOND + 1, INT_MAX)) > 0;
-}
-
 static void admit_all(int listener, struct hello own)
 {
     struct rlimit files;
@@ -73,13 +50,13 @@ static void admit_all(int listener, struct hello own)
     for (int rank = 1; rank < own.size; rank++)
         streams[rank] = -1;
     for (int missing = 1; missing < own.size;) {
-        if (!readable(listener, deadline))
+        if (!socket_is_readable(listener, deadline))
             die("rank %d did not join in time. Check that it started, and can reach MASTER_ADDR", missing);
         int stream = accept4(listener, NULL, NULL, SOCK_CLOEXEC);
         if (stream < 0)
             die("cannot accept a connection: %m");
         struct hello hello;
-        if (!readable(stream, now_ns() + 10 * SECOND) ||
+        if (!socket_is_readable(stream, now_ns() + 10 * SECOND) ||
             recv(stream, &hello, sizeof hello, MSG_DONTWAIT) != sizeof hello || hello.job != own.job) {
             close(stream);
             continue;
@@ -95,63 +72,48 @@ static void admit_all(int listener, struct hello own)
     close(listener);
 }
 
-static void meet(const struct job *job, const char *host, const char *port, uint64_t identity)
+static ncclResult_t join(void)
 {
-    struct hello hello = {hash_mix(PROTOCOL_VERSION, identity), job->size, job->rank};
-    streams = allocate(job->size, sizeof *streams);
-    notes = allocate(job->size, sizeof *notes);
-    if (job->rank > 0) {
-        streams[0] = wire_connect(host, port, "rank 0");
-        wire_send(streams[0], &hello, sizeof hello, "rank 0");
-    } else if (job->size > 1) {
-        admit_all(listen_on(host, port), hello);
+    struct hello hello = {hash_mix(PROTOCOL_VERSION, launch.identity), launch.size, launch.rank};
+    char port[16];
+    snprintf(port, sizeof port, "%d", launch.port);
+    streams = allocate(launch.size, sizeof *streams);
+    notes = allocate(launch.size, sizeof *notes);
+    if (launch.rank > 0) {
+        TRY(socket_connect(launch.host, port, "rank 0", &streams[0]));
+        return socket_send(streams[0], &hello, sizeof hello, "rank 0");
     }
+    if (launch.size > 1)
+        admit_all(listen_on(launch.host, port), hello);
+    return ncclSuccess;
 }
 
-static bool join(struct job *job)
-{
-    const char *host = variable("MASTER_ADDR"), *port = variable("MASTER_PORT");
-    if (host && port && job_from_variables(job, "MASTER_ADDR", "RANK", "WORLD_SIZE")) {
-        meet(job, host, port, 0);
-        return true;
-    }
-    /* A batch script has SLURM_NTASKS too, but is one process. Only srun sets the step's variables. */
-    const char *nodes = variable("SLURM_STEP_NODELIST"), *id = variable("SLURM_JOB_ID"),
-               *step = variable("SLURM_STEP_ID");
-    if (!nodes || !id || !step || !job_from_variables(job, "srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"))
-        return false;
-    uint64_t identity = hash_mix(hash_mix(0, atol(id)), atol(step));
-    char *first = first_node(nodes), *own_port = text_of("%d", (int)(20000 + identity % 12000));
-    meet(job, host ? host : strcmp(first, nodes) == 0 ? "127.0.0.1" : first, port ? port : own_port, identity);
-    free(first);
-    free(own_port);
-    return true;
-}
-
-static void post(const struct job *job, unsigned round, const struct note *note)
+static ncclResult_t post(unsigned round, const struct launch_note *note)
 {
     (void)round;
-    if (job->rank > 0) {
-        wire_send(streams[0], note, sizeof *note, "rank 0");
-        wire_receive(streams[0], notes, job->size * sizeof *note, "rank 0");
-        return;
+    if (launch.rank > 0) {
+        TRY(socket_send(streams[0], note, sizeof *note, "rank 0"));
+        TRY(socket_receive(streams[0], notes, launch.size * sizeof *note, "rank 0"));
+        return ncclSuccess;
     }
     notes[0] = *note;
     char peer[32];
-    for (int rank = 1; rank < job->size; rank++) {
+    for (int rank = 1; rank < launch.size; rank++) {
         snprintf(peer, sizeof peer, "rank %d", rank);
-        wire_receive(streams[rank], &notes[rank], sizeof *note, peer);
+        TRY(socket_receive(streams[rank], &notes[rank], sizeof *note, peer));
     }
-    for (int rank = 1; rank < job->size; rank++) {
+    for (int rank = 1; rank < launch.size; rank++) {
         snprintf(peer, sizeof peer, "rank %d", rank);
-        wire_send(streams[rank], notes, job->size * sizeof *note, peer);
+        TRY(socket_send(streams[rank], notes, launch.size * sizeof *note, peer));
     }
+    return ncclSuccess;
 }
 
-static void fetch(const struct job *job, unsigned round, int rank, struct note *note)
+static ncclResult_t fetch(unsigned round, int rank, struct launch_note *note)
 {
-    (void)job, (void)round;
+    (void)round;
     *note = notes[rank];
+    return ncclSuccess;
 }
 
 const struct launcher launcher_tcp = {join, post, fetch};
