@@ -61,7 +61,7 @@ class Buffer:
 
 
 class SupportsDLPack(Protocol):
-    def __dlpack__(self) -> object: ...
+    def __dlpack__(self, *arguments: Any, **keywords: Any) -> object: ...
 
 
 Array = np.ndarray[Any, Any] | SupportsDLPack | Buffer
@@ -73,7 +73,7 @@ def buffer_of(array: Array, written: bool) -> Buffer:
     if isinstance(array, np.ndarray):
         return from_numpy(array, written)
     if hasattr(array, "__dlpack__"):
-        return from_dlpack(array)
+        return from_dlpack(array, written)
     raise ArgumentError(f"expected a NumPy array or a DLPack tensor, not {type(array).__name__}")
 
 
@@ -115,15 +115,38 @@ class DLTensor(ctypes.Structure):
 DLPACK_HOST_DEVICES = (1, 3, 11)  # plain memory, and CUDA's and ROCm's pinned memory
 DLPACK_NAMES = {0: "int{}", 1: "uint{}", 2: "float{}", 4: "bfloat{}", 5: "complex{}", 6: "bool"}
 DLPACK_NAMES |= {10: "float8_e4m3fn", 12: "float8_e5m2"}
-open_capsule = ctypes.PYFUNCTYPE(POINTER(DLTensor), ctypes.py_object, ctypes.c_char_p)(
+DLPACK_READ_ONLY, DLPACK_COPIED = 1, 2
+open_capsule = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
+capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
 
 
-def from_dlpack(array: SupportsDLPack) -> Buffer:
+class DLVersionedTensor(ctypes.Structure):
+    _fields_ = [("version", c_int32 * 2), ("owner", c_void_p * 2), ("flags", c_uint64), ("tensor", DLTensor)]
+
+
+def export(array: SupportsDLPack, written: bool) -> tuple[object, DLTensor]:
+    """Only DLPack 1.0 says whether a tensor may be written. JAX's arrays never may, and come in the older form."""
+    try:
+        capsule = array.__dlpack__(max_version=(1, 0))
+    except TypeError:
+        capsule = array.__dlpack__()
+    name = capsule_name(capsule)
+    if name == b"dltensor_versioned":
+        versioned = DLVersionedTensor.from_address(open_capsule(capsule, name))
+        tensor, writable = versioned.tensor, not versioned.flags & (DLPACK_READ_ONLY | DLPACK_COPIED)
+    else:
+        tensor = DLTensor.from_address(open_capsule(capsule, b"dltensor"))
+        writable = not type(array).__module__.startswith("jax")
+    if written and not writable:
+        raise ArgumentError("the array for the result is read-only")
+    return capsule, tensor
+
+
+def from_dlpack(array: SupportsDLPack, written: bool) -> Buffer:
     """Reads the capsule itself, since NumPy has no bfloat16 or fp8. Left unconsumed, it frees the tensor as it dies."""
-    capsule = array.__dlpack__()
-    tensor = open_capsule(capsule, b"dltensor").contents
+    capsule, tensor = export(array, written)
     if tensor.device_type not in DLPACK_HOST_DEVICES:
         raise ArgumentError(f"the tensor is on DLPack device type {tensor.device_type}, but must be in host memory")
     if tensor.lanes != 1 or tensor.bits % 8:

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from ctypes import c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from importlib import metadata
@@ -71,6 +71,8 @@ PARAMETERS: dict[str, list[type]] = {
     "tuttiAllGatherv": [*[c_void_p] * 4, c_int, *QUEUE],
     "tuttiReduceScatterv": [*[c_void_p] * 4, c_int, c_int, *QUEUE],
     "tuttiBarrier": QUEUE,
+    "tuttiCommInitWorld": [c_void_p, c_void_p],
+    "tuttiCommSetLabels": [c_void_p, c_char_p, c_void_p],
     "tuttiGetDeviceKind": [c_void_p],
     "tuttiSetDeviceKind": [c_int],
     "tuttiHostStreamCreate": [c_void_p],
@@ -110,16 +112,15 @@ environment_lock = threading.RLock()
 
 
 @contextmanager
-def setting(name: str, value: object) -> Iterator[None]:
-    """Gives the library a setting for the communicators made inside, unless the environment has its own."""
+def settings(values: Mapping[str, object]) -> Iterator[None]:
+    """Gives the library settings for the communicators made inside, except where the environment has its own."""
     with environment_lock:
-        applies = value is not None and name not in os.environ
+        added = {name: str(value) for name, value in values.items() if value is not None and name not in os.environ}
         try:
-            if applies:
-                os.environ[name] = str(value)
+            os.environ.update(added)
             yield
         finally:
-            if applies:
+            for name in added:
                 os.environ.pop(name, None)
 
 

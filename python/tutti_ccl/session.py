@@ -4,14 +4,14 @@ import math
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from ctypes import byref, c_int, c_void_p
 from types import TracebackType
 from typing import Any, TypeVar
 
 from .errors import ArgumentError, Error, UsageError
-from .library import IN_PROGRESS, check, library, on_host, setting
+from .library import IN_PROGRESS, check, library, on_host, settings
 from .stream import Loan, Stream, Work
 
 # A function, its arguments short of the communicator and stream, and the buffers that they point into.
@@ -25,11 +25,13 @@ def state_of(handle: int | None) -> int:
     return state.value
 
 
-def settle(handle: int | None) -> None:
+def settle(handle: int | None, meanwhile: Callable[[], None] | None = None) -> None:
     """Waits for a non-blocking init, split or shrink, where Ctrl-C can end the wait."""
     nap = 1e-4
     try:
         while (state := state_of(handle)) == IN_PROGRESS:
+            if meanwhile:
+                meanwhile()
             time.sleep(nap)
             nap = min(nap * 1.25, 0.02)
     except BaseException:
@@ -53,6 +55,8 @@ def release(handle: int, stream: Stream, issuing: "threading.RLock") -> None:
 class Session:
     rank: int
     size: int
+    _settings: Mapping[str, object] = {}
+    _meanwhile: Callable[[], None] | None = None  # runs while the ranks gather
 
     def _configure(self, timeout: float | None, interruptible: bool) -> None:
         if timeout is not None and not 0 < timeout < math.inf:
@@ -63,13 +67,13 @@ class Session:
         """`begin` starts making the communicator in the place that it is given. False if this rank gets none."""
         place = c_void_p()
         try:
-            with on_host(), setting("TUTTI_TIMEOUT", self._timeout and f"{self._timeout:f}"):
+            with on_host(), settings({"TUTTI_TIMEOUT": self._timeout and f"{self._timeout:f}", **self._settings}):
                 check(begin(byref(place)))
             if parent:
                 settle(parent)
             if not place.value:
                 return False
-            settle(place.value)
+            settle(place.value, self._meanwhile)
             self._stream: Stream | None = Stream()
         except BaseException:
             library().ncclCommAbort(place)

@@ -86,7 +86,7 @@ class Work:
             if result != IN_PROGRESS:
                 break
             if not left:
-                raise Timeout(f"the call is still running after {timeout:g} s")
+                raise Timeout(f"the wait timed out after {timeout:g} s, and the call is still running")
         try:
             check(result)
         finally:

@@ -198,6 +198,23 @@ def test_ctrl_c_ends_a_wait_and_the_call_goes_on():
     job(2, body)
 
 
+def test_dlpack_s_read_only_arrays_are_never_written():
+    class Exporter:
+        def __init__(self, array):
+            self.__dlpack__ = array.__dlpack__
+
+    frozen, result = np.ones(3), np.zeros(3)
+    frozen.flags.writeable = False
+
+    def body(comm):
+        comm.all_reduce(Exporter(frozen), Exporter(result))
+        assert result.tolist() == [1, 1, 1]
+        with pytest.raises(tutti.ArgumentError, match="read-only"):
+            comm.all_reduce(Exporter(frozen))
+
+    job(1, body)
+
+
 def test_init_ends_on_ctrl_c_or_a_timeout():
     def main(_):
         signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -311,8 +328,8 @@ time.sleep(1000)
 @pytest.mark.parametrize(
     ("variables", "text"),
     [
-        ({"OMPI_COMM_WORLD_SIZE": "2"}, "RANK is not set"),
-        ({"RANK": "one", "WORLD_SIZE": "2"}, "must be a whole number"),
+        ({"OMPI_COMM_WORLD_SIZE": "2"}, "OMPI_COMM_WORLD_SIZE=2 says"),
+        ({"RANK": "one", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}, "must be a whole number"),
     ],
 )
 def test_init_names_what_it_lacks(variables, text, monkeypatch):

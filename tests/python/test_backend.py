@@ -2,6 +2,7 @@
 
 import functools
 import os
+import pickle
 import signal
 import time
 from datetime import timedelta
@@ -10,8 +11,12 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
+import torch.distributed.checkpoint as checkpoint
 import tutti_ccl as tutti
 from ranks import context, run_ranks
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
+from torch.distributed.tensor.debug import CommDebugMode
 
 tutti.register_torch_backend()
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -203,10 +208,6 @@ def test_a_sender_may_leave_before_its_message_is_read(job):
 
 def test_refusals_leave_the_group_usable(job):
     def body(rank):
-        with pytest.raises(tutti.UsageError, match="any source"):
-            dist.recv(torch.ones(1))
-        with pytest.raises(tutti.ArgumentError, match="is on meta"):
-            dist.all_reduce(torch.ones(1, device="meta"))
         with pytest.raises(tutti.ArgumentError, match="no operator PREMUL_SUM"):
             dist.all_reduce(torch.ones(1), dist._make_nccl_premul_sum(2.0))
         with pytest.raises(tutti.ArgumentError, match="1 tensors for 2 ranks"):
@@ -215,8 +216,6 @@ def test_refusals_leave_the_group_usable(job):
             dist.all_gather_into_tensor(torch.ones(3), torch.ones(2))
         with pytest.raises(tutti.ArgumentError, match="dense"):
             dist.broadcast(torch.ones(2).to_sparse(), 0)
-        with pytest.raises(ValueError, match="(?i)gloo"):
-            dist.monitored_barrier()
         with pytest.raises(RuntimeError, match="split"):
             dist.split_group(split_ranks=[[0, 1]])
         work = dist.isend(torch.ones(3), 1 - rank)
@@ -282,6 +281,10 @@ def test_gloo_still_works_beside_it(job, backend):
     def body(rank):
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
         model(torch.tensor([2.0 * rank])).backward()
+        with CommDebugMode():  # from here on the operators' kernels are Tutti's, and must pass Gloo's calls on
+            dist.all_reduce(torch.ones(1), group=dist.new_group(backend="tutti"))
+        dist.all_reduce(tensor := torch.ones(1))
+        assert tensor == 2
         dist.all_reduce(gradient := model.module.weight.grad, group=dist.new_group(backend="tutti"))
         assert gradient == 2
 
@@ -310,7 +313,7 @@ def test_a_timeout_names_the_late_rank(job):
             transfer = dist.irecv(torch.ones(1), 1, group)
             with pytest.raises(tutti.Timeout, match="rank 1"):
                 dist.all_reduce(torch.ones(1), group=group)
-            with pytest.raises(tutti.Timeout, match="rank 1 to rank 0"):
+            with pytest.raises(tutti.Timeout, match="recv in process group .*from global rank 1 with tag 0: timed out"):
                 transfer.wait()
             failed.set()
         failed.wait()
@@ -354,3 +357,158 @@ def test_destroying_a_group_ends_its_receives(job):
             dist.destroy_process_group(group)
 
     job(2, body)
+
+
+def test_receives_from_any_rank_longer_buffers_and_standing_receives(job):
+    def body(rank):
+        group = dist.new_group(timeout=timedelta(seconds=2))
+        if rank:
+            dist.send(torch.full([rank], rank), 0, tag=4)
+            time.sleep(2.2 * (rank == 1))
+            if rank == 1:
+                dist.send(torch.ones(1), 0, group)
+        else:
+            standing = dist.irecv(late := torch.zeros(1), 1, group)
+            got = {dist.recv(tensor := strided(torch.full([3], -1)), tag=4): tensor.tolist() for _ in range(2)}
+            assert got == {1: [1, -1, -1], 2: [2, 2, -1]}
+        dist.barrier()
+        assert rank or (standing.wait() and late == 1)
+
+    job(3, body)
+
+
+def test_partly_overlapping_all_to_all(job):
+    def body(rank):
+        whole = values(rank, LARGE + 2)
+        dist.all_to_all_single(whole[2:], whole[:-2])
+        equal(whole[2:], torch.cat([values(peer, LARGE + 2)[:-2].chunk(2)[rank] for peer in range(2)]))
+
+    job(2, body)
+
+
+def test_a_future_is_complete_after_a_wait(job):
+    def body(rank):
+        for index in range(300):
+            work = dist.all_reduce(torch.ones(1), async_op=True)
+            if index % 2:
+                work.get_future()
+            work.wait()
+            assert work.get_future().value()[0] == 2
+
+    job(2, body)
+
+
+def test_a_barrier_s_own_timeout(job):
+    failed = context.Event()
+
+    def body(rank):
+        if rank == 0:
+            options = dist.BarrierOptions()
+            options.timeout, options.asyncOp = timedelta(milliseconds=50), False
+            with pytest.raises(tutti.Timeout, match="barrier in process group .* timed out after 0.05 s"):
+                dist.group.WORLD.barrier(options)
+            failed.set()
+        else:
+            failed.wait()
+            dist.barrier()
+
+    job(2, body)
+
+
+def test_errors_give_global_ranks_and_the_group_s_description(job):
+    failed = context.Barrier(3)
+
+    def body(rank):
+        dist.monitored_barrier()
+        groups = [dist.new_group([1, 2], timedelta(seconds=2), group_desc=name) for name in ("dp", "pp")]
+        if rank == 1:
+            with pytest.raises(tutti.Timeout, match="Rank 2 failed to pass"):
+                dist.monitored_barrier(groups[1], timedelta(milliseconds=50))
+            with pytest.raises(tutti.Timeout, match=r'(?s)gather in process group "dp": Timed out.*global rank 2 \('):
+                dist.gather(torch.ones(1), [torch.ones(1), torch.ones(1)], 1, groups[0])
+        failed.wait()
+
+    job(3, body)
+
+
+def test_overloads_modes_and_tensors_without_data(job):
+    def body(rank):
+        world = dist.group.WORLD
+        world.allreduce(tensor := torch.tensor([rank + 1]), Op.MAX).wait()
+        assert tensor == 2
+        world.gather(shares := [torch.zeros(1), torch.zeros(1)] * (1 - rank), torch.ones(1) + rank, 0).wait()
+        assert shares == [1, 2] * (1 - rank)
+        with CommDebugMode() as mode:
+            dist.all_reduce(tensor)
+            dist.all_gather_into_tensor(whole := torch.zeros(2), torch.ones(1) + rank)
+            dist.all_to_all_single(swapped := torch.zeros(2), whole)
+        assert (mode.get_total_counts(), tensor, swapped.tolist()) == (3, 4, [1 + rank] * 2)
+        if rank == 0:  # alone, since nothing may be sent
+            dist.all_reduce(torch.ones(1, device="meta"))
+            with FakeTensorMode():
+                dist.all_reduce(torch.ones(1))
+        dist.barrier()
+
+    job(2, body)
+
+
+def test_ddp_joins_uneven_inputs(job):
+    def body(rank):
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1), find_unused_parameters=True)
+        with model.join():
+            for _ in range(1 + rank):
+                model.zero_grad()
+                model(torch.ones(1)).backward()
+        assert model.module.weight.grad == [1, 0.5][rank]
+
+    job(2, body)
+
+
+def test_checkpoints(job, tmp_path):
+    def body(rank):
+        model = torch.nn.Linear(1, 1, bias=False)
+        options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+        set_model_state_dict(model, {} if rank else {"weight": torch.tensor([[7.0]])}, options=options)
+        checkpoint.async_save(model.state_dict(), checkpoint_id=tmp_path / "saved").result()
+        checkpoint.load(loaded := {"weight": torch.zeros(1, 1)}, checkpoint_id=tmp_path / "saved")
+        assert model.weight == loaded["weight"] == 7
+
+    job(2, body)
+
+
+def test_the_profiler_and_the_flight_recorder_see_calls(job, monkeypatch):
+    monkeypatch.setenv("TORCH_FR_BUFFER_SIZE", "10")
+
+    def body(rank):
+        with torch.profiler.profile(record_shapes=True) as profile:
+            dist.all_reduce(torch.ones(2, 3))
+        (event,) = [event for event in profile.events() if event.name == "tutti:all_reduce"]
+        assert event.input_shapes == [[2, 3]]
+        work = dist.irecv(torch.ones(5), 1 - rank)
+        entries = pickle.loads(torch._C._distributed_c10d._dump_fr_trace())["entries"]
+        seen = [(entry["profiling_name"], entry["input_sizes"], entry["state"]) for entry in entries]
+        assert seen == [("tutti:all_reduce", [[2, 3]], "completed"), ("tutti:recv", [[5]], "scheduled")]
+        dist.barrier()
+        dist.send(torch.ones(5), 1 - rank)
+        work.wait()
+
+    job(2, body)
+
+
+def test_a_restart_does_not_read_the_last_attempt_s_id(tmp_path):
+    def attempt(rank, timeout):
+        store = dist.FileStore(f"{tmp_path}/store", -1)
+        dist.init_process_group("tutti", store=store, rank=rank, world_size=2, timeout=timedelta(seconds=timeout))
+
+    def first(_):
+        with pytest.raises(tutti.Timeout, match="rank.* 1"):
+            attempt(0, 0.2)
+        os.kill(os.getpid(), signal.SIGKILL)  # a FileStore would remove its file
+
+    def second(rank):
+        time.sleep(0.2 * (rank == 0))
+        attempt(rank, 60)
+        dist.destroy_process_group()
+
+    run_ranks(1, first, killed=0)
+    run_ranks(2, second)

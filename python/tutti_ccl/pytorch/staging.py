@@ -1,6 +1,7 @@
 """Presents tensors to the library as contiguous memory, through copies where they are not."""
 
 import functools
+import threading
 from collections.abc import Sequence
 
 import torch
@@ -31,10 +32,11 @@ def check_dense(tensor: Tensor) -> None:
 class Staging:
     """The copies of one operation."""
 
-    __slots__ = ("results", "widened")
+    __slots__ = ("delivering", "results", "widened")
 
     def __init__(self, reduces: bool = False) -> None:
         self.widened = WIDENED if reduces else {}
+        self.delivering = threading.Lock()
         self.results: list[tuple[Tensor, Tensor]] = []  # each output, and where the library puts it
 
     def buffer(self, tensor: Tensor, *, read: bool = False, written: bool = False) -> Buffer:
@@ -61,7 +63,7 @@ class Staging:
 
     def deliver(self) -> None:
         # This mode may write to any tensor: a parameter, or one that was made in it.
-        with torch.inference_mode():
+        with self.delivering, torch.inference_mode():
             for tensor, share in self.results:
                 tensor.copy_(share)
-        self.results = []
+            self.results = []

@@ -1,0 +1,72 @@
+"""How a group's communicators are made, through its store."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from ctypes import c_int
+from dataclasses import dataclass
+
+import torch.distributed as dist
+
+from ..communicator import Communicator, unique_id
+from ..library import check, library, settings
+
+
+class Link(Communicator):
+    """A communicator with settings of its own. `meanwhile` runs while it waits for the other ranks, and may raise."""
+
+    def __init__(self, id: bytes, rank: int, size: int, own: dict[str, object], meanwhile: Callable[[], None]) -> None:
+        self._settings, self._meanwhile = own, meanwhile
+        super().__init__(id, rank, size, interruptible=False)
+
+    def label(self, name: str, global_ranks: Sequence[int] | None) -> None:
+        ranks = (c_int * self.size)(*global_ranks) if global_ranks else None
+        check(library().tuttiCommSetLabels(self._handle, name.encode(), ranks))
+
+
+def new_id(own: dict[str, object]) -> bytes:
+    with settings(own):
+        return unique_id()
+
+
+@dataclass
+class Membership:
+    """What the parts of a group share."""
+
+    comm: Link
+    store: dist.Store  # with keys that no earlier group has used
+    settings: dict[str, object]
+    timeout: float
+    global_ranks: Sequence[int] | None  # None in the default group
+    name: str = ""
+
+    def global_rank(self, rank: int) -> int:
+        return self.global_ranks[rank] if self.global_ranks else rank
+
+    def describe(self, rank: int) -> str:
+        return f"global rank {self.global_ranks[rank]}" if self.global_ranks else f"rank {rank}"
+
+    def rename(self, name: str) -> None:
+        self.name = name
+        self.comm.label(name, self.global_ranks)
+
+
+def join(
+    store: dist.Store, rank: int, size: int, global_ranks: Sequence[int], timeout: float, own: dict[str, object]
+) -> Membership:
+    """A store outlives torchrun's restarts, so each rank asks for the id under a number that nobody has used."""
+    timed = own | {"TUTTI_TIMEOUT": f"{timeout:f}"}
+    id = store.get(f"tutti/id/{store.add('tutti/asked', 1)}") if rank else new_id(timed)
+    answered = 0
+
+    def answer() -> None:
+        nonlocal answered
+        if not rank:
+            asked = store.add("tutti/asked", 0)
+            for number in range(answered, asked):
+                store.set(f"tutti/id/{number + 1}", id)
+            answered = asked
+
+    comm = Link(id, rank, size, timed, answer)
+    comm.barrier()  # rank 0 has stopped answering before any rank asks for another group
+    fresh = dist.PrefixStore(hashlib.sha256(id).hexdigest()[:16], store)
+    return Membership(comm, fresh, own, timeout, global_ranks or None)

@@ -1,0 +1,271 @@
+"""PyTorch's sends and receives, which wait neither for each other nor for collectives, and are matched by tag.
+
+A communicator runs its calls in order, so each direction between two ranks gets one of its own, when first used. The
+sender leaves its id in the store. A message is a header with its tag and size, and then its bytes.
+"""
+
+import ctypes
+import os
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+
+from ..buffers import Buffer, element_named
+from ..errors import Error, Timeout, UsageError
+from .rendezvous import Link, Membership, new_id
+from .work import Job, Worker
+
+SENDER, RECEIVER = 0, 1
+BYTE = element_named("uint8", 1)
+
+
+def bytes_of(memory: "ctypes.Array[ctypes.c_int64] | ctypes.Array[ctypes.c_char]") -> Buffer:
+    return Buffer(ctypes.addressof(memory), ctypes.sizeof(memory), BYTE, memory)
+
+
+class Transfer:
+    """`peer` is None for a receive from any rank, until a message has matched it."""
+
+    def __init__(self, post: "PostOffice", data: Buffer, sends: bool, peer: int | None, tag: int) -> None:
+        self.data, self.sends, self.peer, self.tag = data, sends, peer, tag
+        self._post = post
+        self._error: Error | None = None
+        self._jobs: list[Job] | None = []  # None once it has ended
+        self._running = threading.Lock()
+        self._running.acquire()
+
+    def __str__(self) -> str:
+        peer = "any rank" if self.peer is None else self._post.group.describe(self.peer)
+        return f"{'to' if self.sends else 'from'} {peer} with tag {self.tag}"
+
+    def end(self, cause: Exception | None = None) -> None:
+        if cause:
+            self._error = (type(cause) if isinstance(cause, Error) else Error)(f"{self}: {cause}")
+        with self._post.lock:
+            jobs, self._jobs = self._jobs, None
+        self._running.release()
+        for job in jobs or ():
+            self._post.notifier.run(job)
+
+    def when_done(self, job: Job) -> None:
+        with self._post.lock:
+            if self._jobs is not None:
+                return self._jobs.append(job)
+        self._post.notifier.run(job)
+
+    def done(self) -> bool:
+        return self._jobs is None
+
+    def _ends_within(self, seconds: float) -> bool:
+        if ended := self._running.acquire(timeout=min(max(seconds, 0), threading.TIMEOUT_MAX)):
+            self._running.release()
+        return ended
+
+    def wait(self, timeout: float | None = None) -> None:
+        """The group's timeout counts from here, so a receive may stand for as long as nobody waits for it."""
+        limit = self._post.group.timeout if timeout is None else timeout
+        patience = min(self._post.warn_after or limit, limit)
+        if not self._ends_within(patience):
+            if patience < limit:
+                what = f'a {"send" if self.sends else "recv"} {self} in process group "{self._post.group.name}"'
+                print(f"tutti: {what} has waited for {patience:g} s", file=sys.stderr)
+            if not self._ends_within(limit - patience):
+                late = Timeout(f"timed out after {limit:g} s")
+                if timeout is not None or not self._post.withdraw(lambda other: other is self, late):
+                    raise Timeout(f"{self}: {late}")
+        if self._error:
+            raise self._error
+
+
+class Channel:
+    """One direction between two ranks, and the thread that moves its messages."""
+
+    def __init__(self, post: "PostOffice", side: int, peer: int) -> None:
+        self.post, self.side, self.peer = post, side, peer
+        self.link: Link | None = None
+        self.failure: Exception | None = None
+        self.header = (ctypes.c_int64 * 2)()
+        self.header_bytes = bytes_of(self.header)
+        self.worker = Worker(f"tutti {'to' if side == SENDER else 'from'} rank {peer}")
+
+    def connect(self, id: bytes) -> None:
+        group = self.post.group
+        ends = [group.global_rank(rank) for rank in (group.comm.rank, self.peer)]
+        self.link = Link(id, self.side, 2, self.post.settings, group.comm.check)
+        self.link.label(group.name, ends if self.side == SENDER else ends[::-1])
+
+    def connected(self) -> Link:
+        if self.failure:
+            raise self.failure
+        assert self.link
+        return self.link
+
+    def close(self, cause: Error) -> None:
+        self.failure = self.failure or cause
+        if self.link:
+            self.link._leave()
+        self.worker.stop()
+        if self.link:  # it may have connected meanwhile
+            self.link._leave()
+
+
+class Outbox(Channel):
+    def send(self, transfer: Transfer) -> None:
+        try:
+            if not self.link and not self.failure:
+                store, id = self.post.group.store, new_id(self.post.settings)
+                store.set(f"to {self.peer}/{store.add(f'to {self.peer}', 1)}", b"%d:%s" % (self.post.rank, id))
+                self.connect(id)
+            link = self.connected()
+            self.header[:] = [transfer.tag, transfer.data.count]
+            link.send(self.header_bytes, RECEIVER)
+            link.send(transfer.data, RECEIVER)
+        except Exception as error:
+            self.failure = self.failure or error
+            transfer.end(self.failure)
+        else:
+            transfer.end()
+
+
+class Inbox(Channel):
+    def serve(self, id: bytes | None = None) -> None:
+        try:
+            if id:
+                self.connect(id)
+            while self.post.expects(self.peer):
+                self._receive(self.connected())
+        except Exception as error:
+            self.failure = self.failure or error
+            self.post.withdraw(lambda transfer: transfer.peer == self.peer, self.failure)
+
+    def _receive(self, link: Link) -> None:
+        link.recv(self.header_bytes, SENDER)
+        tag, size = self.header
+        transfer = self.post.match(self.peer, tag)
+        in_place = transfer is not None and size <= transfer.data.count
+        try:
+            message = Buffer(transfer.data.address, size, BYTE, transfer.data) if transfer and in_place else None
+            link.recv(message := message or bytes_of(ctypes.create_string_buffer(size)), SENDER)
+        except Exception as error:
+            if transfer:
+                transfer.end(self.failure or error)
+            raise
+        if transfer := transfer or self.post.match(self.peer, tag, or_keep=message):
+            deliver(message, transfer)
+
+
+def deliver(message: Buffer, transfer: Transfer) -> None:
+    """As with Gloo, the receive may be longer than the message."""
+    if message.count > transfer.data.count:
+        return transfer.end(UsageError(f"{message.count} bytes came in, but the receive is for {transfer.data.count}"))
+    if message.count and message.address != transfer.data.address:
+        ctypes.memmove(transfer.data.address, message.address, message.count)
+    transfer.end()
+
+
+class PostOffice:
+    """One rank's transfers in a group."""
+
+    def __init__(self, group: Membership) -> None:
+        self.group, self.rank = group, group.comm.rank
+        # A channel cannot tell a standing receive from one that is waited for, so Transfer.wait does the timing.
+        self.settings = group.settings | {"TUTTI_WARN_AFTER": 0, "TUTTI_TIMEOUT": 0}
+        self.warn_after = float(os.environ.get("TUTTI_WARN_AFTER") or 30)
+        self.lock = threading.Lock()
+        self.notifier, self._acceptor = Worker("tutti transfers' futures"), Worker("tutti acceptor")
+        self._outboxes: dict[int, Outbox] = {}
+        self._inboxes: dict[int, Inbox] = {}
+        self._posted: list[Transfer] = []
+        self._early: dict[
+            int, deque[tuple[int, Buffer]]
+        ] = {}  # by tag: messages with no receive yet, and their senders
+
+    def send(self, data: Buffer, peer: int, tag: int) -> Transfer:
+        transfer = Transfer(self, data, True, peer, tag)
+        with self.lock:
+            outbox = self._outboxes.get(peer) or self._outboxes.setdefault(peer, Outbox(self, SENDER, peer))
+        outbox.worker.run(lambda: outbox.send(transfer))
+        return transfer
+
+    def recv(self, data: Buffer, peer: int | None, tag: int) -> Transfer:
+        transfer = Transfer(self, data, False, peer, tag)
+        with self.lock:
+            if not (early := self._take_early(peer, tag)):
+                self._posted.append(transfer)
+            inboxes = [*self._inboxes.values()] if peer is None else [self._inboxes.get(peer)]
+        if early:
+            transfer.peer = early[0]
+            deliver(early[1], transfer)
+            return transfer
+        for inbox in filter(None, inboxes):
+            inbox.worker.run(inbox.serve)
+        if peer not in self._inboxes:
+            self._acceptor.run(self._accept)
+        return transfer
+
+    def _take_early(self, peer: int | None, tag: int) -> tuple[int, Buffer] | None:
+        for index, early in enumerate(self._early.get(tag, ())):
+            if peer in (None, early[0]):
+                del self._early[tag][index]
+                if not self._early[tag]:
+                    del self._early[tag]
+                return early
+        return None
+
+    def expects(self, peer: int) -> bool:
+        with self.lock:
+            return any(transfer.peer in (None, peer) for transfer in self._posted)
+
+    def match(self, peer: int, tag: int, or_keep: Buffer | None = None) -> Transfer | None:
+        """Takes the oldest receive that fits a message."""
+        with self.lock:
+            for index, transfer in enumerate(self._posted):
+                if transfer.tag == tag and transfer.peer in (None, peer):
+                    transfer.peer = peer
+                    return self._posted.pop(index)
+            if or_keep:
+                self._early.setdefault(tag, deque()).append((peer, or_keep))
+        return None
+
+    def withdraw(self, chosen: Callable[[Transfer], bool], cause: Exception) -> bool:
+        """Fails the chosen receives that no message has matched. False if there are none."""
+        with self.lock:
+            failed = [transfer for transfer in self._posted if chosen(transfer)]
+            self._posted = [transfer for transfer in self._posted if transfer not in failed]
+        for transfer in failed:
+            transfer.end(cause)
+        return bool(failed)
+
+    def _needs_a_channel(self, transfer: Transfer) -> bool:
+        return transfer.peer not in self._inboxes
+
+    def _accept(self) -> None:
+        """Polls, since a wait in the store would block this process's other users of it, and miss a peer's death."""
+        nap = 1e-4
+        try:
+            while any(map(self._needs_a_channel, self._posted.copy())):
+                self.group.comm.check()
+                if self.group.store.check([key := f"to {self.rank}/{len(self._inboxes) + 1}"]):
+                    self._open_inbox(*self.group.store.get(key).split(b":", 1))
+                else:
+                    time.sleep(nap := min(nap * 1.25, 0.05))
+        except Exception as error:
+            self.withdraw(self._needs_a_channel, error)
+
+    def _open_inbox(self, peer: bytes, id: bytes) -> None:
+        inbox = Inbox(self, RECEIVER, int(peer))
+        # Under the lock, so that the inbox connects before a receive can ask it to serve, and is listed when it looks.
+        with self.lock:
+            self._inboxes[inbox.peer] = inbox
+            inbox.worker.run(lambda: inbox.serve(id))
+
+    def close(self) -> None:
+        """The group's communicator has been closed, which ends any wait for a connection."""
+        cause = UsageError("the process group was destroyed before the transfer ended")
+        self.withdraw(lambda _: True, cause)
+        self._acceptor.stop()
+        for channel in [*self._outboxes.values(), *self._inboxes.values()]:
+            channel.close(cause)
+        self.notifier.stop()

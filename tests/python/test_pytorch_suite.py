@@ -1,0 +1,109 @@
+"""PyTorch's own tests of Gloo, from the installed package, with Tutti in Gloo's place.
+
+One set of ranks runs all the cases, each in a new default group. To see what Gloo passes, set TUTTI_REPLACE_GLOO=0.
+CASES in the environment is a regular expression that picks some.
+"""
+
+import json
+import os
+import re
+import sys
+import time
+import traceback
+import types
+import unittest
+from datetime import timedelta
+
+from ranks import context
+
+RANKS = int(os.environ.get("RANKS", 3))
+os.environ |= {"BACKEND": "gloo", "WORLD_SIZE": str(RANKS), "CUDA_VISIBLE_DEVICES": "", "INIT_METHOD": "file://"}
+os.environ.setdefault("TUTTI_REPLACE_GLOO", "1")
+
+import torch  # noqa: E402
+import torch.distributed as dist  # noqa: E402
+import tutti_ccl  # noqa: E402
+from torch.testing._internal.common_distributed import TEST_SKIPS  # noqa: E402
+from torch.testing._internal.distributed import distributed_test as suite  # noqa: E402
+
+tutti_ccl.register_torch_backend()
+SKIP_CODES = {skip.exit_code for skip in TEST_SKIPS.values()}
+NEED_MORE_RANKS = {"test_new_subgroups_with_group_param"}  # and do not say so
+# DDP's log names the backend that really runs, and this compares that with the name that was asked for.
+ASK_FOR_TUTTI = {"test_ddp_logging_data_cpu"}
+REPLACES = os.environ["TUTTI_REPLACE_GLOO"] == "1"
+LEAST_PASSED = 91  # what Gloo passes in PyTorch 2.11, on 3 ranks without GPUs
+
+
+class Cases(suite.TestDistBackend, suite.DistributedTest._DistTestBase):
+    __test__ = False  # pytest itself would start no ranks
+
+
+def run_case(name, rank, folder):
+    case = Cases(name)
+    suite.INIT_METHOD = f"file://{folder}/{name}-again"
+    case.rank, case.file_name = rank, f"{folder}/{name}"
+    timeout = timedelta(seconds=suite.CUSTOM_PG_TIMEOUT.get(name, 30))
+    dist.init_process_group(
+        "tutti" if REPLACES and name in ASK_FOR_TUTTI else "gloo", case.init_method, timeout, RANKS, rank
+    )
+    try:
+        assert hasattr(dist.group.WORLD, "is_tutti") == REPLACES
+        torch.manual_seed(0)
+        getattr(case, name)()
+        return "passed"
+    except unittest.SkipTest:
+        return "skipped"
+    except (Exception, SystemExit) as error:
+        code = error.code if isinstance(error, SystemExit) else 1
+        return "passed" if not code else "skipped" if code in SKIP_CODES else traceback.format_exc()
+
+
+def run_cases(names, rank, folder, barrier):
+    # The suite's barrier polls ten times a second.
+    suite.time = types.SimpleNamespace(**vars(time) | {"sleep": lambda span: time.sleep(span if span > 0.1 else 0.005)})
+    outcomes, environment = {}, dict(os.environ)
+    for name in names:
+        suite.Barrier.barrier_id = 0
+        outcomes[name] = run_case(name, rank, folder)
+        if outcomes[name] not in ("passed", "skipped"):
+            print(f"{name} on rank {rank}: {outcomes[name]}", file=sys.stderr)
+        barrier.wait()
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        os.environ.clear()
+        os.environ.update(environment)
+        dist.set_debug_level_from_env()
+        if rank == 0:
+            suite.Barrier.init()
+        barrier.wait()
+    (folder / f"outcomes {rank}").write_text(json.dumps(outcomes))
+
+
+def test_every_case_that_gloo_passes(tmp_path):
+    os.environ["TEMP_DIR"] = str(tmp_path)
+    for name in "barrier", "test_dir":
+        (tmp_path / name).mkdir()
+    chosen = re.compile(os.environ.get("CASES", ""))
+    names = [name for name in dir(Cases) if name.startswith("test_") and chosen.search(name)]
+    names = [name for name in names if not getattr(getattr(Cases, name), "__unittest_skip__", False)]
+    names = [name for name in names if name not in NEED_MORE_RANKS or RANKS >= 4]
+    barrier = context.Barrier(RANKS, timeout=120)
+    processes = [context.Process(target=run_cases, args=(names, rank, tmp_path, barrier)) for rank in range(RANKS)]
+    try:
+        for process in processes:
+            process.start()
+        deadline = time.monotonic() + 500
+        for process in processes:
+            process.join(max(deadline - time.monotonic(), 0))
+        assert [process.exitcode for process in processes] == [0] * RANKS
+    finally:
+        for process in processes:
+            process.kill()
+    ranks = [json.loads((tmp_path / f"outcomes {rank}").read_text()) for rank in range(RANKS)]
+    outcomes = {name: {outcomes[name] for outcomes in ranks} for name in names}
+    passed = [name for name in names if outcomes[name] == {"passed"}]
+    (tmp_path / "passed").write_text("\n".join(passed))
+    print(f"{len(passed)} cases passed; the others need GPUs, more ranks or another backend")
+    assert [name for name in names if outcomes[name] - {"passed", "skipped"}] == []
+    assert len(passed) >= (1 if chosen.pattern else LEAST_PASSED)
