@@ -47,7 +47,7 @@ static ncclResult_t id_from_rank_0(ncclUniqueId *id)
     return note.result;
 }
 
-static ncclResult_t find_world(struct launch *found, ncclUniqueId *id, int *ordinal)
+static ncclResult_t find_world(struct launch_state *found, ncclUniqueId *id, int *ordinal)
 {
     LOCK_GUARD(&launch_lock);
     struct settings settings;
@@ -69,7 +69,7 @@ static ncclResult_t init_world(ncclComm_t *comm, const ncclConfig_t *given, cons
     REJECT_FOR(function, !comm, "the place for the communicator is NULL");
     comm_publish(comm, NULL);
     struct config config;
-    struct launch found;
+    struct launch_state found;
     ncclUniqueId id;
     int ordinal = CURRENT_DEVICE;
     TRY(config_read(given, NULL, &config));

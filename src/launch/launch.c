@@ -73,7 +73,7 @@ ncclResult_t launch_join(bool trusts_variables)
                                                        &launcher_pmi};
     if (launch.launcher)
         return ncclSuccess;
-    launch = (struct launch){.size = 1, .local_rank = -1, .deadline = launch.deadline};
+    launch = (struct launch_state){.size = 1, .local_rank = -1, .deadline = launch.deadline};
     size_t count = trusts_variables && has_pytorch_s_variables() ? 2 : COUNT_OF(launchers);
     for (size_t i = 0; i < count && !launch.name; i++) {
         TRY(launchers[i]->join());

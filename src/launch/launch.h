@@ -20,7 +20,7 @@ struct launcher {
     ncclResult_t (*leave)(void); /* may be NULL */
 };
 
-extern struct launch {
+extern struct launch_state {
     const char *name; /* NULL for a process that was started alone */
     int rank, size;
     int local_rank; /* among the processes on this machine; -1 if the launcher does not say */

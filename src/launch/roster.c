@@ -42,7 +42,7 @@ static ncclResult_t join(void)
     if (roster)
         launch.local_rank = launch.rank;
     else
-        launch = (struct launch){.size = 1, .local_rank = -1, .deadline = launch.deadline};
+        launch = (struct launch_state){.size = 1, .local_rank = -1, .deadline = launch.deadline};
     return ncclSuccess;
 }
 

@@ -1,6 +1,6 @@
 #include "launch/launch.h"
 
-struct launch launch;
+struct launch_state launch;
 
 const char *variable(const char *name)
 {

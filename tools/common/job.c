@@ -15,7 +15,7 @@ static int count_earlier_neighbours(void)
     return count;
 }
 
-const struct launch *job_join(void)
+const struct launch_state *job_join(void)
 {
     must(launch_join(false));
     if (!launch.launcher) {

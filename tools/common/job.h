@@ -9,7 +9,7 @@
 extern const struct launcher launcher_tcp;
 
 /* Ends the process if its launcher started several and cannot be joined. */
-const struct launch *job_join(void);
+const struct launch_state *job_join(void);
 void job_leave(void);
 
 /* `all` receives every process's bytes in rank order, on the processes where it is not NULL. */

@@ -14,7 +14,7 @@
 #include <string.h>
 #include <unistd.h>
 
-static const struct launch *job;
+static const struct launch_state *job;
 static ncclUniqueId id;
 static struct verdict verdict;
 static long measurements;

@@ -15,7 +15,7 @@ static const char usage[] = "Usage: tutti doctor\n\n"
                             "Under `tutti run`, mpirun, srun or torchrun, it tests the links between the ranks.\n"
                             "The exit status is 1 if it finds a problem.\n";
 
-static const struct launch *job;
+static const struct launch_state *job;
 static FILE *problems;
 static char *problems_text;
 static size_t problems_bytes;

@@ -26,4 +26,4 @@ struct link_result {
 /* Runs one end, 0 or 1, of a test through a communicator of two ranks. */
 void doctor_test_link(const struct device *device, const ncclUniqueId *id, int end, struct link_result *result);
 /* Collective. `members` is needed on the first process only. */
-void doctor_test_job(const struct launch *job, const struct device *device, const struct whereabouts *members);
+void doctor_test_job(const struct launch_state *job, const struct device *device, const struct whereabouts *members);

@@ -50,7 +50,8 @@ static void show_progress(const char *what, int done, int rounds)
         fprintf(stderr, "%s: round %d of %d\n", what, done + 1, rounds);
 }
 
-static void play_round(const struct launch *job, const struct device *device, int round, struct link_result *results)
+static void play_round(const struct launch_state *job, const struct device *device, int round,
+                       struct link_result *results)
 {
     int peer = opponent(job->rank, round, job->size);
     ncclUniqueId id = {0}, *ids = allocate(job->size, sizeof id);
@@ -205,7 +206,7 @@ static uint32_t suspect_rounds(struct survey *survey)
     return rounds;
 }
 
-void doctor_test_job(const struct launch *job, const struct device *device, const struct whereabouts *members)
+void doctor_test_job(const struct launch_state *job, const struct device *device, const struct whereabouts *members)
 {
     int all_rounds = job->size - 1 + job->size % 2, rounds = MIN(all_rounds, MAX_ROUNDS);
     int count = members ? rounds * (job->size / 2) : 0;
