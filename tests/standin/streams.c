@@ -419,9 +419,13 @@ int event_finish(struct event *event, bool wait)
 {
     REQUIRE(event_is_live(event), INVALID_HANDLE);
     REQUIRE(!event->capture_id, CAPTURED_EVENT);
-    if (event->marker && (wait || event->marker->time))
+    if (event->marker && !wait && !event->marker->time)
+        return NOT_READY;
+    if (event->marker && wait)
         marker_wait(marker_hold(event->marker));
-    return wait || !event->marker || event->marker->time ? OK : NOT_READY;
+    else if (event->marker)
+        ordering_await(NULL, event->marker->known);
+    return OK;
 }
 
 int event_elapsed(float *milliseconds, struct event *start, struct event *end)
