@@ -35,8 +35,12 @@ static void place_members(struct team *team, struct peer_info *peer_infos, struc
         if (peer_info->host != peer_infos[order[first]].host)
             first = i;
         struct member *member = &members[order[i]];
-        *member = (struct member){peer_info->machine, peer_info->process, order[first],
-                                  i - first,          peer_info->pid,     peer_info->device};
+        *member = (struct member){.machine = peer_info->machine,
+                                  .process = peer_info->process,
+                                  .host = order[first],
+                                  .local_rank = i - first,
+                                  .pid = peer_info->pid,
+                                  .device = peer_info->device};
         memcpy(member->hostname, peer_info->hostname, sizeof member->hostname);
     }
     /* So far `host` is the host's first rank. */
