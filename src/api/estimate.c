@@ -3,8 +3,8 @@
 #include "plan/predict.h"
 #include <rccl/rccl.h>
 
-/* RCCL numbers its protocols LL, LL128, Simple. Tutti keeps flags apart from data, as the last one does. */
-enum { PROTOCOL_SIMPLE = 2 };
+/* RCCL numbers its protocols LL, LL128, Simple. The last keeps flags apart from data. */
+enum { PROTOCOL_LL = 0, PROTOCOL_SIMPLE = 2 };
 
 ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t *info)
 {
@@ -38,10 +38,10 @@ ncclResult_t rcclGetAlgoInfo(ncclComm_t comm, int collective, uint64_t count, nc
     REJECT((unsigned)type >= ncclNumTypes, "%d is not a data type", (int)type);
     struct call call = {.kind = kinds[collective], .type = (enum element)type, .count = count};
     struct prediction prediction;
-    TRY(predict_call(comm->team, &call, &prediction));
+    TRY(comm->engine->predict(&comm->engine_rank, comm->team, &call, &prediction));
     *algorithm = prediction.algorithm;
-    *protocol = PROTOCOL_SIMPLE;
-    *channels = 1;
+    *protocol = prediction.low_latency ? PROTOCOL_LL : PROTOCOL_SIMPLE;
+    *channels = prediction.channels;
     return ncclSuccess;
 }
 

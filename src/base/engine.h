@@ -6,6 +6,7 @@
 
 struct ncclDevComm;
 struct one_sided;
+struct prediction;
 struct team;
 struct host_stream;
 
@@ -48,6 +49,9 @@ struct engine_ops {
     /* Starts a group's recorded calls, of any number of ranks. It may reorder the array. */
     ncclResult_t (*submit)(struct call *calls, size_t ncalls);
     ncclResult_t (*one_sided)(struct engine_rank *rank, const struct one_sided *call);
+    /* What the call would run as. See plan/predict.h. */
+    ncclResult_t (*predict)(const struct engine_rank *rank, const struct team *team, const struct call *call,
+                            struct prediction *prediction);
 
     ncclResult_t (*memory_alloc)(const struct gpu_device *device, size_t bytes, void **memory);
     void (*memory_free)(void *memory);

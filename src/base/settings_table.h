@@ -35,6 +35,8 @@ SETTING(FLAG, ib_disable, "NCCL_IB_DISABLE", "0", OWN, NULL, "Do not choose UCX 
 SETTING(FLAG, shm_disable, "NCCL_SHM_DISABLE", "0", AGREED, NULL, "Move no data through shared host memory.")
 SETTING(FLAG, p2p_direct_disable, "NCCL_P2P_DIRECT_DISABLE", "0", AGREED, NULL, "Do not let the GPU ranks of one process use each other's unregistered buffers in place.")
 SETTING(FLAG, p2p_disable, "NCCL_P2P_DISABLE", "0", AGREED, NULL, "Do not map one rank's GPU memory into another.")
+SETTING(TEXT, p2p_level, "NCCL_P2P_LEVEL", "", OWN, NULL, "The greatest distance at which GPUs map each other: `LOC` (never), `NVL`, `PIX`, `PXB`, `PHB`, `SYS`, or NCCL's old numbers. Any other text leaves it to the library.")
+SETTING(TEXT, mnnvl_enable, "NCCL_MNNVL_ENABLE", "2", OWN, NULL, "0 keeps GPUs on different hosts from mapping each other over NVLink.")
 SETTING(INTEGER, max_ctas, "NCCL_MAX_CTAS", "0", OWN, "0..65535", "The most thread blocks of a kernel. 0 leaves it to the library.")
 SETTING(INTEGER, comm_blocking, "NCCL_COMM_BLOCKING", "-1", OWN, "-1..1", "0 or 1 overrides the `blocking` field of every communicator's config.")
 /* clang-format on */

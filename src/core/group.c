@@ -337,7 +337,7 @@ ncclResult_t group_simulate_end(float *microseconds)
         for (size_t i = 0; i < list->count && !result; i++) {
             struct prediction prediction = {0};
             if (list->comms[i] == comm && !call_is_empty(&list->calls[i]))
-                result = predict_call(comm->team, &list->calls[i], &prediction);
+                result = comm->engine->predict(&comm->engine_rank, comm->team, &list->calls[i], &prediction);
             sum += prediction.microseconds;
         }
         *microseconds = MAX(*microseconds, (float)sum);

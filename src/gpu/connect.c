@@ -4,6 +4,7 @@
 #include "gpu/rank.h"
 #include "mem/shared.h"
 #include "plan/overrides.h"
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -53,6 +54,7 @@ static ncclResult_t write_report(struct gpu_rank *rank, int max_blocks, struct g
     report->can_wait = properties->stream_values;
     report->incoherent = properties->incoherent;
     report->concurrent = properties->concurrent_processes;
+    peers_describe(rank, report);
     return report->can_reserve ? runtime_virtual_granularity(gpu, &report->granularity) : ncclSuccess;
 }
 
@@ -115,7 +117,7 @@ static void choose_blocks(struct gpu_rank *rank, const struct team_report *all, 
 {
     const struct team *team = rank->team;
     bool alone = rank->path == GPU_PATH_TIME_SLICED || team->nranks == 1, direct = rank->peers.direct;
-    int sharers = alone ? 1 : all->most_sharers, asked = 0;
+    int sharers = alone ? 1 : MAX(1, all->most_sharers), asked = 0;
     int usual = direct ? GPU_MAX_BLOCKS : PCIE_BLOCKS, most = direct ? GPU_MAX_BLOCKS : NET_PROXY_BLOCKS;
     for (int i = 0; i < team->nranks; i++) {
         const struct gpu_report *report = &all->reports[i];
@@ -197,7 +199,7 @@ static ncclResult_t open_home(struct gpu_rank *rank, size_t bytes)
     rank->home.owners = rank->peers.near;
     rank->home.nowners = rank->peers.nnear;
     rank->home.key = rank->identity >> 1;
-    TRY(region_open(&rank->home, rank->team, &rank->gpu));
+    TRY(peers_open_home(rank));
     struct arena *arena = own_arena(rank);
     const struct fifos *fifos = &rank->fifos;
     TRY(runtime_fill(&rank->gpu, arena->trial, 0, (char *)&arena->states[rank->max_blocks] - (char *)arena->trial,
@@ -255,6 +257,24 @@ static void log_path(const struct gpu_rank *rank)
         counts[PAIR_DEVICE], counts[PAIR_HOST], counts[PAIR_NETWORK]);
 }
 
+/* Hosts that are only pretended have to share their machine's GPUs, so that needs no notice. */
+static void explain_proxy(const struct team *team, const struct team_report *all)
+{
+    static const char text[] = "processes share a GPU and do not all map each other's memory, so all data passes "
+                               "through the CPU, which is much slower.\n  Give each process a GPU of its own. "
+                               "TUTTI_GPU_PATH=relay accepts the slower path.";
+    static _Atomic bool told;
+    if (team->rank > 0 || !all->processes_share || team->settings.gpu_path != GPU_PATH_AUTO)
+        return;
+    bool one_machine = true;
+    for (int i = 1; i < team->nranks; i++)
+        one_machine &= team->members[i].machine == team->members[0].machine;
+    if (one_machine || atomic_exchange(&told, true))
+        log_info(LOG_INIT, "%s", text);
+    else
+        log_notice("%s", text);
+}
+
 static ncclResult_t connect_with(struct gpu_rank *rank, struct team_report *all)
 {
     struct team *team = rank->team;
@@ -308,6 +328,8 @@ ncclResult_t connect_peers(struct gpu_rank *rank, int max_blocks)
         return fail_errno("cannot allocate the reports of %d ranks", team->nranks);
     ncclResult_t result = bootstrap_allgather(team, &report, all.reports, sizeof report) ?: connect_with(rank, &all);
     free(all.reports);
+    if (result == ncclSuccess && rank->path == GPU_PATH_PROXY)
+        explain_proxy(team, &all);
     rank->peers.direct &= rank->path != GPU_PATH_PROXY;
     return result;
 }

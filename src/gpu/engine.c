@@ -58,6 +58,19 @@ static ncclResult_t record_event(struct engine_rank *rank, void *event, void *st
     return result;
 }
 
+static ncclResult_t predict(const struct engine_rank *handle, const struct team *team, const struct call *call,
+                            struct prediction *prediction)
+{
+    const struct gpu_rank *rank = handle->gpu;
+    if (rank->path == GPU_PATH_PROXY)
+        return predict_on_hosts(handle, team, call, prediction);
+    bool planned = runs_as_program(rank, call->kind);
+    TRY(predict_call(team, &rank->peers.shape, !planned, call, prediction));
+    prediction->low_latency = task_for(rank, call) == TASK_COLLECTIVE && suits_ll(rank, call_bytes(call));
+    prediction->channels = planned ? rank->fifos.blocks : rank->max_blocks;
+    return ncclSuccess;
+}
+
 const struct engine_ops gpu_engine = {
     .submit_order = 0,
     .open = open_rank,
@@ -66,6 +79,7 @@ const struct engine_ops gpu_engine = {
     .close = close_rank,
     .submit = gpu_submit,
     .one_sided = gpu_one_sided,
+    .predict = predict,
     .memory_alloc = gpu_memory_alloc,
     .memory_free = gpu_memory_free,
     .memory_register = memory_register,

@@ -26,17 +26,6 @@ struct fifo_request {
     enum lane lane;
 };
 
-static struct fabric fabric_of(const struct gpu_rank *rank)
-{
-    const struct peers *peers = &rank->peers;
-    const struct team *team = rank->team;
-    enum medium network = network_medium(team), slow = team->settings.shm_disable ? network : MEDIUM_PCIE;
-    bool divided = team->nhosts == 1 && peers->uses[PAIR_DEVICE];
-    bool slow_within =
-        !divided && (peers->uses[PAIR_HOST] || (team->nhosts < team->nranks && !peers->uses[PAIR_DEVICE]));
-    return (struct fabric){{slow_within ? slow : MEDIUM_GPU, team->nhosts > 1 ? network : slow}};
-}
-
 ncclResult_t programs_open(struct gpu_rank *rank, struct programs **opened)
 {
     const struct team *team = rank->team;
@@ -45,8 +34,7 @@ ncclResult_t programs_open(struct gpu_rank *rank, struct programs **opened)
     struct programs *programs = calloc(1, sizeof *programs);
     if (!programs)
         return fail_errno("cannot allocate a communicator's plans");
-    ncclResult_t result =
-        selector_open(&programs->selector, &team->settings, team->nranks, rank->peers.domains, fabric_of(rank));
+    ncclResult_t result = selector_open_on(&programs->selector, &team->settings, team->nranks, &rank->peers.shape);
     if (result == ncclSuccess)
         *opened = programs;
     else

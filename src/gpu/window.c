@@ -1,5 +1,6 @@
 #include "gpu/window.h"
 #include "gpu/rank.h"
+#include "topo/pair.h"
 
 /* The next two are NCCL's layouts, which applications' kernels read. */
 struct device_window {
@@ -108,7 +109,7 @@ ncclResult_t gpu_window_mapper(const struct gpu_device *gpu, const struct settin
     struct gpu_properties properties;
     TRY(runtime_properties(gpu, &properties));
     *made = NULL;
-    if (!properties.virtual_memory || settings->p2p_disable)
+    if (!properties.virtual_memory || p2p_is_disabled(settings))
         return ncclSuccess;
     struct gpu_mapper *mapper = TRY_ALLOC(malloc(sizeof *mapper), "a rank's windows");
     *mapper = (struct gpu_mapper){{&mapper->memory, publish, close_mapper, properties.virtual_one_size},

@@ -1,4 +1,5 @@
 /* Whatever shapes a work descriptor follows from what all ranks agree on. */
+#include "base/log.h"
 #include "gpu/rank.h"
 #include "kernels/common_sum.h"
 #include <stdlib.h>
@@ -75,6 +76,19 @@ static uint64_t completed_after(struct gpu_rank *rank, uint64_t index)
     return index;
 }
 
+static int ll_blocks(const struct gpu_rank *rank)
+{
+    return MIN(INBOXES / rank->blank.nranks, rank->max_blocks);
+}
+
+bool suits_ll(const struct gpu_rank *rank, size_t bytes)
+{
+    const struct work *blank = &rank->blank;
+    return rank->path == GPU_PATH_SPIN && blank->nranks > 1 &&
+           bytes <=
+               MIN((size_t)ll_blocks(rank) * LL_BYTES, blank->distant ? DISTANT_LL_BYTES / blank->nranks : SIZE_MAX);
+}
+
 static size_t least_slice(const struct gpu_rank *rank, enum call_kind kind)
 {
     bool blocked = kind_sends_blocks(kind) || kind_receives_blocks(kind);
@@ -86,11 +100,8 @@ static size_t least_slice(const struct gpu_rank *rank, enum call_kind kind)
 /* Cuts a collective's bytes among blocks. Pushing sends everything twice to everyone, which costs more over a link. */
 static void cut_into_slices(const struct gpu_rank *rank, struct work *work)
 {
-    int ll_blocks = MIN(INBOXES / work->nranks, rank->max_blocks);
-    work->is_ll =
-        rank->path == GPU_PATH_SPIN && work->nranks > 1 &&
-        work->bytes <= MIN((size_t)ll_blocks * LL_BYTES, work->distant ? DISTANT_LL_BYTES / work->nranks : SIZE_MAX);
-    work->slice = work->is_ll ? slice_for(work->bytes, LL_BLOCK_BYTES, ll_blocks)
+    work->is_ll = suits_ll(rank, work->bytes);
+    work->slice = work->is_ll ? slice_for(work->bytes, LL_BLOCK_BYTES, ll_blocks(rank))
                               : slice_for(work->bytes, least_slice(rank, work->kind), rank->max_blocks);
     work->blocks = work->bytes ? divide_up(work->bytes, work->slice) : 1;
     work->prefetches = !work->distant && work->slice >= PREFETCH_BYTES;
@@ -129,6 +140,8 @@ ncclResult_t work_for_collective(struct gpu_rank *rank, struct work *work)
     work->staging_stride = staging.stride;
     work->task = TASK_COLLECTIVE;
     cut_into_slices(rank, work);
+    log_info(LOG_TUNING, "%s of %zu bytes: direct%s; blocks %d", kind_name(call->kind), work->bytes,
+             work->is_ll ? "; LL" : "", work->blocks);
     bool in_place = !work->time_sliced && !call->premultiplier.present;
     work->pieces = staged_pieces(call->kind, work->nranks);
     if (in_place && work->pieces > 1)
@@ -242,6 +255,7 @@ ncclResult_t work_for_root_ahead(struct gpu_rank *rank, struct p2p_list *list)
     const struct call *call = rank->share.next;
     int self = rank->team->rank, root = call->peer;
     struct call parts[GPU_MAX_RANKS], *end = parts;
+    log_info(LOG_TUNING, "%s of %zu bytes: direct; as sends", kind_name(call->kind), call_bytes(call));
     for (int peer = 0; peer < rank->team->nranks; peer++) {
         const char *from = NULL;
         if (self == root)

@@ -16,6 +16,8 @@ ncclResult_t uploader_flush(struct uploader *uploader);
 
 /* How a collective runs: by a barrier, as a program, or as the sends of a root that runs ahead. */
 enum task task_for(const struct gpu_rank *rank, const struct call *call);
+/* Whether a TASK_COLLECTIVE with this call_bytes() takes the LL protocol. */
+bool suits_ll(const struct gpu_rank *rank, size_t bytes);
 
 /* Where a work descriptor of sends and receives goes. */
 struct p2p_list {

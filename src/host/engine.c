@@ -1,4 +1,5 @@
 #include "host/window.h"
+#include "plan/predict.h"
 
 static ncclResult_t open_rank(struct engine_rank *rank, struct team *team, const struct gpu_device *device, int blocks)
 {
@@ -54,6 +55,7 @@ const struct engine_ops host_engine = {
     .close = close_rank,
     .submit = host_submit,
     .one_sided = host_one_sided,
+    .predict = predict_on_hosts,
     .memory_alloc = memory_alloc,
     .memory_free = host_memory_free,
     .memory_register = memory_register,

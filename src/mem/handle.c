@@ -2,6 +2,7 @@
 #include "mem/handle.h"
 #include "base/process.h"
 #include <fcntl.h>
+#include <stdlib.h>
 #include <sys/mman.h>
 
 ncclResult_t memory_file_create(const char *name, size_t bytes, int *descriptor)
@@ -58,6 +59,13 @@ void memory_handle_close(struct mapper mapper, const union memory_handle *handle
 {
     if (!mapper.methods->opaque_bytes)
         close(handle->descriptor);
+}
+
+ncclResult_t memory_exchange(struct team *team, const union memory_handle *own, union memory_handle **all)
+{
+    if (!(*all = malloc(team->nranks * sizeof *own)))
+        return fail_errno("cannot allocate the memory handles of %d ranks", team->nranks);
+    return bootstrap_allgather(team, own, *all, sizeof *own);
 }
 
 ncclResult_t memory_import(struct mapper mapper, struct team *team, int owner, uint64_t key, void *at, size_t bytes,

@@ -46,6 +46,10 @@ ncclResult_t memory_fetch(struct mapper mapper, struct team *team, int owner, ui
                           union memory_handle *handle);
 void memory_handle_close(struct mapper mapper, const union memory_handle *handle);
 
+/* Collective, for opaque handles that hold on other hosts, where no offer reaches. The caller frees *all, which has
+ * every rank's. */
+ncclResult_t memory_exchange(struct team *team, const union memory_handle *own, union memory_handle **all);
+
 /* Fetches a handle, maps it and closes it. */
 ncclResult_t memory_import(struct mapper mapper, struct team *team, int owner, uint64_t key, void *at, size_t bytes,
                            struct mapping *mapping);

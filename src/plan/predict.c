@@ -7,6 +7,17 @@ enum medium network_medium(const struct team *team)
     return team->network && !strcasecmp(team->network, "UCX") ? MEDIUM_RDMA : MEDIUM_TCP;
 }
 
+ncclResult_t selector_open_on(struct selector *selector, const struct settings *settings, int nranks,
+                              const struct machine_shape *shape)
+{
+    TRY(selector_open(selector, settings, nranks, shape->domains, shape->fabric));
+    selector->one_host |= shape->one_host;
+    for (enum call_kind kind = 0; (int)kind < COLLECTIVE_KINDS && shape->has_gaps; kind++)
+        if (!selector_is_forced(selector, kind))
+            selector_keep_direct(selector, kind);
+    return ncclSuccess;
+}
+
 ncclResult_t selector_open_for(struct selector *selector, const struct team *team)
 {
     enum medium network = network_medium(team);
@@ -21,36 +32,55 @@ ncclResult_t selector_open_for(struct selector *selector, const struct team *tea
     return result;
 }
 
-static ncclResult_t predict_collective(struct selector *selector, const struct call *call,
+void selector_keep_direct(struct selector *selector, enum call_kind kind)
+{
+    selector->overrides.choices[kind] = (struct choice){1U << ALGORITHM_DIRECT | 1U << ALGORITHM_PAIRWISE, true};
+}
+
+static ncclResult_t predict_collective(struct selector *selector, bool direct, const struct call *call,
                                        struct prediction *prediction)
 {
-    /* Unless told otherwise, the ranks of one host reach each other's data directly. */
-    if (selector->layout.nhosts == 1 && !selector_is_forced(selector, call->kind))
-        selector->overrides.choices[call->kind] =
-            (struct choice){1U << ALGORITHM_DIRECT | 1U << ALGORITHM_PAIRWISE, true};
     const struct plan *plan;
+    if (direct)
+        selector_keep_direct(selector, call->kind);
     TRY(selector_choose(selector, call, &plan));
     struct cost_terms terms = plan_cost_terms(plan);
     uint64_t ns = plan_predict_ns(plan, &terms, &selector->fabric, call_bytes(call));
-    *prediction = (struct prediction){plan->algorithm, (double)ns / MICROSECOND};
+    *prediction = (struct prediction){plan->algorithm, (double)ns / MICROSECOND, 1};
     return ncclSuccess;
 }
 
-ncclResult_t predict_call(const struct team *team, const struct call *call, struct prediction *prediction)
+/* Closes the selector. */
+static ncclResult_t predict_with(struct selector *selector, int rank, bool direct, const struct call *call,
+                                 struct prediction *prediction)
+{
+    const struct layout *layout = &selector->layout;
+    ncclResult_t result = ncclSuccess;
+    if ((int)call->kind < COLLECTIVE_KINDS && layout->nranks > 1) {
+        result = predict_collective(selector, direct, call, prediction);
+    } else {
+        bool far = kind_is_transfer(call->kind) && layout->host[call->peer] != layout->host[rank];
+        uint64_t ns = message_predict_ns(selector->fabric.medium[far ? BETWEEN_HOSTS : WITHIN_HOST], call_bytes(call));
+        *prediction = (struct prediction){ALGORITHM_DIRECT, (double)ns / MICROSECOND, 1};
+    }
+    selector_close(selector);
+    return result;
+}
+
+ncclResult_t predict_call(const struct team *team, const struct machine_shape *shape, bool direct,
+                          const struct call *call, struct prediction *prediction)
 {
     struct selector selector;
-    TRY(selector_open_for(&selector, team));
-    if (team->nhosts == 1 && team->device != DEVICE_HOST)
-        selector.fabric.medium[WITHIN_HOST] = MEDIUM_GPU;
+    TRY(selector_open_on(&selector, &team->settings, team->nranks, shape));
+    return predict_with(&selector, team->rank, direct, call, prediction);
+}
 
-    ncclResult_t result = ncclSuccess;
-    if ((int)call->kind < COLLECTIVE_KINDS && team->nranks > 1) {
-        result = predict_collective(&selector, call, prediction);
-    } else {
-        bool far = kind_is_transfer(call->kind) && team->members[call->peer].host != team->members[team->rank].host;
-        uint64_t ns = message_predict_ns(selector.fabric.medium[far ? BETWEEN_HOSTS : WITHIN_HOST], call_bytes(call));
-        *prediction = (struct prediction){ALGORITHM_DIRECT, (double)ns / MICROSECOND};
-    }
-    selector_close(&selector);
-    return result;
+ncclResult_t predict_on_hosts(const struct engine_rank *rank, const struct team *team, const struct call *call,
+                              struct prediction *prediction)
+{
+    (void)rank;
+    struct selector selector;
+    TRY(selector_open_for(&selector, team));
+    bool direct = team->nhosts == 1 && !team->settings.shm_disable && !selector_is_forced(&selector, call->kind);
+    return predict_with(&selector, team->rank, direct, call, prediction);
 }

@@ -26,6 +26,7 @@ ncclResult_t selector_open(struct selector *selector, const struct settings *set
     *selector = (struct selector){.fabric = fabric, .reproducible = settings->reproducible};
     TRY(overrides_parse(settings, &selector->overrides));
     TRY(layout_create(&selector->layout, nranks, hosts));
+    selector->one_host = selector->layout.nhosts == 1;
     ncclResult_t result = plan_radix_rules(selector);
     if (result != ncclSuccess)
         selector_close(selector);
@@ -118,7 +119,7 @@ static bool needs_rank_order(const struct selector *selector, const struct candi
     if (!kind_reduces(call->kind) || element_is_integer(call->type) || call->op == OP_MIN || call->op == OP_MAX)
         return false;
     return selector->reproducible ||
-           (selector->layout.nhosts == 1 && element_bytes(call->type) < sizeof(float) && !candidates->choice.forced);
+           (selector->one_host && element_bytes(call->type) < sizeof(float) && !candidates->choice.forced);
 }
 
 ncclResult_t selector_choose(struct selector *selector, const struct call *call, const struct plan **plan)

@@ -20,7 +20,7 @@ struct selector {
     struct layout layout;
     struct fabric fabric;
     struct overrides overrides;
-    bool reproducible;
+    bool reproducible, one_host;
     struct candidates *candidate_lists[COLLECTIVE_KINDS];
     struct plan *rule_plans[MAX_RADIX_RULES]; /* NULL for `auto`, and for a sequence that does not fit */
 };

@@ -196,8 +196,12 @@ static void run_process(const struct job *job, int leader)
         snprintf(host, sizeof host, "pretended-%d", host_of(job, leader));
         setenv("NCCL_HOSTID", host, 1);
     }
-    if (!job->id_file)
+    if (!job->id_file) {
+        char number[16];
+        snprintf(number, sizeof number, "%d", leader);
+        setenv("LOCAL_RANK", number, 1); /* for a stand-in that confines each process to one GPU */
         setenv("NCCL_SOCKET_IFNAME", "lo", 0);
+    }
     for (char *rest = job->settings ? strdupa(job->settings) : NULL; rest;) {
         char *value = strsep(&rest, " "), *name = strsep(&value, "=");
         REQUIRE(NULL, value && setenv(name, value, 1) == 0, "\"%s\" is not a list of NAME=value", job->settings);

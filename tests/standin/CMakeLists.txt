@@ -4,8 +4,10 @@
 # GCC 12's leak checker can crash on the dynamic thread-local storage of a library that was opened at run time.
 add_compile_options(-ftls-model=initial-exec)
 
-add_library(standin_core OBJECT device.c fibres.c graphs.c kernels.c memory.c streams.c)
+add_library(standin_core OBJECT device.c fibres.c graphs.c kernels.c memory.c pose.c streams.c)
 target_include_directories(standin_core PUBLIC ${PROJECT_SOURCE_DIR}/src)
+set_source_files_properties(device.c PROPERTIES
+    COMPILE_DEFINITIONS POSED_PCI_TREE="${CMAKE_CURRENT_SOURCE_DIR}/pci.xml")
 set_source_files_properties(fibres.c PROPERTIES COMPILE_OPTIONS -fno-sanitize=all)
 
 find_path(HIP_INCLUDE_DIR hip/hip_runtime_api.h HINTS $ENV{ROCM_PATH}/include /opt/rocm/include REQUIRED)
@@ -35,6 +37,14 @@ endfunction()
 add_library(standin_unchecked OBJECT ordering/unchecked.c)
 target_link_libraries(standin_unchecked PRIVATE standin_core)
 add_standins("" standin_unchecked)
+foreach(vendor cuda hip)
+    add_library(standin_${vendor}_management SHARED management.c pose.c)
+    add_dependencies(standin_${vendor} standin_${vendor}_management)
+    set_target_properties(standin_${vendor}_management PROPERTIES
+        LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/standin-${vendor})
+endforeach()
+set_target_properties(standin_cuda_management PROPERTIES OUTPUT_NAME nvidia-ml SOVERSION 1)
+set_target_properties(standin_hip_management PROPERTIES OUTPUT_NAME amd_smi SOVERSION 26)
 if(NOT TUTTI_SANITIZE)
     add_library(standin_checker OBJECT ordering/checker.c ordering/shadow.c)
     target_link_libraries(standin_checker PRIVATE standin_core)

@@ -75,6 +75,8 @@ static int device_attribute(int *value, int attribute, int device)
     case 102: /* virtual memory, and its descriptors */
     case 103:
         return ANSWER(value, !fails("virtual_memory"));
+    case 128: /* fabric handles */
+        return ANSWER(value, pose_taken() && pose_taken()->fabric);
     case 133:
         return ANSWER(value, variable("STANDIN_MPS", 0));
     default:
@@ -166,6 +168,9 @@ API(cuDeviceGetUuid_v2, THE_DRIVER, device_uuid(uuid, device), char *uuid, int d
 API(cuDeviceTotalMem_v2, THE_DRIVER, device_check(device) ?: ANSWER(bytes, memory_total()), size_t *bytes, int device)
 API(cuDeviceGetAttribute, THE_DRIVER, device_attribute(value, which, device), int *value, int which, int device)
 API(cuDeviceCanAccessPeer, THE_DRIVER, device_can_access(can, device, peer), int *can, int device, int peer)
+/* Attribute 3 is whether the link has atomic operations. */
+API(cuDeviceGetP2PAttribute, THE_DRIVER, which == 3 ? device_is_linked(value, device, peer) : INVALID_VALUE, int *value,
+    int which, int device, int peer)
 API(cuDevicePrimaryCtxRetain, THE_DRIVER, device_check(device) ?: ANSWER(context, device + 1), intptr_t *context,
     int device)
 API(cuCtxGetCurrent, THE_DRIVER, ANSWER(context, current_device + 1), intptr_t *context)
@@ -220,10 +225,12 @@ API(cuMemCreate, THE_DRIVER, virtual_create(physical, bytes, request), struct ph
 API(cuMemRetainAllocationHandle, THE_DRIVER, virtual_retain(physical, address), struct physical **physical,
     void *address)
 API(cuMemRelease, THE_DRIVER, virtual_release(physical), void *physical)
-API(cuMemExportToShareableHandle, THE_DRIVER, virtual_export(descriptor, physical, type), int *descriptor,
+API(cuMemExportToShareableHandle, THE_DRIVER,
+    type == FABRIC_HANDLE ? fabric_export(handle, physical) : virtual_export(handle, physical, type), void *handle,
     void *physical, int type)
-API(cuMemImportFromShareableHandle, A_DEVICE, virtual_import(physical, descriptor, type), struct physical **physical,
-    intptr_t descriptor, int type)
+API(cuMemImportFromShareableHandle, A_DEVICE,
+    type == FABRIC_HANDLE ? fabric_import(physical, handle) : virtual_import(physical, (intptr_t)handle, type),
+    struct physical **physical, void *handle, int type)
 API(cuMemMap, THE_DRIVER, virtual_map(address, bytes, offset, physical), void *address, size_t bytes, size_t offset,
     void *physical)
 API(cuMemSetAccess, THE_DRIVER, virtual_allow(address, bytes, access, count), void *address, size_t bytes,

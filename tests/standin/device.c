@@ -9,18 +9,6 @@ _Thread_local bool on_worker;
 static _Atomic bool initialized;
 static int devices, first_device;
 
-long variable(const char *name, long otherwise)
-{
-    const char *text = getenv(name);
-    return text ? strtol(text, NULL, 0) : otherwise;
-}
-
-bool fails(const char *fault)
-{
-    const char *faults = getenv("STANDIN_FAIL");
-    return faults && strstr(faults, fault);
-}
-
 void report_rule(const char *function, const char *rule)
 {
     fprintf(stderr, "stand-in %s: %s requires: %s\n", vendor_name, function, rule);
@@ -61,8 +49,10 @@ static void after_fork(void)
 
 static void start(void)
 {
-    devices = variable("STANDIN_DEVICES", 1);
-    first_device = variable("STANDIN_FIRST_DEVICE", 0);
+    devices = pose_visible_gpus();
+    first_device = pose_first_gpu();
+    if (pose_taken())
+        setenv("HWLOC_XMLFILE", POSED_PCI_TREE, 0);
     if (devices < 1 || devices > MAX_DEVICES)
         return;
     pthread_atfork(NULL, NULL, after_fork);
@@ -89,6 +79,11 @@ int device_check(int device)
     return OK;
 }
 
+int device_gpu(int device)
+{
+    return first_device + device;
+}
+
 int device_name(char *name, int bytes, int device)
 {
     snprintf(name, bytes, "Stand-in %s GPU", vendor_name);
@@ -97,14 +92,15 @@ int device_name(char *name, int bytes, int device)
 
 int device_bus_id(char *id, int bytes, int device)
 {
-    snprintf(id, bytes, "0000:%02x:00.0", vendor_name[0] + first_device + device);
+    snprintf(id, bytes, "0000:%02x:00.0", pose_bus(device_gpu(device)));
     return device_check(device);
 }
 
 int device_uuid(char uuid[16], int device)
 {
     memset(uuid, vendor_name[0], 16);
-    uuid[15] = first_device + device;
+    uuid[14] = device_gpu(device) >> 8;
+    uuid[15] = device_gpu(device);
     return device_check(device);
 }
 
@@ -112,7 +108,15 @@ int device_can_access(int *can, int device, int peer)
 {
     PASS(device_check(device));
     PASS(device_check(peer));
-    return ANSWER(can, device != peer && !fails("peer_access"));
+    return ANSWER(can, device != peer && pose_reaches(device_gpu(device), device_gpu(peer)));
+}
+
+int device_is_linked(int *linked, int device, int peer)
+{
+    PASS(device_check(device));
+    PASS(device_check(peer));
+    REQUIRE(device != peer, INVALID_DEVICE);
+    return ANSWER(linked, pose_links(device_gpu(device), device_gpu(peer)));
 }
 
 int device_enable_peer(int peer, unsigned flags)
@@ -120,7 +124,7 @@ int device_enable_peer(int peer, unsigned flags)
     static bool enabled[MAX_DEVICES][MAX_DEVICES];
     PASS(device_check(peer));
     REQUIRE(flags == 0 && peer != current_device, INVALID_VALUE);
-    if (fails("peer_access"))
+    if (!pose_reaches(device_gpu(current_device), device_gpu(peer)))
         return PEER_UNSUPPORTED;
     if (enabled[current_device][peer])
         return PEER_ALREADY_ENABLED;

@@ -295,6 +295,15 @@ EXPORT hipError_t hipRuntimeGetVersion(int *number)
     return ANSWER(number, version() / 100 * 10000000 + version() % 100 * 100000);
 }
 
+static int link_between(int device, int peer, uint32_t *type, uint32_t *hops)
+{
+    enum { PCIE = 2, XGMI = 4 };
+    int linked;
+    PASS(device_is_linked(&linked, device, peer));
+    *hops = linked ? 1 : 2;
+    return ANSWER(type, linked ? XGMI : PCIE);
+}
+
 API(hipInit, THE_DRIVER, device_init(flags), unsigned flags)
 API(hipGetDeviceCount, THE_DRIVER, ANSWER(count, device_count()), int *count)
 API(hipDeviceGetName, THE_DRIVER, device_name(name, bytes, device), char *name, int bytes, hipDevice_t device)
@@ -305,6 +314,8 @@ API(hipDeviceTotalMem, THE_DRIVER, device_check(device) ?: ANSWER(bytes, memory_
 API(hipDeviceGetAttribute, THE_DRIVER, device_attribute(value, which, device), int *value, hipDeviceAttribute_t which,
     int device)
 API(hipGetDeviceProperties, THE_DRIVER, device_properties(properties, device), hipDeviceProp_t *properties, int device)
+API(hipExtGetLinkTypeAndHopCount, THE_DRIVER, link_between(device, peer, type, hops), int device, int peer,
+    uint32_t *type, uint32_t *hops)
 API(hipDeviceCanAccessPeer, THE_DRIVER, device_can_access(can, device, peer), int *can, int device, int peer)
 API(hipGetDevice, THE_DRIVER, ANSWER(device, current_device), int *device)
 API(hipSetDevice, THE_DRIVER, device_check(device) ?: ANSWER(&current_device, device), int device)

@@ -1,5 +1,6 @@
 /* Device memory is a memfd, so that other processes can map it. */
 #include "standin.h"
+#include "tally.h"
 #include <fcntl.h>
 #include <sanitizer/asan_interface.h>
 #include <stdio.h>
@@ -13,11 +14,16 @@
 /* GUARD is a whole number of pages on any machine. */
 enum { GUARD = 64 << 10, GARBAGE_BYTES = 256 << 10, DESCRIPTOR = 1, ON_DEVICE = 1, READ_WRITE = 3 };
 
+/* The memfd's name tells other processes which GPU it is on. */
+#define MEMORY_NAME "stand-in GPU %d"
+
 struct physical {
     int descriptor, device, lent;
     unsigned handles, mappings;
     size_t bytes;
     bool imported, exportable, on_host;
+    bool on_fabric;
+    int gpu;
 };
 
 struct ipc_contents {
@@ -132,7 +138,9 @@ static int physical_create(struct physical **created, size_t bytes, int device)
         memset(garbage, 0xa5, sizeof garbage);
     if (fails("out_of_memory") || bytes > memory_total() || used[device] + bytes > memory_total())
         return OUT_OF_MEMORY;
-    int descriptor = memfd_create("stand-in GPU", MFD_CLOEXEC);
+    char name[32];
+    snprintf(name, sizeof name, MEMORY_NAME, device_gpu(device));
+    int descriptor = memfd_create(name, MFD_CLOEXEC);
     if (descriptor < 0)
         return OUT_OF_MEMORY;
     if (ftruncate(descriptor, bytes) || write(descriptor, garbage, MIN(bytes, sizeof garbage)) < 0) {
@@ -142,7 +150,8 @@ static int physical_create(struct physical **created, size_t bytes, int device)
     fchmod(newest_descriptor = descriptor, S_IRWXU);
     used[device] += bytes;
     *created = allocate_zeroed(sizeof **created);
-    **created = (struct physical){.descriptor = descriptor, .device = device, .bytes = bytes};
+    **created =
+        (struct physical){.descriptor = descriptor, .device = device, .bytes = bytes, .gpu = device_gpu(device)};
     return OK;
 }
 
@@ -150,8 +159,16 @@ static int physical_adopt(struct physical **adopted, int descriptor)
 {
     struct stat status;
     REQUIRE(descriptor >= 0 && fstat(descriptor, &status) == 0 && status.st_size > 0, INVALID_VALUE);
+    char path[32], name[64] = "";
+    int gpu;
+    snprintf(path, sizeof path, "/proc/self/fd/%d", descriptor);
+    REQUIRE(readlink(path, name, sizeof name - 1) > 0 && sscanf(name, "/memfd:" MEMORY_NAME, &gpu) == 1, INVALID_VALUE);
+    if (!pose_may_open(gpu) || !pose_reaches(device_gpu(current_device), gpu)) {
+        close(descriptor);
+        return INVALID_DEVICE;
+    }
     *adopted = allocate_zeroed(sizeof **adopted);
-    **adopted = (struct physical){descriptor, current_device, .bytes = status.st_size, .imported = true};
+    **adopted = (struct physical){descriptor, current_device, .bytes = status.st_size, .imported = true, .gpu = gpu};
     return OK;
 }
 
@@ -234,25 +251,20 @@ int memory_range(void **base, size_t *bytes, const void *address)
     return ANSWER(base, region->base);
 }
 
-int ipc_export(char handle[64], void *base)
+static int name_memory(char handle[64], const struct physical *physical)
 {
-    const struct region *region = region_at(base);
-    if (!region || region->kind != REGION_DEVICE || fails("export"))
-        return INVALID_VALUE;
-    REQUIRE(region->base == base, INVALID_VALUE);
     struct stat status;
-    fstat(region->physical->descriptor, &status);
-    struct ipc_contents contents = {getpid(), region->physical->descriptor, status.st_ino};
+    fstat(physical->descriptor, &status);
+    struct ipc_contents contents = {getpid(), physical->descriptor, status.st_ino};
     memset(handle, 0, 64);
     memcpy(handle, &contents, sizeof contents);
     return OK;
 }
 
-int ipc_open(void **base, const char handle[64])
+static int adopt_named(struct physical **physical, const char handle[64])
 {
     struct ipc_contents contents;
     memcpy(&contents, handle, sizeof contents);
-    REQUIRE(contents.process != getpid(), INVALID_CONTEXT);
     if (fails("import"))
         return INVALID_VALUE;
     char path[64];
@@ -260,8 +272,25 @@ int ipc_open(void **base, const char handle[64])
     struct stat status;
     bool still_allocated = stat(path, &status) == 0 && status.st_ino == contents.inode;
     REQUIRE(still_allocated, INVALID_VALUE);
+    return physical_adopt(physical, open(path, O_RDWR | O_CLOEXEC));
+}
+
+int ipc_export(char handle[64], void *base)
+{
+    const struct region *region = region_at(base);
+    if (!region || region->kind != REGION_DEVICE || fails("export"))
+        return INVALID_VALUE;
+    REQUIRE(region->base == base, INVALID_VALUE);
+    return name_memory(handle, region->physical);
+}
+
+int ipc_open(void **base, const char handle[64])
+{
+    struct ipc_contents contents;
+    memcpy(&contents, handle, sizeof contents);
+    REQUIRE(contents.process != getpid(), INVALID_CONTEXT);
     struct physical *physical;
-    PASS(physical_adopt(&physical, open(path, O_RDWR | O_CLOEXEC)));
+    PASS(adopt_named(&physical, handle));
     return place(REGION_OPENED, physical, base);
 }
 
@@ -294,7 +323,12 @@ int virtual_create(struct physical **physical, size_t bytes, const struct alloca
     REQUIRE(bytes && bytes % GRANULARITY == 0, INVALID_VALUE);
     REQUIRE(request->type == 1 && request->location_type == ON_DEVICE, INVALID_VALUE);
     PASS(device_check(request->device));
+    bool on_fabric = request->handle_types & FABRIC_HANDLE;
+    REQUIRE(!on_fabric || (pose_taken() && pose_taken()->fabric), NOT_SUPPORTED);
+    if (on_fabric && fails("imex"))
+        return NOT_PERMITTED;
     PASS(physical_create(physical, bytes, request->device));
+    (*physical)->on_fabric = on_fabric;
     (*physical)->exportable = request->handle_types & DESCRIPTOR;
     return ANSWER(&(*physical)->handles, 1);
 }
@@ -343,6 +377,18 @@ int virtual_import(struct physical **physical, int descriptor, int type)
     return ANSWER(&(*physical)->handles, 1);
 }
 
+int fabric_export(char handle[64], struct physical *physical)
+{
+    REQUIRE(physical->on_fabric, INVALID_VALUE);
+    return name_memory(handle, physical);
+}
+
+int fabric_import(struct physical **physical, const char handle[64])
+{
+    PASS(adopt_named(physical, handle));
+    return ANSWER(&(*physical)->handles, 1);
+}
+
 int virtual_map(void *address, size_t bytes, size_t offset, struct physical *physical)
 {
     const struct region *range = reservation_at(address);
@@ -370,7 +416,7 @@ int virtual_allow(void *address, size_t bytes, const struct access_request *acce
     for (size_t i = 0; i < count; i++) {
         REQUIRE(access[i].location_type == ON_DEVICE && access[i].flags == READ_WRITE, INVALID_VALUE);
         PASS(device_check(access[i].device));
-        if (access[i].device != region_at(address)->device && fails("peer_access"))
+        if (!pose_reaches(device_gpu(access[i].device), region_at(address)->physical->gpu))
             return INVALID_DEVICE;
         for (char *at = address; at < (char *)address + bytes; at += region_at(at)->bytes)
             region_at(at)->allowed |= 1U << access[i].device;
@@ -384,4 +430,17 @@ int virtual_unmap(void *address, size_t bytes)
     for (struct region *region; (region = overlapping(address, bytes, false));)
         region_remove(region);
     return reserve(address, bytes) ? OK : OUT_OF_MEMORY;
+}
+
+__attribute__((visibility("default"))) size_t standin_pinned_words(uint32_t mask, uint32_t value)
+{
+    size_t count = 0;
+    pthread_mutex_lock(&big_lock);
+    for (const struct region *region = regions; region; region = region->next) {
+        bool pinned = region->kind == REGION_REGISTERED || region->kind == REGION_PINNED;
+        for (size_t i = 0; pinned && i < region->bytes / sizeof value; i++)
+            count += (((const uint32_t *)region->base)[i] & mask) == value;
+    }
+    pthread_mutex_unlock(&big_lock);
+    return count;
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/fibre.h"
+#include "pose.h"
 #include <pthread.h>
 
 /* Both vendors use these numbers. */
@@ -49,8 +50,6 @@ bool vendor_caches_are_coherent(bool for_flags);
 extern pthread_mutex_t big_lock;
 extern _Thread_local bool on_worker;
 
-long variable(const char *name, long otherwise);
-bool fails(const char *fault);
 void report_rule(const char *function, const char *rule);
 #define broken_rule(status, function, rule) (report_rule(function, rule), (int)(status))
 const char *status_text(int status);
@@ -83,10 +82,13 @@ int call_begin(enum need need);
 int device_init(unsigned flags);
 int device_count(void);
 int device_check(int device);
+/* The number of the machine's GPU that has this ordinal. */
+int device_gpu(int device);
 int device_name(char *name, int bytes, int device);
 int device_bus_id(char *id, int bytes, int device);
 int device_uuid(char uuid[16], int device);
 int device_can_access(int *can, int device, int peer);
+int device_is_linked(int *linked, int device, int peer);
 int device_enable_peer(int peer, unsigned flags);
 
 /* memory.c */
@@ -133,6 +135,8 @@ int memory_range(void **base, size_t *bytes, const void *address);
 int ipc_export(char handle[64], void *base);
 int ipc_open(void **base, const char handle[64]);
 
+enum { FABRIC_HANDLE = 8 };
+
 struct allocation_request {
     int type, handle_types, location_type, device;
 };
@@ -150,6 +154,8 @@ int virtual_export(int *descriptor, struct physical *physical, int type);
 /* The same, but the descriptor stays the driver's, and is given out again. */
 int virtual_lend(int *descriptor, struct physical *physical, int type);
 int virtual_import(struct physical **physical, int descriptor, int type);
+int fabric_export(char handle[64], struct physical *physical);
+int fabric_import(struct physical **physical, const char handle[64]);
 int virtual_map(void *address, size_t bytes, size_t offset, struct physical *physical);
 int virtual_allow(void *address, size_t bytes, const struct access_request *access, size_t count);
 int virtual_unmap(void *address, size_t bytes);

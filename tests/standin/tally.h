@@ -1,7 +1,13 @@
 /* What a process has asked of its stand-in GPUs, graph replays included. A test finds standin_tally with dlsym. */
 #pragma once
 
+#include <stddef.h>
+#include <stdint.h>
+
 struct tally {
     _Atomic long kernels, host_calls, waits_for_gpu;
     _Atomic long operations; /* of any kind, on streams */
 };
+
+/* How many words of the host memory that the process has pinned have this value in these bits. */
+size_t standin_pinned_words(uint32_t mask, uint32_t value);

@@ -2,6 +2,7 @@
 #include "bootstrap/oob/address.h"
 #include "common/library.h"
 #include "doctor.h"
+#include "gpu/driver/peer.h"
 #include <dlfcn.h>
 #include <glob.h>
 #include <ifaddrs.h>
@@ -63,7 +64,7 @@ static void explain_missing_gpus(const struct settings *settings)
                        "AMD's kernel driver is loaded, but no GPU can be opened");
 }
 
-static void examine_gpu(enum device_kind kind, int ordinal, int gpus)
+static void examine_gpu(enum device_kind kind, int ordinal)
 {
     struct gpu_device gpu;
     struct gpu_properties about;
@@ -77,18 +78,58 @@ static void examine_gpu(enum device_kind kind, int ordinal, int gpus)
     if (kind == DEVICE_CUDA && atoi(about.architecture + strlen("sm_")) < 70)
         doctor_problem("hide it with CUDA_VISIBLE_DEVICES, or set TUTTI_DEVICE=host",
                        "GPU %d is %s, and Tutti needs sm_70 or newer", ordinal, about.architecture);
-    char reached[256] = "", missed[256] = "";
-    for (int peer = 0; peer < gpus; peer++) {
-        char *list = peer != ordinal && runtime_can_access_peer(&gpu, peer) ? reached : missed;
-        if (peer != ordinal)
-            snprintf(list + strlen(list), sizeof reached - strlen(list), " %d", peer);
+}
+
+static bool find_gpu(enum device_kind kind, int ordinal, struct gpu_device *gpu, pci_address *address)
+{
+    struct gpu_properties about;
+    bool found = gpu_find_device(kind, ordinal, gpu) == ncclSuccess && runtime_properties(gpu, &about) == ncclSuccess;
+    *address = found ? pci_address_of(about.bus_id) : 0;
+    return found;
+}
+
+/* What a communicator with a rank on each GPU would find, before it tries its mappings. */
+static void examine_pairs(const struct settings *settings, enum device_kind kind, int gpus)
+{
+    enum { ROW_BYTES = 1024 };
+    int level = p2p_level(settings, kind, gpus);
+    char heading[ROW_BYTES] = "";
+    struct gpu_device *devices = allocate(gpus, sizeof *devices);
+    pci_address *addresses = allocate(gpus, sizeof *addresses);
+    bool usable = true;
+    for (int i = 0; i < gpus; i++) {
+        usable &= find_gpu(kind, i, &devices[i], &addresses[i]);
+        APPEND(heading, sizeof heading, " %5d", i);
     }
-    if (gpus > 1)
-        doctor_fact("", "   peer access to:%s", reached[0] ? reached : " none");
-    if (missed[0])
-        doctor_problem(
-            "turn off PCIe ACS or put the IOMMU in pass-through mode; some consumer GPUs have no peer access",
-            "GPU %d has no peer access to GPU%s, so data goes through host memory", ordinal, missed);
+    if (usable)
+        doctor_fact("Pairs", "  %s", heading);
+    for (int i = 0; i < gpus && usable; i++) {
+        char row[ROW_BYTES] = "", missed[ROW_BYTES] = "";
+        for (int j = 0; j < gpus; j++) {
+            char cell[8] = "X";
+            if (i != j) {
+                struct gpu_pair pair = runtime_examine_pair(&devices[i], addresses[i], addresses[j]);
+                snprintf(cell, sizeof cell, "%s%s",
+                         pair.peer_access == ANSWER_NO ? "none" : distance_name(kind, pair.distance),
+                         pair_may_map(settings, level, &pair) ? "" : "*");
+                if (pair.peer_access == ANSWER_NO)
+                    APPEND(missed, sizeof missed, " %d", j);
+            }
+            APPEND(row, sizeof row, " %5s", cell);
+        }
+        doctor_fact("", "%2d%s", i, row);
+        if (missed[0])
+            doctor_problem(
+                "turn off PCIe ACS or put the IOMMU in pass-through mode; some consumer GPUs have no peer access",
+                "GPU %d has no peer access to GPU%s, so data goes through host memory", i, missed);
+    }
+    if (usable) {
+        doctor_fact("", "PIX: one PCIe switch; PXB: several; PHB: a host bridge; SYS: two sockets; ?: needs hwloc");
+        doctor_fact("", "*: through host memory, with no peer access or beyond NCCL_P2P_LEVEL, which is %s here",
+                    distance_name(kind, MAX(level, DISTANCE_SAME_GPU)));
+    }
+    free(devices);
+    free(addresses);
 }
 
 static void describe_interface(const struct ifaddrs *entry, const struct interface *chosen, int count, bool first)
@@ -188,7 +229,9 @@ bool doctor_examine_machine(const struct settings *settings)
     if (!gpus)
         explain_missing_gpus(settings);
     for (int ordinal = 0; ordinal < gpus; ordinal++)
-        examine_gpu(kind, ordinal, gpus);
+        examine_gpu(kind, ordinal);
+    if (gpus > 1)
+        examine_pairs(settings, kind, gpus);
     bool usable = examine_interfaces(settings);
     examine_limits(gpus > 0, examine_rdma());
     return usable && (kind == DEVICE_HOST || gpus > 0);

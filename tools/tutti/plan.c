@@ -2,7 +2,8 @@
 #include "bootstrap/team.h"
 #include "commands.h"
 #include "common/tool.h"
-#include "plan/selector.h"
+#include "kernels/work.h"
+#include "plan/predict.h"
 #include <getopt.h>
 #include <inttypes.h>
 #include <stdio.h>
@@ -11,21 +12,27 @@
 
 static const char usage[] =
     "Usage: tutti plan COLLECTIVE --ranks N [OPTIONS]\n\n"
-    "Prints the schedule that a float32 call would follow between hosts, and the alternatives. Nothing runs, so the\n"
+    "Prints the schedule that a float32 call would follow, and the alternatives. Nothing runs, so the\n"
     "times are predictions. It reads TUTTI_ALGO, NCCL_ALGO, TUTTI_ALLGATHER_RADIX and TUTTI_REPRODUCIBLE.\n"
     "COLLECTIVE is allreduce, allgather, reducescatter, broadcast, reduce, alltoall, gather, scatter or barrier.\n\n"
     "  -n, --ranks N          how many ranks\n"
     "  -b, --bytes SIZE       the call's largest buffer, such as all that is gathered (default 1M)\n"
     "      --hosts H          fill H hosts in rank order, as evenly as possible (default: a host for each rank)\n"
+    "      --gpus LINK        the ranks have a GPU each, and a domain's are joined by nvlink, xgmi or pcie;\n"
+    "                         host is for cards with no peer access (default: the ranks use host memory)\n"
+    "      --domain D         with --gpus, each D ranks in a row map each other (default: those of a host)\n"
     "      --algorithm NAME   as TUTTI_ALGO\n"
     "      --network NAME     tcp or rdma (default tcp)\n"
     "      --rank R           whose rounds and bytes to show (default 0, which is also the root)\n";
 
 enum { ROUNDS_SHOWN = 24 };
 
+enum gpus { NO_GPUS, GPUS_NVLINK, GPUS_XGMI, GPUS_PCIE, GPUS_APART };
+
 struct request {
     enum call_kind kind;
-    int nranks, nhosts, rank;
+    int nranks, nhosts, rank, domain;
+    enum gpus gpus;
     size_t bytes;
     enum medium network;
     struct settings settings;
@@ -39,12 +46,22 @@ static enum medium parse_network(const char *text)
     die_usage("--network is \"%s\", not tcp or rdma", text);
 }
 
+static enum gpus parse_gpus(const char *text)
+{
+    static const char *const names[] = {[GPUS_NVLINK] = "nvlink", "xgmi", "pcie", "host"};
+    for (enum gpus gpus = GPUS_NVLINK; gpus <= GPUS_APART; gpus++)
+        if (!strcasecmp(text, names[gpus]))
+            return gpus;
+    die_usage("--gpus is \"%s\", not nvlink, xgmi, pcie or host", text);
+}
+
 static void parse_request(int argc, char **argv, struct request *request)
 {
     static const struct option options[] = {
         {"ranks", required_argument, NULL, 'n'},   {"bytes", required_argument, NULL, 'b'},
         {"hosts", required_argument, NULL, 'H'},   {"algorithm", required_argument, NULL, 'a'},
         {"network", required_argument, NULL, 'N'}, {"rank", required_argument, NULL, 'r'},
+        {"gpus", required_argument, NULL, 'G'},    {"domain", required_argument, NULL, 'D'},
         {"help", no_argument, NULL, 'h'},          {0}};
     *request = (struct request){.bytes = MIB, .network = MEDIUM_TCP};
     must(settings_load(&request->settings));
@@ -68,6 +85,12 @@ static void parse_request(int argc, char **argv, struct request *request)
         case 'N':
             request->network = parse_network(optarg);
             break;
+        case 'G':
+            request->gpus = parse_gpus(optarg);
+            break;
+        case 'D':
+            request->domain = (int)parse_integer("--domain", optarg, 1, GPU_MAX_NEAR);
+            break;
         case 'r':
             request->rank = (int)parse_integer("--rank", optarg, 0, MAX_RANKS - 1);
             break;
@@ -83,8 +106,29 @@ static void parse_request(int argc, char **argv, struct request *request)
     request->nhosts = request->nhosts ? request->nhosts : request->nranks;
     if (request->nhosts > request->nranks)
         die_usage("%d ranks cannot fill %d hosts", request->nranks, request->nhosts);
+    if (request->domain && (!request->gpus || request->gpus == GPUS_APART))
+        die_usage("--domain needs --gpus nvlink, xgmi or pcie");
     if (request->rank >= request->nranks)
         die_usage("there is no rank %d among %d", request->rank, request->nranks);
+}
+
+/* Describes the machines as a communicator on them would. Returns whether GPUs use each other's buffers directly. */
+static bool describe_machines(const struct request *request, struct machine_shape *shape)
+{
+    int nranks = request->nranks, on_host = (int)divide_up(nranks, request->nhosts);
+    int domain = request->gpus == GPUS_APART ? 1 : request->domain ?: MIN(on_host, GPU_MAX_NEAR);
+    bool by_host = !request->gpus || domain == 1 || (request->nhosts > 1 && domain <= on_host);
+    for (int rank = 0; rank < nranks; rank++)
+        shape->domains[rank] = by_host ? (int)((long)rank * request->nhosts / nranks) : rank / domain;
+    shape->one_host = request->nhosts == 1;
+
+    enum medium unmapped = request->settings.shm_disable ? request->network
+                           : request->gpus               ? MEDIUM_PCIE
+                                                         : MEDIUM_MEMORY;
+    enum medium mapped = request->gpus == GPUS_PCIE && on_host > 1 ? MEDIUM_PCIE : MEDIUM_GPU;
+    shape->fabric = (struct fabric){{!request->gpus || (by_host && domain < on_host) ? unmapped : mapped,
+                                     request->gpus && shape->one_host ? unmapped : request->network}};
+    return request->gpus && shape->one_host && domain >= nranks && nranks <= GPU_MAX_RANKS;
 }
 
 static void print_transfers(const char *label, const struct transfer *transfers, int count)
@@ -130,13 +174,17 @@ static void print_choice(const struct request *request, const struct selector *s
     printf("schedule: %s\n",
            plan->algorithm == ALGORITHM_RADIX ? radices_text(&plan->radices, text) : plan_describe(plan, text));
     printf("rounds: %d\n", plan->nrounds);
-    printf("segments: %zu\n", cut.nsegments);
-    printf("bytes sent by rank %d: %" PRIu64 ", in %" PRIu64 " messages\n", request->rank, volume.bytes,
-           volume.messages);
+    /* A GPU cuts a call to suit its FIFOs. */
+    if (request->gpus)
+        printf("bytes sent by rank %d: %" PRIu64 "\n", request->rank, volume.bytes);
+    else
+        printf("segments: %zu\nbytes sent by rank %d: %" PRIu64 ", in %" PRIu64 " messages\n", cut.nsegments,
+               request->rank, volume.bytes, volume.messages);
     printf("predicted time: %.1f us (a prediction from the %s model, not a measurement)\n",
            (double)plan_predict_ns(plan, &terms, &selector->fabric, bytes) / MICROSECOND,
-           medium_models[selector->fabric.medium[request->nhosts > 1 ? BETWEEN_HOSTS : WITHIN_HOST]].name);
-    if (request->nhosts == 1 && !selector_is_forced(selector, plan->kind) && !request->settings.shm_disable)
+           medium_models[selector->fabric.medium[selector->layout.nhosts > 1 ? BETWEEN_HOSTS : WITHIN_HOST]].name);
+    if (!request->gpus && request->nhosts == 1 && !selector_is_forced(selector, plan->kind) &&
+        !request->settings.shm_disable)
         puts(
             "Ranks on one host follow this plan only if an algorithm is forced; otherwise they share memory directly.");
     print_rounds(plan, request->rank);
@@ -163,13 +211,13 @@ int plan_command(int argc, char **argv)
 {
     struct request request;
     parse_request(argc, argv, &request);
-    int *hosts = allocate(request.nranks, sizeof *hosts);
-    for (int rank = 0; rank < request.nranks; rank++)
-        hosts[rank] = (int)((long)rank * request.nhosts / request.nranks);
+    struct machine_shape shape = {allocate(request.nranks, sizeof *shape.domains)};
+    bool direct = describe_machines(&request, &shape);
     struct selector selector;
-    struct fabric fabric = {{request.settings.shm_disable ? request.network : MEDIUM_MEMORY, request.network}};
-    must(selector_open(&selector, &request.settings, request.nranks, hosts, fabric));
-    free(hosts);
+    must(selector_open_on(&selector, &request.settings, request.nranks, &shape));
+    free(shape.domains);
+    if (direct && !selector_is_forced(&selector, request.kind))
+        selector_keep_direct(&selector, request.kind);
 
     struct call call = {.kind = request.kind, .type = ELEMENT_FLOAT32};
     size_t chunks = kind_is_sliced(call.kind) ? 1 : request.nranks;
@@ -178,6 +226,8 @@ int plan_command(int argc, char **argv)
     call.count -= request.bytes < PRIME_RADICES_FROM && chunks * call_bytes(&call) >= PRIME_RADICES_FROM;
     printf("%s of %zu bytes, on %d ranks and %d hosts\n", kind_name(call.kind), chunks * call_bytes(&call),
            request.nranks, request.nhosts);
+    if (request.gpus)
+        printf("GPU domains: %d\n", selector.layout.nhosts);
     if (request.nranks == 1 || call_is_empty(&call)) {
         puts("schedule: none, since nothing moves between ranks\nrounds: 0");
     } else {

@@ -13,6 +13,7 @@ struct memory_operation {
 static struct {
     ENTRY(error_string, int status, const char **text);
     ENTRY(attribute, int *value, int attribute, int ordinal);
+    ENTRY(pair_attribute, int *value, int attribute, int ordinal, int peer);
     ENTRY(load_module, void **module, const void *image, unsigned count, int *options, void **values);
     ENTRY(link_create, unsigned count, int *options, void **values, void **link);
     ENTRY(link_add, void *link, int type, const void *data, size_t bytes, const char *name, unsigned count,
@@ -27,6 +28,7 @@ static struct {
 } cuda = {
     .error_string = {"cuGetErrorString"},
     .attribute = {"cuDeviceGetAttribute"},
+    .pair_attribute = {"cuDeviceGetP2PAttribute"},
     .load_module = {"cuModuleLoadDataEx"},
     .link_create = {"cuLinkCreate_v2"},
     .link_add = {"cuLinkAddData_v2"},
@@ -68,6 +70,19 @@ static int describe(struct gpu_properties *properties, int ordinal)
     properties->concurrent_processes = INVOKE(cuda.attribute, &mps, MPS_ENABLED, ordinal) == 0 && mps;
     properties->stream_values = properties->captures_stream_values = cuda.batch.call != NULL;
     return 0;
+}
+
+/* PCIe does not carry all of CUDA's atomic operations, and NVLink does. */
+static int are_linked(int *linked, int ordinal, int peer)
+{
+    enum { NATIVE_ATOMICS = 3 };
+    return INVOKE(cuda.pair_attribute, linked, NATIVE_ATOMICS, ordinal, peer);
+}
+
+static int has_fabric_handles(int *has, int ordinal)
+{
+    enum { FABRIC_HANDLES = 128 };
+    return INVOKE(cuda.attribute, has, FABRIC_HANDLES, ordinal);
 }
 
 /* Only through the linker can several threads compile at once. */
@@ -162,6 +177,8 @@ struct driver cuda_driver = {
 #define DRIVER_ENTRY(field, cuda_name, hip_name, ...) .field.name = cuda_name,
 #include "gpu/driver/entries.h"
             .describe.call = describe,
+            .are_linked.call = are_linked,
+            .has_fabric_handles.call = has_fabric_handles,
             .load_module.call = load_module,
             .pointer_info.call = pointer_info,
             .stream_values.call = stream_values,

@@ -7,6 +7,8 @@ DRIVER_ENTRY(device_uuid, "cuDeviceGetUuid_v2", "hipDeviceGetUuid", uint8_t *uui
 DRIVER_ENTRY(device_memory, "cuDeviceTotalMem_v2", "hipDeviceTotalMem", size_t *bytes, int ordinal)
 DRIVER_ENTRY(describe, "cuDeviceGetAttribute", "hipGetDeviceProperties", struct gpu_properties *the_rest, int ordinal)
 DRIVER_ENTRY(can_access_peer, "cuDeviceCanAccessPeer", "hipDeviceCanAccessPeer", int *can, int ordinal, int peer)
+DRIVER_ENTRY(are_linked, "cuDeviceGetP2PAttribute", "hipExtGetLinkTypeAndHopCount", int *linked, int ordinal, int peer)
+DRIVER_ENTRY(has_fabric_handles, "cuDeviceGetAttribute", NULL, int *has, int ordinal)
 DRIVER_ENTRY(device_context, "cuDevicePrimaryCtxRetain", "hipGetDevice", void **context, int ordinal)
 DRIVER_ENTRY(get_context, "cuCtxGetCurrent", "hipGetDevice", void **context)
 DRIVER_ENTRY(set_context, "cuCtxSetCurrent", "hipSetDevice", void *context)

@@ -30,6 +30,7 @@ static struct {
     ENTRY(properties, void *properties, int ordinal);
     ENTRY(attribute, int *value, int attribute, int ordinal);
     ENTRY(uuid, uint8_t *uuid, int ordinal);
+    ENTRY(link_type, int ordinal, int peer, uint32_t *type, uint32_t *hops);
     ENTRY(set_device, int ordinal);
     ENTRY(enable_peer, int ordinal, unsigned flags);
     ENTRY(alloc_special, void **memory, size_t bytes, unsigned flags);
@@ -56,6 +57,7 @@ static struct {
     .properties = {"hipGetDeviceProperties"},
     .attribute = {"hipDeviceGetAttribute"},
     .uuid = {"hipDeviceGetUuid"},
+    .link_type = {"hipExtGetLinkTypeAndHopCount"},
     .set_device = {"hipSetDevice"},
     .enable_peer = {"hipDeviceEnablePeerAccess"},
     .alloc_special = {"hipExtMallocWithFlags"},
@@ -140,6 +142,15 @@ static int describe(struct gpu_properties *properties, int ordinal)
     properties->concurrent_processes = false;
     properties->stream_values = stream_values;
     properties->captures_stream_values = false;
+    return 0;
+}
+
+static int are_linked(int *linked, int ordinal, int peer)
+{
+    enum { XGMI = 4 }; /* of hsa_ext_amd.h */
+    uint32_t type = 0, hops;
+    TRY_STATUS(INVOKE(hip.link_type, ordinal, peer, &type, &hops));
+    *linked = type == XGMI;
     return 0;
 }
 
@@ -386,6 +397,7 @@ struct driver hip_driver = {
 #include "gpu/driver/entries.h"
             .device_uuid.call = device_uuid,
             .describe.call = describe,
+            .are_linked.call = are_linked,
             .device_context.call = device_context,
             .get_context.call = get_context,
             .set_context.call = set_context,
