@@ -182,7 +182,7 @@ static void send_first_in_groups(struct rank *rank)
         MUST(rank, outcome(rank, ncclGroupEnd()));
         return;
     }
-    MUST(rank, send_to(rank, 1 - rank->rank, HALF));
+    MUST(rank, send_to(rank, 1 - rank->rank, MEMORY_BYTES));
     MUST(rank, receive_from(rank, LATE, SMALL));
     expect_deadlock(rank, ncclGroupEnd(), "Send count=");
 }
