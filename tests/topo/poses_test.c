@@ -20,6 +20,7 @@ struct expected {
     const char *slow_pairs; /* as "03 13": those whose ranks do not map each other */
     const char *notice;     /* in the job's one notice, if it has any */
     const char *algorithm;  /* of a large all-reduce */
+    bool slow;              /* some of which leaves the links between GPUs */
 };
 
 /* The test's own buffers count too, until they are freed. */
@@ -188,6 +189,14 @@ BODY(what_is_reported_runs)
         close(log_file);
     }
     REQUIRE(rank, strcmp(name, expected->algorithm) == 0, "the all-reduce ran as %s", name);
+
+    /* PCIe's 20 GB/s would take 53 ms for a GiB, and a link between GPUs takes a tenth of that. */
+    ncclSimInfo_t simulated = NCCL_SIM_INFO_INITIALIZER;
+    OK(ncclGroupStart());
+    run_collective(rank, RCCL_ALL_REDUCE, in.device, in.device, GIB / sizeof(float));
+    OK(ncclGroupSimulateEnd(&simulated));
+    REQUIRE(rank, (simulated.estimatedTime > 30e3) == expected->slow, "a GiB is to take %g us",
+            simulated.estimatedTime);
     job_barrier(rank, 1);
     buffer_free(rank, &in);
     buffer_free(rank, &out);
@@ -201,6 +210,21 @@ BODY(sharers_are_told_of_the_proxy)
     char *log = output_read(log_file);
     CHECK(!strstr(log, "processes share a GPU") == (rank->rank > 0));
     free(log);
+}
+
+/* GPU 1 is bridged to this one, and GPU 2 is not. */
+BODY(the_pose_is_enforced)
+{
+    void *memory;
+    OK(ncclMemAlloc(&memory, 2 * MIB));
+    for (int ordinal = 1; ordinal <= 2; ordinal++) {
+        struct gpu_device peer;
+        ncclResult_t wanted = ordinal == 1 ? ncclSuccess : ncclUnhandledCudaError;
+        OK(gpu_find_device(rank->gpu.kind, ordinal, &peer));
+        CHECK(runtime_enable_peer(&rank->gpu, &peer) == wanted);
+        CHECK(runtime_virtual_allow(&rank->gpu, memory, 2 * MIB, ordinal) == wanted);
+    }
+    OK(ncclMemFree(memory));
 }
 
 static int run_and_read_notices(struct job *job)
@@ -250,6 +274,7 @@ int main(int argc, char **argv)
         PAIRS("sockets", ON_CUDA, 4, SOCKETS, "03 13 23"),
         PAIRS("level_pix", ON_GPU, 4, SOCKETS " NCCL_P2P_LEVEL=PIX", "01 02 03 13 23"),
         PAIRS("level_sys", ON_CUDA, 4, SOCKETS " NCCL_P2P_LEVEL=SYS", ""),
+        POSED("pairs/enforced", ON_CUDA, the_pose_is_enforced, "STANDIN_POSE=bridged", "", .nranks = 1),
 
         POSED("network/two_hosts_of_four", ON_CUDA, a_quarter_leaves_each_gpu, "STANDIN_POSE=switch", "",
               .nranks = 8, .hosts = "4"),
@@ -265,11 +290,11 @@ int main(int argc, char **argv)
         REPORT("direct", 3, NULL, "STANDIN_POSE=switch", "direct"),
         REPORT("forced", 3, NULL, "STANDIN_POSE=switch NCCL_ALGO=Ring", "ring"),
         REPORT("time_sliced", 2, NULL, "NCCL_ALGO=Ring", "direct"),
-        REPORT("broken_pair", 4, NULL, "STANDIN_POSE=broken_pair", "direct", .notice = "denies"),
+        REPORT("broken_pair", 4, NULL, "STANDIN_POSE=broken_pair", "direct", .notice = "denies", .slow = true),
         REPORT("forced_past_a_broken_pair", 4, NULL, "STANDIN_POSE=broken_pair NCCL_ALGO=Ring", "ring",
-               .notice = "denies"),
-        REPORT("bridged", 4, NULL, "STANDIN_POSE=bridged", "twolevel"),
-        REPORT("hosts", 4, "2", "STANDIN_POSE=switch", "twolevel"),
+               .notice = "denies", .slow = true),
+        REPORT("bridged", 4, NULL, "STANDIN_POSE=bridged", "twolevel", .slow = true),
+        REPORT("hosts", 4, "2", "STANDIN_POSE=switch", "twolevel", .slow = true),
         POSED("proxy", ON_CUDA, sharers_are_told_of_the_proxy, "NCCL_DEBUG=INFO", "",
               .nranks = 2, .hosts = "1", .unjoined = true),
     };
