@@ -1,4 +1,4 @@
-"""Times torch.distributed.all_reduce on CPU tensors with Tutti and with Gloo, in the same processes.
+"""Times all_reduce, and a small send and receive, on CPU tensors with Tutti and with Gloo, in the same processes.
 
     torchrun --nproc-per-node 2 bench/versus_gloo.py
 
@@ -35,6 +35,17 @@ def microseconds(group: dist.ProcessGroup, size: int) -> float:
     return float(slowest)
 
 
+def transfer_microseconds(group: dist.ProcessGroup, size: int) -> float:
+    """Half of a round trip between ranks 0 and 1."""
+    rank, tensor, trips = dist.get_rank(), torch.zeros(size // 4), 200
+    dist.barrier(group)
+    start = time.perf_counter()
+    for _ in range(trips if rank < 2 else 0):
+        for call in (dist.recv, dist.send) if rank else (dist.send, dist.recv):
+            call(tensor, 1 - rank, group)
+    return (time.perf_counter() - start) / trips / 2 * 1e6
+
+
 def main() -> None:
     processors = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, [processors[int(os.environ["LOCAL_RANK"]) % len(processors)]])
@@ -45,12 +56,13 @@ def main() -> None:
     groups = dist.group.WORLD, dist.new_group(backend="gloo")
     lines = [
         f"{dist.get_world_size()} ranks, PyTorch {torch.__version__}",
-        "     bytes  tutti (us)   gloo (us)   ratio",
+        "call            bytes  tutti (us)   gloo (us)   ratio",
     ]
-    for size in SIZES:
-        rounds = [[microseconds(group, size) for group in groups] for _ in range(ROUNDS)]
+    cases = [("all_reduce", microseconds, size) for size in SIZES] + [("send", transfer_microseconds, SIZES[0])]
+    for name, measure, size in cases:
+        rounds = [[measure(group, size) for group in groups] for _ in range(ROUNDS)]
         tutti, gloo = map(statistics.median, zip(*rounds, strict=True))
-        lines.append(f"{size:10} {tutti:11.1f} {gloo:11.1f} {gloo / tutti:7.1f}")
+        lines.append(f"{name:10} {size:10} {tutti:11.1f} {gloo:11.1f} {gloo / tutti:7.1f}")
     if dist.get_rank() == 0:
         print(*lines, sep="\n")
     dist.destroy_process_group()

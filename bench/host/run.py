@@ -6,7 +6,8 @@ import shutil
 import statistics
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -115,6 +116,33 @@ def rows_of(
     return {name: [points[pattern.format(size)] for size in sizes] for name, pattern in patterns.items()}
 
 
+@contextmanager
+def busy_neighbours() -> Iterator[None]:
+    """A process that never sleeps, on each core."""
+    spinners = [subprocess.Popen(["sh", "-c", "while :; do :; done"]) for _ in os.sched_getaffinity(0)]
+    os.environ["BUSY_NEIGHBOURS"] = "1"
+    try:
+        for spinner, core in zip(spinners, os.sched_getaffinity(0), strict=True):
+            os.sched_setaffinity(spinner.pid, {core})
+        yield
+    finally:
+        del os.environ["BUSY_NEIGHBOURS"]
+        for spinner in spinners:
+            spinner.kill()
+            spinner.wait()
+
+
+def print_busy_tables(bench: Bench) -> None:
+    sizes = SIZES[:4]
+    rows: dict[str, list[Point]] = {}
+    with busy_neighbours():
+        for ranks in 2, 4:
+            rows |= rows_of(bench, {f"{ranks} ranks": "allreduce:{}"}, sizes, ranks)
+        pipes = rows_of(bench, {"2 ranks": "allreduce:{}:pipes"}, sizes[:2], peers=PEERS[:1])
+    print_table("All-reduce with a busy process on each core", sizes, rows)
+    print_table("The same, beside two pipes", sizes[:2], pipes)
+
+
 def print_tables(bench: Bench, tables: Sequence[str]) -> None:
     six = {operation: operation + ":{}" for operation in OPERATIONS}
     # MPICH never yields the processor, so with more ranks than cores it takes milliseconds a call.
@@ -133,6 +161,8 @@ def print_tables(bench: Bench, tables: Sequence[str]) -> None:
             peers = yielding if ranks > bench.cores else PEERS
             rows |= rows_of(bench, {f"{ranks} ranks": six["allreduce"]}, SIZES, ranks, peers=peers)
         print_table(f"All-reduce on {bench.cores} cores", SIZES, rows)
+    if "busy" in tables:
+        print_busy_tables(bench)
     if "tcp" in tables:
         print_table("Two ranks, loopback TCP", SIZES, rows_of(bench, six, SIZES, tcp=True))
     if "types" in tables:
@@ -148,7 +178,7 @@ def print_tables(bench: Bench, tables: Sequence[str]) -> None:
 
 
 def main() -> None:
-    tables = ["shared", "rewritten", "sweep", "crowded", "tcp", "types", "memory"]
+    tables = ["shared", "rewritten", "sweep", "crowded", "busy", "tcp", "types", "memory"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", type=Path, default=Path("build"))
     parser.add_argument("--peers", type=Path, help="where the peers are installed (default: BUILD/peers)")

@@ -4,7 +4,9 @@
  *
  * Prints "CASE ours theirs ratio" for each: median microseconds a call, and the median of the batches' ratios.
  * The variant "rewritten" writes the input anew before each call. With "float16", "bfloat16", "odd" and "offset",
- * "theirs" is Tutti too, on aligned float32. The case "memory" prints the largest rank's resident staging in MiB. */
+ * "theirs" is Tutti too, on aligned float32. With "pipes", it is a small all-reduce of two ranks through two pipes.
+ * The case "memory" prints the largest rank's resident staging in MiB. */
+#include <fcntl.h>
 #include <mpi.h>
 #include <stdbool.h>
 #include <stdio.h>
@@ -12,15 +14,16 @@
 #include <string.h>
 #include <time.h>
 #include <tutti.h>
+#include <unistd.h>
 
 enum operation { ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, BROADCAST, ALL_TO_ALL, SEND_RECV, OPERATIONS };
 static const char *const operation_names[] = {"allreduce", "allgather", "reducescatter",
                                               "broadcast", "alltoall",  "sendrecv"};
-enum { BATCHES = 15, PERIOD = 31, BATCH_MICROSECONDS = 3000 };
+enum { BATCHES = 15, PERIOD = 31 };
 
 struct contender {
     enum operation operation;
-    bool mpi, rewritten;
+    bool mpi, pipes, rewritten;
     ncclDataType_t type;
     size_t count; /* of one rank's block */
     char *send, *recv;
@@ -29,6 +32,8 @@ struct contender {
 
 static int rank, nranks;
 static ncclComm_t comm;
+static int pipe_in, pipe_out;
+static double batch_microseconds = 3000;
 
 static void require(bool condition, const char *what)
 {
@@ -82,9 +87,33 @@ static ncclResult_t call_tutti(const struct contender *c)
     return ncclGroupEnd();
 }
 
+static void open_pipes(size_t bytes)
+{
+    int ends[2], own[2], theirs[2];
+    char path[64];
+    require(nranks == 2 && bytes <= 4096 && pipe(ends) == 0, "pipes take two ranks, and at most 4096 bytes");
+    own[0] = getpid();
+    own[1] = ends[1];
+    MPI_Sendrecv(own, 2, MPI_INT, !rank, 0, theirs, 2, MPI_INT, !rank, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    snprintf(path, sizeof path, "/proc/%d/fd/%d", theirs[0], theirs[1]);
+    pipe_in = ends[0];
+    pipe_out = open(path, O_WRONLY);
+    require(pipe_out >= 0, "cannot open the other rank's pipe");
+}
+
+static void call_pipes(const struct contender *c)
+{
+    ssize_t bytes = (ssize_t)(c->count * sizeof(float));
+    require(write(pipe_out, c->send, bytes) == bytes && read(pipe_in, c->recv, bytes) == bytes, "a pipe failed");
+    for (size_t i = 0; i < c->count; i++)
+        ((float *)c->recv)[i] += ((const float *)c->send)[i];
+}
+
 static void call(const struct contender *c)
 {
-    if (c->mpi)
+    if (c->pipes)
+        call_pipes(c);
+    else if (c->mpi)
         call_mpi(c);
     else
         must(call_tutti(c));
@@ -188,7 +217,9 @@ static void compare(const char *name, struct contender sides[2])
     double times[2][BATCHES], ratios[BATCHES];
     for (int side = 0; side < 2; side++) {
         fill_and_check(&sides[side]);
-        sides[side].calls = 2 + (int)(BATCH_MICROSECONDS / time_batch(&sides[side], 4));
+        sides[side].calls = 2 + (int)(batch_microseconds / time_batch(&sides[side], 4));
+        if (getenv("BUSY_NEIGHBOURS")) /* four calls may all fall into one time slice */
+            sides[side].calls = 2 + (int)(batch_microseconds / time_batch(&sides[side], sides[side].calls));
     }
     for (int batch = 0; batch < BATCHES; batch++) {
         for (int side = 0; side < 2; side++)
@@ -216,11 +247,14 @@ static void run_case(const char *name)
     char *send = aligned_alloc(4096, room), *recv = aligned_alloc(4096, room);
     require(send && recv, "out of memory");
     bool rewritten = !strcmp(variant, "rewritten");
-    struct contender ours = {operation, false, rewritten, ncclFloat32, count, send, recv, 0}, theirs = ours;
+    struct contender ours = {operation, false, false, rewritten, ncclFloat32, count, send, recv, 0}, theirs = ours;
     theirs.mpi = rewritten || !variant[0];
     if (strstr(variant, "float16")) {
         ours.type = variant[0] == 'b' ? ncclBfloat16 : ncclFloat16;
         ours.count *= 2;
+    } else if (!strcmp(variant, "pipes")) {
+        theirs.pipes = true;
+        open_pipes(bytes);
     } else if (!strcmp(variant, "odd")) {
         ours.count |= 1;
     } else if (!strcmp(variant, "offset")) {
@@ -260,6 +294,9 @@ int main(int argc, char **argv)
     MPI_Comm_size(MPI_COMM_WORLD, &nranks);
     if (getenv("PRETEND_HOSTS"))
         setenv("NCCL_HOSTID", (char[]){(char)('a' + rank), 0}, 1);
+    /* Beside busy processes, a batch must span many time slices. */
+    if (getenv("BUSY_NEIGHBOURS"))
+        batch_microseconds = 60000;
     ncclUniqueId id;
     must(tuttiSetDeviceKind(tuttiDeviceHost));
     if (rank == 0)

@@ -15,7 +15,7 @@ static _Thread_local struct {
     uint64_t until, length;
     uint64_t spin;
     unsigned waits;
-    bool spun_in_vain;
+    bool spun_in_vain, gave_up_spinning;
 } abstention;
 
 static inline void relax(void)
@@ -110,6 +110,7 @@ static bool sleep_once(struct waiter *waiter)
 
 static void yield(uint64_t now)
 {
+    abstention.gave_up_spinning = false;
     sched_yield();
     uint64_t after = now_ns(), lost = after - now;
     if (lost < SLOW_YIELD)
@@ -118,14 +119,19 @@ static void yield(uint64_t now)
     bool again = now < abstention.until + abstention.length;
     abstention.length = MIN(again ? 4 * abstention.length : 4 * MIN(lost, 4 * MILLISECOND), LONGEST_ABSTENTION);
     abstention.until = after + abstention.length;
+    abstention.spin = LONGEST_SPIN;
 }
 
 static void spin_or_sleep(struct waiter *waiter, uint64_t now)
 {
     if (waiter->since == now) {
-        abstention.spin =
-            abstention.spun_in_vain && ++abstention.waits % RETRY_SPIN_EVERY ? abstention.spin / 2 : LONGEST_SPIN;
+        /* It shrinks faster than it grows: a spin also seems to pay when a peer on the same core preempts it. */
+        if (++abstention.waits % RETRY_SPIN_EVERY == 0)
+            abstention.spin = LONGEST_SPIN;
+        else
+            abstention.spin = abstention.spun_in_vain ? abstention.spin / 4 : MIN(2 * abstention.spin, LONGEST_SPIN);
         abstention.spun_in_vain = false;
+        abstention.gave_up_spinning = abstention.spin < MICROSECOND;
     }
     if (now - waiter->since < abstention.spin && !waiter->ranks[0]->team->oversubscribed) {
         relax();
@@ -138,6 +144,8 @@ static void spin_or_sleep(struct waiter *waiter, uint64_t now)
 void wait_idle(struct waiter *waiter)
 {
     unsigned spins = waiter->ranks[0]->team->oversubscribed ? 0 : SPINS;
+    if (!waiter->stalls && abstention.gave_up_spinning)
+        waiter->stalls = spins;
     if (waiter->stalls < spins) {
         waiter->stalls++;
         relax();

@@ -313,7 +313,9 @@ def test_a_timeout_names_the_late_rank(job):
             transfer = dist.irecv(torch.ones(1), 1, group)
             with pytest.raises(tutti.Timeout, match="rank 1"):
                 dist.all_reduce(torch.ones(1), group=group)
-            with pytest.raises(tutti.Timeout, match="recv in process group .*from global rank 1 with tag 0: timed out"):
+            with pytest.raises(
+                tutti.Timeout, match="(?i)recv in process group .*from global rank 1 with tag 0: timed out"
+            ):
                 transfer.wait()
             failed.set()
         failed.wait()
