@@ -159,6 +159,9 @@ static void judge_pairs(struct gpu_rank *rank, const struct gpu_report *reports,
         if (pair->linked == ANSWER_YES && pair->peer_access == ANSWER_NO)
             complain(rank, peer, "Check the links and the fabric manager with the vendor's tools",
                      "their GPUs are linked, but the driver denies peer access");
+        else if (pair->needs_flush && pair->peer_access == ANSWER_YES && !opinion_has(own, i))
+            complain(rank, peer, "NCCL_P2P_LEVEL=SYS tries it anyway, so check your results",
+                     "writes over PCIe to these GPUs may linger in a cache that Tutti does not flush");
         if (peer != team->rank)
             log_info(LOG_GRAPH, "rank %d to rank %d: distance %s%s", team->rank, peer,
                      distance_name(rank->gpu.kind, pair->distance),

@@ -9,7 +9,8 @@ enum answer { ANSWER_UNKNOWN, ANSWER_NO, ANSWER_YES };
 struct gpu_pair {
     enum answer linked; /* by NVLink or xGMI */
     enum answer peer_access;
-    bool hidden; /* this process's driver does not list the second GPU */
+    bool hidden;      /* this process's driver does not list the second GPU */
+    bool needs_flush; /* of the receiver's HDP cache after a write over PCIe, which no kernel here makes */
     enum distance distance;
 };
 

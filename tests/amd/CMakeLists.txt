@@ -30,6 +30,11 @@ foreach(release 507 601 602 700 702 714 715)
             COMMAND windows_test -d hip addresses* ring* graphs* abort* freed*)
     endif()
 endforeach()
+set(on_pcie --device hip --sweep smoke -e 64 --ranks 2 --layout threads --path spin --logged)
+tutti_standin_test(amd_radeons_on_pcie gfx1100 ENVIRONMENT STANDIN_POSE=sockets
+    COMMAND ${PROJECT_SOURCE_DIR}/tests/harness/expect 0 "does not flush" $<TARGET_FILE:matrix_test> ${on_pcie} "0 mapped")
+tutti_standin_test(amd_radeons_on_trusted_pcie gfx1100 ENVIRONMENT STANDIN_POSE=sockets NCCL_P2P_LEVEL=SYS
+    COMMAND matrix_test ${on_pcie} "1 mapped")
 tutti_standin_test(amd_gfx1151 gfx11-generic ENVIRONMENT STANDIN_ARCHITECTURE=gfx1151 COMMAND hip_test -d hip windows*)
 tutti_standin_test(amd_gfx1201 gfx12-generic ENVIRONMENT STANDIN_ARCHITECTURE=gfx1201 COMMAND hip_test -d hip windows*)
 tutti_standin_test(amd_gfx1201_on_old_hip gfx12-generic ENVIRONMENT STANDIN_ARCHITECTURE=gfx1201 STANDIN_HIP_VERSION=603

@@ -27,6 +27,9 @@ struct gpu_pair runtime_examine_pair(const struct gpu_device *gpu, pci_address o
             pair.linked = linked ? ANSWER_YES : ANSWER_NO;
     }
     pair_complete(gpu->kind, own, other, &pair);
+    struct gpu_properties properties = {0};
+    pair.needs_flush = gpu->kind == DEVICE_HIP && pair.linked != ANSWER_YES &&
+                       STATUS_OF(gpu, describe, &properties, gpu->ordinal) == 0 && properties.incoherent;
     return pair;
 }
 
