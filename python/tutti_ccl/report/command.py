@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from . import inputs
+from . import inputs, traces
 from .comparison import Line, as_csv, has_wrong_values, line_up, mean_speedup, size_text, speedups
 from .model import COLLECTIVES, BadInput, Results
 
@@ -15,7 +15,8 @@ MAX_INPUTS = 8
 def _arguments(words: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="tutti-report",
-        description="Plots and compares results of Tutti's perf programs, nccl-tests and rccl-tests.",
+        description="Plots and compares results of Tutti's perf programs, nccl-tests and rccl-tests. "
+        "Given a job's traces instead, it shows a timeline and who waited for whom.",
         epilog="The exit status is 1 for a regression or wrong values, and 2 for bad input.",
     )
     add = parser.add_argument
@@ -32,7 +33,10 @@ def _arguments(words: Sequence[str] | None) -> argparse.Namespace:
     add("--collective", choices=COLLECTIVES, metavar="NAME", help="for old logs that do not name theirs")
     add("--partial", action="store_true", help="take the whole rows of a truncated log")
     arguments = parser.parse_args(words)
-    if len(arguments.inputs) > MAX_INPUTS:
+    arguments.has_traces = any(map(traces.is_trace, traces.files_of(arguments.inputs)))
+    if arguments.has_traces and (arguments.csv or arguments.max_slowdown is not None):
+        parser.error("--csv and --max-slowdown are for results, not for traces")
+    if len(arguments.inputs) > MAX_INPUTS and not arguments.has_traces:
         parser.error(f"at most {MAX_INPUTS} inputs can be compared. Put the files that belong together in a folder")
     if arguments.max_slowdown is not None and not (arguments.max_slowdown >= 0 and len(arguments.inputs) > 1):
         parser.error("--max-slowdown takes a percentage of 0 or more, and needs a baseline and another input")
@@ -98,9 +102,21 @@ def _report(arguments: argparse.Namespace) -> int:
     return 1 if failures else 0
 
 
+def _report_traces(arguments: argparse.Namespace) -> int:
+    notes: list[str] = []
+    tracks = traces.read(traces.files_of(arguments.inputs), notes)
+
+    from .timeline import render  # as in _report
+
+    arguments.output.write_text(render(tracks, notes), encoding="utf-8", errors="replace")
+    _say(f"Wrote {arguments.output}.")
+    return 0
+
+
 def main(words: Sequence[str] | None = None) -> int:
     try:
-        return _report(_arguments(words))
+        arguments = _arguments(words)
+        return _report_traces(arguments) if arguments.has_traces else _report(arguments)
     except BadInput as error:
         _say(f"tutti-report: {error}")
     except OSError as error:

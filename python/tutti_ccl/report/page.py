@@ -14,7 +14,7 @@ _HEAD = """<!doctype html>
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
-<title>Collective performance</title>
+<title>TITLE</title>
 <style>
 body { font: 15px/1.45 system-ui, sans-serif; color: #222; background: #fff; max-width: 66em; margin: 2em auto;
        padding: 0 1em; overflow-wrap: break-word }
@@ -29,8 +29,12 @@ th, td { padding: .15em .7em; text-align: right; border-bottom: 1px solid #eee }
 .quiet { color: #666 }
 summary { cursor: pointer }
 </style>
-<h1>Collective performance</h1>
+<h1>TITLE</h1>
 """
+
+
+def head(title: str) -> str:
+    return _HEAD.replace("TITLE", title)
 
 
 def _label(names: list[str], index: int) -> str:
@@ -45,7 +49,7 @@ def _speedup_cell(value: float | None, is_noise: bool = False) -> str:
     return f'<td class="{"good" if value >= 1.05 else "bad" if value <= 0.95 else ""}">{value:.2f}×'
 
 
-def _table(rows: list[str]) -> str:
+def table(rows: list[str]) -> str:
     return '<div class="scroll"><table>\n' + "".join(f"<tr>{row}\n" for row in rows) + "</table></div>\n"
 
 
@@ -66,7 +70,7 @@ def _overview(names: list[str], sets: list[Results], lines: list[Line]) -> str:
     legend += " Repeated measurements give their median, and their range as a band."
     legend += " A speed-up is the baseline's time over the other's; the mean is geometric." * compares
     legend += " It is grey where the two ranges overlap." * compares
-    return f'{_table(rows)}<p class="quiet">{legend}</p>\n'
+    return f'{table(rows)}<p class="quiet">{legend}</p>\n'
 
 
 def _figures(names: list[str], lines: list[Line], present: list[int]) -> str:
@@ -88,7 +92,7 @@ def _figures(names: list[str], lines: list[Line], present: list[int]) -> str:
                 row += "<td>–<td>–"
             row += _speedup_cell(line.speedup(index), line.is_noise(index)) * (index > 0 and compares)
         rows.append(row)
-    return _table(rows)
+    return table(rows)
 
 
 def _section(names: list[str], lines: list[Line], plotted: bool) -> str:
@@ -108,7 +112,7 @@ def _section(names: list[str], lines: list[Line], plotted: bool) -> str:
 
 def render(names: list[str], sets: list[Results], lines: list[Line], notes: list[str]) -> str:
     cases = [list(group) for _, group in groupby(lines, key=lambda line: line.case)]
-    html = _HEAD + _overview(names, sets, lines)
+    html = head("Collective performance") + _overview(names, sets, lines)
     html += "".join(f'<p class="bad">{escape(note)}</p>\n' for note in notes)
     if len(cases) > MAX_PLOTS:
         html += f'<p class="quiet">The first {MAX_PLOTS} of the {len(cases)} cases have plots.</p>\n'
