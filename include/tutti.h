@@ -64,6 +64,26 @@ ncclResult_t tuttiGetDeviceKind(tuttiDeviceKind_t *kind);
 /* Never tuttiDeviceAuto. */
 ncclResult_t tuttiCommDeviceKind(ncclComm_t comm, tuttiDeviceKind_t *kind);
 
+/* This rank's totals since the communicator was made. */
+typedef struct {
+    uint64_t calls;    /* collectives, sends and receives issued; a graph's count once, when they are captured */
+    uint64_t bytes;    /* their counts times their element sizes */
+    uint64_t waitedNs; /* spent waiting for peers; on a GPU, an estimate from samples */
+    uint64_t errors;   /* calls refused for their arguments, plus 1 if the communicator has failed */
+} tuttiCounters_t;
+
+/* The network traffic between this rank and one peer. It is all zeroes for a peer that is reached through memory. */
+typedef struct {
+    uint64_t sentBytes, receivedBytes;
+    uint64_t sentPerSecond, receivedPerSecond; /* bytes, over a recent 1.6 s */
+    uint64_t starvedNs;                        /* spent waiting for the rest of messages that had begun to arrive */
+    uint64_t repairs;
+} tuttiLinkCounters_t;
+
+/* Both work on any thread, and after a failure. `size` is sizeof *counters, so that the structs can grow. */
+ncclResult_t tuttiCommGetCounters(ncclComm_t comm, tuttiCounters_t *counters, size_t size);
+ncclResult_t tuttiCommGetLinkCounters(ncclComm_t comm, int peer, tuttiLinkCounters_t *counters, size_t size);
+
 /* On the host, a call with a NULL stream is complete when it returns. With a host stream, it runs in the background,
  * after the stream's earlier calls. */
 ncclResult_t tuttiHostStreamCreate(tuttiStream_t *stream);

@@ -4,7 +4,7 @@ import itertools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from ctypes import Array as CArray
-from ctypes import byref, c_int, c_size_t, sizeof
+from ctypes import byref, c_int, c_size_t, c_uint64, sizeof
 
 from .buffers import Array, Buffer, Op, buffer_of
 from .errors import ArgumentError, UsageError
@@ -13,6 +13,8 @@ from .session import Session
 from .stream import Work
 
 NO_COLOR = -1
+COUNTERS = "calls", "bytes", "waited_ns", "errors"
+LINK_COUNTERS = "sent_bytes", "received_bytes", "sent_per_second", "received_per_second", "starved_ns", "repairs"
 
 
 def unique_id() -> bytes:
@@ -96,6 +98,18 @@ class Communicator(Session):
         ranks, count = (c_int * self.size)(), c_int()
         check(library().tuttiCommGetFailedRanks(self._handle, ranks, byref(count)))
         return ranks[: count.value]
+
+    def counters(self, peer: int | None = None) -> dict[str, int]:
+        """This rank's totals, or those of its network link to `peer`. It works after a failure too."""
+        self._live_stream()
+        names = COUNTERS if peer is None else LINK_COUNTERS
+        values = (c_uint64 * len(names))()
+        if peer is None:
+            check(library().tuttiCommGetCounters(self._handle, values, sizeof(values)))
+        else:
+            peer = checked("the peer", peer, self.size)
+            check(library().tuttiCommGetLinkCounters(self._handle, peer, values, sizeof(values)))
+        return dict(zip(names, values, strict=True))
 
     def _child(self, begin: Callable[[object], int]) -> "Communicator | None":
         child = Communicator.__new__(Communicator)

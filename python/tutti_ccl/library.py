@@ -73,6 +73,8 @@ PARAMETERS: dict[str, list[type]] = {
     "tuttiBarrier": QUEUE,
     "tuttiCommInitWorld": [c_void_p, c_void_p],
     "tuttiCommSetLabels": [c_void_p, c_char_p, c_void_p],
+    "tuttiCommGetCounters": [c_void_p, c_void_p, c_size_t],
+    "tuttiCommGetLinkCounters": [c_void_p, c_int, c_void_p, c_size_t],
     "tuttiGetDeviceKind": [c_void_p],
     "tuttiSetDeviceKind": [c_int],
     "tuttiHostStreamCreate": [c_void_p],

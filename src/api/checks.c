@@ -80,13 +80,21 @@ ncclResult_t check_call(const struct ncclComm *comm, struct call *call, const ch
     return call->count ? check_buffers(team, call, function) : ncclSuccess;
 }
 
+static ncclResult_t check_and_count(const struct ncclComm *comm, struct call *call, const char *function)
+{
+    ncclResult_t result = check_call(comm, call, function);
+    if (__builtin_expect(result != ncclSuccess, 0))
+        counter_add(&comm->team->recorder->counters.refused_calls, 1);
+    return result;
+}
+
 /* Flattened, since calls between its parts would be a good share of a small collective's time. */
 __attribute__((flatten)) ncclResult_t issue_call(struct ncclComm *comm, struct call *call, const char *function)
 {
     if (group_depth())
-        return group_note(group_enlist(comm, function) ?: check_call(comm, call, function) ?: group_add(comm, call));
+        return group_note(group_enlist(comm, function) ?: check_and_count(comm, call, function) ?: group_add(comm, call));
     TRY(comm_hold(comm, HOLD_ISSUER, function));
-    ncclResult_t result = comm_ready(comm, function) ?: check_call(comm, call, function) ?: group_run_alone(comm, call);
+    ncclResult_t result = comm_ready(comm, function) ?: check_and_count(comm, call, function) ?: group_run_alone(comm, call);
     comm_release(comm, HOLD_ISSUER);
     return result;
 }

@@ -1,6 +1,7 @@
 /* The calls that ask about a communicator, pause it or end it. */
 #include "core/state.h"
 #include "api/checks.h"
+#include "diag/monitor.h"
 #include <tutti.h>
 
 #define QUERY(name, type, answer, value)                       \
@@ -31,6 +32,7 @@ ncclResult_t tuttiCommSetLabels(ncclComm_t comm, const char *name, const int glo
     HOLD(comm);
     TRY(comm_pass_obstacles(comm, 0, __func__));
     team_label(comm->team, name, global_ranks);
+    monitor_relabel(comm->team);
     return ncclSuccess;
 }
 

@@ -35,6 +35,17 @@ static inline void call_assign(struct call *call, const struct engine_rank *rank
     call->gpu = rank->gpu;
 }
 
+/* A mark takes the time when a stream gets to it. */
+struct mark_ops {
+    /* Leaves *mark as it is on a stream that is being captured. */
+    ncclResult_t (*place)(const struct gpu_device *device, void *stream, void **mark);
+    /* Gives a mark that has been reached, and its wall_ns. */
+    ncclResult_t (*now)(const struct gpu_device *device, void **mark, uint64_t *wall);
+    /* ncclInProgress until `to` has been reached. */
+    ncclResult_t (*between)(const struct gpu_device *device, void *from, void *to, int64_t *ns);
+    void (*free)(const struct gpu_device *device, void *mark);
+};
+
 /* host/host.h and gpu/gpu.h give each engine's terms in full. */
 struct engine_ops {
     int submit_order; /* in a group, and below ENGINE_COUNT: an engine that only enqueues precedes one that may wait */
@@ -67,6 +78,7 @@ struct engine_ops {
     /* Ends an abort: no queued call touches its buffers afterwards. */
     ncclResult_t (*abort)(struct engine_rank *rank);
     ncclResult_t (*record_event)(struct engine_rank *rank, void *event, void *stream);
+    const struct mark_ops *marks;
     /* Frees the device memory that can be had again on demand. */
     ncclResult_t (*suspend)(struct engine_rank *rank);
     void (*memory_stats)(const struct engine_rank *rank, size_t *total, size_t *suspendable);

@@ -132,7 +132,8 @@ static void configure(void)
     const char *topics = texts.at[SETTING_debug_subsys].value;
     level = parse_level(texts.at[SETTING_debug].value);
     open_destination(level > LEVEL_NONE ? texts.at[SETTING_debug_file].value : "");
-    log_topics =
+    log_topics &= LOG_OBSERVED;
+    log_topics |=
         level < LEVEL_INFO ? 0 : parse_topics(*topics ? topics : settings_table[SETTING_debug_subsys].fallback);
 
     /* The tools have a copy of this code, which must not pose as the library that they open. */

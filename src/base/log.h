@@ -17,6 +17,8 @@ enum log_topic {
     LOG_BOOTSTRAP = 1 << 9,
     LOG_REG = 1 << 10,
     LOG_DESTROY = 1 << 11,
+    /* No topic: the process has had observers (core/observers.h). It is here so that a call tests one word. */
+    LOG_OBSERVED = 1 << 30,
 };
 
 /* The topics that log_info prints. */

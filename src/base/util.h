@@ -65,6 +65,14 @@ static inline uint64_t now_ns(void)
     return (uint64_t)now.tv_sec * SECOND + (uint64_t)now.tv_nsec;
 }
 
+/* For times that are compared between hosts. */
+static inline uint64_t wall_ns(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    return (uint64_t)now.tv_sec * SECOND + (uint64_t)now.tv_nsec;
+}
+
 static inline void unlock_at_scope_end(pthread_mutex_t **lock)
 {
     pthread_mutex_unlock(*lock);

@@ -224,6 +224,8 @@ static void on_opened(struct connection *connection)
                                     : "connection for long messages from",
                  connection->peer);
     control_report_repair(slot->control, connection);
+    if (slot->link && slot->control->team->recorder)
+        counter_add(&slot->control->team->recorder->counts[connection->peer].link.repairs, 1);
     connection_abort(slot->connection);
     slot->connection = connection;
     slot->opening = NULL;

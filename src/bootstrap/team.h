@@ -57,6 +57,7 @@ struct team {
     struct team_control *control;
     struct watchdog *watchdog;
     struct inquiry *inquiry; /* opaque; see diag/inquiry.h */
+    struct monitor *monitor; /* see diag/monitor.h */
     struct windows *windows;
 };
 

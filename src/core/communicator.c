@@ -99,6 +99,7 @@ void comm_free(struct ncclComm *comm)
     comm->engine->drain(&comm->engine_rank);
     log_info(LOG_DESTROY, "comm %p rank %d nranks %d - Destroy COMPLETE", (void *)comm, comm->team->rank,
              comm->team->nranks);
+    observers_close(comm);
     comm->engine->close(&comm->engine_rank);
     windows_close(comm->team);
     watchdog_stop(comm->team);

@@ -4,6 +4,7 @@
 #include "base/engine.h"
 #include "core/children.h"
 #include "core/group.h"
+#include "core/observers.h"
 
 /* What Tutti takes from a ncclConfig_t. */
 struct config {
@@ -42,6 +43,7 @@ struct ncclComm {
     bool mixes_fp8;      /* some ranks' fp8 types are FNUZ, and some are not */
     struct async_queue jobs;
     struct lineage lineage;
+    struct observers *observers; /* NULL if there are none */
     struct ncclComm *next_spare;
 };
 

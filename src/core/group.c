@@ -184,19 +184,29 @@ __attribute__((cold)) static ncclResult_t spread_failure(const struct call_list 
     return result;
 }
 
+static inline ncclResult_t record_and_submit(const struct call_list *list, bool observed)
+{
+    for (size_t i = 0; i < list->count; i++) {
+        recorder_add(list->comms[i]->team, &list->calls[i]);
+        if (observed && log_topics & LOG_COLL)
+            log_call(list->comms[i], &list->calls[i]);
+        if (observed)
+            observers_see(list->comms[i], &list->calls[i]);
+    }
+    for (size_t i = 0; i < list->count; i++)
+        recorder_end_group(list->comms[i]->team->recorder);
+    ncclResult_t result = observed ? observers_submit(list->comms, list->calls, list->count)
+                                   : list->comms[0]->engine->submit(list->calls, list->count);
+    return result == ncclSuccess ? result : spread_failure(list, result);
+}
+
 static inline ncclResult_t submit(const struct call_list *list)
 {
     if (!list->count)
         return ncclSuccess;
-    for (size_t i = 0; i < list->count; i++) {
-        recorder_add(list->comms[i]->team, &list->calls[i]);
-        if (atomic_load_explicit(&log_topics, memory_order_relaxed) & LOG_COLL)
-            log_call(list->comms[i], &list->calls[i]);
-    }
-    for (size_t i = 0; i < list->count; i++)
-        recorder_end_group(list->comms[i]->team->recorder);
-    ncclResult_t result = list->comms[0]->engine->submit(list->calls, list->count);
-    return result == ncclSuccess ? result : spread_failure(list, result);
+    if (__builtin_expect(atomic_load_explicit(&log_topics, memory_order_relaxed) & (LOG_COLL | LOG_OBSERVED), 0))
+        return record_and_submit(list, true);
+    return record_and_submit(list, false);
 }
 
 /* Peers count on a step as they do on a call, so its error fails the team, and the other steps still run. */

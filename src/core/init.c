@@ -48,7 +48,8 @@ static ncclResult_t build(struct ncclComm *comm, struct init_job *init)
     comm->joined = true;
     TRY(watchdog_start(team));
     TRY(compare_fp8(comm));
-    return comm->engine->open(&comm->engine_rank, team, &comm->device, comm->config.max_blocks);
+    TRY(comm->engine->open(&comm->engine_rank, team, &comm->device, comm->config.max_blocks));
+    return observers_open(comm);
 }
 
 static ncclResult_t init_run(struct async_job *job)

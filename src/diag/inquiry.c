@@ -1,4 +1,5 @@
 #include "diag/inquiry.h"
+#include "diag/census.h"
 
 enum { LEAST_HISTORY = 8, HISTORY_OF_TEAM = 8 * RECORDER_ENTRIES, MOST_PEERS = 1024 };
 enum { FINAL_HISTORY = 4, FINAL_PEERS = 64, MOST_NAMED = 1024 };
@@ -103,6 +104,8 @@ static void keep_answer(struct inquiry *inquiry, int from, struct kept_snapshot 
 static void on_note(struct team *team, int from, const void *bytes, size_t size)
 {
     struct note note;
+    if (census_hear(team, from, bytes, size))
+        return;
     if (size == 0)
         team->inquiry->departures++;
     if (size < sizeof note)

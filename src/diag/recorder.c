@@ -1,5 +1,5 @@
 #include "diag/recorder.h"
-#include "diag/trace.h"
+#include "bootstrap/team.h"
 
 /* What need not be done for every call is done for every so many collectives, or calls. */
 enum { MILESTONE_PERIOD = 64, SAVE_PERIOD = RECORDER_ENTRIES / 4 };
@@ -41,10 +41,10 @@ static uint64_t packed_arguments(const struct call *call)
 }
 
 /* Ranks may copy the same bytes as different types. The shape is never 0, which would leave a hash of 0 as it is. */
-static uint64_t collective_signature(uint64_t previous, const struct call *call, uint64_t arguments)
+static uint64_t collective_signature(uint64_t previous, const struct call *call, uint64_t arguments, uint64_t bytes)
 {
     uint64_t shape = kind_reduces(call->kind) ? arguments : arguments & ((UINT64_C(1) << TYPE_SHIFT) - 1);
-    return hash_mix(hash_mix(previous, shape + 1), call_bytes(call));
+    return hash_mix(hash_mix(previous, shape + 1), bytes);
 }
 
 static int milestone_of(uint64_t sequence)
@@ -102,8 +102,6 @@ __attribute__((noinline)) static void do_chores(struct team *team, const struct 
 {
     struct recorder *recorder = team->recorder;
     struct recorder_entry entry;
-    if (recorder->trace)
-        trace_issued(recorder->trace, call, sequence);
     if (!kind_is_transfer(call->kind) && sequence % MILESTONE_PERIOD == 0 &&
         recorder_read(recorder, call->index, &entry))
         set_milestone(recorder, &entry);
@@ -120,18 +118,20 @@ __attribute__((noinline)) static void do_chores(struct team *team, const struct 
 void recorder_add(struct team *team, struct call *call)
 {
     struct recorder *recorder = team->recorder;
-    uint64_t sequence, fields = packed_arguments(call);
+    uint64_t sequence, fields = packed_arguments(call), bytes = call_bytes(call);
+    counter_add(&recorder->counters.bytes, bytes);
     if (!kind_is_transfer(call->kind)) {
         sequence = count_one(&recorder->collectives);
-        call->signature = recorder->last_signature = collective_signature(recorder->last_signature, call, fields);
+        call->signature = recorder->last_signature =
+            collective_signature(recorder->last_signature, call, fields, bytes);
     } else if (call->is_part) {
         fields |= UINT64_C(1) << IS_PART_SHIFT;
         sequence = atomic_load_explicit(&recorder->collectives, memory_order_relaxed);
-        call->signature = hash_mix(recorder->last_signature, call_bytes(call));
+        call->signature = hash_mix(recorder->last_signature, bytes);
     } else {
         struct peer_counts *counts = &recorder->counts[call->peer];
         sequence = count_one(call->kind == CALL_SEND ? &counts->sent : &counts->received);
-        call->signature = call_bytes(call);
+        call->signature = bytes;
     }
     uint64_t index = call->index = atomic_load_explicit(&recorder->issued, memory_order_relaxed) + 1;
     uint64_t signature = call->signature, count = call->count;
@@ -147,7 +147,7 @@ void recorder_add(struct team *team, struct call *call)
     /* Release: the entry, before the count that covers it. */
     atomic_store_explicit(&recorder->issued, index, memory_order_release);
 
-    if (__builtin_expect(recorder->trace || sequence % MILESTONE_PERIOD == 0 || index % SAVE_PERIOD == 0, 0))
+    if (__builtin_expect(sequence % MILESTONE_PERIOD == 0 || index % SAVE_PERIOD == 0, 0))
         do_chores(team, call, sequence);
 }
 

@@ -4,9 +4,10 @@
 
 #include "base/call.h"
 #include "base/util.h"
+#include "diag/counters.h"
 #include <stdatomic.h>
 
-enum { RECORDER_VERSION = 2, RECORDER_ENTRIES = 1024, RECORDER_MILESTONES = 12, RECORDER_PREMULSUM = OPS };
+enum { RECORDER_VERSION = 3, RECORDER_ENTRIES = 1024, RECORDER_MILESTONES = 12, RECORDER_PREMULSUM = OPS };
 enum { WAITING_FOR_NOBODY = -1, WAITING_FOR_SOMEONE = -2 };
 enum recorder_state { RANK_ACTIVE, RANK_FAILED, RANK_LEFT };
 
@@ -62,6 +63,8 @@ struct recorder {
     struct trace *trace;     /* in the writer's address space; NULL unless tracing */
     struct backlog *backlog; /* there too */
 
+    struct counters counters;
+
     _Alignas(CACHE_LINE) _Atomic uint64_t entries[RECORDER_ENTRIES][RECORDER_ENTRY_WORDS];
     /* Milestone m is the last collective whose sequence is a multiple of 4^m and no higher power. So two ranks that
      * are d calls apart share one a few times d calls back, however many sends have passed through `entries`.
@@ -70,6 +73,7 @@ struct recorder {
     _Atomic uint64_t saved_collectives; /* how many there were then */
     struct peer_counts {
         _Atomic uint64_t sent, received;
+        struct link_counters link;
         _Atomic uint64_t named_in; /* in a host's first recorder: the last warning that named the peer */
     } counts[];                    /* by peer */
 };

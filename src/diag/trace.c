@@ -15,7 +15,8 @@ struct trace_file {
     struct trace_file *next;
     char path[PATH_MAX];
     int fd, ntracks;
-    bool broken;
+    bool broken, is_full;
+    size_t limit;
     off_t written;
     size_t used;
     char buffer[BUFFER_BYTES];
@@ -55,6 +56,8 @@ static void flush(struct trace_file *file)
 
 __attribute__((format(printf, 2, 3))) static void put(struct trace_file *file, const char *format, ...)
 {
+    if (file->is_full)
+        return;
     /* Only between events, each of which starts a line. */
     if (file->used + 2 * EVENT_BYTES > BUFFER_BYTES && strncmp(format, ",\n", 2) == 0)
         flush(file);
@@ -63,6 +66,16 @@ __attribute__((format(printf, 2, 3))) static void put(struct trace_file *file, c
     int length = vsnprintf(file->buffer + file->used, EVENT_BYTES, format, arguments);
     va_end(arguments);
     file->used += (size_t)MIN(length, EVENT_BYTES - 1);
+}
+
+/* Before each event, so that the file ends with a whole one. */
+static void check_limit(struct trace_file *file)
+{
+    if (file->is_full || !file->limit || (size_t)file->written + file->used + EVENT_BYTES <= file->limit)
+        return;
+    put(file, ",\n{\"ph\":\"M\",\"name\":\"tutti_trace_cut\",\"pid\":%d}", getpid());
+    file->is_full = true;
+    log_notice("the trace stops here: %s has reached TUTTI_TRACE_LIMIT", file->path);
 }
 
 /* Bytes outside printable ASCII are escaped too, since a name need not be valid UTF-8. */
@@ -126,6 +139,8 @@ ncclResult_t trace_open(struct team *team)
     LOCK_GUARD(&lock);
     ncclResult_t result = find_file(path, &trace->file);
     if (result == ncclSuccess) {
+        trace->file->limit = team->settings.trace_limit;
+        check_limit(trace->file);
         trace->pid = getpid();
         trace->track = ++trace->file->ntracks;
         trace->timed = team->device == DEVICE_HOST;
@@ -164,19 +179,15 @@ void trace_close(struct team *team)
 }
 
 /* Times are microseconds of the wall clock, so that the traces of several hosts line up. */
-static void put_event_start(const struct trace *trace, char phase)
+static void put_event_start(const struct trace *trace, char phase, uint64_t ns)
 {
-    struct timespec now;
-    clock_gettime(CLOCK_REALTIME, &now);
-    put(trace->file, ",\n{\"ph\":\"%c\",\"pid\":%d,\"tid\":%d,\"ts\":%lld%06ld.%03ld", phase, trace->pid, trace->track,
-        (long long)now.tv_sec, now.tv_nsec / 1000, now.tv_nsec % 1000);
+    check_limit(trace->file);
+    put(trace->file, ",\n{\"ph\":\"%c\",\"pid\":%d,\"tid\":%d,\"ts\":%" PRIu64 ".%03" PRIu64, phase, trace->pid,
+        trace->track, ns / MICROSECOND, ns % MICROSECOND);
 }
 
-/* Calls that are pending together nest, and a call that never ends shows as unfinished. */
-void trace_issued(struct trace *trace, const struct call *call, uint64_t sequence)
+static void put_event_end(const struct trace *trace, const struct call *call, uint64_t sequence)
 {
-    LOCK_GUARD(&lock);
-    put_event_start(trace, trace->timed ? 'B' : 'i');
     put(trace->file, ",\"name\":\"%s\",\"args\":{\"number\":%" PRIu64 ",\"count\":%zu,\"type\":\"%s\"",
         kind_name(call->kind), sequence, call->count, element_name(call->type));
     if (kind_reduces(call->kind))
@@ -184,7 +195,32 @@ void trace_issued(struct trace *trace, const struct call *call, uint64_t sequenc
     if (kind_has_root(call->kind) || kind_is_transfer(call->kind))
         put(trace->file, ",\"%s\":%d", kind_has_root(call->kind) ? "root" : "peer", call->peer);
     put(trace->file, "}}");
+}
+
+/* Calls that are pending together nest, and a call that never ends shows as unfinished. */
+void trace_issued(struct trace *trace, const struct call *call, uint64_t sequence)
+{
+    LOCK_GUARD(&lock);
+    put_event_start(trace, trace->timed ? 'B' : 'i', wall_ns());
+    put_event_end(trace, call, sequence);
     trace->last_open = call->index;
+}
+
+void trace_ran(struct trace *trace, const struct call *call, uint64_t sequence, uint64_t start_ns, uint64_t end_ns)
+{
+    if (trace->timed)
+        return;
+    LOCK_GUARD(&lock);
+    put_event_start(trace, 'X', start_ns);
+    put(trace->file, ",\"dur\":%" PRIu64 ".%03" PRIu64, (end_ns - start_ns) / MICROSECOND,
+        (end_ns - start_ns) % MICROSECOND);
+    put_event_end(trace, call, sequence);
+}
+
+bool trace_is_full(const struct trace *trace)
+{
+    LOCK_GUARD(&lock);
+    return trace->file->is_full || trace->file->broken;
 }
 
 void trace_completed(struct trace *trace, uint64_t index)
@@ -193,7 +229,7 @@ void trace_completed(struct trace *trace, uint64_t index)
         return;
     LOCK_GUARD(&lock);
     for (; trace->last_done < MIN(index, trace->last_open); trace->last_done++) {
-        put_event_start(trace, 'E');
+        put_event_start(trace, 'E', wall_ns());
         put(trace->file, "}");
     }
 }

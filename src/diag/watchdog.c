@@ -1,8 +1,10 @@
 /* The watchdog: a thread that looks at every team a few times a second, and inquires into those that do not move. */
 #include "base/log.h"
 #include "diag/audit.h"
+#include "diag/census.h"
 #include "diag/diagnose.h"
 #include "diag/inquiry.h"
+#include "diag/monitor.h"
 #include "diag/trace.h"
 
 #define LONGEST_BETWEEN_LOOKS (8 * SECOND)
@@ -135,6 +137,8 @@ static void tick(struct watchdog *watchdog)
     watchdog->inquiries = inquiries;
     inquiry_tick(team, elapsed);
     audit_tick(&watchdog->audit, team);
+    monitor_tick(team);
+    census_tick(team);
 
     uint32_t active = RANK_ACTIVE;
     if (team->failure)
@@ -172,8 +176,10 @@ static void *run_watchdogs(void *unused)
             pthread_mutex_lock(&shared_thread.lock);
         }
         pthread_cond_broadcast(&shared_thread.changed);
-        for (uint64_t now = now_ns(), due = now + WATCHDOG_TICK; shared_thread.watchdogs && now < due; now = now_ns())
-            condition_wait_for(&shared_thread.changed, &shared_thread.lock, due - now);
+        for (uint64_t now = now_ns(), due = now + WATCHDOG_TICK; shared_thread.watchdogs && now < due; now = now_ns()) {
+            uint64_t until_sample = monitors_sample();
+            condition_wait_for(&shared_thread.changed, &shared_thread.lock, MIN(until_sample, due - now));
+        }
     }
     pthread_mutex_unlock(&shared_thread.lock);
     return unused;
@@ -259,6 +265,7 @@ ncclResult_t watchdog_start(struct team *team)
     }
     *watchdog = (struct watchdog){.team = team, .pid = getpid(), .clock = {now_ns()}};
     team->watchdog = watchdog;
+    TRY(monitor_open(team));
     TRY(trace_open(team));
     return enlist(watchdog);
 }
@@ -279,6 +286,7 @@ void watchdog_stop(struct team *team)
     leave(team);
     trace_close(team);
     inquiry_close(team);
+    monitor_close(team);
     team->watchdog = NULL;
     free(watchdog);
 }

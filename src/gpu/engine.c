@@ -1,4 +1,5 @@
 #include "base/timing.h"
+#include "gpu/marks.h"
 #include "gpu/proxy/net.h"
 #include "gpu/rank.h"
 #include "gpu/resources.h"
@@ -86,6 +87,7 @@ const struct engine_ops gpu_engine = {
     .memory_deregister = memory_deregister,
     .poll = poll_rank,
     .record_event = record_event,
+    .marks = &gpu_marks,
     .suspend = gpu_suspend,
     .memory_stats = gpu_memory_stats,
     .dev_comm_obstacle = resources_obstacle,

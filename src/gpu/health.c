@@ -1,6 +1,7 @@
 #include "base/log.h"
 #include "base/timing.h"
 #include "diag/diagnose.h"
+#include "diag/monitor.h"
 #include "gpu/proxy/net.h"
 #include "gpu/rank.h"
 
@@ -95,6 +96,14 @@ static void follow_gpu(void *context)
     rank->health.last_waiting = waiting;
 }
 
+static bool gpu_is_waiting(const void *context)
+{
+    const struct gpu_rank *rank = context;
+    const struct rank_status *status = &rank->page->ranks[rank->blank.rank];
+    return __atomic_load_n(&status->waiting, __ATOMIC_RELAXED) ||
+           __atomic_load_n(&status->turn.open, __ATOMIC_RELAXED) & OPEN_TO_LEADER;
+}
+
 ncclResult_t health_start(struct gpu_rank *rank)
 {
     if (rank->path == GPU_PATH_SPIN) {
@@ -105,12 +114,14 @@ ncclResult_t health_start(struct gpu_rank *rank)
         TRY(result);
     }
     team_observe(rank->team, &(struct team_observer){stop_everyone, follow_gpu, rank});
+    monitor_sample_with(rank->team, gpu_is_waiting, rank);
     return ncclSuccess;
 }
 
 void health_stop(struct gpu_rank *rank)
 {
     team_observe(rank->team, NULL);
+    monitor_sample_with(rank->team, NULL, NULL);
     /* A graph that is replayed from now on has no proxy. */
     if (rank->fifos.proxy && rank->blank.nranks == 1)
         stop_everyone(rank);

@@ -65,6 +65,8 @@ enum host_progress message_advance(struct host_rank *rank, struct message *messa
         diagnose_lost_link(rank->team, message->peer);
         return PROGRESS_FAILED;
     }
+    if (!rank_fifo(rank, message->peer, message->lane))
+        link_count(&rank->team->recorder->counts[message->peer].link, message->sending, message->moved, moved);
     if (!moved) {
         rank->awaited = message->peer;
         if (rank->sleeper)

@@ -35,6 +35,7 @@ struct host_rank {
 
     int awaited;            /* the peer that the last look at this rank's work found it waiting for */
     struct waiter *sleeper; /* the thread that drives it, while that is ready to sleep */
+    uint64_t waited_until;  /* how far its present wait has been counted */
     struct group_counts groups;
 };
 

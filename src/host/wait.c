@@ -108,11 +108,23 @@ static bool sleep_once(struct waiter *waiter)
     return true;
 }
 
-static void yield(uint64_t now)
+/* Bit by bit, so that a wait shows while it lasts, and its end costs nothing. A thread with a `longest_sleep` may be
+ * waiting for its own GPU. */
+static void count_wait(const struct waiter *waiter, uint64_t now)
+{
+    for (size_t i = 0; i < waiter->nranks && !waiter->longest_sleep; i++) {
+        struct host_rank *rank = waiter->ranks[i];
+        counter_add(&rank->team->recorder->counters.waited_ns, now - MAX(rank->waited_until, waiter->since));
+        rank->waited_until = now;
+    }
+}
+
+static void yield(const struct waiter *waiter, uint64_t now)
 {
     abstention.gave_up_spinning = false;
     sched_yield();
     uint64_t after = now_ns(), lost = after - now;
+    count_wait(waiter, after);
     if (lost < SLOW_YIELD)
         return;
     /* Finding that the neighbour is still there costs another slice, so it is tried less and less often. */
@@ -134,6 +146,7 @@ static void spin_or_sleep(struct waiter *waiter, uint64_t now)
         abstention.gave_up_spinning = abstention.spin < MICROSECOND;
     }
     if (now - waiter->since < abstention.spin && !waiter->ranks[0]->team->oversubscribed) {
+        count_wait(waiter, now);
         relax();
     } else {
         abstention.spun_in_vain = true;
@@ -154,6 +167,7 @@ void wait_idle(struct waiter *waiter)
     if (waiter->ready_to_sleep) {
         if (sleep_once(waiter))
             finish_sleeping(waiter);
+        count_wait(waiter, now_ns());
         return;
     }
     uint64_t now = now_ns();
@@ -165,7 +179,7 @@ void wait_idle(struct waiter *waiter)
     if (now < abstention.until || waiter->ranks[0]->short_of_quota)
         spin_or_sleep(waiter, now);
     else if (now - waiter->since < YIELD_FOR)
-        yield(now);
+        yield(waiter, now);
     else
         prepare_to_sleep(waiter);
 }

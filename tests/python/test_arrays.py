@@ -255,6 +255,19 @@ def test_survivors_recover():
     job(3, survive, killed=0)
 
 
+def test_counters():
+    def count(comm):
+        before = comm.counters()
+        comm.all_reduce(np.zeros(5))
+        after = comm.counters()
+        assert (after["calls"] - before["calls"], after["bytes"] - before["bytes"], after["errors"]) == (1, 40, 0)
+        assert comm.counters(1 - comm.rank)["sent_bytes"] == 0
+        with pytest.raises(tutti.ArgumentError, match="peer"):
+            comm.counters(2)
+
+    job(2, count)
+
+
 def test_survivors_shrink():
     def survive(comm):
         ready.wait()

@@ -1,8 +1,4 @@
 # One program under eleven names. It tells its collective from the name that it was run by.
-find_path(JANSSON_INCLUDE_DIR jansson.h REQUIRED)
-# Linked statically where possible, so that a copied build needs nothing installed.
-find_library(JANSSON_LIBRARY NAMES libjansson.a jansson REQUIRED)
-
 file(GLOB kernels CONFIGURE_DEPENDS kernels/*.c)
 tutti_embed_kernels(perf_kernels ${kernels})
 

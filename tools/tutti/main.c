@@ -9,7 +9,7 @@ static const struct {
     const char *summary;
 } commands[] = {
     {"run", run_command, "start the ranks of a job on this machine"},
-    {"status", status_command, "show what each rank on this machine is doing, and who waits for whom"},
+    {"status", status_command, "show what a job is doing, and which rank or link holds it up"},
     {"doctor", doctor_command, "check this machine, and the links of a job"},
     {"plan", plan_command, "show the schedule of a collective, and its predicted time"},
     {"env", env_command, "show and check the settings"},

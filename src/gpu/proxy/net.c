@@ -127,13 +127,19 @@ static void end_bundle(struct net_fifo *fifo)
     start_bundle(fifo);
 }
 
-static ncclResult_t move_pieces(struct net_fifo *fifo, bool *moved)
+static bool is_between_bundles(const struct net_fifo *fifo)
+{
+    return !fifo->has_slots && fifo->first_piece == 0 && fifo->pieces[0].iov_len == sizeof fifo->header;
+}
+
+static ncclResult_t move_pieces(struct recorder *recorder, struct net_fifo *fifo, bool *moved)
 {
     const struct link_methods *methods = fifo->link->methods;
     struct iovec *piece = &fifo->pieces[fifo->first_piece];
     size_t bytes;
     TRY((fifo->end.sends ? methods->send : methods->recv)(fifo->link, piece, fifo->npieces - fifo->first_piece,
                                                           &bytes));
+    link_count(&recorder->counts[fifo->end.peer].link, fifo->end.sends, !is_between_bundles(fifo), bytes);
     fifo->stalled = bytes == 0;
     *moved |= bytes > 0;
     for (; bytes && bytes >= piece->iov_len; piece++, fifo->first_piece++)
@@ -149,25 +155,20 @@ static ncclResult_t advance(const struct net_proxy *proxy, struct net_fifo *fifo
     if (fifo->end.sends && !fifo->has_slots && !gather_bundle(fifo))
         return ncclSuccess;
     if (fifo->first_piece < fifo->npieces)
-        TRY(move_pieces(fifo, moved));
+        TRY(move_pieces(proxy->rank->team->recorder, fifo, moved));
     if (fifo->first_piece == fifo->npieces && !fifo->has_slots) {
         TRY(check_header(proxy, fifo));
         if (!has_room(fifo))
             return ncclSuccess;
         add_slots(fifo);
         if (fifo->first_piece < fifo->npieces)
-            TRY(move_pieces(fifo, moved));
+            TRY(move_pieces(proxy->rank->team->recorder, fifo, moved));
     }
     if (fifo->first_piece == fifo->npieces) {
         end_bundle(fifo);
         *moved = true;
     }
     return ncclSuccess;
-}
-
-static bool is_between_bundles(const struct net_fifo *fifo)
-{
-    return !fifo->has_slots && fifo->first_piece == 0 && fifo->pieces[0].iov_len == sizeof fifo->header;
 }
 
 /* A peer that has sent all it has to may close its links. That is a fault only if a kernel is left waiting. */
