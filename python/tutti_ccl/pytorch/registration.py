@@ -32,8 +32,8 @@ def replaces_gloo() -> bool:
 
 
 @functools.cache
-def announce() -> None:
-    print("tutti: running torch.distributed's Gloo groups on Tutti (TUTTI_REPLACE_GLOO=1)", file=sys.stderr)
+def announce(text: str) -> None:
+    print(f"tutti: {text} (TUTTI_REPLACE_GLOO=1)", file=sys.stderr)
 
 
 def replacing_gloo(make_group: Callable[..., Any]) -> Callable[..., Any]:
@@ -47,8 +47,11 @@ def replacing_gloo(make_group: Callable[..., Any]) -> Callable[..., Any]:
         backends = config.get_device_backend_map()
         if backends.get("cpu") != "gloo" or not replaces_gloo():
             return make_group(*arguments, **keywords)
-        if call.arguments["group_rank"] == 0 and not call.arguments["global_ranks_in_group"]:
-            announce()
+        if not {f"{device}:{name}" for device, name in backends.items()} <= {"cpu:gloo", "cuda:gloo", "cuda:nccl"}:
+            announce(f'leaving "{config}" to Gloo, since only NCCL or Gloo can serve the GPUs of a group of Tutti\'s')
+            return make_group(*arguments, **keywords)
+        if call.arguments["group_rank"] == 0 and not hasattr(dist.group.WORLD, "is_tutti"):
+            announce("running torch.distributed's Gloo groups on Tutti")
         call.arguments["backend"] = "tutti"
         token = replaced.set(backends)
         try:
