@@ -1,7 +1,7 @@
-/* A job loses a rank halfway, and still gets the right answer.
+/* A training job loses a rank halfway, and ends with exactly the loss of an undisturbed run.
  *
- * Four ranks add up 1..TERMS, a slice in each step. Rank 2 is killed. The survivors shrink the communicator, grow it
- * again with a spare process, and go on from the last step that any of them finished. */
+ * Four ranks fit a linear model by gradient descent, each on a share of the samples. Rank 2 is killed. The survivors
+ * recover, admit a spare process, and go on from the last step that any of them finished. */
 #include <signal.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -10,13 +10,14 @@
 #include <tutti.h>
 #include <unistd.h>
 
-enum { RANKS = 4, VICTIM = 2, STEPS = 20, SLICE = 1000, TERMS = STEPS * SLICE };
+enum { RANKS = 4, VICTIM = 2, STEPS = 40, SAMPLES = 256, FEATURES = 4 };
 
 /* In a real job, ids travel through the launcher or a key-value store. */
 static int id_pipe[2], spare_pipe[2];
 
-struct progress {
-    int64_t step, total;
+struct model {
+    int step;
+    double weights[FEATURES], loss;
 };
 
 static void check(ncclResult_t result)
@@ -41,51 +42,84 @@ static ncclUniqueId receive_id(int pipe_end)
     return id;
 }
 
-/* A failed call may leave its output half written, so progress changes only after a success. */
-static ncclResult_t take_step(ncclComm_t comm, struct progress *progress)
+static double feature(int sample, int i)
 {
-    int rank, nranks;
-    check(ncclCommUserRank(comm, &rank));
-    check(ncclCommCount(comm, &nranks));
-    int64_t sum = 0;
-    for (int64_t term = 1 + rank; term <= SLICE; term += nranks)
-        sum += progress->step * SLICE + term;
-    ncclResult_t result = ncclAllReduce(&sum, &sum, 1, ncclInt64, ncclSum, comm, NULL);
-    if (result == ncclSuccess)
-        *progress = (struct progress){progress->step + 1, progress->total + sum};
-    return result;
+    return (sample * (2 * i + 3) % (11 + 2 * i)) / (5.0 + i) - 1;
 }
 
-/* Some survivors may have finished a step that others did not. Both numbers only rise, so the maximum is the latest. */
-static void catch_up(ncclComm_t comm, struct progress *progress)
+/* Sums are in fixed point, so they do not depend on which rank had which sample. The last one is the loss. */
+static const double UNIT = 1e12;
+
+static void add_gradients(const struct model *model, int rank, int nranks, int64_t sums[FEATURES + 1])
 {
-    check(ncclAllReduce(progress, progress, 2, ncclInt64, ncclMax, comm, NULL));
+    for (int sample = rank; sample < SAMPLES; sample += nranks) {
+        double error = 0;
+        for (int i = 0; i < FEATURES; i++)
+            error += (model->weights[i] - (i + 1)) * feature(sample, i);
+        for (int i = 0; i < FEATURES; i++)
+            sums[i] += (int64_t)(error * feature(sample, i) * UNIT);
+        sums[FEATURES] += (int64_t)(error * error * UNIT);
+    }
 }
 
-/* All survivors must exclude the same ranks. A real job asks its launcher which ones died. */
-static ncclComm_t replace_victim(ncclComm_t broken, int rank)
+/* With no communicator it trains alone. A failed call may leave its output half written, so the model changes only
+ * after a success. */
+static ncclResult_t take_step(ncclComm_t comm, struct model *model)
+{
+    int rank = 0, nranks = 1;
+    int64_t sums[FEATURES + 1] = {0};
+    if (comm) {
+        check(ncclCommUserRank(comm, &rank));
+        check(ncclCommCount(comm, &nranks));
+    }
+    add_gradients(model, rank, nranks, sums);
+    ncclResult_t result = comm ? ncclAllReduce(sums, sums, FEATURES + 1, ncclInt64, ncclSum, comm, NULL) : ncclSuccess;
+    if (result != ncclSuccess)
+        return result;
+    for (int i = 0; i < FEATURES; i++)
+        model->weights[i] -= 0.25 * (double)sums[i] / UNIT / SAMPLES;
+    model->loss = (double)sums[FEATURES] / UNIT / SAMPLES;
+    model->step++;
+    return ncclSuccess;
+}
+
+/* Some survivors may have finished a step that others did not. All take the model that is furthest on. */
+static void catch_up(ncclComm_t comm, struct model *model)
+{
+    struct model models[RANKS];
+    check(ncclAllGather(model, models, sizeof *model, ncclChar, comm, NULL));
+    for (int rank = 0; rank < RANKS; rank++)
+        if (models[rank].step > model->step)
+            *model = models[rank];
+}
+
+static ncclComm_t recover_and_refill(ncclComm_t broken)
 {
     ncclComm_t survivors, whole;
-    check(ncclCommShrink(broken, (int[]){VICTIM}, 1, &survivors, NULL, NCCL_SHRINK_ABORT));
-    check(ncclCommAbort(broken));
+    int rank, failed[RANKS], nfailed;
+    check(tuttiCommRecover(broken, &survivors, NULL, NULL));
+    check(tuttiCommGetFailedRanks(broken, failed, &nfailed));
+    check(ncclCommUserRank(survivors, &rank));
     if (rank == 0) {
         ncclUniqueId id;
+        printf("replacing rank %d\n", failed[0]);
         check(ncclCommGetUniqueId(survivors, &id));
         send_id(spare_pipe[1], &id);
     }
     check(ncclCommGrow(survivors, RANKS, NULL, -1, &whole, NULL));
     check(ncclCommDestroy(survivors));
+    check(ncclCommAbort(broken));
     return whole;
 }
 
-static ncclComm_t join(int process, struct progress *progress)
+static ncclComm_t join(int process, struct model *model)
 {
     ncclComm_t comm;
     ncclUniqueId id;
     if (process == RANKS) {
         id = receive_id(spare_pipe[0]);
         check(ncclCommGrow(NULL, RANKS, &id, RANKS - 1, &comm, NULL));
-        catch_up(comm, progress);
+        catch_up(comm, model);
         return comm;
     }
     if (process == 0) {
@@ -100,22 +134,24 @@ static ncclComm_t join(int process, struct progress *progress)
 static int work(int process)
 {
     check(tuttiSetDeviceKind(tuttiDeviceHost));
-    struct progress progress = {0, 0};
-    ncclComm_t comm = join(process, &progress);
-    while (progress.step < STEPS) {
-        if (process == VICTIM && progress.step == STEPS / 2)
+    struct model model = {0}, undisturbed = {0};
+    ncclComm_t comm = join(process, &model);
+    while (model.step < STEPS) {
+        if (process == VICTIM && model.step == STEPS / 2)
             raise(SIGKILL);
-        if (take_step(comm, &progress) == ncclSuccess)
+        if (take_step(comm, &model) == ncclSuccess)
             continue;
         if (process == 0)
-            printf("step %d: %s\n", (int)progress.step, ncclGetLastError(comm));
-        comm = replace_victim(comm, process);
-        catch_up(comm, &progress);
+            printf("step %d: %s\n", model.step, ncclGetLastError(comm));
+        comm = recover_and_refill(comm);
+        catch_up(comm, &model);
     }
     check(ncclCommDestroy(comm));
+    while (undisturbed.step < STEPS)
+        check(take_step(NULL, &undisturbed));
     if (process == 0)
-        printf("1 + ... + %d = %lld\n", TERMS, (long long)progress.total);
-    return progress.total == (int64_t)TERMS * (TERMS + 1) / 2 ? 0 : 1;
+        printf("the loss is %.12g, and that of an undisturbed run %.12g\n", model.loss, undisturbed.loss);
+    return model.loss == undisturbed.loss ? 0 : 1;
 }
 
 int main(void)
@@ -136,6 +172,6 @@ int main(void)
     int status, right = 0;
     while (wait(&status) > 0)
         right += status == 0;
-    printf("%d of %d ranks have the right answer\n", right, RANKS);
+    printf("%d of %d ranks have that loss\n", right, RANKS);
     return right == RANKS ? 0 : 1;
 }

@@ -18,12 +18,13 @@ endforeach()
 set(script ${CMAKE_CURRENT_BINARY_DIR}/exports.ld)
 file(CONFIGURE OUTPUT ${script} CONTENT "${aliases}VERSION { { global:\n${visible}local: *; }; }\n")
 
-# One set of objects under three names. Threads outlive dlclose, hence nodelete.
+# One set of objects under three names. Threads outlive dlclose, hence nodelete. Lazy binding would take
+# kilobytes more of a small stack.
 foreach(library tutti nccl rccl)
     add_library(${library} SHARED)
     target_link_libraries(${library} PRIVATE tutti_api)
     target_include_directories(${library} INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
-    target_link_options(${library} PRIVATE ${script} LINKER:-Bsymbolic,-z,nodelete,--gc-sections,--as-needed)
+    target_link_options(${library} PRIVATE ${script} LINKER:-Bsymbolic,-z,nodelete,-z,now,--gc-sections,--as-needed)
     if(NOT TUTTI_SANITIZE)
         target_link_options(${library} PRIVATE LINKER:-z,defs)
     endif()

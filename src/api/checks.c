@@ -27,7 +27,6 @@ static inline ncclResult_t check_buffer(const struct call *call, const void *buf
     return ncclSuccess;
 }
 
-/* Benchmarks run all-to-all in place and ignore the data, so it is let through. */
 static ncclResult_t check_overlap(const struct team *team, const struct call *call, const char *function)
 {
     uintptr_t send = (uintptr_t)call->send, recv = (uintptr_t)call->recv;

@@ -33,6 +33,10 @@ static void set_failure(struct team_control *control, ncclResult_t code, const c
         snprintf(latest_failure.text, sizeof latest_failure.text, "%.*s", (int)sizeof latest_failure.text - 1,
                  remote_text);
     }
+    if (team->recorder && control_is_served(control)) {
+        memcpy(team->recorder->failure_text, control->remote_text, sizeof control->remote_text);
+        team->recorder->failure = remote_code;
+    }
     /* The store publishes the texts, which readers take without the lock. */
     team->failure = code;
     if (!control_is_served(control))
@@ -51,6 +55,18 @@ void control_take_failure(struct team_control *control, const struct frame *fram
     pthread_cond_broadcast(&control->changed);
 }
 
+bool team_adopt_local_failure(struct team *team)
+{
+    LOOP_GUARD();
+    for (int local = 0; local < team->nlocal && !team->failure; local++) {
+        const struct recorder *recorder = recorder_at(team->recorders, team->nranks, local);
+        ncclResult_t code = recorder->failure;
+        if (code)
+            set_failure(team->control, code, recorder->failure_text, code, recorder->failure_text);
+    }
+    return team->failure;
+}
+
 static void fail_with_text(struct team_control *control, ncclResult_t code, const char *text)
 {
     if (code == ncclInvalidUsage || code == ncclRemoteError || code == ncclTimeout) {
@@ -63,27 +79,32 @@ static void fail_with_text(struct team_control *control, ncclResult_t code, cons
     set_failure(control, code, text, ncclRemoteError, remote_text);
 }
 
-ncclResult_t control_fail(struct team_control *control, ncclResult_t code, const char *format, ...)
+/* Not inlined, so that the text has left a small stack before the failure is logged. */
+__attribute__((noinline, format(printf, 3, 0))) static void
+fail_with_format(struct team_control *control, ncclResult_t code, const char *format, va_list arguments)
 {
     char text[ERROR_TEXT_BYTES];
+    vsnprintf(text, sizeof text, format, arguments);
+    fail_with_text(control, code, text);
+}
+
+ncclResult_t control_fail(struct team_control *control, ncclResult_t code, const char *format, ...)
+{
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(text, sizeof text, format, arguments);
+    fail_with_format(control, code, format, arguments);
     va_end(arguments);
-    fail_with_text(control, code, text);
     return control->team->failure;
 }
 
 ncclResult_t team_fail(struct team *team, ncclResult_t code, const char *format, ...)
 {
-    char text[ERROR_TEXT_BYTES];
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(text, sizeof text, format, arguments);
-    va_end(arguments);
     loop_lock();
-    fail_with_text(team->control, code, text);
+    fail_with_format(team->control, code, format, arguments);
     loop_unlock();
+    va_end(arguments);
     return fail(team->failure, "%s", team->control->failure_text);
 }
 

@@ -165,6 +165,7 @@ static ncclResult_t join(struct team *team, const ncclUniqueId *bytes, struct id
     void *recorders;
     TRY(shared_memory_map(team, "tutti-journal", team->nlocal * recorder_bytes(team->nranks), &recorders,
                           &whole->recorder_fd));
+    LOOP_GUARD(); /* a failure is written to the recorder */
     team->recorders = recorders;
     team->recorder = recorder_at(team->recorders, team->nranks, team->local_rank);
     return ncclSuccess;

@@ -96,6 +96,8 @@ void team_abandon(struct team *team, const char *own_text, const char *remote_te
 void append_recent_failure(char text[ERROR_TEXT_BYTES]);
 /* Fails the team because `failed` has. Each rank is told that cause in the words meant for it, after `preface`. */
 void team_fail_with(struct team *team, const struct team *failed, const char *preface);
+/* Takes the failure of another rank of this host from shared memory, ahead of the news. False if none has failed. */
+bool team_adopt_local_failure(struct team *team);
 /* The team's failure, if any, whose text becomes this thread's last error. */
 ncclResult_t team_check(struct team *team);
 

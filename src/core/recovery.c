@@ -64,7 +64,9 @@ static ncclResult_t run_recovery(struct async_job *job)
     struct recovery_job *request = (struct recovery_job *)job;
     struct membership membership = {.ranks = calloc(job->comm->team->nranks, sizeof(int))};
     struct ncclComm *child = NULL;
-    ncclResult_t result = membership.ranks ? agree(request, &membership, &child) : async_job_fail_for_memory(job);
+    if (!membership.ranks)
+        return async_job_fail_for_memory(job);
+    ncclResult_t result = agree(request, &membership, &child);
     if (result)
         drop_candidate(&child);
     else if (request->old_ranks)

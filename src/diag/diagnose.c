@@ -30,7 +30,8 @@ void diagnose_mismatch(struct team *team, int peer, uint64_t index)
         diagnose_mismatch_now(team, peer, index);
 }
 
-void diagnose_mismatch_now(struct team *team, int peer, uint64_t index)
+/* Not inlined, since its text would lie on a small stack beside the other's. */
+__attribute__((noinline)) void diagnose_mismatch_now(struct team *team, int peer, uint64_t index)
 {
     if (team->inquiry && find_cause(team, 0, false))
         return;

@@ -66,6 +66,9 @@ struct recorder {
     struct counters counters;
 
     _Alignas(CACHE_LINE) _Atomic uint64_t entries[RECORDER_ENTRIES][RECORDER_ENTRY_WORDS];
+    /* The rank's failure as the others are told it. The text comes first, and never changes. */
+    _Atomic ncclResult_t failure;
+    char failure_text[ERROR_TEXT_BYTES];
     /* Milestone m is the last collective whose sequence is a multiple of 4^m and no higher power. So two ranks that
      * are d calls apart share one a few times d calls back, however many sends have passed through `entries`.
      * The lowest are left to be found in `entries`, and are saved here only before sends push them out. */

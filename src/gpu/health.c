@@ -40,10 +40,8 @@ void gpu_poll(struct gpu_rank *rank)
     if (rank->proxy || !__atomic_load_n(&rank->page->stopped, __ATOMIC_ACQUIRE) || team->failure ||
         diagnose_any_mismatch(rank))
         return;
-    /* Another rank has failed, and its reason is on the way. */
-    for (uint64_t since = now_ns(); !team->failure && now_ns() - since < GRACE_TIME;)
-        back_off(since);
-    team_fail(team, ncclRemoteError, "another rank has stopped the communicator's GPU work");
+    if (!team_adopt_local_failure(team))
+        team_fail(team, ncclRemoteError, "another rank has stopped the communicator's GPU work");
 }
 
 /* Kernels that spin count their calls in GPU memory only. */

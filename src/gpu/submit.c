@@ -335,15 +335,26 @@ ncclResult_t gpu_submit(struct call *calls, size_t ncalls)
 {
     if (ncalls > 1)
         qsort(calls, ncalls, sizeof *calls, compare_calls);
+    /* All the calls are on record, so one communicator's failure must not keep the others' from their streams. */
     struct gpu_rank *batches = NULL, **last = &batches;
+    ncclResult_t first = ncclSuccess;
     for (struct call *end = calls + ncalls, *next = calls; calls < end; calls = next) {
         while (next < end && team_key(next->gpu) == team_key(calls->gpu))
             next++;
-        TRY(submit_team(calls, next, last));
+        ncclResult_t result = submit_team(calls, next, last);
+        for (const struct call *call = calls; result && call < next; call++)
+            team_fail(call->gpu->team, result, "%s", error_text());
+        if (result)
+            *last = NULL;
+        first = first ?: result;
         while (*last)
             last = &(*last)->share.next_batch;
     }
-    FOR_BATCHES(batch, batches)
-        TRY(on_gpu(batch, leave_batch));
-    return ncclSuccess;
+    FOR_BATCHES(batch, batches) {
+        ncclResult_t result = on_gpu(batch, leave_batch);
+        FOR_BATCH(rank, result ? batch : NULL)
+            team_fail(rank->team, result, "%s", error_text());
+        first = first ?: result;
+    }
+    return first;
 }

@@ -17,7 +17,7 @@ add_executable(survive ${PROJECT_SOURCE_DIR}/examples/survive.c)
 target_link_libraries(survive PRIVATE tutti)
 tutti_test(example_survive COMMAND survive)
 
-add_executable(chaos_test chaos.c model.c player.c starve.c)
+add_executable(chaos_test chaos.c model.c namespace.c player.c starve.c)
 target_link_libraries(chaos_test PRIVATE harness)
 tutti_test(random_programs LABELS threaded COMMAND chaos_test -f none -r 6 -j 6 -n 5)
 tutti_test(random_programs_long LABELS long COMMAND chaos_test -f none -x 100 -r 30 -j 10)
@@ -25,6 +25,13 @@ tutti_test(chaos COMMAND chaos_test -f kill,kill-at-init,pause,stop,abort,mismat
 tutti_test(chaos_shortage LABELS long COMMAND chaos_test -f descriptors,memory -r 24 -j 8)
 tutti_test(chaos_network LABELS long COMMAND chaos_test -f blip,partition -r 8 -j 8)
 
+add_executable(recovery_test chaos_recovery.c namespace.c)
+target_link_libraries(recovery_test PRIVATE harness)
+tutti_test(chaos_recovery LABELS unsanitized COMMAND recovery_test -r 24 -j 4)
+tutti_test(chaos_recovery_of_many LABELS long unsanitized COMMAND recovery_test -a -n 48 -r 2)
+tutti_test(chaos_recovery_from_partition LABELS long COMMAND recovery_test -p -n 7 -r 3 -j 3)
+
 include(../standin/standin.cmake)
 tutti_standin_test(faults_on_gpu cuda LABELS long COMMAND faults_test -d cuda -1 -j 8)
+tutti_standin_test(chaos_recovery_on_gpu cuda LABELS long unsanitized COMMAND recovery_test -d cuda -n 3 -r 2 -j 2)
 tutti_standin_test(chaos_on_gpu cuda LABELS long COMMAND chaos_test -d cuda -f none,kill,abort,mismatch -n 3 -r 8 -j 4)

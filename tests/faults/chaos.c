@@ -1,17 +1,16 @@
 /* Runs random valid programs against the model, and strikes them with a fault at a random moment. A run fails if a
  * rank hangs, crashes, gets wrong data with no error, or gets an error that nothing called for. */
+#include "faults/namespace.h"
 #include "faults/program.h"
 #include "faults/starve.h"
 #include "harness/random.h"
 #include "harness/runner.h"
 #include <getopt.h>
 #include <limits.h>
-#include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 enum fault { NONE, KILL, KILL_AT_INIT, PAUSE, STOP, ABORT, MISMATCH, BLIP, PARTITION, DESCRIPTORS, MEMORY, FAULTS };
@@ -43,37 +42,6 @@ static void await_moment(struct run *run)
     run->struck = true;
 }
 
-static void run_program(char *const arguments[])
-{
-    int status = 1;
-    pid_t child = fork();
-    if (child == 0) {
-        execvp(arguments[0], arguments);
-        _exit(1);
-    }
-    REQUIRE(NULL, waitpid(child, &status, 0) == child && status == 0, "%s %s failed", arguments[0], arguments[1]);
-}
-
-static void write_file(const char *path, const char *text)
-{
-    FILE *file = fopen(path, "w");
-    REQUIRE(NULL, file && fputs(text, file) >= 0 && fclose(file) == 0, "cannot write %s: %m", path);
-}
-
-/* A network of this run's own, which holds only a loopback interface. */
-static bool enter_namespace(void)
-{
-    char user[32], path[4096];
-    snprintf(user, sizeof user, "0 %d 1", geteuid());
-    if (unshare(CLONE_NEWUSER | CLONE_NEWNET) != 0)
-        return false;
-    write_file("/proc/self/uid_map", user);
-    snprintf(path, sizeof path, "%s:/usr/sbin:/sbin", getenv("PATH") ?: "/usr/bin");
-    setenv("PATH", path, 1);
-    run_program((char *[]){"ip", "link", "set", "lo", "up", NULL});
-    return true;
-}
-
 static void supervise(const struct job *job)
 {
     struct run *run = job->context;
@@ -81,8 +49,7 @@ static void supervise(const struct job *job)
         return;
     await_moment(run);
     if (run->fault == BLIP || run->fault == PARTITION)
-        run_program((char *[]){
-            "nft", "table inet cut { chain in { type filter hook input priority 0; policy drop; }; }", NULL});
+        namespace_cut();
     else
         job_signal(job, run->victim, run->fault == PAUSE || run->fault == STOP ? SIGSTOP : SIGKILL);
 
@@ -91,7 +58,7 @@ static void supervise(const struct job *job)
     if (run->fault == PAUSE)
         job_signal(job, run->victim, SIGCONT);
     if (run->fault == BLIP)
-        run_program((char *[]){"nft", "flush ruleset", NULL});
+        namespace_mend();
     for (double deadline = seconds_now() + job->seconds / 2; run->fault == STOP; sleep_seconds(0.005)) {
         if (run->ended >= job->nranks - 1)
             job_signal(job, run->victim, SIGKILL);
@@ -237,7 +204,7 @@ static void plan_run(const struct options *options, struct run *run, struct job 
 static int one_run(struct job *job)
 {
     struct run *run = job->context = memcpy(shared_alloc(sizeof *run), job->context, sizeof *run);
-    if ((run->fault == BLIP || run->fault == PARTITION) && !enter_namespace())
+    if ((run->fault == BLIP || run->fault == PARTITION) && !namespace_enter())
         return skipped("a network namespace cannot be made");
     if (run->fault == MEMORY && !CAN_STARVE_OF_MEMORY)
         return skipped("a sanitizer has replaced malloc");

@@ -1,4 +1,4 @@
-/* Survivors that agree on who is gone, and errors in the calls that make children. */
+/* Survivors that agree on who is gone, errors in the calls that make children, and groups that are dropped or fail. */
 #include "faults/scenario.h"
 #include <signal.h>
 
@@ -192,7 +192,36 @@ static void drop_children(struct rank *rank)
     recover_without(rank, 0);
 }
 
+/* Rank 0's group cannot be launched on one communicator. Their order is random, so it is tried several times. */
+static void fail_within_group(struct rank *rank)
+{
+    char *memory = memory_of(rank);
+    for (int round = 0; round < 6; round++) {
+        ncclComm_t doomed;
+        void *captured, *graph;
+        OK(ncclCommSplit(rank->comm, 0, 0, &doomed, NULL));
+        job_barrier(rank, 1);
+        if (rank->rank == 0) {
+            OK(runtime_stream_create(&rank->gpu, &captured));
+            OK(runtime_capture_begin(&rank->gpu, captured, CAPTURE_THREAD_LOCAL));
+            OK(ncclGroupStart());
+            OK(ncclAllReduce(memory, memory, SMALL, ncclFloat, ncclSum, doomed, captured));
+            OK(ncclAllReduce(memory, memory, SMALL, ncclFloat, ncclSum, doomed, rank->stream));
+            OK(ncclAllReduce(memory, memory, SMALL, ncclFloat, ncclSum, rank->comm, rank->stream));
+            EXPECT_FAILURE(rank, ncclGroupEnd(), ncclInvalidUsage, "same graph");
+            OK(runtime_capture_end(&rank->gpu, captured, &graph));
+            runtime_graph_destroy(&rank->gpu, graph);
+            runtime_stream_destroy(&rank->gpu, captured);
+        } else {
+            OK(all_reduce(rank, SMALL));
+        }
+        expect_working(rank, rank->comm);
+        OK(ncclCommAbort(doomed));
+    }
+}
+
 const struct scenario recovery_scenarios[] = {
+    {"group_fails_midway", 2, ON_GPU, fail_within_group},
     {"recover_without_stopped", 3, ANYWHERE, go_on_without_stopped, 0, "TUTTI_TIMEOUT=3"},
     {"recover_without_majority", 2, ON_HOST, go_on_without_stopped, 0, "TUTTI_TIMEOUT=3"},
     {"recover_one_of_two", 2, ANYWHERE, outlive_several, 1 << 0, .supervise = kill_at_once},

@@ -295,7 +295,7 @@ const struct scenario stall_scenarios[] = {
     {"deadlock_with_long_queue", 3, ANYWHERE | HOST_STREAMS, stall_with_long_queue, BEHIND_DEADLOCK},
     {"suspended_job", 2, ON_HOST | ACROSS_HOSTS, wait_through_suspension, 0, "TUTTI_TIMEOUT=4", suspend_all},
     {"no_deadlock", 3, ON_HOST | ACROSS_HOSTS, seem_to_wait_on_each_other},
-    {"deadlock_in_groups", 3, ON_HOST | ON_GPU, send_first_in_groups},
+    {"deadlock_in_groups", 3, ON_HOST | ON_GPU, send_first_in_groups, 0, "TUTTI_GPU_STAGING=128K"},
     {"stopped_small", 3, ANYWHERE, run_until_stopped, SMALL, "TUTTI_TIMEOUT=3", stop_midway},
     {"stopped_large", 3, ANYWHERE, run_until_stopped, 1 << 20, "TUTTI_TIMEOUT=3", stop_midway},
     {"stopped_while_waiting", 3, ON_HOST | UNJOINED, wait_and_be_stopped},
@@ -307,7 +307,7 @@ const struct scenario stall_scenarios[] = {
     {"all_streams_busy", 2, ON_GPU, hold_up_stream, ALL_STREAMS, "TUTTI_TIMEOUT=2", cue_later},
     {"deadlock_of_receives", 3, ANYWHERE, all_receive_first},
     {"deadlock_with_collective", 3, ANYWHERE, receive_against_collective},
-    {"deadlock_of_sends", 2, ANYWHERE, both_send_first},
+    {"deadlock_of_sends", 2, ANYWHERE, both_send_first, 0, "TUTTI_GPU_STAGING=128K"},
     {"deadlock_of_queued_sends", 2, ON_HOST | HOST_STREAMS, both_send_first},
     {0},
 };

@@ -2,6 +2,7 @@
 #include "faults/scenario.h"
 #include <fcntl.h>
 #include <jansson.h>
+#include <link.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 
@@ -62,7 +63,7 @@ static void close_standard_descriptors(struct rank *rank)
 static void log_to_closed_pipe(struct rank *rank)
 {
     int ends[2], kept = dup(STDERR_FILENO);
-    CHECK(pipe(ends) == 0 && close(ends[0]) == 0 && dup2(ends[1], STDERR_FILENO) >= 0);
+    CHECK(kept >= 0 && pipe(ends) == 0 && close(ends[0]) == 0 && dup2(ends[1], STDERR_FILENO) >= 0);
     setenv("TUTTI_TRACE_FILE_MISSPELT", "1", 1); /* which earns a notice */
     rank_join(rank);
     dup2(kept, STDERR_FILENO);
@@ -86,14 +87,24 @@ static void *live_a_life(void *argument)
     return NULL;
 }
 
+/* The harness's copy of the library has thread-local storage too, which comes out of every thread's stack. */
+static int add_own_storage(struct dl_phdr_info *program, __attribute__((unused)) size_t size, void *bytes)
+{
+    for (int i = 0; i < program->dlpi_phnum; i++)
+        *(size_t *)bytes += program->dlpi_phdr[i].p_type == PT_TLS ? program->dlpi_phdr[i].p_memsz : 0;
+    return 1;
+}
+
 /* It is the default too, so the library's own threads would get it. Sanitizers need far more themselves. */
 static void live_on_small_stack(struct rank *rank)
 {
     pthread_attr_t attributes;
     pthread_t thread;
+    size_t bytes = 32 * KIB;
+    dl_iterate_phdr(add_own_storage, &bytes);
     pthread_attr_init(&attributes);
 #if !defined __SANITIZE_ADDRESS__ && !defined __SANITIZE_THREAD__
-    CHECK(pthread_attr_setstacksize(&attributes, MAX(32 * KIB, (size_t)PTHREAD_STACK_MIN)) == 0);
+    CHECK(pthread_attr_setstacksize(&attributes, MAX(bytes, (size_t)PTHREAD_STACK_MIN)) == 0);
 #endif
     CHECK(pthread_setattr_default_np(&attributes) == 0);
     CHECK(pthread_create(&thread, NULL, live_a_life, rank) == 0 && pthread_join(thread, NULL) == 0);

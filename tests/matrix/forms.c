@@ -25,7 +25,7 @@ bool form_has_blocks(enum form form)
 
 bool form_works_in_place(enum form form)
 {
-    return form != ALL_TO_ALL && form != ALL_TO_ALL_V && form < RING;
+    return form != ALL_TO_ALL_V && form < RING;
 }
 
 static bool form_is_uneven(enum form form)
@@ -124,6 +124,8 @@ static void place_buffers(const struct trial *trial, int rank, int nranks, const
     if (!trial->in_place)
         return;
     region->recv = region->send;
+    if (trial->form == ALL_TO_ALL)
+        return;
     if (sends_blocks(trial->form))
         region->recv += blocks->offsets[rank];
     if (receives_blocks(trial->form))

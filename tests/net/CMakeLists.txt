@@ -21,6 +21,7 @@ tutti_test(shortage_of_descriptors LABELS threaded COMMAND network_test descript
 tutti_test(shortage_of_descriptors_in_children LABELS long COMMAND network_test descriptors_in_children)
 tutti_test(shortage_of_memory LABELS unsanitized COMMAND network_test memory_at_init)
 tutti_test(shortage_of_memory_in_children LABELS long unsanitized COMMAND network_test memory_in_children)
+tutti_test(shortage_of_one_allocation_in_children LABELS long unsanitized COMMAND network_test allocation_in_children)
 tutti_test(shortage_of_memory_among_many LABELS long unsanitized TIMEOUT 400 COMMAND network_test memory_among_many)
 tutti_test(network_slow LABELS long COMMAND network_test slow_*)
 tutti_test(network_scale LABELS long unsanitized COMMAND network_test scale_*)

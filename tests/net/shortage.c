@@ -135,12 +135,21 @@ static void memory_at_init(void)
 }
 
 /* A growth's newcomer cannot hear from a rank 0 that fails before it has opened the root. */
+static void sweep_children(enum shortage shortage)
+{
+    for (enum way way = SPLIT; way <= GROW; way++)
+        for (int victim = way == GROW; victim < 2; victim++)
+            sweep(shortage, way, ONE_HOST, victim, 4);
+}
+
 static void memory_in_children(void)
 {
-    for (enum shortage shortage = ONE_ALLOCATION; shortage <= ALL_MEMORY; shortage++)
-        for (enum way way = SPLIT; way <= GROW; way++)
-            for (int victim = way == GROW; victim < 2; victim++)
-                sweep(shortage, way, ONE_HOST, victim, 4);
+    sweep_children(ALL_MEMORY);
+}
+
+static void allocation_in_children(void)
+{
+    sweep_children(ONE_ALLOCATION);
 }
 
 /* The table of so many ranks outgrows a connection's buffers, and some ranks wait behind others. */
@@ -152,7 +161,11 @@ static void memory_among_many(void)
 }
 
 const struct scenario shortage_scenarios[] = {
-    {"descriptors_at_init", descriptors_at_init}, {"descriptors_in_children", descriptors_in_children},
-    {"memory_at_init", memory_at_init},           {"memory_in_children", memory_in_children},
-    {"memory_among_many", memory_among_many},     {0},
+    {"descriptors_at_init", descriptors_at_init},
+    {"descriptors_in_children", descriptors_in_children},
+    {"memory_at_init", memory_at_init},
+    {"memory_in_children", memory_in_children},
+    {"memory_among_many", memory_among_many},
+    {"allocation_in_children", allocation_in_children},
+    {0},
 };
