@@ -41,10 +41,11 @@ ncclResult_t config_read(const ncclConfig_t *given, const struct config *inherit
         return fail(ncclInvalidArgument, "The config's maxCTAs is %d, but must be at least %d", read.maxCTAs,
                     MAX(read.minCTAs, 1));
     struct settings parsed = {0};
-    if (read.netName && !setting_parse(&settings_table[SETTING_net], read.netName, &parsed))
+    if (read.netName && setting_parse(&settings_table[SETTING_net], read.netName, &parsed) &&
+        settings_net_kind(&parsed) == NET_PLUGIN)
         return fail(ncclInvalidUsage, "The config's netName is \"%s\", but must be one of %s", read.netName,
                     settings_table[SETTING_net].words);
-    config->net = parsed.net;
+    memcpy(config->net, parsed.net, sizeof config->net);
     config->blocking = read.blocking != 0;
     config->max_blocks = MAX(read.maxCTAs, 0);
     snprintf(config->name, sizeof config->name, "%s", read.commName ?: "");

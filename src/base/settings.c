@@ -20,6 +20,19 @@ static bool parse_choice(const char *words, const char *text, int *index)
     return false;
 }
 
+static void format_choice(const char *words, int index, setting_TEXT text)
+{
+    while (index-- > 0)
+        words += strcspn(words, "|") + 1;
+    snprintf(text, sizeof(setting_TEXT), "%.*s", (int)strcspn(words, "|"), words);
+}
+
+enum net_kind settings_net_kind(const struct settings *settings)
+{
+    int index;
+    return parse_choice(settings_table[SETTING_net].words, settings->net, &index) ? (enum net_kind)index : NET_PLUGIN;
+}
+
 static bool parse_integer(const char *range, const char *text, long *value)
 {
     char *end;
@@ -83,6 +96,9 @@ bool setting_parse(const struct setting *setting, const char *text, struct setti
         return parse_seconds(text, field);
     default:
         snprintf(field, sizeof(setting_TEXT), "%s", text);
+        int word;
+        if (setting->words && parse_choice(setting->words, text, &word))
+            format_choice(setting->words, word, field);
         return setting->type != TYPE_SECRET || strcmp(text, HIDDEN_SECRET) != 0;
     }
 }
@@ -138,13 +154,6 @@ ncclResult_t settings_parse(struct setting_texts *texts, struct settings *settin
         }
     }
     return result;
-}
-
-static void format_choice(const char *words, int index, setting_TEXT text)
-{
-    while (index-- > 0)
-        words += strcspn(words, "|") + 1;
-    snprintf(text, sizeof(setting_TEXT), "%.*s", (int)strcspn(words, "|"), words);
 }
 
 static void format_seconds(uint64_t nanoseconds, setting_TEXT text)

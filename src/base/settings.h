@@ -10,7 +10,7 @@ enum simd_level { SIMD_AUTO, SIMD_PORTABLE, SIMD_AVX2, SIMD_AVX512, SIMD_NEON };
 enum kernel_copy { KERNEL_COPY_AUTO, KERNEL_COPY_NEVER, KERNEL_COPY_ALWAYS };
 enum gpu_path { GPU_PATH_AUTO, GPU_PATH_SPIN, GPU_PATH_TIME_SLICED, GPU_PATH_PROXY };
 enum socket_family { FAMILY_AUTO, FAMILY_IPV4, FAMILY_IPV6 };
-enum net_kind { NET_AUTO, NET_SOCKET, NET_UCX, NET_IB };
+enum net_kind { NET_AUTO, NET_SOCKET, NET_UCX, NET_IB, NET_PLUGIN };
 
 typedef bool setting_FLAG;
 typedef int setting_CHOICE;
@@ -29,6 +29,8 @@ struct settings {
 /* A bad TUTTI_ value is an error that quotes it, and leaves that setting at its default. A bad NCCL_ value gets a
  * notice instead, since sites set them for jobs that NCCL then runs. */
 ncclResult_t settings_load(struct settings *settings);
+
+enum net_kind settings_net_kind(const struct settings *settings);
 
 /* The settings that all ranks must agree on, as NAME=value lines in the table's order. */
 enum { SETTINGS_AGREED_BYTES = 2048 };

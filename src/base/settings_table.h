@@ -1,5 +1,6 @@
 /* Every setting: SETTING(type, field, name, default, who must agree, words or NULL, description).
- * An including file defines SETTING. A CHOICE holds the index of its word; an INTEGER's words are its range. */
+ * An including file defines SETTING. A CHOICE holds the index of its word; an INTEGER's words are its range;
+ * a TEXT's words are values that it takes in any case. */
 
 /* clang-format off */
 SETTING(CHOICE, device, "TUTTI_DEVICE", "auto", OWN, "auto|host|cuda|hip", "Where a communicator's buffers live. `auto` takes the current GPU if there is one.")
@@ -32,7 +33,8 @@ SETTING(TEXT, socket_ifname, "NCCL_SOCKET_IFNAME", "", OWN, NULL, "Interface nam
 SETTING(CHOICE, socket_family, "NCCL_SOCKET_FAMILY", "auto", OWN, "auto|AF_INET|AF_INET6", "The IP version to use.")
 SETTING(INTEGER, socket_threads, "NCCL_SOCKET_NTHREADS", "-1", OWN, NULL, "A process's threads for long TCP messages, at most 16. 0 keeps them on one connection. A negative value takes the free cores.")
 SETTING(INTEGER, sockets_per_thread, "NCCL_NSOCKS_PERTHREAD", "-1", OWN, NULL, "A long TCP message uses this many connections for each thread, and at most 16. A negative value leaves it to the library.")
-SETTING(CHOICE, net, "NCCL_NET", "auto", AGREED, "auto|Socket|UCX|IB", "The transport between hosts. `auto` takes UCX if every rank has an RDMA device.")
+SETTING(TEXT, net, "NCCL_NET", "auto", AGREED, "auto|Socket|UCX|IB", "The transport between hosts, or else a net plug-in's name. `auto` takes a plug-in if every rank has one, or UCX if every rank has an RDMA device.")
+SETTING(TEXT, net_plugin, "NCCL_NET_PLUGIN", "", OWN, NULL, "Net plug-ins to try, separated by commas: each a file, or the NAME of `libnccl-net-NAME.so`. The default is `libnccl-net.so`, and `none` loads none.")
 SETTING(FLAG, ib_disable, "NCCL_IB_DISABLE", "0", OWN, NULL, "Do not choose UCX for an RDMA device.")
 SETTING(FLAG, shm_disable, "NCCL_SHM_DISABLE", "0", AGREED, NULL, "Move no data through shared host memory.")
 SETTING(FLAG, p2p_direct_disable, "NCCL_P2P_DIRECT_DISABLE", "0", AGREED, NULL, "Do not let the GPU ranks of one process use each other's unregistered buffers in place.")

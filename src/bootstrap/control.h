@@ -124,20 +124,35 @@ void allgather_hear(struct team_control *control, const struct frame *frame);
 void allgather_send_again(struct team_control *control, struct connection *connection);
 void allgather_free(struct allgather *allgather);
 
-/* network.c: the choice of transport. The first three run without the lock; network_open is a set-up collective. */
-bool network_has_rdma(const struct settings *settings);
-ncclResult_t network_open(struct team *team);
-void network_close(struct team *team);
+/* providers.c: the links that each transport makes. */
+enum { TRIAL_LANE = LANES, LINK_LANES };
+/* A transport other than TCP, or else zeros. */
+struct network {
+    const struct plugin *plugin;
+    struct ucx_port *port;
+    char *addresses; /* by rank */
+    size_t address_bytes;
+};
 bool network_is_tcp(const struct team_control *control);
 void network_size_striping(const struct team_control *control, struct striping *striping);
 /* For a network other than TCP. */
-ncclResult_t network_link(const struct team_control *control, struct connection *connection, enum lane lane,
+ncclResult_t network_link(const struct team_control *control, struct connection *connection, int lane,
                           struct link **link);
 
 /* links.c */
 struct links *links_create(int nranks);
 enum reply_status links_admit(struct team_control *control, struct connection *connection);
+/* Trials have links of their own, whose faults do not fail the team. Ending the trials closes them. */
+void links_admit_trials(struct links *links, bool admits);
+/* Like team_link, it takes the lock itself. */
+ncclResult_t links_trial(struct team_control *control, int peer, struct link **link);
 void links_close(struct links *links);
+
+/* trial.c and network.c: the choice of transport, without the lock. network_open is a set-up collective. */
+ncclResult_t trial_run(struct team *team);
+bool network_has_rdma(const struct settings *settings);
+ncclResult_t network_open(struct team *team);
+void network_close(struct team *team);
 
 /* descriptors.c */
 struct descriptors *descriptors_create(void);

@@ -20,8 +20,9 @@ union link_call {
 struct link_slot {
     struct team_control *control;
     struct suspicion suspicion;
-    enum lane lane;
+    int lane;
     union link_call call; /* the latest that either end made, as this rank would make it */
+    bool has_failed;      /* a trial's, for `suspicion.why` */
     bool called;          /* this rank made it */
     struct connection *opening, *connection;
     struct link *resumable; /* NULL if it cannot heal */
@@ -31,6 +32,7 @@ struct link_slot {
 
 struct links {
     int count;
+    bool admits_trials;
     struct link_slot *_Atomic slots[]; /* by rank and lane */
 };
 
@@ -38,9 +40,9 @@ static const struct connection_events link_events;
 
 struct links *links_create(int nranks)
 {
-    struct links *links = calloc(1, sizeof *links + (size_t)nranks * LANES * sizeof *links->slots);
+    struct links *links = calloc(1, sizeof *links + (size_t)nranks * LINK_LANES * sizeof *links->slots);
     if (links)
-        links->count = nranks * LANES;
+        links->count = nranks * LINK_LANES;
     return links;
 }
 
@@ -81,8 +83,16 @@ static struct link *find_or_call(struct team_control *control, int peer, union l
 ncclResult_t team_link(struct team *team, int peer, enum lane lane, struct link **link)
 {
     struct team_control *control = team->control;
-    *link = find_or_call(control, peer, (union link_call){{lane}}, &control->links->slots[peer * LANES + lane]);
+    *link = find_or_call(control, peer, (union link_call){{lane}}, &control->links->slots[peer * LINK_LANES + lane]);
     return *link ? ncclSuccess : team_check(team);
+}
+
+ncclResult_t links_trial(struct team_control *control, int peer, struct link **link)
+{
+    struct link_slot *_Atomic *place = &control->links->slots[peer * LINK_LANES + TRIAL_LANE];
+    *link = find_or_call(control, peer, (union link_call){{TRIAL_LANE}}, place);
+    LOOP_GUARD();
+    return *place && (*place)->has_failed ? fail(ncclSystemError, "%s", (*place)->suspicion.why) : ncclSuccess;
 }
 
 static struct link *stripe_link(void *owner, bool sending, int index)
@@ -111,7 +121,7 @@ static void on_ended(struct connection *connection, enum ending ending, const ch
     struct link_slot *slot = connection->owner;
     if (connection == slot->opening)
         slot->opening = NULL;
-    if (ending == ENDED_NOT_WANTED)
+    if (ending == ENDED_NOT_WANTED || (slot->lane == TRIAL_LANE && !connection->was_cut))
         return;
     if (connection->was_cut && may_heal(connection)) {
         if (slot->resumable)
@@ -199,7 +209,7 @@ static ncclResult_t make_link(struct link_slot *slot, struct connection *connect
         TRY(is_tcp || !connection->over_tcp ? tcp_link_open(connection, link)
                                             : network_link(control, connection, slot->lane, link));
     }
-    if (connection->over_tcp && settings->checksum)
+    if (connection->over_tcp && settings->checksum && slot->lane != TRIAL_LANE)
         TRY(checksum_link_open(*link, on_altered, slot, link));
     if (!is_tcp || slot->call.stripe)
         return ncclSuccess;
@@ -214,7 +224,9 @@ static void on_opened(struct connection *connection)
     struct link *link = slot->link;
     if ((link ? carry_on(slot, connection) : make_link(slot, connection, &link)) != ncclSuccess) {
         slot->resumable = slot->link ? slot->resumable : NULL;
-        control_fail(slot->control, ncclSystemError, "%s", error_text());
+        snprintf(slot->suspicion.why, sizeof slot->suspicion.why, "%s", error_text());
+        if (!(slot->has_failed = slot->lane == TRIAL_LANE))
+            control_fail(slot->control, ncclSystemError, "%s", error_text());
         return;
     }
     if (!slot->link)
@@ -244,12 +256,12 @@ static const struct connection_events link_events = {
 enum reply_status links_admit(struct team_control *control, struct connection *connection)
 {
     union link_call call = {.argument = connection->hello.argument};
-    if (call.lane >= LANES || call.stripe > MOST_STRIPES || !control->peer_infos)
+    if (call.lane >= LINK_LANES || call.stripe > MOST_STRIPES || !control->peer_infos)
         return REPLY_NO_LISTENER;
     int peer = connection->hello.rank;
-    struct link_slot *_Atomic *place = &control->links->slots[peer * LANES + call.lane];
+    struct link_slot *_Atomic *place = &control->links->slots[peer * LINK_LANES + call.lane];
     call.sends = call.stripe && !call.sends;
-    if (call.stripe && !*place)
+    if ((call.stripe && !*place) || (call.lane == TRIAL_LANE && !control->links->admits_trials))
         return REPLY_NOT_WANTED;
     if (call.stripe)
         place = &(*place)->stripes[call.sends][call.stripe - 1];
@@ -283,6 +295,15 @@ static void close_slot(struct link_slot *slot)
     connection_close(slot->connection);
     timer_cancel(&slot->suspicion.timer);
     free(slot);
+}
+
+void links_admit_trials(struct links *links, bool admits)
+{
+    links->admits_trials = admits;
+    for (int i = TRIAL_LANE; !admits && i < links->count; i += LINK_LANES) {
+        close_slot(links->slots[i]);
+        links->slots[i] = NULL;
+    }
 }
 
 void links_close(struct links *links)

@@ -70,7 +70,8 @@ ncclResult_t comm_create(const struct config *config, int rank, int nranks, stru
     team->nranks = nranks;
     team->call = config->call;
     memcpy(team->name, config->name, sizeof team->name);
-    settings->net = settings->net ?: (int)config->net;
+    if (config->net[0] && settings_net_kind(settings) == NET_AUTO)
+        memcpy(settings->net, config->net, sizeof config->net);
     comm->team = team;
     comm->config = *config;
     comm->config.max_blocks = (int)settings->max_ctas ?: config->max_blocks;

@@ -9,8 +9,8 @@
 /* What Tutti takes from a ncclConfig_t. */
 struct config {
     bool blocking;
-    int max_blocks; /* 0 if unset */
-    enum net_kind net;
+    int max_blocks;            /* 0 if unset */
+    char net[sizeof "Socket"]; /* empty if unset */
     char name[TEAM_NAME_BYTES];
     const char *call; /* that was given it */
 };

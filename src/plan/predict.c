@@ -4,7 +4,7 @@
 
 enum medium network_medium(const struct team *team)
 {
-    return team->network && !strcasecmp(team->network, "UCX") ? MEDIUM_RDMA : MEDIUM_TCP;
+    return team->network && strcasecmp(team->network, "Socket") != 0 ? MEDIUM_RDMA : MEDIUM_TCP;
 }
 
 ncclResult_t selector_open_on(struct selector *selector, const struct settings *settings, int nranks,

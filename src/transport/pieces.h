@@ -1,6 +1,7 @@
 /* The pieces that a link is offered, seen as one run of bytes. */
 #pragma once
 
+#include "base/byte_queue.h"
 #include <stdbool.h>
 #include <string.h>
 #include <sys/param.h>
@@ -58,4 +59,13 @@ static inline size_t pieces_copy(char *flat, size_t size, const struct iovec *pi
                                  bool into_flat)
 {
     return pieces_walk(flat, size, pieces, npieces, skip, copy_either_way, &into_flat);
+}
+
+/* Moves the queue's first bytes into the pieces. */
+static inline size_t queue_take(struct byte_queue *queue, const struct iovec *pieces, int npieces)
+{
+    size_t size = queue_size(queue),
+           taken = size ? pieces_copy(queue->bytes + queue->start, size, pieces, npieces, 0, false) : 0;
+    queue->start += taken;
+    return taken;
 }

@@ -30,7 +30,7 @@ static void values(void **state)
     assert_int_equal(settings.timeout, 250 * MILLISECOND);
     assert_int_equal(settings.device, DEVICE_AUTO);
     assert_int_equal(settings.max_ctas, 16);
-    assert_int_equal(settings.net, NET_SOCKET);
+    assert_string_equal(settings.net, "Socket");
     assert_int_equal(settings.gpu_staging, 3 * GIB);
     assert_string_equal(settings.socket_ifname, "^=eth0,ib");
     assert_true(settings.shm_disable);

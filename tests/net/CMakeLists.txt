@@ -8,7 +8,7 @@ target_sources(link_test PRIVATE teams.c)
 target_link_libraries(team_test PRIVATE census)
 tutti_test(link_test_ucx COMMAND link_test ucx)
 
-add_executable(network_test lab.c healing.c hosts.c limits.c shortage.c strangers.c ../faults/starve.c)
+add_executable(network_test lab.c healing.c hosts.c limits.c plugins.c shortage.c strangers.c ../faults/starve.c)
 target_link_libraries(network_test PRIVATE harness census)
 add_dependencies(network_test matrix_test)
 tutti_test(network_strangers COMMAND network_test strangers_*)
@@ -16,6 +16,7 @@ tutti_test(network_other_user COMMAND network_test other_user)
 tutti_test(network_hosts COMMAND network_test hosts_*)
 tutti_test(network_resets LABELS threaded COMMAND network_test resets_*)
 tutti_test(network_faults COMMAND network_test faults_*)
+tutti_test(network_plugins LABELS threaded COMMAND network_test plugins_*)
 tutti_test(network_limits COMMAND network_test limits_*)
 tutti_test(shortage_of_descriptors LABELS threaded COMMAND network_test descriptors_at_init)
 tutti_test(shortage_of_descriptors_in_children LABELS long COMMAND network_test descriptors_in_children)
@@ -25,6 +26,21 @@ tutti_test(shortage_of_one_allocation_in_children LABELS long unsanitized COMMAN
 tutti_test(shortage_of_memory_among_many LABELS long unsanitized TIMEOUT 400 COMMAND network_test memory_among_many)
 tutti_test(network_slow LABELS long COMMAND network_test slow_*)
 tutti_test(network_scale LABELS long unsanitized COMMAND network_test scale_*)
+
+set(plugins ${CMAKE_LIBRARY_OUTPUT_DIRECTORY})
+foreach(version RANGE 8 12)
+    add_library(nccl-net-test${version} MODULE plugin.c)
+    target_include_directories(nccl-net-test${version} PRIVATE ${PROJECT_SOURCE_DIR}/include)
+    target_compile_definitions(nccl-net-test${version} PRIVATE VERSION=${version} TUTTI_NO_GPU_HEADERS)
+    add_dependencies(network_test nccl-net-test${version})
+    add_dependencies(link_test nccl-net-test${version})
+    tutti_test(matrix_plugin_${version} COMMAND matrix_test --ranks 3 --hosts 0,1,1 -s smoke -e 1M)
+    set_tests_properties(matrix_plugin_${version} PROPERTIES
+        ENVIRONMENT "NCCL_NET=Test net;NCCL_NET_PLUGIN=test${version};LD_LIBRARY_PATH=${plugins}"
+        FAIL_REGULAR_EXPRESSION "going on without")
+endforeach()
+target_compile_definitions(network_test PRIVATE PLUGIN_DIRECTORY="${plugins}")
+target_compile_definitions(link_test PRIVATE PLUGIN_DIRECTORY="${plugins}")
 
 # The script builds these for libFuzzer. Here they only meet the warnings and the linter.
 add_library(fuzz_targets OBJECT fuzz_listener.c fuzz_id.c fuzz_settings.c fuzz_wire.c)

@@ -1,12 +1,10 @@
 /* Jobs on a network that resets, drops and alters their packets. */
 #include "net/lab.h"
-#include <fcntl.h>
 #include <linux/inet_diag.h>
 #include <linux/netlink.h>
 #include <linux/sock_diag.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
-#include <sys/mman.h>
 #include <sys/wait.h>
 
 static void filter(const char *rule)
@@ -44,39 +42,6 @@ static bool reset_connection(uint64_t random)
     return !error;
 }
 
-/* Standard error of the ranks that start from now on. */
-static int notices = -1;
-
-static void expect_notice(const char *text)
-{
-    lab_shell("grep -q '%s' /proc/%d/fd/%d", text, getpid(), notices);
-}
-
-static ncclComm_t join_as_own_host(int rank, int nranks)
-{
-    char host[16];
-    sprintf(host, "%d", rank);
-    setenv("NCCL_HOSTID", host, 1);
-    if (notices >= 0)
-        dup2(notices, STDERR_FILENO);
-    ncclComm_t comm = lab_join(rank, nranks);
-    MUST(NULL, lab_sum(comm, 1000));
-    board->arrived++;
-    return comm;
-}
-
-static void keep_notices(void)
-{
-    notices = memfd_create("notices", 0);
-    fcntl(notices, F_SETFL, O_APPEND);
-}
-
-/* A rank's last words are among the notices. */
-static void print_other_notices(void)
-{
-    lab_shell("grep -v 'has repaired' /proc/%d/fd/%d >&2 || true", getpid(), notices);
-}
-
 static const char *psk;
 
 /* Registering a window is a set-up call, so it crosses the control connections. */
@@ -87,7 +52,7 @@ static void work_until_told(int rank, int nranks)
     encryption.psk = psk;
     if (psk)
         MUST(NULL, ncclSetEncryption(&encryption));
-    ncclComm_t comm = join_as_own_host(rank, nranks);
+    ncclComm_t comm = lab_join_as_own_host(rank, nranks);
     void *memory;
     MUST(NULL, ncclMemAlloc(&memory, 4096));
     for (int round = 0, stop = 0; !stop; round++) {
@@ -107,7 +72,7 @@ static void work_until_told(int rank, int nranks)
 static void reset_at_random(int nranks, uint64_t count)
 {
     setenv("NCCL_SOCKET_FAMILY", "AF_INET", 1);
-    keep_notices();
+    lab_keep_notices();
     lab_start(nranks, work_until_told);
     lab_await(&board->arrived, nranks);
     siginfo_t ended = {0};
@@ -118,11 +83,9 @@ static void reset_at_random(int nranks, uint64_t count)
         waitid(P_ALL, 0, &ended, WEXITED | WNOHANG | WNOWAIT);
     }
     board->stage = 1;
-    if (ended.si_pid)
-        print_other_notices();
     lab_finish(nranks);
-    expect_notice("repaired a data connection");
-    expect_notice("repaired a control connection");
+    lab_expect_notice("repaired a data connection", SOME);
+    lab_expect_notice("repaired a control connection", SOME);
 }
 
 static void resets(void)
@@ -146,7 +109,7 @@ static void resets_of_tls(void)
 /* A firewall resets only the end that sent the packet, and the packet is lost. */
 static void resets_by_firewall(void)
 {
-    keep_notices();
+    lab_keep_notices();
     lab_start(2, work_until_told);
     lab_await(&board->arrived, 2);
     filter("tcp flags & (syn | rst) == 0 ip length > 1000 numgen inc mod 10 0 reject with tcp reset");
@@ -154,14 +117,14 @@ static void resets_by_firewall(void)
     stop_filtering();
     board->stage = 1;
     lab_finish(2);
-    expect_notice("repaired a data connection");
+    lab_expect_notice("repaired a data connection", SOME);
 }
 
 /* TCP's own retries come after 1.4 and 3 s. */
 static void outage_within_the_limit(void)
 {
     setenv("TUTTI_LINK_TIMEOUT", "2.4", 1);
-    keep_notices();
+    lab_keep_notices();
     lab_start(3, work_until_told);
     lab_await(&board->arrived, 3);
     filter("drop");
@@ -169,7 +132,7 @@ static void outage_within_the_limit(void)
     stop_filtering();
     board->stage = 1;
     lab_finish(3);
-    expect_notice("which had fallen silent");
+    lab_expect_notice("which had fallen silent", SOME);
 }
 
 static void send_and_exit_or_receive_late(int rank, int nranks)
@@ -177,7 +140,7 @@ static void send_and_exit_or_receive_late(int rank, int nranks)
     static char bytes[320000];
     static ncclComm_t volatile comm; /* where a leak checker finds it */
     lab_enter(rank);
-    comm = join_as_own_host(rank, nranks);
+    comm = lab_join_as_own_host(rank, nranks);
     if (rank == 1) {
         MUST(NULL, ncclSend(bytes, sizeof bytes, ncclChar, 0, comm, NULL));
         return;
@@ -207,7 +170,7 @@ static void sender_exits_and_its_host_goes(void)
 
 static void sum_altered(int rank, int nranks)
 {
-    ncclComm_t comm = join_as_own_host(rank, nranks);
+    ncclComm_t comm = lab_join_as_own_host(rank, nranks);
     REFUSED(lab_sum(comm, 1 << 18), ncclRemoteError, "altered a message");
     REFUSED(ncclRemoteError, ncclRemoteError, "the link between rank ");
     MUST(NULL, ncclCommAbort(comm));

@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -14,7 +15,7 @@
 enum { MOST_HOSTS = 8, DEADLINE_SECONDS = 120 };
 
 struct board *board;
-static int namespaces[1 + MOST_HOSTS];
+static int namespaces[1 + MOST_HOSTS], notices = -1;
 
 void lab_shell(const char *format, ...)
 {
@@ -67,6 +68,8 @@ void lab_start(int nranks, void (*body)(int rank, int nranks))
     for (int rank = 0; rank < nranks; rank++) {
         pid_t child = fork_mortal();
         if (child == 0) {
+            if (notices >= 0)
+                dup2(notices, STDERR_FILENO);
             body(rank, nranks);
             exit(0);
         }
@@ -79,8 +82,24 @@ void lab_finish(int nranks)
     int running = 0, status;
     for (int rank = 0; rank < nranks; rank++)
         running += board->pids[rank] != 0;
-    while (running--)
-        REQUIRE(NULL, wait(&status) > 0 && status == 0, "a rank ended with status %#x", status);
+    while (running--) {
+        REQUIRE(NULL, wait(&status) > 0, "cannot wait for a rank: %m");
+        if (status && notices >= 0)
+            lab_shell("tail /proc/%d/fd/%d >&2", getpid(), notices);
+        REQUIRE(NULL, status == 0, "a rank ended with status %#x", status);
+    }
+}
+
+void lab_keep_notices(void)
+{
+    notices = memfd_create("notices", 0);
+    fcntl(notices, F_SETFL, O_APPEND);
+}
+
+void lab_expect_notice(const char *pattern, int count)
+{
+    lab_shell("f=/proc/%d/fd/%d; [ $(grep -c '%s' $f) %s %d ] || { tail $f >&2; false; }", getpid(), notices, pattern,
+              count == SOME ? "-gt" : "-eq", MAX(count, 0));
 }
 
 void lab_run(int nranks, void (*body)(int rank, int nranks))
@@ -136,6 +155,17 @@ ncclResult_t lab_sum(ncclComm_t comm, size_t count)
         REQUIRE(NULL, numbers[i] == nranks * (nranks - 1) / 2 + nranks * (int)(i % 1000), "element %zu is wrong", i);
     free(numbers);
     return result;
+}
+
+ncclComm_t lab_join_as_own_host(int rank, int nranks)
+{
+    char host[16];
+    sprintf(host, "%d", rank);
+    setenv("NCCL_HOSTID", host, 1);
+    ncclComm_t comm = lab_join(rank, nranks);
+    MUST(NULL, lab_sum(comm, 1000));
+    board->arrived++;
+    return comm;
 }
 
 void lab_join_and_sum(int rank, int nranks)
@@ -194,8 +224,8 @@ static int run_scenario(const struct scenario *scenario)
 /* The argument is a pattern for the scenarios' names. */
 int main(int argc, char **argv)
 {
-    const struct scenario *const lists[] = {stranger_scenarios, host_scenarios, healing_scenarios, limit_scenarios,
-                                            shortage_scenarios};
+    const struct scenario *const lists[] = {stranger_scenarios, host_scenarios,  healing_scenarios,
+                                            plugin_scenarios,   limit_scenarios, shortage_scenarios};
     int ran = 0, skipped = 0, failed = 0;
     setenv("TUTTI_DEVICE", "host", 1);
     unsetenv("NCCL_SOCKET_IFNAME");

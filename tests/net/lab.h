@@ -9,8 +9,8 @@ struct scenario {
 };
 
 /* Each list ends with an empty entry. */
-extern const struct scenario healing_scenarios[], host_scenarios[], limit_scenarios[], shortage_scenarios[],
-    stranger_scenarios[];
+extern const struct scenario healing_scenarios[], plugin_scenarios[], host_scenarios[], limit_scenarios[],
+    shortage_scenarios[], stranger_scenarios[];
 
 /* Memory that all of a scenario's processes share. */
 extern struct board {
@@ -41,6 +41,13 @@ ncclComm_t lab_join(int rank, int nranks);
 /* An all-reduce of `count` numbers, whose result is checked if it succeeds. */
 ncclResult_t lab_sum(ncclComm_t comm, size_t count);
 void lab_join_and_sum(int rank, int nranks);
+/* As a pretended host. It makes one call, and then counts itself in `board->arrived`. */
+ncclComm_t lab_join_as_own_host(int rank, int nranks);
+/* Keeps the standard error of the ranks that start from now on, and prints it if one fails. */
+void lab_keep_notices(void);
+enum { SOME = -1 };
+/* So many of those lines must match the regular expression. */
+void lab_expect_notice(const char *pattern, int count);
 /* The call must give this code, and the last error must mention `text`. */
 #define REFUSED(call, code, text) lab_expect(__FILE__, __LINE__, call, code, text)
 void lab_expect(const char *file, int line, ncclResult_t result, ncclResult_t code, const char *text);

@@ -15,7 +15,7 @@ enum { STREAM_BYTES = 6 * MIB, PIECES = 5 };
 struct kind {
     const char *name;
     int hosts;
-    enum net_kind net;
+    const char *net;
     const char *psk;
     int threads[2]; /* by rank */
     bool checksum;
@@ -111,9 +111,10 @@ static void start(const struct kind *kind)
 {
     assert_int_equal(tls_set_key(kind->psk), ncclSuccess);
     teams_create(&all, 2, kind->hosts);
-    all.at[0]->settings.net = all.at[1]->settings.net = kind->net;
     for (int rank = 0; rank < 2; rank++) {
         all.at[rank]->settings.socket_threads = kind->threads[rank];
+        snprintf(all.at[rank]->settings.net, sizeof(setting_TEXT), "%s", kind->net ?: "auto");
+        snprintf(all.at[rank]->settings.net_plugin, sizeof(setting_TEXT), "%s/libnccl-net-test12.so", PLUGIN_DIRECTORY);
         all.at[rank]->settings.checksum = kind->checksum;
     }
     teams_run(&all, teams_join_step);
@@ -280,7 +281,8 @@ static void encryption_refuses_ucx(void **state)
 {
     assert_int_equal(tls_set_key(((const struct kind *)*state)->psk), ncclSuccess);
     teams_create(&all, 2, 2);
-    all.at[0]->settings.net = all.at[1]->settings.net = NET_UCX;
+    for (int rank = 0; rank < 2; rank++)
+        strcpy(all.at[rank]->settings.net, "UCX");
     teams_run(&all, teams_join_step);
     teams_expect(&all, ncclInvalidUsage, "cannot protect UCX");
     teams_destroy(&all);
@@ -313,15 +315,16 @@ int main(int argc, char **argv)
     for (size_t i = 0; i < STREAM_BYTES; i++)
         for (int side = 0; side < 2; side++)
             streams[side][i] = (char)hash_mix(side, i << 1);
-    struct kind local = {"Unix"}, tcp = {"TCP", 2, NET_SOCKET}, ucx = {"UCX", 2, NET_UCX};
-    struct kind tls = {"TLS", 2, NET_AUTO, "a key that is just long enough to use"};
-    struct kind striped = {"TCP", 2, NET_SOCKET, NULL, {3, 2}}, striped_tls = {"TLS", 2, NET_AUTO, tls.psk, {2, 2}};
-    struct kind striped_one_way = {"TCP", 2, NET_SOCKET, NULL, {2, 0}},
-                checked = {"TCP", 2, NET_SOCKET, .checksum = true};
+    struct kind local = {"Unix"}, tcp = {"TCP", 2, "Socket"}, ucx = {"UCX", 2, "UCX"};
+    struct kind tls = {"TLS", 2, "auto", "a key that is just long enough to use"};
+    struct kind striped = {"TCP", 2, "Socket", NULL, {3, 2}}, striped_tls = {"TLS", 2, "auto", tls.psk, {2, 2}};
+    struct kind striped_one_way = {"TCP", 2, "Socket", NULL, {2, 0}}, checked = {"TCP", 2, "Socket", .checksum = true};
+    struct kind plugin = {"Test net", 2};
     const struct CMUnitTest sockets[] = {TESTS(local),
                                          TESTS(tcp),
                                          TESTS(tls),
                                          TESTS(striped),
+                                         TESTS(plugin),
                                          TESTS(checked),
                                          cmocka_unit_test(checksums_are_crc32c),
                                          TESTS(striped_tls),

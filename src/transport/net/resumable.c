@@ -131,8 +131,7 @@ static ncclResult_t move(struct link *base, bool sending, const struct iovec *pi
     *moved = 0;
     pthread_mutex_lock(&link->lock);
     if (!sending && queue_size(salvaged)) {
-        *moved = pieces_copy(salvaged->bytes + salvaged->start, queue_size(salvaged), pieces, npieces, 0, false);
-        salvaged->start += *moved;
+        *moved = queue_take(salvaged, pieces, npieces);
     } else if (link->state == CARRIER_FLOWING) {
         broke = breaks(link, (sending ? give : take)(link, pieces, npieces, moved));
     } else if (link->state == CARRIER_ENDED && (sending || take(link, pieces, npieces, moved) || !*moved)) {

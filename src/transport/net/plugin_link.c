@@ -1,0 +1,322 @@
+/* A link made of a plug-in's two one-way connections. A request cannot be cancelled, so both directions go through
+ * registered slots of the link's own. There is nothing to sleep on, and nothing moves unless the plug-in is called, so
+ * one thread of the process polls all links: it connects them, takes in what senders run ahead with, and wakes whoever
+ * sleeps. */
+#include "base/byte_queue.h"
+#include "base/timing.h"
+#include "transport/net/plugin.h"
+#include "transport/pieces.h"
+#include <sys/mman.h>
+#include <sys/queue.h>
+
+enum { PLUGIN_SLOTS = 4, PLUGIN_SLOT_BYTES = 256 * KIB, MOST_BACKLOG = MIB, MOST_GROUPED = 8 };
+/* The thread sleeps for a small part of the time that nothing has moved. */
+static const uint64_t IDLE_PER_SLEEP = 16, SHORTEST_SLEEP = 200 * MICROSECOND, LONGEST_SLEEP = 10 * MILLISECOND;
+
+struct plugin_slot {
+    _Alignas(CACHE_LINE) uint32_t bytes; /* some plug-ins report the size posted, not the size received */
+    _Alignas(CACHE_LINE) char payload[PLUGIN_SLOT_BYTES - CACHE_LINE];
+};
+
+/* Slots are used in turn: dealt with up to `first`, complete up to `done`, with the plug-in up to `posted`, and ready
+ * for it up to `end`. */
+struct plugin_ring {
+    char handle[PLUGIN_HANDLE_BYTES]; /* the receiver's */
+    size_t handle_moved;
+    void *connection, *key, *requests[PLUGIN_SLOTS];
+    struct plugin_slot *slots;
+    uint64_t first, done, posted, end;
+    bool is_registered, has_sleeper;
+    char why[256]; /* empty unless it has broken */
+};
+
+struct plugin_link {
+    struct link link;
+    struct link_methods methods;
+    LIST_ENTRY(plugin_link) entry;
+    const struct plugin *plugin;
+    int device;
+    struct link *side;
+    const struct doorbell *doorbell;
+
+    pthread_mutex_t lock;
+    void *listener;
+    struct plugin_ring rings[2]; /* by `sending` */
+    size_t staged;               /* of the bytes that send has not yet called moved */
+    size_t taken;                /* from the first slot that has come */
+    struct byte_queue backlog;   /* received before the slots */
+    bool has_moved, peer_has_gone;
+    uint64_t moved_at;
+};
+
+static struct poller {
+    pthread_mutex_t life, lock; /* for the thread, and for the rest */
+    pthread_cond_t changed;
+    pthread_t thread;
+    LIST_HEAD(, plugin_link) links;
+    bool has_ended;
+} poller = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER};
+
+#define ASK(link, call, what) \
+    TRY((call) == ncclSuccess ? ncclSuccess : fail(ncclRemoteError, "the net plug-in %s cannot " what, (link)->methods.name))
+
+static ncclResult_t connect_ring(struct plugin_link *link, bool sending)
+{
+    const struct plugin_table *table = link->plugin->table;
+    struct plugin_ring *ring = &link->rings[sending];
+    if (!sending && !link->listener)
+        ASK(link, plugin_listen(link->plugin, link->device, ring->handle, &link->listener), "listen");
+    size_t moved = 0;
+    struct iovec rest = {ring->handle + ring->handle_moved, PLUGIN_HANDLE_BYTES - ring->handle_moved};
+    if (rest.iov_len)
+        TRY(link_move(link->side, !sending, &rest, 1, &moved));
+    ring->handle_moved += moved;
+    if (ring->handle_moved < PLUGIN_HANDLE_BYTES)
+        return ncclSuccess;
+    ASK(link,
+        sending ? plugin_connect(link->plugin, link->device, ring->handle, &ring->connection)
+                : table->accept(link->listener, &ring->connection, &(void *){NULL}),
+        "connect");
+    if (ring->connection)
+        ASK(link,
+            table->register_memory(ring->connection, ring->slots, PLUGIN_SLOTS * sizeof *ring->slots,
+                                   PLUGIN_HOST_MEMORY, &ring->key),
+            "register memory");
+    link->has_moved |= ring->is_registered = ring->connection;
+    return ncclSuccess;
+}
+
+static ncclResult_t turn_ring(struct plugin_link *link, bool sending)
+{
+    struct plugin_ring *ring = &link->rings[sending];
+    if (!ring->connection)
+        TRY(connect_ring(link, sending));
+    if (!sending)
+        ring->end = ring->first + PLUGIN_SLOTS;
+    for (; ring->connection && ring->posted < ring->end; ring->posted++) {
+        struct plugin_slot *slot = &ring->slots[ring->posted % PLUGIN_SLOTS];
+        void **request = &ring->requests[ring->posted % PLUGIN_SLOTS];
+        size_t bytes = sending ? offsetof(struct plugin_slot, payload) + slot->bytes : sizeof *slot;
+        ASK(link, plugin_post(link->plugin, sending, ring->connection, slot, bytes, ring->key, request),
+            "start a transfer");
+        if (!*request)
+            break;
+    }
+    for (int done = 0, sizes[MOST_GROUPED]; ring->done < ring->posted; ring->done++, done = 0) {
+        ASK(link, link->plugin->table->test(ring->requests[ring->done % PLUGIN_SLOTS], &done, sizes),
+            "finish a transfer");
+        if (!done)
+            break;
+        uint32_t bytes = ring->slots[ring->done % PLUGIN_SLOTS].bytes;
+        ASK(link, bytes && bytes <= sizeof ring->slots->payload ? ncclSuccess : ncclRemoteError, "keep a message whole");
+        link->has_moved = true;
+    }
+    return ncclSuccess;
+}
+
+static void turn(struct plugin_link *link, bool sending)
+{
+    struct plugin_ring *ring = &link->rings[sending];
+    if (!ring->why[0] && turn_ring(link, sending) != ncclSuccess)
+        snprintf(ring->why, sizeof ring->why, "%s", error_text());
+}
+
+static ncclResult_t outcome(const struct plugin_ring *ring, size_t moved)
+{
+    return moved || !ring->why[0] ? ncclSuccess : fail(ncclRemoteError, "%s", ring->why);
+}
+
+/* Bytes count as moved when the plug-in is done with their slot. Those still in slots are offered again, and skipped. */
+static ncclResult_t plugin_send(struct link *base, const struct iovec *pieces, int npieces, size_t *moved)
+{
+    struct plugin_link *link = (struct plugin_link *)base;
+    struct plugin_ring *ring = &link->rings[true];
+    LOCK_GUARD(&link->lock);
+    for (size_t offered = pieces_bytes(pieces, npieces); link->staged < offered && ring->end - ring->first < PLUGIN_SLOTS;) {
+        struct plugin_slot *slot = &ring->slots[ring->end++ % PLUGIN_SLOTS];
+        link->staged += slot->bytes = pieces_copy(slot->payload, sizeof slot->payload, pieces, npieces, link->staged, true);
+        turn(link, true);
+    }
+    turn(link, true);
+    for (*moved = 0; ring->first < ring->done; ring->first++)
+        *moved += ring->slots[ring->first % PLUGIN_SLOTS].bytes;
+    link->staged -= *moved;
+    return outcome(ring, *moved);
+}
+
+static size_t empty_slots(struct plugin_link *link, const struct iovec *pieces, int npieces, size_t skip)
+{
+    struct plugin_ring *ring = &link->rings[false];
+    size_t moved = 0;
+    for (; ring->first < ring->done; ring->first++, link->taken = 0) {
+        struct plugin_slot *slot = &ring->slots[ring->first % PLUGIN_SLOTS];
+        size_t part =
+            pieces_copy(slot->payload + link->taken, slot->bytes - link->taken, pieces, npieces, skip + moved, false);
+        moved += part;
+        link->taken += part;
+        if (link->taken < slot->bytes)
+            break;
+    }
+    link->has_moved |= moved > 0;
+    return moved;
+}
+
+static ncclResult_t plugin_recv(struct link *base, const struct iovec *pieces, int npieces, size_t *moved)
+{
+    struct plugin_link *link = (struct plugin_link *)base;
+    struct byte_queue *backlog = &link->backlog;
+    LOCK_GUARD(&link->lock);
+    turn(link, false);
+    *moved = queue_take(backlog, pieces, npieces);
+    *moved += empty_slots(link, pieces, npieces, *moved);
+    return outcome(&link->rings[false], *moved);
+}
+
+static bool has_news(const struct plugin_link *link, bool sending)
+{
+    const struct plugin_ring *ring = &link->rings[sending];
+    return ring->first < ring->done || ring->why[0] || (!sending && queue_size(&link->backlog));
+}
+
+static bool plugin_arm(struct link *base, bool sending, struct pollfd *event)
+{
+    struct plugin_link *link = (struct plugin_link *)base;
+    *event = (struct pollfd){.fd = -1};
+    LOCK_GUARD(&link->lock);
+    return link->rings[sending].has_sleeper = !has_news(link, sending);
+}
+
+/* What a peer sent before it went gets GRACE_TIME to arrive. Returns when the link last moved. */
+static uint64_t poll_link(struct plugin_link *link, uint64_t now)
+{
+    LOCK_GUARD(&link->lock);
+    struct plugin_ring *in = &link->rings[false];
+    struct byte_queue *backlog = &link->backlog;
+    turn(link, false);
+    turn(link, true);
+    if (in->done - in->first == PLUGIN_SLOTS && queue_size(backlog) < MOST_BACKLOG && queue_reserve(backlog, MOST_BACKLOG))
+        backlog->end += empty_slots(link, &(struct iovec){backlog->bytes + backlog->end, MOST_BACKLOG}, 1, 0);
+    if (!link->peer_has_gone && link->rings[true].handle_moved == PLUGIN_HANDLE_BYTES)
+        link->has_moved |= link->peer_has_gone = link_move(link->side, false, &(struct iovec){&(char){0}, 1}, 1, &(size_t){0});
+    link->moved_at = link->has_moved ? now : link->moved_at;
+    link->has_moved = false;
+    for (int sending = 0; sending < 2; sending++) {
+        struct plugin_ring *ring = &link->rings[sending];
+        if (link->peer_has_gone && now - link->moved_at > GRACE_TIME && !has_news(link, sending))
+            snprintf(ring->why, sizeof ring->why, "the peer closed the connection");
+        if (ring->has_sleeper && has_news(link, sending)) {
+            doorbell_ring(link->doorbell, link->doorbell->name);
+            ring->has_sleeper = false;
+        }
+    }
+    return link->moved_at;
+}
+
+static void *poll_links(void *unused)
+{
+    LOCK_GUARD(&poller.lock);
+    while (!LIST_EMPTY(&poller.links) && !poller.has_ended) {
+        uint64_t now = now_ns(), moved_at = 0;
+        struct plugin_link *link;
+        LIST_FOREACH(link, &poller.links, entry)
+        {
+            uint64_t own = poll_link(link, now);
+            moved_at = MAX(moved_at, own);
+        }
+        condition_wait_for(&poller.changed, &poller.lock,
+                           MIN(MAX((now - moved_at) / IDLE_PER_SLEEP, SHORTEST_SLEEP), LONGEST_SLEEP));
+    }
+    return unused;
+}
+
+/* Returns whether the thread must start or end. */
+static bool change_list(struct plugin_link *link, bool adding)
+{
+    LOCK_GUARD(&poller.lock);
+    bool was_empty = LIST_EMPTY(&poller.links);
+    if (adding)
+        LIST_INSERT_HEAD(&poller.links, link, entry);
+    else
+        LIST_REMOVE(link, entry);
+    pthread_cond_signal(&poller.changed);
+    return was_empty || LIST_EMPTY(&poller.links);
+}
+
+static void destroy(struct plugin_link *link)
+{
+    const struct plugin_table *table = link->plugin->table;
+    for (int sending = 0; sending < 2; sending++) {
+        const struct plugin_ring *ring = &link->rings[sending];
+        if (ring->is_registered)
+            table->deregister_memory(ring->connection, ring->key);
+        if (ring->connection)
+            (sending ? table->close_send : table->close_recv)(ring->connection);
+    }
+    if (link->listener)
+        table->close_listener(link->listener);
+    munmap(link->rings[0].slots, sizeof(struct plugin_slot[2 * PLUGIN_SLOTS]));
+    link->side->methods->close(link->side);
+    free(link->backlog.bytes);
+    free(link);
+}
+
+static void plugin_close(struct link *base)
+{
+    LOCK_GUARD(&poller.life);
+    if (change_list((struct plugin_link *)base, false))
+        pthread_join(poller.thread, NULL);
+    destroy((struct plugin_link *)base);
+}
+
+/* This runs before a plug-in's own destructors, which the thread would not survive. */
+static void quiet_at_exit(void)
+{
+    LOCK_GUARD(&poller.lock);
+    poller.has_ended = true;
+}
+
+static void forget_in_child(void)
+{
+    poller = (struct poller){PTHREAD_MUTEX_INITIALIZER, PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER};
+}
+
+static void install_handlers(void)
+{
+    pthread_atfork(NULL, NULL, forget_in_child);
+    atexit(quiet_at_exit);
+}
+
+ncclResult_t plugin_link_open(const struct plugin *plugin, int device, struct link *side,
+                              const struct doorbell *doorbell, struct link **link)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, install_handlers);
+    /* Pages of their own, which a fork does not share: older kernels would let the child take the registered ones. */
+    const size_t bytes = sizeof(struct plugin_slot[2 * PLUGIN_SLOTS]);
+    struct plugin_link *made = malloc(sizeof *made);
+    struct plugin_slot *slots =
+        made ? mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) : MAP_FAILED;
+    if (slots == MAP_FAILED) {
+        free(made);
+        side->methods->close(side);
+        return fail(ncclSystemError, "out of host memory for a link");
+    }
+    madvise(slots, bytes, MADV_DONTFORK);
+    *made = (struct plugin_link){{&made->methods},
+                                 {plugin->table->name, plugin_send, plugin_recv, plugin_arm, plugin_close},
+                                 .plugin = plugin,
+                                 device,
+                                 side,
+                                 doorbell,
+                                 PTHREAD_MUTEX_INITIALIZER,
+                                 .rings = {{.slots = slots}, {.slots = slots + PLUGIN_SLOTS}},
+                                 .has_moved = true};
+    LOCK_GUARD(&poller.life);
+    if (change_list(made, true) && thread_start(&poller.thread, "tutti-plugin", poll_links, NULL) != ncclSuccess) {
+        change_list(made, false);
+        destroy(made);
+        return ncclSystemError;
+    }
+    *link = &made->link;
+    return ncclSuccess;
+}

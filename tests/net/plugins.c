@@ -1,0 +1,79 @@
+/* Jobs that are given a net plug-in, which may be absent or broken. */
+#include "net/lab.h"
+#include <signal.h>
+
+static void sum_on_own_host(int rank, int nranks)
+{
+    ncclComm_t comm = lab_join_as_own_host(rank, nranks);
+    MUST(NULL, lab_sum(comm, 500000));
+    MUST(NULL, ncclCommDestroy(comm));
+}
+
+static void expect_fallback(const char *setting, const char *value, const char *cause)
+{
+    setenv("NCCL_NET_PLUGIN", PLUGIN_DIRECTORY "/libnccl-net-test12.so", 1);
+    setenv(setting, value, 1);
+    lab_keep_notices();
+    lab_run(3, sum_on_own_host);
+    lab_expect_notice(cause, 1);
+    unsetenv(setting);
+}
+
+static void fallbacks(void)
+{
+    setenv("TUTTI_LINK_TIMEOUT", "2", 1);
+    expect_fallback("NCCL_NET_PLUGIN", "absent", "libnccl-net-absent.so: cannot open");
+    expect_fallback("NCCL_NET_PLUGIN", "libm.so.6", "is no net plug-in");
+    expect_fallback("NCCL_NET", "Another net", "is called \"Test net\", not \"Another net\"");
+    expect_fallback("TEST_PLUGIN", "declines", "has declined");
+    expect_fallback("TEST_PLUGIN", "dead", "did not pass within 2 s");
+    unsetenv("TUTTI_LINK_TIMEOUT");
+    expect_fallback("TEST_PLUGIN", "alters", "the data came altered");
+}
+
+static void lack_plugin_on_last_rank(int rank, int nranks)
+{
+    if (rank < nranks - 1)
+        setenv("NCCL_NET_PLUGIN", PLUGIN_DIRECTORY "/libnccl-net-test12.so", 1);
+    sum_on_own_host(rank, nranks);
+}
+
+static void one_rank_lacks_it(void)
+{
+    lab_keep_notices();
+    lab_run(3, lack_plugin_on_last_rank);
+    lab_expect_notice("rank 2 (.*libnccl-net.so", 1);
+}
+
+static void sum_until_killed(int rank, int nranks)
+{
+    ncclComm_t comm = lab_join_as_own_host(rank, nranks);
+    ncclResult_t result;
+    while ((result = lab_sum(comm, 500000)) == ncclSuccess)
+        ;
+    REFUSED(result, ncclRemoteError, "rank 1 (");
+    MUST(NULL, ncclCommAbort(comm));
+}
+
+static void death(void)
+{
+    setenv("NCCL_NET", "test net", 1);
+    for (int version = 8; version <= 12; version++) {
+        char list[512];
+        sprintf(list, "absent,%s/libnccl-net-test%d.so", PLUGIN_DIRECTORY, version);
+        setenv("NCCL_NET_PLUGIN", list, 1);
+        lab_keep_notices();
+        lab_start(3, sum_until_killed);
+        lab_await(&board->arrived, 3);
+        lab_kill(1);
+        lab_finish(3);
+        lab_expect_notice("going on without", 0);
+    }
+}
+
+const struct scenario plugin_scenarios[] = {
+    {"plugins_fallbacks", fallbacks},
+    {"plugins_one_rank_lacks_it", one_rank_lacks_it},
+    {"plugins_death", death},
+    {0},
+};
