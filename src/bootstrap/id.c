@@ -20,7 +20,7 @@ ncclResult_t id_parse(const ncclUniqueId *bytes, struct id *id)
 ncclResult_t id_from_settings(const struct settings *settings, struct id *id)
 {
     *id = (struct id){ID_MAGIC, PROTOCOL_VERSION, ID_FIXED};
-    TRY(address_resolve(settings->comm_id, settings->socket_family, id->endpoint.addresses));
+    TRY(address_resolve(settings->comm_id, settings->socket_family, settings->link_timeout, id->endpoint.addresses));
     /* Ranks may know the host by different names, so only the port counts. */
     id->ticket = hash_mix(ID_MAGIC, id->endpoint.addresses[0].port);
     static const char purpose[] = "tutti key";

@@ -3,6 +3,7 @@
 #include "bootstrap/control.h"
 #include "transport/net/plugin.h"
 #include "transport/net/ucx.h"
+#include <sys/resource.h>
 
 bool network_has_rdma(const struct settings *settings)
 {
@@ -118,6 +119,14 @@ static ncclResult_t try_ucx(struct team *team, bool is_demanded)
     return result;
 }
 
+/* Each communicator has sockets of its own. A soft limit below the usual one is somebody's choice, and stays. */
+static void raise_descriptor_limit(void)
+{
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_NOFILE, &limit) == 0 && limit.rlim_cur >= FD_SETSIZE)
+        setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max});
+}
+
 /* A port that is up may pass nothing, and a container may see devices that it cannot open. So there is a trial. */
 ncclResult_t network_open(struct team *team)
 {
@@ -125,6 +134,8 @@ ncclResult_t network_open(struct team *team)
     enum net_kind wanted = settings_net_kind(&team->settings);
     bool demands_ucx = wanted == NET_UCX || wanted == NET_IB;
     team->network = "Socket";
+    if (team->nhosts > 1)
+        raise_descriptor_limit();
     if (team->nhosts == 1 || wanted == NET_SOCKET)
         return ncclSuccess;
     bool encrypted = control->listener.credentials.key.present;

@@ -122,7 +122,9 @@ static void send_request(struct rendezvous *rendezvous)
     const struct team *team = rendezvous->control->team;
     const struct settings *settings = &team->settings;
     char agreed[TEAM_NAME_BYTES + SETTINGS_AGREED_BYTES];
-    settings_agreed(settings, agreed + sprintf(agreed, "Tutti version %s\n", TUTTI_VERSION));
+    /* Ranks on one host use no TLS, so nothing else would compare their keys. */
+    settings_agreed(settings, agreed + sprintf(agreed, "Tutti version %s\nncclSetEncryption key %08x\n", TUTTI_VERSION,
+                                               team->control->listener.credentials.key.fingerprint));
     struct frame frame = frame_with_text(FRAME_JOIN, 0, agreed);
     frame.request = (struct join_request){team->control->own, team->nranks, settings->warn_after, settings->timeout};
     if (rendezvous->upstream && !team->failure)

@@ -318,7 +318,7 @@ ncclResult_t root_open(struct id *id, const struct settings *settings, const str
     if (id->kind == ID_LISTENING)
         result = listeners_bind(settings, &id->endpoint);
     else if (id->kind == ID_FIXED)
-        result = acceptor_open(&id->endpoint, &root->acceptor);
+        result = acceptor_open(endpoint_to_listen_at(settings->comm_id, id->endpoint), &root->acceptor);
     if (result != ncclSuccess)
         close_root(root);
     return result;

@@ -9,6 +9,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/mount.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -156,6 +157,89 @@ static void comm_id(void)
     lab_run(3, meet_twice);
 }
 
+static void sum_on_one_host(int rank, int nranks)
+{
+    lab_enter(0);
+    lab_join_and_sum(rank, nranks);
+}
+
+static void unusual_addresses(void)
+{
+    add_dead_ends();
+    for (int host = 1; host >= 0; host--) {
+        lab_enter(host);
+        lab_shell("ip address flush dev net%d scope global; ip address add 10.3.0.%d/32 dev lo;"
+                  "ip route add 10.3.0.0/24 dev net%d src 10.3.0.%d",
+                  host, host + 1, host, host + 1);
+    }
+    lab_enter(-1);
+    lab_run(2, sum_on_own_host);
+    setenv("NCCL_SOCKET_IFNAME", "net0", 1);
+    lab_run(2, sum_on_one_host);
+}
+
+/* Rank 0's host knows its own name as Debian does, and the other learns it late. */
+static void meet_by_name(int rank, int nranks)
+{
+    char path[] = "/tmp/tutti-hosts-XXXXXX";
+    int fd = mkstemp(path);
+    REQUIRE(NULL,
+            !unshare(CLONE_NEWNS) && !mount("", "/", "", MS_REC | MS_PRIVATE, NULL) &&
+                !mount(path, "/etc/hosts", "", MS_BIND, NULL),
+            "cannot give this host its own names: %m");
+    unlink(path);
+    if (rank == 0)
+        dprintf(fd, "127.0.1.1 first.test\n");
+    else
+        lab_shell("(sleep 0.3; echo 10.1.0.1 first.test >&%d) &", fd);
+    meet_twice(rank, nranks);
+}
+
+static void names(void)
+{
+    lab_add_hosts(2);
+    setenv("NCCL_COMM_ID", "first.test:6000", 1);
+    lab_run(2, meet_by_name);
+}
+
+static void join_with_own_key(int rank, int nranks)
+{
+    ncclEncryptionConfig_t config = NCCL_ENCRYPTION_CONFIG_INITIALIZER;
+    config.mode = NCCL_ENCRYPTION_MODE_PSK;
+    config.psk = rank ? "a key that is just long enough to use" : "another key that is long enough to use";
+    MUST(NULL, ncclSetEncryption(&config));
+    REFUSED(ncclCommInitRank(&(ncclComm_t){0}, nranks, lab_id(rank), rank), ncclInvalidUsage, "ncclSetEncryption key");
+    lab_barrier(nranks);
+}
+
+static void keys_on_one_host(void)
+{
+    lab_run(2, join_with_own_key);
+}
+
+static void split_past_the_soft_limit(int rank, int nranks)
+{
+    struct rlimit limit;
+    getrlimit(RLIMIT_NOFILE, &limit);
+    limit.rlim_cur = FD_SETSIZE;
+    REQUIRE(NULL, setrlimit(RLIMIT_NOFILE, &limit) == 0, "cannot set the limit: %m");
+    while (dup(STDERR_FILENO) < FD_SETSIZE - 50)
+        ;
+    ncclComm_t comms[20] = {lab_join_as_own_host(rank, nranks)};
+    for (size_t i = 1; i < COUNT_OF(comms); i++) {
+        MUST(NULL, ncclCommSplit(comms[0], 0, rank, &comms[i], NULL));
+        MUST(NULL, lab_sum(comms[i], 1));
+    }
+    REQUIRE(NULL, dup(STDERR_FILENO) >= FD_SETSIZE, "the limit was not reached");
+    for (size_t i = 0; i < COUNT_OF(comms); i++)
+        MUST(NULL, ncclCommDestroy(comms[i]));
+}
+
+static void soft_limit(void)
+{
+    lab_run(2, split_past_the_soft_limit);
+}
+
 static void no_network(void)
 {
     lab_shell("ip link set lo down");
@@ -220,6 +304,10 @@ const struct scenario host_scenarios[] = {
     {"hosts_interfaces", interfaces},
     {"hosts_port_range", port_range},
     {"hosts_comm_id", comm_id},
+    {"hosts_unusual_addresses", unusual_addresses},
+    {"hosts_names", names},
+    {"hosts_keys_on_one_host", keys_on_one_host},
+    {"hosts_soft_limit", soft_limit},
     {"hosts_no_network", no_network},
     {"hosts_cut_link", cut_link},
     {"slow_stopped_is_not_silent", stopped_is_not_silent},

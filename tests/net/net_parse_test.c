@@ -27,11 +27,11 @@ static void addresses_come_back_as_written(void **state)
     struct address found[ENDPOINT_ADDRESSES];
     char text[ADDRESS_TEXT_BYTES];
     for (size_t i = 0; i < COUNT_OF(good); i++) {
-        assert_int_equal(address_resolve(good[i], FAMILY_AUTO, found), ncclSuccess);
+        assert_int_equal(address_resolve(good[i], FAMILY_AUTO, 0, found), ncclSuccess);
         assert_string_equal(address_text(found, text), good[i]);
     }
     for (size_t i = 0; i < COUNT_OF(bad); i++) {
-        assert_int_equal(address_resolve(bad[i], FAMILY_AUTO, found), ncclInvalidArgument);
+        assert_int_equal(address_resolve(bad[i], FAMILY_AUTO, 0, found), ncclInvalidArgument);
         assert_mentions(error_text(), "is not of the form");
     }
 }

@@ -24,6 +24,11 @@ class Run(unittest.TestCase):
         port = int(lines[0].split()[-1])
         self.assertEqual(lines, [f"{rank} {rank} 3 3 127.0.0.1 {port}" for rank in range(3)])
 
+    def test_each_job_has_its_own_key(self) -> None:
+        jobs = [set(run_ranks(2, "printenv", "TUTTI_KEY").stdout.split()) for _ in range(2)]
+        self.assertEqual([len(jobs[0]), len(jobs[1]), len(jobs[0] | jobs[1])], [1, 1, 2])
+        self.assertEqual(run_ranks(1, "printenv", "TUTTI_KEY", TUTTI_KEY="mine").stdout, "mine\n")
+
     def test_arguments_stay_as_given(self) -> None:
         self.assertEqual(run_ranks(1, "printf", "%s|", "-n", "a b", "$HOME;*").stdout, "-n|a b|$HOME;*|")
 

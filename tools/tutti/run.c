@@ -3,6 +3,7 @@
 #include "commands.h"
 #include "common/device.h"
 #include "launch/roster.h"
+#include "topo/identity.h"
 #include <errno.h>
 #include <fcntl.h>
 #include <getopt.h>
@@ -233,6 +234,12 @@ static int run_ranks(int count, bool binds, char **command)
     setenv("MASTER_ADDR", "127.0.0.1", 1);
     if (!variable("MASTER_PORT"))
         set_number("MASTER_PORT", free_port());
+    /* Without a key, any user of this host could join at that port. */
+    uint64_t key[2];
+    if (!variable("TUTTI_KEY") && !variable("NCCL_COMM_ID")) {
+        must(random_bytes(key, sizeof key));
+        setenv("TUTTI_KEY", text_of("%016llx%016llx", (unsigned long long)key[0], (unsigned long long)key[1]), 1);
+    }
     /* Under torchrun this would send the ranks to its store. */
     unsetenv("TORCHELASTIC_USE_AGENT_STORE");
 

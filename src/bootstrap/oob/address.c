@@ -5,11 +5,20 @@
 #include <inttypes.h>
 #include <netdb.h>
 
+#define LOOK_UP_INTERVAL (250 * MILLISECOND)
+#define ORDINARY_INTERFACES "^lo,docker,virbr"
+
 static const uint8_t ipv4_prefix[12] = {[10] = 0xff, [11] = 0xff};
 
 static bool is_ipv4(const struct address *address)
 {
     return memcmp(address->ip, ipv4_prefix, sizeof ipv4_prefix) == 0;
+}
+
+static bool is_loopback(const uint8_t ip[16])
+{
+    return memcmp(ip, ipv4_prefix, sizeof ipv4_prefix) == 0 ? ip[sizeof ipv4_prefix] == IN_LOOPBACKNET
+                                                            : memcmp(ip, &in6addr_loopback, 16) == 0;
 }
 
 static void read_ip(const struct sockaddr *socket, uint8_t ip[16])
@@ -87,13 +96,18 @@ static int family_number(enum socket_family family)
     return family == FAMILY_IPV4 ? AF_INET : family == FAMILY_IPV6 ? AF_INET6 : AF_UNSPEC;
 }
 
-ncclResult_t address_resolve(const char *text, enum socket_family family, struct address found[ENDPOINT_ADDRESSES])
+ncclResult_t address_resolve(const char *text, enum socket_family family, uint64_t patience,
+                             struct address found[ENDPOINT_ADDRESSES])
 {
     setting_TEXT host;
     uint16_t port;
     TRY(address_split(text, host, &port));
     struct addrinfo hints = {.ai_family = family_number(family), .ai_socktype = SOCK_STREAM}, *list;
-    int error = getaddrinfo(host, NULL, &hints, &list);
+    int error;
+    for (uint64_t start = now_ns(); (error = getaddrinfo(host, NULL, &hints, &list));
+         usleep(LOOK_UP_INTERVAL / MICROSECOND))
+        if ((error != EAI_AGAIN && error != EAI_NONAME) || now_ns() - start >= patience)
+            break;
     if (error == EAI_SYSTEM)
         return fail_errno("cannot look up the host of NCCL_COMM_ID=\"%s\"", text);
     if (error)
@@ -106,6 +120,20 @@ ncclResult_t address_resolve(const char *text, enum socket_family family, struct
     }
     freeaddrinfo(list);
     return ncclSuccess;
+}
+
+struct endpoint endpoint_to_listen_at(const char *text, struct endpoint found)
+{
+    setting_TEXT host;
+    struct address *first = &found.addresses[0];
+    if (address_split(text, host, &(uint16_t){0}) == ncclSuccess && is_loopback(first->ip) &&
+        strncasecmp(host, "localhost", strlen("localhost")) != 0 && !strchr(host, ':') &&
+        !inet_aton(host, &(struct in_addr){0})) {
+        found.addresses[1] = (struct address){.port = first->port};
+        memcpy(found.addresses[1].ip, ipv4_prefix, sizeof ipv4_prefix);
+        memset(first->ip, 0, sizeof first->ip);
+    }
+    return found;
 }
 
 ncclResult_t port_range_parse(const char *text, int *first, int *last)
@@ -143,7 +171,10 @@ static int preference(const struct ifaddrs *entry, const char *filter, enum sock
         return -1;
     struct in6_addr ip;
     read_ip(entry->ifa_addr, ip.s6_addr);
-    int position = interface_match(filter, entry->ifa_name);
+    /* Where addresses are routed to hosts, a host's own is on its loopback interface. */
+    bool is_routed =
+        (entry->ifa_flags & IFF_LOOPBACK) && !is_loopback(ip.s6_addr) && strcmp(filter, ORDINARY_INTERFACES) == 0;
+    int position = is_routed ? 0 : interface_match(filter, entry->ifa_name);
     if (position < 0 || IN6_IS_ADDR_LINKLOCAL(&ip))
         return -1;
     bool poor = !(entry->ifa_flags & IFF_RUNNING) || (filter[0] == '^' && (entry->ifa_flags & IFF_LOOPBACK));
@@ -172,6 +203,18 @@ static int take_best(struct ifaddrs *list, const char *filter, enum socket_famil
     return count;
 }
 
+/* As for InfiniBand with no IP address. A job on one host needs none. */
+static bool names_only_bare_interfaces(const char *filter, const struct ifaddrs *list)
+{
+    bool names_any = false;
+    for (; list; list = list->ifa_next) {
+        if (preference(list, filter, FAMILY_AUTO) >= 0)
+            return false;
+        names_any |= (list->ifa_flags & IFF_UP) && interface_match(filter, list->ifa_name) >= 0;
+    }
+    return names_any;
+}
+
 static ncclResult_t refuse_filter(const struct settings *settings, const struct ifaddrs *list)
 {
     char names[512] = "";
@@ -187,7 +230,7 @@ static ncclResult_t refuse_filter(const struct settings *settings, const struct 
 
 ncclResult_t interfaces_choose(const struct settings *settings, struct interface chosen[ENDPOINT_ADDRESSES], int *count)
 {
-    static const char *const defaults[] = {"^lo,docker,virbr", "docker,virbr", "lo"};
+    static const char *const defaults[] = {ORDINARY_INTERFACES, "docker,virbr", "lo"};
     bool asked = settings->socket_ifname[0];
     struct ifaddrs *list;
     *count = 0;
@@ -195,7 +238,9 @@ ncclResult_t interfaces_choose(const struct settings *settings, struct interface
         return asked || errno == EMFILE ? fail_errno("cannot list the network interfaces") : ncclSuccess;
     for (size_t i = 0; i < (asked ? 1 : COUNT_OF(defaults)) && *count == 0; i++)
         *count = take_best(list, asked ? settings->socket_ifname : defaults[i], settings->socket_family, chosen);
-    ncclResult_t result = *count || !asked ? ncclSuccess : refuse_filter(settings, list);
+    ncclResult_t result = *count || !asked || names_only_bare_interfaces(settings->socket_ifname, list)
+                              ? ncclSuccess
+                              : refuse_filter(settings, list);
     freeifaddrs(list);
     return result;
 }

@@ -40,13 +40,18 @@ const char *address_text(const struct address *address, char text[ADDRESS_TEXT_B
 
 /* Splits NCCL_COMM_ID. */
 ncclResult_t address_split(const char *text, setting_TEXT host, uint16_t *port);
-ncclResult_t address_resolve(const char *text, enum socket_family family, struct address found[ENDPOINT_ADDRESSES]);
+/* A scheduler may publish a name late, so one that is unknown is asked for again, for `patience`. */
+ncclResult_t address_resolve(const char *text, enum socket_family family, uint64_t patience,
+                             struct address found[ENDPOINT_ADDRESSES]);
+/* Many hosts know their own name as 127.0.1.1, and others know it as something else. Such a name means every address.
+ */
+struct endpoint endpoint_to_listen_at(const char *text, struct endpoint found);
 /* An empty range is 0 to 0: any port. */
 ncclResult_t port_range_parse(const char *text, int *first, int *last);
 
 /* The position in NCCL_SOCKET_IFNAME of the word that admits an interface, or -1. */
 int interface_match(const char *filter, const char *name);
-/* The addresses to listen on, best first. Finding none is an error only if a setting asked for some. */
+/* The addresses to listen on, best first. Finding none is an error only if a setting names no interface that is up. */
 ncclResult_t interfaces_choose(const struct settings *settings, struct interface chosen[ENDPOINT_ADDRESSES],
                                int *count);
 bool interface_is_near(const struct interface *interface, const struct address *address);

@@ -148,7 +148,7 @@ static void attempt(struct connection *connection)
         return;
     }
     if (connector->naddresses == 0) {
-        connection_end(connection, ENDED_UNREACHABLE, "it has no network address");
+        connection_end(connection, ENDED_UNREACHABLE, "its interfaces have no address, or only link-local ones");
         return;
     }
     union socket_address address;

@@ -189,6 +189,7 @@ static struct acceptor *listen_at(union socket_address *address, socklen_t lengt
     acceptor->timer.run = resume_or_free;
     watcher_open(&acceptor->watcher, fd);
     setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
+    setsockopt(fd, IPPROTO_IPV6, IPV6_V6ONLY, &(int){0}, sizeof(int));
     if (bind(fd, &address->any, length) != 0 || listen(fd, SOMAXCONN) != 0 ||
         getsockname(fd, &address->any, &length) != 0 || !watcher_want(&acceptor->watcher, EPOLLIN)) {
         int error = errno;
@@ -220,11 +221,11 @@ static struct acceptor *listen_on(struct interface interface, int first_port, in
 }
 
 /* A name may stand for several addresses, of which this host need not have all. */
-ncclResult_t acceptor_open(const struct endpoint *endpoint, struct acceptor **acceptor)
+ncclResult_t acceptor_open(struct endpoint endpoint, struct acceptor **acceptor)
 {
     char text[ADDRESS_TEXT_BYTES] = "";
-    for (int i = 0; i < ENDPOINT_ADDRESSES && endpoint->addresses[i].port; i++) {
-        const struct address *address = &endpoint->addresses[i];
+    for (int i = 0; i < ENDPOINT_ADDRESSES && endpoint.addresses[i].port; i++) {
+        const struct address *address = &endpoint.addresses[i];
         address_text(address, text);
         if ((*acceptor = listen_on((struct interface){*address}, address->port, address->port)))
             return ncclSuccess;

@@ -27,7 +27,7 @@ void listener_hand_over(struct connection *connection, int fd);
 ncclResult_t listeners_bind(const struct settings *settings, struct endpoint *endpoint);
 /* One more acceptor, at the first of these addresses that will do. */
 struct acceptor;
-ncclResult_t acceptor_open(const struct endpoint *endpoint, struct acceptor **acceptor);
+ncclResult_t acceptor_open(struct endpoint endpoint, struct acceptor **acceptor);
 void acceptor_close(struct acceptor *acceptor);
 
 uint64_t listeners_name(void);

@@ -166,6 +166,10 @@ ncclResult_t tls_set_key(const char *psk)
     ncclResult_t result = psk ? load_ssl() : ncclSuccess;
     if (psk && result == ncclSuccess)
         result = digest_keyed(psk, strlen(psk), purpose, sizeof purpose, key.bytes);
+    uint8_t digest[DIGEST_BYTES] = {0};
+    if (psk && result == ncclSuccess)
+        result = digest_keyed(key.bytes, sizeof key.bytes, purpose, sizeof purpose, digest);
+    memcpy(&key.fingerprint, digest, sizeof key.fingerprint);
     if (result == ncclSuccess)
         current_key = key;
     return result;

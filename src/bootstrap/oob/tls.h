@@ -15,6 +15,7 @@ ncclResult_t tls_set_key(const char *psk);
 struct tls_key {
     bool present;
     uint8_t bytes[DIGEST_BYTES];
+    uint32_t fingerprint; /* no secret */
 };
 
 /* These five need the event loop's lock. */
