@@ -1,7 +1,8 @@
 set(tool ${PROJECT_SOURCE_DIR}/tools/tutti)
 tutti_unit_test(status_test)
 target_sources(status_test PRIVATE
-    ${tool}/status_export.c ${tool}/status_model.c ${tool}/status_text.c ${tool}/status_verdict.c ${tool}/stragglers.c)
+    ${tool}/status_export.c ${tool}/status_model.c ${tool}/status_text.c ${tool}/status_verdict.c ${tool}/stragglers.c
+    ${tool}/utf8.c)
 target_link_libraries(status_test PRIVATE tools_common libjansson.a)
 
 add_executable(monitor_test monitor_test.c)

@@ -1,5 +1,6 @@
 """`tutti doctor` on one machine."""
 
+import json
 import unittest
 
 from programs import TUTTI, run, run_ranks
@@ -23,6 +24,16 @@ class Doctor(unittest.TestCase):
                 result = run("sh", "-c", f'{script}; exec "$0" doctor', TUTTI)
                 self.assertEqual(result.returncode, 1)
                 self.assertRegex(result.stdout, f"(?s)Problem: .*{problem}.*\n  Remedy: ")
+
+    def test_json(self) -> None:
+        script = '[ $RANK != 1 ] || ulimit -n 200; NCCL_HOSTID="$1$(printf "\\377")" exec "$0" doctor --json'
+        result = run_ranks(2, "sh", "-c", script, TUTTI, 'a"b\n')
+        report = json.loads(result.stdout)
+        self.assertEqual((result.returncode, report["version"]), (1, 1))
+        self.assertIn("Library", [fact["topic"] for fact in report["facts"]])
+        (problem,) = (problem for problem in report["problems"] if "1024 files" in problem["text"])
+        self.assertEqual((problem["rank"], problem["host"]), (1, 'a"b\n?'))
+        self.assertIn("ulimit", problem["remedy"])
 
     def test_every_pair_is_tested_and_every_rank_heard(self) -> None:
         result = run_ranks(5, "sh", "-c", '[ $RANK != 3 ] || ulimit -n 200; exec "$0" doctor', TUTTI)

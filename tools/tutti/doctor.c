@@ -2,23 +2,35 @@
 #include "doctor.h"
 #include "commands.h"
 #include "common/library.h"
+#include "utf8.h"
+#include <jansson.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-enum { PROBLEMS_BYTES = 1536 }; /* of each other process */
+enum { DOCTOR_VERSION = 1 };    /* of the JSON; fields may be added within one */
+enum { PROBLEMS_BYTES = 3072 }; /* of each other process */
 
-static const char usage[] = "Usage: tutti doctor\n\n"
+static const char usage[] = "Usage: tutti doctor [--json]\n\n"
                             "Reports the library, GPUs, interfaces and limits of this machine, and tries a transfer.\n"
                             "Under `tutti run`, mpirun, srun or torchrun, it tests the links between the ranks.\n"
                             "The exit status is 1 if it finds a problem.\n";
 
 static const struct launch_state *job;
-static FILE *problems;
-static char *problems_text;
-static size_t problems_bytes;
+static json_t *facts, *problems; /* there are no `facts` without --json */
+
+__attribute__((format(printf, 1, 0))) static json_t *format_json(const char *format, va_list arguments)
+{
+    char *text;
+    if (vasprintf(&text, format, arguments) < 0)
+        die("out of host memory");
+    make_utf8(text, strlen(text) + 1);
+    json_t *string = json_string(text);
+    free(text);
+    return string;
+}
 
 void doctor_fact(const char *topic, const char *format, ...)
 {
@@ -26,21 +38,51 @@ void doctor_fact(const char *topic, const char *format, ...)
         return;
     va_list arguments;
     va_start(arguments, format);
-    printf("%-12s ", topic);
-    vprintf(format, arguments);
-    putchar('\n');
-    fflush(stdout);
+    json_t *text = format_json(format, arguments);
     va_end(arguments);
+    if (facts)
+        json_array_append_new(facts, json_pack("{ss sO}", "topic", topic, "text", text));
+    else
+        printf("%-12s %s\n", topic, json_string_value(text));
+    fflush(stdout);
+    json_decref(text);
 }
 
 void doctor_problem(const char *remedy, const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);
-    fputs("Problem: ", problems);
-    vfprintf(problems, format, arguments);
-    fprintf(problems, "\n  Remedy: %s\n", remedy);
+    json_t *text = format_json(format, arguments);
     va_end(arguments);
+    char *valid = text_of("%s", remedy);
+    make_utf8(valid, strlen(valid) + 1);
+    json_array_append_new(problems, json_pack("{so ss}", "text", text, "remedy", valid));
+    free(valid);
+}
+
+static void print_problems(void)
+{
+    size_t i;
+    json_t *problem;
+    int last_rank = 0;
+    puts(json_array_size(problems) ? "" : "\nNo problem found.");
+    json_array_foreach(problems, i, problem) {
+        const char *text = "", *remedy = "", *host = NULL;
+        int rank = 0;
+        json_unpack(problem, "{ss ss s?s s?i}", "text", &text, "remedy", &remedy, "host", &host, "rank", &rank);
+        if (host && rank != last_rank)
+            printf("On %s (rank %d):\n", host, rank);
+        printf("Problem: %s\n  Remedy: %s\n", text, remedy);
+        last_rank = rank;
+    }
+}
+
+static void print_json(void)
+{
+    json_t *document = json_pack("{si sO sO}", "version", DOCTOR_VERSION, "facts", facts, "problems", problems);
+    json_dumpf(document, stdout, JSON_ENSURE_ASCII);
+    putchar('\n');
+    json_decref(document);
 }
 
 static void open_device(struct device *device, int index)
@@ -87,13 +129,22 @@ static void test_two_threads(const struct device *device)
 static void collect_problems(const struct whereabouts *members)
 {
     char own[PROBLEMS_BYTES] = "", (*all)[PROBLEMS_BYTES] = members ? allocate(job->size, sizeof own) : NULL;
-    fflush(problems);
-    snprintf(own, sizeof own, "%s", problems_text);
+    /* Those that do not fit are left out. */
+    while (job->rank > 0 && json_dumpb(problems, NULL, 0, 0) >= sizeof own)
+        json_array_remove(problems, json_array_size(problems) - 1);
+    json_dumpb(problems, own, sizeof own - 1, 0);
     job_gather(own, sizeof own, all);
-    for (int rank = 1; members && rank < job->size; rank++)
-        if (all[rank][0] &&
-            (strcmp(all[rank], all[rank - 1]) != 0 || strcmp(members[rank].host, members[rank - 1].host) != 0))
-            fprintf(problems, "On %s (rank %d):\n%s", members[rank].host, rank, all[rank]);
+    for (int rank = 1; members && rank < job->size; rank++) {
+        if (strcmp(all[rank], all[rank - 1]) == 0 && strcmp(members[rank].host, members[rank - 1].host) == 0)
+            continue;
+        size_t i;
+        json_t *theirs = json_loads(all[rank], 0, NULL), *problem;
+        json_array_foreach(theirs, i, problem) {
+            json_object_update_new(problem, json_pack("{ss si}", "host", members[rank].host, "rank", rank));
+            json_array_append(problems, problem);
+        }
+        json_decref(theirs);
+    }
     free(all);
 }
 
@@ -110,6 +161,7 @@ static bool examine(struct whereabouts *own)
     } else {
         doctor_problem("correct or unset it; `tutti env` lists the settings", "%s", error_text());
     }
+    make_utf8(own->host, sizeof own->host);
     bool *all = allocate(job->size, sizeof *all);
     job_gather(&usable, sizeof usable, all);
     usable = !memchr(all, false, job->size);
@@ -119,7 +171,8 @@ static bool examine(struct whereabouts *own)
 
 int doctor_command(int argc, char **argv)
 {
-    if (argc > 1) {
+    facts = argc == 2 && strcmp(argv[1], "--json") == 0 ? json_array() : NULL;
+    if (argc > 1 && !facts) {
         bool asked = strcmp(argv[1], "--help") == 0 || strcmp(argv[1], "-h") == 0;
         fputs(usage, asked ? stdout : stderr);
         return asked ? 0 : EXIT_USAGE;
@@ -129,7 +182,7 @@ int doctor_command(int argc, char **argv)
     setenv("TUTTI_TIMEOUT", "15", 0);
     setenv("TUTTI_LINK_TIMEOUT", "10", 0);
     setenv("NCCL_COMM_ID", "", 1);
-    if (!(problems = open_memstream(&problems_text, &problems_bytes)))
+    if (!(problems = json_array()))
         die("out of host memory");
     library_open(NULL);
 
@@ -150,12 +203,13 @@ int doctor_command(int argc, char **argv)
         test_two_threads(&device);
     device_close(&device);
 
-    fclose(problems);
     if (job->rank == 0)
-        printf("\n%s", problems_bytes ? problems_text : "No problem found.\n");
+        (facts ? print_json : print_problems)();
     fflush(stdout);
-    free(problems_text);
+    bool has_problems = json_array_size(problems);
+    json_decref(problems);
+    json_decref(facts);
     free(members);
     job_leave();
-    return job->rank == 0 && problems_bytes ? EXIT_FAILURE : EXIT_SUCCESS;
+    return job->rank == 0 && has_problems ? EXIT_FAILURE : EXIT_SUCCESS;
 }

@@ -1,27 +1,7 @@
 /* Checks the ranks' reports, and files them by communicator and rank. */
 #include "common/tool.h"
 #include "status.h"
-#include <jansson.h>
-
-static size_t character_bytes(const char *text)
-{
-    for (size_t bytes = 1; bytes <= strnlen(text, 4); bytes++) {
-        json_t *valid = json_stringn(text, bytes);
-        json_decref(valid);
-        if (valid)
-            return bytes;
-    }
-    return 0;
-}
-
-/* A name may be any bytes, or be cut in the middle of a character. JSON and Prometheus take only UTF-8. */
-static void make_utf8(char *text, size_t size)
-{
-    text[size - 1] = 0;
-    for (size_t bytes; *text; text += bytes ?: 1)
-        if (!(bytes = (unsigned char)*text < 0x80 ? 1 : character_bytes(text)))
-            *text = '?';
-}
+#include "utf8.h"
 
 static bool is_sound(const struct rank_report *report)
 {
