@@ -65,6 +65,11 @@ static void work_until_told(int rank, int nranks)
         stop = board->stage;
         MUST(NULL, ncclAllReduce(&stop, &stop, 1, ncclInt, ncclMin, comm, NULL));
     }
+    for (int peer = 0; peer < nranks; peer++) {
+        tuttiLinkCounters_t link;
+        MUST(NULL, tuttiCommGetLinkCounters(comm, peer, &link, sizeof link));
+        board->figures[rank][0] += (double)link.repairs;
+    }
     MUST(NULL, ncclMemFree(memory));
     MUST(NULL, ncclCommDestroy(comm));
 }
@@ -86,6 +91,7 @@ static void reset_at_random(int nranks, uint64_t count)
     lab_finish(nranks);
     lab_expect_notice("repaired a data connection", SOME);
     lab_expect_notice("repaired a control connection", SOME);
+    REQUIRE(NULL, board->figures[0][0] > 0, "rank 0 has counted no repair");
 }
 
 static void resets(void)
