@@ -200,12 +200,19 @@ static inline ncclResult_t record_and_submit(const struct call_list *list, bool 
     return result == ncclSuccess ? result : spread_failure(list, result);
 }
 
+/* Apart, and given a copy of the list, so that other calls keep theirs in registers. */
+__attribute__((cold, noinline)) static ncclResult_t submit_observed(struct call *calls, struct ncclComm **comms,
+                                                                    size_t count)
+{
+    return record_and_submit(&(struct call_list){calls, comms, count}, true);
+}
+
 static inline ncclResult_t submit(const struct call_list *list)
 {
     if (!list->count)
         return ncclSuccess;
     if (__builtin_expect(atomic_load_explicit(&log_topics, memory_order_relaxed) & (LOG_COLL | LOG_OBSERVED), 0))
-        return record_and_submit(list, true);
+        return submit_observed(list->calls, list->comms, list->count);
     return record_and_submit(list, false);
 }
 
