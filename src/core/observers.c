@@ -48,7 +48,7 @@ ncclResult_t observers_open(struct ncclComm *comm)
 
 static void free_mark(const struct ncclComm *comm, void *mark)
 {
-    if (mark)
+    if (comm->engine->marks && mark)
         comm->engine->marks->free(&comm->device, mark);
 }
 
@@ -156,10 +156,10 @@ static void end_group(const struct ncclComm *comm)
     struct observers *observers = comm->observers;
     for (struct observed_call *observed; (observed = STAILQ_FIRST(&observers->issuing));) {
         STAILQ_REMOVE_HEAD(&observers->issuing, entry);
-        if (observed->start)
-            comm->engine->marks->place(&comm->device, observed->call.stream, &observed->end);
-        else if (!comm->engine->marks)
+        if (!comm->engine->marks)
             observed->end_ns = wall_ns();
+        else if (observed->start)
+            comm->engine->marks->place(&comm->device, observed->call.stream, &observed->end);
         profiler_stop(&observers->profiler, observed->event);
         if (observed->is_timed)
             STAILQ_INSERT_TAIL(&observers->running, observed, entry);

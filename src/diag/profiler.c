@@ -69,7 +69,9 @@ void profiler_open(struct profiler *profiler, const struct team *team)
 
 void profiler_close(struct profiler *profiler)
 {
-    profiler->plugin->finalize(profiler->context);
+    /* A plug-in that is switched off may succeed at init with no context, and cannot take that back. */
+    if (profiler->context)
+        profiler->plugin->finalize(profiler->context);
 }
 
 /* Plug-ins expect an event's ancestors too, so it is started if any type `below` it is wanted. */

@@ -100,6 +100,7 @@ static void look_for_straggler(const struct job *job)
     snprintf(command, sizeof command, "exec '%s' status --json %d", beside_self("../bin/tutti"), job_pid(job, 0));
     for (double deadline = seconds_now() + 50; !*is_named; sleep_seconds(0.3)) {
         FILE *output = popen(command, "r");
+        REQUIRE(NULL, output, "cannot run %s: %m", command);
         json_t *status = json_loadf(output, 0, NULL);
         REQUIRE(NULL, pclose(output) == 0 && status, "%s failed", command);
         int straggler = -1;
@@ -175,6 +176,11 @@ BODY(plugin_v4)
 BODY(plugin_v5)
 {
     check_plugin(rank, 5);
+}
+
+BODY(plugin_that_is_off)
+{
+    CHECK(observe_calls(rank, "NCCL_PROFILER_PLUGIN", "libobserver_v5.so")->text[0] == 0);
 }
 
 BODY(missing_plugin_is_not_fatal)
@@ -263,6 +269,7 @@ int main(int argc, char **argv)
          run_with_straggler},
         CASE_ON(ON_ANY, plugin_v4, .nranks = 2, .unjoined = true),
         CASE_ON(ON_ANY, plugin_v5, .nranks = 2, .unjoined = true),
+        CASE_ON(ON_HOST, plugin_that_is_off, .nranks = 2, .unjoined = true, .settings = "OBSERVER_IS_OFF=1"),
         CASE_ON(ON_HOST, missing_plugin_is_not_fatal, .nranks = 2, .settings = "NCCL_PROFILER_PLUGIN=absent"),
         CASE_ON(ON_ANY, nvtx_ranges, .nranks = 2, .unjoined = true),
         CASE_ON(ON_GPU, trace_has_gpu_times, .nranks = 2, .unjoined = true),

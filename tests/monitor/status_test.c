@@ -32,7 +32,7 @@ static struct made_report made(uint64_t comm, int rank, int nranks, int process,
                                          .label = {comm, rank, nranks, .pid = 1000 + process},
                                          .summary.process = process + 1},
                               .snapshot = {.issued = 40, .completed = 40, .group_end = 40, .collectives = 40}};
-    strcpy(new.report.label.name, comm == WORLD ? "world" : "pair");
+    snprintf(new.report.label.name, TEAM_NAME_BYTES, "%s", comm == WORLD ? "world" : "pair");
     sprintf(new.report.summary.hostname, "node%d", process / 2);
     for (int i = 0; i < PERIODS_KEPT; i++)
         new.report.summary.recent[PERIOD_SHORT][i] = (struct period){PERIOD, 20, (uint64_t)(share * PERIOD)};
