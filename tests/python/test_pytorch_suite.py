@@ -13,25 +13,25 @@ import traceback
 import types
 import unittest
 from datetime import timedelta
+from unittest import mock
 
+import torch
+import torch.distributed as dist
+import tutti_ccl
 from ranks import context
 
 RANKS = int(os.environ.get("RANKS", 3))
-os.environ |= {"BACKEND": "gloo", "WORLD_SIZE": str(RANKS), "CUDA_VISIBLE_DEVICES": "", "INIT_METHOD": "file://"}
-os.environ.setdefault("TUTTI_REPLACE_GLOO", "1")
+REPLACES = os.environ.get("TUTTI_REPLACE_GLOO", "1") == "1"
+VARIABLES = {"BACKEND": "gloo", "WORLD_SIZE": str(RANKS), "CUDA_VISIBLE_DEVICES": "", "INIT_METHOD": "file://"}
 
-import torch  # noqa: E402
-import torch.distributed as dist  # noqa: E402
-import tutti_ccl  # noqa: E402
-from torch.testing._internal.common_distributed import TEST_SKIPS  # noqa: E402
-from torch.testing._internal.distributed import distributed_test as suite  # noqa: E402
+with mock.patch.dict(os.environ, VARIABLES):
+    from torch.testing._internal.common_distributed import TEST_SKIPS
+    from torch.testing._internal.distributed import distributed_test as suite
 
-tutti_ccl.register_torch_backend()
 SKIP_CODES = {skip.exit_code for skip in TEST_SKIPS.values()}
 NEED_MORE_RANKS = {"test_new_subgroups_with_group_param"}  # and do not say so
 # DDP's log names the backend that really runs, and this compares that with the name that was asked for.
 ASK_FOR_TUTTI = {"test_ddp_logging_data_cpu"}
-REPLACES = os.environ["TUTTI_REPLACE_GLOO"] == "1"
 LEAST_PASSED = 91  # what Gloo passes in PyTorch 2.11, on 3 ranks without GPUs
 
 
@@ -60,6 +60,8 @@ def run_case(name, rank, folder):
 
 
 def run_cases(names, rank, folder, barrier):
+    os.environ |= VARIABLES | {"TEMP_DIR": str(folder), "TUTTI_REPLACE_GLOO": str(int(REPLACES))}
+    tutti_ccl.register_torch_backend()
     # The suite's barrier polls ten times a second.
     suite.time = types.SimpleNamespace(**vars(time) | {"sleep": lambda span: time.sleep(span if span > 0.1 else 0.005)})
     outcomes, environment = {}, dict(os.environ)
@@ -81,7 +83,6 @@ def run_cases(names, rank, folder, barrier):
 
 
 def test_every_case_that_gloo_passes(tmp_path):
-    os.environ["TEMP_DIR"] = str(tmp_path)
     for name in "barrier", "test_dir":
         (tmp_path / name).mkdir()
     chosen = re.compile(os.environ.get("CASES", ""))

@@ -81,8 +81,17 @@ def admitting_tutti(monitored_barrier: Callable[..., None]) -> Callable[..., Non
 
 
 @functools.cache
-def register() -> None:
+def add_backend() -> None:
     dist.Backend.register_backend("tutti", create, extended_api=True, devices=["cpu"])
     dist.monitored_barrier = c10d.monitored_barrier = admitting_tutti(c10d.monitored_barrier)
+
+
+@functools.cache
+def replace_gloo() -> None:
+    c10d._new_process_group_helper = replacing_gloo(c10d._new_process_group_helper)
+
+
+def register() -> None:
+    add_backend()
     if os.environ.get("TUTTI_REPLACE_GLOO"):
-        c10d._new_process_group_helper = replacing_gloo(c10d._new_process_group_helper)
+        replace_gloo()
