@@ -48,7 +48,7 @@ enum host_progress message_advance(struct host_rank *rank, struct message *messa
         return PROGRESS_FAILED;
     }
     struct message_header expected = {message->call->signature, pieces_bytes(message->pieces, message->npieces)};
-    if (message->sending && !message->moved)
+    if (message->sending && !message->link) /* after that, a socket thread may be reading it */
         message->header = expected;
     message->link = link;
     message->padding = link ? link->methods->header_padding : 0;

@@ -8,7 +8,7 @@ tutti_test(matrix_threads LABELS threaded COMMAND matrix_test --ranks 2,3,8 --la
 tutti_test(matrix_host_streams LABELS threaded COMMAND matrix_test --ranks 3 --layout threads,group --sweep smoke -S)
 tutti_test(matrix_reproducible COMMAND matrix_test --ranks 3,7 --inputs ordered --sweep smoke -e 4M)
 tutti_test(matrix_reproducible_across_hosts COMMAND matrix_test --ranks 5 --hosts 0,1,1 --inputs ordered -s smoke -e 4M)
-tutti_test(matrix_socket_threads LABELS threaded COMMAND matrix_test --ranks 3 --hosts 0,1,2 -s smoke -b 1M -e 4M)
+tutti_test(matrix_socket_threads COMMAND matrix_test --ranks 3 --hosts 0,1,2 -s smoke -b 1M -e 4M)
 set_tests_properties(matrix_socket_threads PROPERTIES ENVIRONMENT NCCL_SOCKET_NTHREADS=2)
 tutti_test(matrix_full LABELS long unsanitized COMMAND matrix_test --ranks 1,2,3,4,7,8 --sweep full -e 1M)
 tutti_test(matrix_large LABELS long unsanitized COMMAND matrix_test --ranks 2,3 --sweep smoke -b 1M -e 64M)

@@ -4,6 +4,7 @@
 #include "transport/net/checksum.h"
 #include <dirent.h>
 #include <errno.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -277,6 +278,16 @@ static void a_link_to_a_rank_that_left_fails(void **state)
     teams_destroy(&all);
 }
 
+/* It must be the first to load UCX. */
+static void signals_stay_the_applications(void **state)
+{
+    signal(SIGHUP, SIG_IGN);
+    start(*state);
+    assert_string_equal(all.at[0]->network, "UCX");
+    assert_true(signal(SIGHUP, SIG_DFL) == SIG_IGN);
+    teams_destroy(&all);
+}
+
 static void encryption_refuses_ucx(void **state)
 {
     assert_int_equal(tls_set_key(((const struct kind *)*state)->psk), ncclSuccess);
@@ -333,7 +344,7 @@ int main(int argc, char **argv)
                                          TEST(a_link_to_a_rank_that_left_fails, tcp),
                                          TEST(encryption_refuses_ucx, tls),
                                          TEST(a_handshake_step_is_taken_once, tls)};
-    const struct CMUnitTest others[] = {TESTS(ucx)};
+    const struct CMUnitTest others[] = {TEST(signals_stay_the_applications, ucx), TESTS(ucx)};
     return argc > 1 && strcmp(argv[1], "ucx") == 0 ? cmocka_run_group_tests(others, NULL, NULL)
                                                    : cmocka_run_group_tests(sockets, NULL, NULL);
 }

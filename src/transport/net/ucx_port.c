@@ -4,6 +4,7 @@
 #include "bootstrap/oob/address.h"
 #include <dlfcn.h>
 #include <glob.h>
+#include <signal.h>
 
 #define LOOK_UP(name) found = found && (ucx.name = dlsym(library, #name));
 
@@ -106,9 +107,16 @@ static void quiet_at_exit(void)
     pthread_mutex_unlock(&open_ports_lock);
 }
 
+/* Loading UCX installs its own handlers for these signals, which are the application's. */
 static void load(void)
 {
+    static const int signals[] = {SIGHUP, SIGSEGV, SIGBUS, SIGFPE, SIGILL};
+    struct sigaction actions[COUNT_OF(signals)];
+    for (size_t i = 0; i < COUNT_OF(signals); i++)
+        sigaction(signals[i], NULL, &actions[i]);
     void *library = dlopen("libucp.so.0", RTLD_NOW);
+    for (size_t i = 0; i < COUNT_OF(signals); i++)
+        sigaction(signals[i], &actions[i], NULL);
     bool found = library;
     UCX_FUNCTIONS(LOOK_UP)
     if (found)
