@@ -106,17 +106,13 @@ BODY(a_put_in_a_graph)
     runtime_graph_destroy(&rank->gpu, graph);
 }
 
-static void launch(struct rank *rank, const char *module, const char *name, const void *arguments)
-{
-    struct gpu_kernel kernel;
-    OK(runtime_kernel(&rank->gpu, module, name, &kernel));
-    OK(runtime_launch(&rank->gpu, &kernel, 1, 1, arguments, rank->stream));
-}
-
 /* The checker cannot see a host, so for kernels that signal one, rank 1's GPU takes its place. */
-static void hand_over(struct rank *rank, void (*signal)(struct rank *, uint64_t *words))
+static void hand_over(struct rank *rank, const char *module, const char *name,
+                      void (*signal)(struct rank *, const struct gpu_kernel *, uint64_t *words))
 {
     static struct buffer pinned;
+    struct gpu_kernel kernel;
+    OK(runtime_kernel(&rank->gpu, module, name, &kernel)); /* first, since loading waits for the GPU */
     struct buffer own = buffer_alloc(rank, BUFFER_PLAIN, 64);
     if (rank->rank == 0) {
         pinned = buffer_alloc(rank, BUFFER_PINNED, 128);
@@ -125,7 +121,7 @@ static void hand_over(struct rank *rank, void (*signal)(struct rank *, uint64_t 
     job_barrier(rank, 1);
     if (rank->rank == 0)
         OK(runtime_fill(&rank->gpu, pinned.device + 64, 7, 64, rank->stream));
-    signal(rank, (uint64_t *)pinned.device);
+    signal(rank, &kernel, (uint64_t *)pinned.device);
     if (rank->rank == 1) {
         OK(runtime_copy(&rank->gpu, own.host, pinned.device + 64, 64, rank->stream));
         OK(rank_wait(rank));
@@ -134,28 +130,28 @@ static void hand_over(struct rank *rank, void (*signal)(struct rank *, uint64_t 
     job_barrier(rank, 1);
 }
 
-static void set_or_await_flag(struct rank *rank, uint64_t *words)
+static void set_or_await_flag(struct rank *rank, const struct gpu_kernel *kernel, uint64_t *words)
 {
     struct proxy_flag_arguments arguments = {.flag = (void *)words, .value = 1, .wait = rank->rank == 1};
-    launch(rank, "proxy", "proxy_flag", &arguments);
+    OK(runtime_launch(&rank->gpu, kernel, 1, 1, &arguments, rank->stream));
 }
 
 BODY(a_proxy_flag)
 {
-    hand_over(rank, set_or_await_flag);
+    hand_over(rank, "proxy", "proxy_flag", set_or_await_flag);
 }
 
-static void end_or_await_call(struct rank *rank, uint64_t *words)
+static void end_or_await_call(struct rank *rank, const struct gpu_kernel *kernel, uint64_t *words)
 {
     struct signal_step steps[] = {{&words[0], &words[1], 1, &words[2], 1}, {&words[2], &words[3], 1}};
     if (rank->rank == 0)
         words[0] = 1;
-    launch(rank, "signals", "step_signal", &steps[rank->rank]);
+    OK(runtime_launch(&rank->gpu, kernel, 1, 1, &steps[rank->rank], rank->stream));
 }
 
 BODY(a_put_that_has_ended)
 {
-    hand_over(rank, end_or_await_call);
+    hand_over(rank, "signals", "step_signal", end_or_await_call);
 }
 
 /* As PyTorch's expandable segments are: only its own GPU has access. */
