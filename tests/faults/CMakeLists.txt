@@ -1,4 +1,4 @@
-add_executable(faults_test scenario.c insight.c loss.c mismatch.c recovery.c stall.c surroundings.c)
+add_executable(faults_test scenario.c insight.c loss.c mismatch.c namespace.c recovery.c stall.c surroundings.c)
 # Static, since a GPU machine that runs a copied build may lack the library.
 target_link_libraries(faults_test PRIVATE harness libjansson.a)
 target_compile_options(faults_test PRIVATE -fno-strict-aliasing)
@@ -7,7 +7,7 @@ tutti_test(faults COMMAND faults_test -j 20)
 tutti_test(faults_among_threads LABELS threaded COMMAND faults_test -j 6 *_among_threads abort_two_* late_timeout)
 
 tutti_unit_test(verdict_test)
-tutti_unit_test(agreement_test)
+tutti_unit_test(agreement_test LABELS unsanitized)
 target_compile_options(agreement_test PRIVATE -fno-strict-aliasing)
 
 add_executable(recorder_cost recorder_cost.c)

@@ -1,5 +1,6 @@
 /* What the scenarios share, and how one becomes a case of the runner. */
 #include "faults/scenario.h"
+#include "faults/namespace.h"
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -145,6 +146,8 @@ static int run_scenario(struct job *job)
     const struct scenario *scenario = job->context;
     struct stage *stage = job->context = shared_alloc(sizeof *stage);
     stage->scenario = scenario;
+    if (scenario->flags & OWN_NAMESPACE && !namespace_enter())
+        return skipped("a namespace cannot be made");
     int status = job_run(job);
     if (status != 0)
         return status;

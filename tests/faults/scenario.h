@@ -10,6 +10,7 @@ enum {
     UNJOINED = 1 << 4,
     THREADS = 1 << 5,
     HOST_STREAMS = 1 << 6,
+    OWN_NAMESPACE = 1 << 7, /* in which its ranks are privileged */
 };
 
 struct scenario {

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <jansson.h>
 #include <link.h>
+#include <sched.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 
@@ -111,7 +112,30 @@ static void live_on_small_stack(struct rank *rank)
     pthread_attr_destroy(&attributes);
 }
 
+static void set_clock_ahead(const struct rank *rank)
+{
+    CHECK(unshare(CLONE_NEWTIME) == 0);
+    FILE *offsets = fopen("/proc/self/timens_offsets", "w");
+    CHECK(offsets && fputs("monotonic 100000 0\n", offsets) >= 0 && fclose(offsets) == 0);
+    int fd = open("/proc/self/ns/time_for_children", O_RDONLY);
+    CHECK(fd >= 0 && setns(fd, CLONE_NEWTIME) == 0 && close(fd) == 0);
+}
+
+/* By rank 1's clock, rank 0 has shown no sign of life for a day. By rank 0's, rank 1's turn to inquire lasts as long.
+ */
+static void differ_in_clocks(struct rank *rank)
+{
+    char *memory = memory_of(rank);
+    if (rank->rank == 1)
+        set_clock_ahead(rank);
+    rank_join(rank);
+    sleep_seconds(rank->rank == 0 ? 0.6 : 0);
+    EXPECT_FAILURE(rank, ncclRecv(memory, 1, ncclChar, !rank->rank, rank->comm, NULL), ncclInvalidUsage,
+                   "wait on each other");
+}
+
 const struct scenario surroundings_scenarios[] = {
+    {"clocks_differ", 2, ON_HOST | UNJOINED | OWN_NAMESPACE, differ_in_clocks},
     {"file_size_limit", 2, ON_HOST | UNJOINED, join_under_file_limit},
     {"trace_beyond_limit", 1, ON_HOST | UNJOINED, trace_beyond_limit, 100000, .check_output = warned_of_trace},
     {"closed_standard_descriptors", 2, ON_HOST | ACROSS_HOSTS | UNJOINED, close_standard_descriptors},
