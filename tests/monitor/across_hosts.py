@@ -77,9 +77,10 @@ def watch(ranks: Ranks, seconds: float, wanted: Callable[[Status], object]) -> S
         time.sleep(0.1)
 
 
-def findings(status: Status) -> tuple[list[int], set[tuple[int, int]]]:
+def findings(status: Status) -> tuple[list[int], set[frozenset[int]]]:
+    """A link is a pair of hosts: throttling one direction also delays the other's acknowledgements, and so slows it."""
     (comm,) = status["communicators"]
-    return comm["stragglers"], {(link["from"] // 2, link["to"] // 2) for link in comm["slow_links"]}
+    return comm["stragglers"], {frozenset((link["from"] // 2, link["to"] // 2)) for link in comm["slow_links"]}
 
 
 def await_verdict(ranks: Ranks, state: str, text: str) -> Status:
@@ -102,7 +103,7 @@ def test() -> None:
         await_verdict(ranks, "failed", f"rank 7 (localhost, pid {ranks[7].pid})")
         assert run(TUTTI, "status", "--check", ranks[0].pid).returncode == 1
     with throttled(2, 3), job(size=2 << 20) as ranks:
-        assert watch(ranks, 40, lambda now: findings(now) == ([], {(2, 3)})), "the slow link was not named"
+        assert watch(ranks, 40, lambda now: findings(now) == ([], {frozenset((2, 3))})), "the slow link was not named"
         await_verdict(ranks, "slow", "the link from rank")
 
 
@@ -119,7 +120,7 @@ def campaign(trials: int) -> bool:
         with job(late=late) as ranks:
             right["late rank"] += first_finding(ranks) == ([late], set())
         with throttled(*link), job(size=2 << 20) as ranks:
-            right["slow link"] += first_finding(ranks) == ([], {link})
+            right["slow link"] += first_finding(ranks) == ([], {frozenset(link)})
         with job() as ranks:
             right["even job"] += first_finding(ranks) is None
         print(f"right, of {trial + 1} trials: {right}", flush=True)
