@@ -27,7 +27,7 @@ static bool reset_connection(uint64_t random)
                  {AF_INET, IPPROTO_TCP, .idiag_states = 1 << TCP_ESTABLISHED}};
     static _Alignas(struct nlmsghdr) char reply[32 * KIB];
     int fd = socket(AF_NETLINK, SOCK_DGRAM, NETLINK_SOCK_DIAG), count = 0;
-    REQUIRE(NULL, send(fd, &message, sizeof message, 0) > 0, "cannot list the connections: %m");
+    REQUIRE(NULL, fd >= 0 && send(fd, &message, sizeof message, 0) > 0, "cannot list the connections: %m");
     for (ssize_t size; (size = recv(fd, reply, sizeof reply, MSG_DONTWAIT)) > 0;)
         for (struct nlmsghdr *head = (void *)reply; NLMSG_OK(head, size); head = NLMSG_NEXT(head, size)) {
             random = hash_mix(random, 1);

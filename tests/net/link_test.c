@@ -293,7 +293,7 @@ static void encryption_refuses_ucx(void **state)
     assert_int_equal(tls_set_key(((const struct kind *)*state)->psk), ncclSuccess);
     teams_create(&all, 2, 2);
     for (int rank = 0; rank < 2; rank++)
-        strcpy(all.at[rank]->settings.net, "UCX");
+        sprintf(all.at[rank]->settings.net, "UCX");
     teams_run(&all, teams_join_step);
     teams_expect(&all, ncclInvalidUsage, "cannot protect UCX");
     teams_destroy(&all);

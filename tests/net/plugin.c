@@ -97,6 +97,7 @@ static ncclResult_t listen_for_peer(FROM_11(int *context) int device, struct han
     FROM_11(DEMAND(context == &own_context)) DEMAND(device >= 0 && device < DEVICES);
     *handle = (struct handle){{AF_UNIX}, sizeof handle->address};
     int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    DEMAND(fd >= 0);
     struct sockaddr *address = (struct sockaddr *)&handle->address;
     if (bind(fd, address, sizeof(sa_family_t)) || listen(fd, 1) || getsockname(fd, address, &handle->length))
         return ncclSystemError;
@@ -109,7 +110,8 @@ static ncclResult_t connect_to_peer(int device, const int *config, struct handle
 {
     DEMAND(*config == -1);
 #else
-static ncclResult_t connect_to_peer(FROM_11(int *context) int device, struct handle *handle, void **made, void **offload)
+static ncclResult_t connect_to_peer(FROM_11(int *context) int device, struct handle *handle, void **made,
+                                    void **offload)
 {
 #endif
     FROM_11(DEMAND(context == &own_context)) DEMAND(device >= 0 && device < DEVICES && !*offload);
@@ -117,6 +119,7 @@ static ncclResult_t connect_to_peer(FROM_11(int *context) int device, struct han
     if (++handle->calls < 3)
         return ncclSuccess;
     int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    DEMAND(fd >= 0);
     if (connect(fd, (struct sockaddr *)&handle->address, handle->length) != 0) {
         close(fd);
         return ncclSystemError;
@@ -184,7 +187,8 @@ static ncclResult_t test(struct request *request, int *done, int *bytes)
         DEMAND(in_head || request->bytes <= request->posted);
         char *next = in_head ? (char *)&request->bytes + request->moved : request->start + (request->moved - head);
         size_t left = head + (in_head ? 0 : request->bytes) - request->moved;
-        ssize_t moved = connection->sends ? send(connection->fd, next, left, MSG_NOSIGNAL) : recv(connection->fd, next, left, 0);
+        ssize_t moved =
+            connection->sends ? send(connection->fd, next, left, MSG_NOSIGNAL) : recv(connection->fd, next, left, 0);
         if (moved <= 0)
             return moved < 0 && errno == EAGAIN ? ncclSuccess : ncclRemoteError;
         request->moved += moved;
@@ -231,6 +235,20 @@ static ncclResult_t init(logger *log)
     return behaves("declines") ? ncclInternalError : ncclSuccess;
 }
 
-__attribute__((visibility("default"))) const void *TABLE[22] = {
-    "Test net", init, NULL, describe_device, listen_for_peer, connect_to_peer, accept_peer, register_memory, NULL,
-    deregister_memory, post_send, post_recv, NULL, test, close_connection, close_connection, close_connection};
+__attribute__((visibility("default"))) const void *TABLE[22] = {"Test net",
+                                                                init,
+                                                                NULL,
+                                                                describe_device,
+                                                                listen_for_peer,
+                                                                connect_to_peer,
+                                                                accept_peer,
+                                                                register_memory,
+                                                                NULL,
+                                                                deregister_memory,
+                                                                post_send,
+                                                                post_recv,
+                                                                NULL,
+                                                                test,
+                                                                close_connection,
+                                                                close_connection,
+                                                                close_connection};

@@ -327,7 +327,7 @@ static void ranks_that_do_not_fit_are_named(void **state)
     expect_refusal(ncclInvalidUsage, "NCCL_SHM_DISABLE=1");
     teams_create(&all, 2, 2);
     for (int rank = 0; rank < 2; rank++)
-        strcpy(all.at[rank]->settings.net, "IB");
+        sprintf(all.at[rank]->settings.net, "IB");
     all.at[0]->settings.ib_disable = true;
     expect_refusal(ncclInvalidUsage, "NCCL_NET=IB, but rank 0");
 }
