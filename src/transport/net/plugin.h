@@ -62,7 +62,8 @@ enum { PLUGIN_WHY_BYTES = 1024 };
 const struct plugin *plugin_find(const struct settings *settings, bool is_rccl, const char *name, uint64_t job,
                                  char why[PLUGIN_WHY_BYTES]);
 
-/* What differs between versions. Those that give a connection or a request may succeed with NULL, to be called again. */
+/* What differs between versions. Those that give a connection or a request may succeed with NULL, to be called again.
+ */
 ncclResult_t plugin_listen(const struct plugin *plugin, int device, void *handle, void **listener);
 ncclResult_t plugin_connect(const struct plugin *plugin, int device, void *handle, void **connection);
 ncclResult_t plugin_post(const struct plugin *plugin, bool sending, void *connection, void *start, size_t bytes,

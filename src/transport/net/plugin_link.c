@@ -57,8 +57,9 @@ static struct poller {
     bool has_ended;
 } poller = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER};
 
-#define ASK(link, call, what) \
-    TRY((call) == ncclSuccess ? ncclSuccess : fail(ncclRemoteError, "the net plug-in %s cannot " what, (link)->methods.name))
+#define ASK(link, call, what)               \
+    TRY((call) == ncclSuccess ? ncclSuccess \
+                              : fail(ncclRemoteError, "the net plug-in %s cannot " what, (link)->methods.name))
 
 static ncclResult_t connect_ring(struct plugin_link *link, bool sending)
 {
@@ -108,7 +109,8 @@ static ncclResult_t turn_ring(struct plugin_link *link, bool sending)
         if (!done)
             break;
         uint32_t bytes = ring->slots[ring->done % PLUGIN_SLOTS].bytes;
-        ASK(link, bytes && bytes <= sizeof ring->slots->payload ? ncclSuccess : ncclRemoteError, "keep a message whole");
+        ASK(link, bytes && bytes <= sizeof ring->slots->payload ? ncclSuccess : ncclRemoteError,
+            "keep a message whole");
         link->has_moved = true;
     }
     return ncclSuccess;
@@ -126,15 +128,18 @@ static ncclResult_t outcome(const struct plugin_ring *ring, size_t moved)
     return moved || !ring->why[0] ? ncclSuccess : fail(ncclRemoteError, "%s", ring->why);
 }
 
-/* Bytes count as moved when the plug-in is done with their slot. Those still in slots are offered again, and skipped. */
+/* Bytes count as moved when the plug-in is done with their slot. Those still in slots are offered again, and skipped.
+ */
 static ncclResult_t plugin_send(struct link *base, const struct iovec *pieces, int npieces, size_t *moved)
 {
     struct plugin_link *link = (struct plugin_link *)base;
     struct plugin_ring *ring = &link->rings[true];
     LOCK_GUARD(&link->lock);
-    for (size_t offered = pieces_bytes(pieces, npieces); link->staged < offered && ring->end - ring->first < PLUGIN_SLOTS;) {
+    for (size_t offered = pieces_bytes(pieces, npieces);
+         link->staged < offered && ring->end - ring->first < PLUGIN_SLOTS;) {
         struct plugin_slot *slot = &ring->slots[ring->end++ % PLUGIN_SLOTS];
-        link->staged += slot->bytes = pieces_copy(slot->payload, sizeof slot->payload, pieces, npieces, link->staged, true);
+        link->staged += slot->bytes =
+            pieces_copy(slot->payload, sizeof slot->payload, pieces, npieces, link->staged, true);
         turn(link, true);
     }
     turn(link, true);
@@ -194,10 +199,12 @@ static uint64_t poll_link(struct plugin_link *link, uint64_t now)
     struct byte_queue *backlog = &link->backlog;
     turn(link, false);
     turn(link, true);
-    if (in->done - in->first == PLUGIN_SLOTS && queue_size(backlog) < MOST_BACKLOG && queue_reserve(backlog, MOST_BACKLOG))
+    if (in->done - in->first == PLUGIN_SLOTS && queue_size(backlog) < MOST_BACKLOG &&
+        queue_reserve(backlog, MOST_BACKLOG))
         backlog->end += empty_slots(link, &(struct iovec){backlog->bytes + backlog->end, MOST_BACKLOG}, 1, 0);
     if (!link->peer_has_gone && link->rings[true].handle_moved == PLUGIN_HANDLE_BYTES)
-        link->has_moved |= link->peer_has_gone = link_move(link->side, false, &(struct iovec){&(char){0}, 1}, 1, &(size_t){0});
+        link->has_moved |= link->peer_has_gone =
+            link_move(link->side, false, &(struct iovec){&(char){0}, 1}, 1, &(size_t){0});
     link->moved_at = link->has_moved ? now : link->moved_at;
     link->has_moved = false;
     for (int sending = 0; sending < 2; sending++) {
