@@ -208,7 +208,8 @@ static ncclResult_t shrink_and_grow(struct survivor *survivor, enum step_kind ki
     buffer_upload(rank, &survivor->buffer, sizeof *id);
     TRY(download(survivor, rank->comm,
                  ncclBcast(survivor->buffer.device, sizeof *id, ncclChar, 0, rank->comm, rank->stream)));
-    /* If the newcomer, or the only member, left in good order now, nothing would tell the other side. */
+    /* If the newcomer, or the only member, left in good order after this, nothing would tell the other side. */
+    TRY(tuttiBarrier(rank->comm, rank->stream) ?: rank_wait(rank));
     const struct strike *strike = strike_of(survivor->campaign, rank->rank);
     if (strike && (strike->how == BY_KILL || (survivor->self != last && last > 1)))
         tempt_fate(survivor, STEP_GROW);
