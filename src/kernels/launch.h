@@ -10,6 +10,9 @@
 /* Each module that includes this defines it. */
 DEVICE enum outcome run_task(struct block *block);
 
+/* A peer that has died never lets go, and the stop flag cannot tell it from one that is finishing a copy. */
+#define LONGEST_BORROWING_NS 2000000000ull
+
 /* Ends every rank's waits, and waits for peers that are still using this rank's buffers. */
 OUTLINED void give_up(const struct block *block)
 {
@@ -20,7 +23,9 @@ OUTLINED void give_up(const struct block *block)
         store_release(&arena_of(block, peer)->failed, 1, system);
         /* Either the peer sees the failure, or this sees that the peer is using this rank's buffers. */
         fence(system);
-        while (work->shares_buffers && load_acquire(&state_of(block, peer)->using_peers, system))
+        uint64_t since = clock_ns();
+        while (work->shares_buffers && load_acquire(&state_of(block, peer)->using_peers, system) &&
+               clock_ns() - since < LONGEST_BORROWING_NS)
             spin_pause();
     }
     block_sync();
