@@ -125,7 +125,8 @@ static void yield(const struct waiter *waiter, uint64_t now)
     sched_yield();
     uint64_t after = now_ns(), lost = after - now;
     count_wait(waiter, after);
-    if (lost < SLOW_YIELD)
+    /* Where ranks outnumber processors, a slow yield usually went to a peer. */
+    if (lost < SLOW_YIELD || waiter->ranks[0]->team->oversubscribed)
         return;
     /* Finding that the neighbour is still there costs another slice, so it is tried less and less often. */
     bool again = now < abstention.until + abstention.length;
@@ -170,11 +171,17 @@ void wait_idle(struct waiter *waiter)
         count_wait(waiter, now_ns());
         return;
     }
-    uint64_t now = now_ns();
-    if (waiter->stalls == spins) {
-        waiter->stalls++;
-        waiter->since = now;
+    /* With no spin before it, the first yield usually ends the wait, and reading the clock would be a good part of it.
+     */
+    if (!waiter->stalls++ && !waiter->ranks[0]->short_of_quota) {
+        waiter->since = 0;
+        sched_yield();
+        return;
     }
+    uint64_t now = now_ns();
+    if (waiter->stalls == spins + 1 || !waiter->since)
+        waiter->since = now;
+    waiter->stalls = spins + 1;
     /* After prepare_to_sleep, the caller looks once more before it sleeps. */
     if (now < abstention.until || waiter->ranks[0]->short_of_quota)
         spin_or_sleep(waiter, now);
