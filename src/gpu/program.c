@@ -12,7 +12,7 @@ enum { FEW_RANKS = 17 };
 struct compiled {
     struct compiled *next;
     struct program_key key;
-    const char *steps; /* as the GPU sees them */
+    struct pinned_range steps;
     size_t bytes;
 };
 
@@ -79,7 +79,7 @@ static ncclResult_t compile(struct gpu_rank *rank, struct compiled *compiled)
     ncclResult_t result = pinned_take(&rank->pinned, &rank->gpu, compiled->bytes, &range);
     if (result == ncclSuccess) {
         memcpy(range.host, steps, compiled->bytes);
-        compiled->steps = range.device;
+        compiled->steps = range;
     }
     free(steps);
     return result;
@@ -107,7 +107,7 @@ static ncclResult_t find_program(struct gpu_rank *rank, const struct program_key
     return ncclSuccess;
 }
 
-ncclResult_t program_describe(struct gpu_rank *rank, const struct call *call, struct work *work)
+ncclResult_t program_describe(struct gpu_rank *rank, const struct call *call, struct work *work, struct p2p_work *room)
 {
     const struct plan *plan;
     TRY(selector_choose(&rank->programs->selector, call, &plan));
@@ -134,9 +134,13 @@ ncclResult_t program_describe(struct gpu_rank *rank, const struct call *call, st
     work->piece = cut.piece;
     work->stride = sliced ? chunk_bytes : call->stride;
     work->staging = own_staging(rank) + lists;
-    work->program = (typeof(work->program)){compiled->steps,    chunk_bytes * (sliced ? plan->nchunks : 1),
-                                            compiled->bytes,    cut.nsegments,
-                                            cut.scratch_chunks, headroom};
+    work->program = (typeof(work->program)){compiled->steps.device, chunk_bytes * (sliced ? plan->nchunks : 1),
+                                            compiled->bytes,        cut.nsegments,
+                                            cut.scratch_chunks,     headroom};
+    if (room && compiled->bytes <= INLINE_TRANSFERS * sizeof *room) {
+        memcpy(room, compiled->steps.host, compiled->bytes);
+        work->inline_transfers = divide_up(compiled->bytes, sizeof *room);
+    }
     char text[PLAN_TEXT_BYTES];
     log_info(LOG_TUNING, "%s of %zu bytes: %s; rounds %d, segments %zu, blocks %d", kind_name(call->kind), work->bytes,
              plan_describe(plan, text), plan->nrounds, cut.nsegments, cut.blocks);

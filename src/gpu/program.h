@@ -13,5 +13,5 @@ void programs_close(struct programs *programs);
 
 /* Otherwise the ranks use each other's buffers directly. */
 bool runs_as_program(const struct gpu_rank *rank, enum call_kind kind);
-/* Completes a work descriptor that already describes the call. */
-ncclResult_t program_describe(struct gpu_rank *rank, const struct call *call, struct work *work);
+/* Completes a work descriptor that already describes the call. A short program goes in `room`, unless that is NULL. */
+ncclResult_t program_describe(struct gpu_rank *rank, const struct call *call, struct work *work, struct p2p_work *room);

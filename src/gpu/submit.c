@@ -185,7 +185,7 @@ static ncclResult_t spin(struct gpu_rank *batch, struct selection selection)
         struct p2p_list list = {work, nworks == 1 ? args.transfers : NULL, &uploader};
         TRY(selection.transfers                ? work_for_transfers(rank, &list)
             : selection.task == TASK_TRANSFERS ? work_for_root_ahead(rank, &list)
-                                               : work_for_collective(rank, work));
+                                               : work_for_collective(rank, work, list.inline_transfers));
         if (nworks > 1)
             TRY(uploader_add(&uploader, &own_arena(batch)->works[launch->nworks], work, sizeof *work));
         launch->nworks++;

@@ -114,7 +114,7 @@ enum task task_for(const struct gpu_rank *rank, const struct call *call)
     return root_runs_ahead(call) && rank->blank.nranks > 1 ? TASK_TRANSFERS : TASK_COLLECTIVE;
 }
 
-ncclResult_t work_for_collective(struct gpu_rank *rank, struct work *work)
+ncclResult_t work_for_collective(struct gpu_rank *rank, struct work *work, struct p2p_work *room)
 {
     const struct call *call = rank->share.next;
     *work = rank->blank;
@@ -132,7 +132,7 @@ ncclResult_t work_for_collective(struct gpu_rank *rank, struct work *work)
     work->bias = call->bias;
     work->premultiplier = call->premultiplier;
     if (runs_as_program(rank, call->kind))
-        return program_describe(rank, call, work);
+        return program_describe(rank, call, work, room);
 
     struct staging staging;
     TRY(staging_for_collective(rank, call, true, &staging));

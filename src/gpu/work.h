@@ -28,10 +28,10 @@ struct p2p_list {
 };
 
 /* The first two take the next collective of the rank's share, as task_for says, and the last all its transfers. */
-ncclResult_t work_for_collective(struct gpu_rank *rank, struct work *work);
+ncclResult_t work_for_collective(struct gpu_rank *rank, struct work *work, struct p2p_work *room);
 ncclResult_t work_for_root_ahead(struct gpu_rank *rank, struct p2p_list *list);
 ncclResult_t work_for_transfers(struct gpu_rank *rank, struct p2p_list *list);
 enum kernel_id kernel_for(const struct work *work);
-/* A kernel of collectives takes only the start of the launch. */
+/* A kernel of direct collectives takes only the start of the launch. */
 ncclResult_t launch_work(struct gpu_rank *rank, enum kernel_id id, const struct p2p_launch *launch, int blocks,
                          void *stream);

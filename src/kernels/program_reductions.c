@@ -2,7 +2,7 @@
 #define AS_COMMON_SUM(how) false
 #include "kernels/run_program.h"
 
-KERNEL(run_program_reductions, struct launch, launch)
+KERNEL(run_program_reductions, struct p2p_launch, args)
 {
-    run_launch(launch, NULL, false, block_index());
+    run_launch(&args->launch, args->transfers, false, block_index());
 }

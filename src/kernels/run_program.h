@@ -16,8 +16,11 @@ struct program_state {
     char *messages[MOST_PORTS];
 };
 
-DEVICE const struct program_step *fetch_step(const struct work *work, struct program_state *state)
+DEVICE const struct program_step *fetch_step(const struct block *block, struct program_state *state)
 {
+    const struct work *work = &block->work;
+    if (work->inline_transfers)
+        return (const struct program_step *)((const char *)block->transfers + state->pc.at);
     unsigned at = state->pc.at, left = work->program.bytes - at;
     if (at < state->cached_from || at + smaller(left, LONGEST_STEP) > state->cached_from + CACHED_BYTES) {
         block_sync();
@@ -122,7 +125,7 @@ DEVICE enum outcome run_task(struct block *block)
     if (block_any(is_last_thread() && has_failed(block)))
         return OUTCOME_FAILED;
     while (state->running) {
-        const struct program_step *step = fetch_step(work, state);
+        const struct program_step *step = fetch_step(block, state);
         const struct port *ports = step_ports(step);
         bool well = true;
         FOR_EACH_APART(i, step->nports)

@@ -126,7 +126,7 @@ struct launch {
 
 struct p2p_launch {
     struct launch launch;
-    struct p2p_work transfers[INLINE_TRANSFERS];
+    struct p2p_work transfers[INLINE_TRANSFERS]; /* or a short program, which saves it a read across PCIe */
 };
 
 /* Carries to device memory what does not fit a launch. Unlike a copy from the host, a graph keeps its own. */

@@ -102,7 +102,7 @@ static reference advanced(reference place, size_t bytes)
 ncclResult_t time_sliced_collective(struct gpu_rank *rank, void *stream)
 {
     struct work whole;
-    TRY(work_for_collective(rank, &whole));
+    TRY(work_for_collective(rank, &whole, NULL));
     size_t at = 0;
     do {
         struct work work = whole;
