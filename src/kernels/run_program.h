@@ -122,12 +122,11 @@ DEVICE enum outcome run_task(struct block *block)
         state->running = true;
         block->factor = work->premultiplier.present ? factor_of(work) : 0;
     }
-    if (block_any(is_last_thread() && has_failed(block)))
-        return OUTCOME_FAILED;
-    while (state->running) {
+    block_sync();
+    for (bool first = true; state->running; first = false) {
         const struct program_step *step = fetch_step(block, state);
         const struct port *ports = step_ports(step);
-        bool well = true;
+        bool well = !(first && is_last_thread() && has_failed(block));
         FOR_EACH_APART(i, step->nports)
             well = well && (!ports[i].opens || open_port(block, state, &ports[i]));
         if (block_any(!well))
