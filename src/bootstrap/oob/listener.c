@@ -1,5 +1,6 @@
 #include "bootstrap/oob/listener.h"
 #include "base/log.h"
+#include "base/process.h"
 #include "bootstrap/oob/failure_report.h"
 #include "topo/identity.h"
 #include <sys/epoll.h>
@@ -153,6 +154,7 @@ static void rest_acceptor(struct acceptor *acceptor)
 static void accept_callers(struct watcher *watcher)
 {
     struct acceptor *acceptor = CONTAINER_OF(watcher, struct acceptor, watcher);
+    reserve_standard_descriptors();
     for (int i = 0; i < ACCEPTS_AT_ONCE && watcher->fd >= 0; i++) {
         int fd = accept4(watcher->fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
         if (fd < 0) {
