@@ -79,6 +79,8 @@ int main(int argc, char **argv)
         die_usage("%s", usage);
     setenv("NCCL_NET", "Socket", 1);
     setenv("NCCL_SOCKET_IFNAME", "lo", 1);
+    /* With one connection for each peer, a link adds no announcements to the bytes that are counted. */
+    setenv("NCCL_SOCKET_NTHREADS", "0", 1);
     printf(
         "All-gather of %d bytes a rank. Rounds, messages and bytes are one rank's, counted at its sockets.\n"
         "With more ranks than cores, the measured time is the processors' total work, and not a network's latency.\n\n"

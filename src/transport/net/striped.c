@@ -7,7 +7,7 @@
 
 /* An offer is striped from LONG_OFFER up, evenly if that keeps the stripes within these bounds. */
 static const size_t LONG_OFFER = 192 * KIB, SHORTEST_STRIPE = 64 * KIB, LONGEST_STRIPE = 512 * KIB;
-/* The first run needs no announcement. Runs of short offers double in length, so that they seldom need one. */
+/* Runs of short offers double in length, so that they seldom need an announcement. */
 static const size_t FIRST_RUN = 64 * KIB, LONGEST_PLAIN_RUN = 4 * MIB;
 enum { STRIPE_ALIGNMENT = 4096, MOST_CONNECTIONS_OF_PROCESS = 128 };
 
@@ -272,8 +272,10 @@ ncclResult_t striped_link_open(struct link *first, const struct striping *stripi
                                       first->methods->header_padding, striped_withdraw},
                                      first,
                                      *striping};
+    /* Each stream starts as if a run had just ended. */
     for (struct stream *stream = striped->streams; stream < striped->streams + 2; stream++) {
-        *stream = (struct stream){{FIRST_RUN}, sizeof stream->run, .sending = stream > striped->streams};
+        *stream =
+            (struct stream){{FIRST_RUN / 2}, sizeof stream->run, FIRST_RUN / 2, .sending = stream > striped->streams};
         for (int i = 0; i < MOST_STRIPES; i++)
             stream->stripes[i] = (struct stripe){{step}, stream};
     }
