@@ -238,7 +238,9 @@ static int run_ranks(int count, bool binds, char **command)
     uint64_t key[2];
     if (!variable("TUTTI_KEY") && !variable("NCCL_COMM_ID")) {
         must(random_bytes(key, sizeof key));
-        setenv("TUTTI_KEY", text_of("%016llx%016llx", (unsigned long long)key[0], (unsigned long long)key[1]), 1);
+        char *text = text_of("%016llx%016llx", (unsigned long long)key[0], (unsigned long long)key[1]);
+        setenv("TUTTI_KEY", text, 1);
+        free(text);
     }
     /* Under torchrun this would send the ranks to its store. */
     unsetenv("TORCHELASTIC_USE_AGENT_STORE");
