@@ -231,10 +231,11 @@ static uint64_t calls_for(uint64_t time_each)
 static void print_times(struct timing times[][MOST_BATCHES], int batches)
 {
     double best = INFINITY;
+    int middle = batches / 2;
     for (int e = 0; e < bench.nentrants; e++) {
         qsort(times[e], batches, sizeof **times, compare_times);
-        struct timing median = times[e][batches / 2];
-        double ratio = (double)median.wall / (double)times[0][batches / 2].wall;
+        struct timing median = times[e][middle];
+        double ratio = (double)median.wall / (double)times[0][middle].wall;
         printf(" %9.1f", (double)median.wall / MICROSECOND);
         if (e)
             printf(" (%5.2fx)", ratio);
@@ -256,8 +257,8 @@ static void measure(struct rank *rank, enum operation operation, enum variant va
     point.shift = variant == SHIFTED ? element_bytes(point.type) : 0;
     uint64_t calls[MOST_ENTRANTS] = {0};
     struct timing times[MOST_ENTRANTS][MOST_BATCHES];
-    int batches = MOST_BATCHES;
-    for (int e = 0; e < bench.nentrants; e++) {
+    int batches = MOST_BATCHES, nentrants = bench.nentrants;
+    for (int e = 0; e < nentrants; e++) {
         check(rank, &rank->entrants[e], point);
         uint64_t guess = time_batch(rank, &rank->entrants[e], point, 2).wall;
         /* A short batch is mostly its start and end, so the guess is made again with longer ones. */
@@ -267,7 +268,7 @@ static void measure(struct rank *rank, enum operation operation, enum variant va
         batches = guess < BATCH_TIME ? batches : FEWEST_BATCHES;
     }
     for (int batch = 0; batch < batches; batch++)
-        for (int e = 0; e < bench.nentrants; e++)
+        for (int e = 0; e < nentrants; e++)
             times[e][batch] = time_batch(rank, &rank->entrants[e], point, calls[e]);
     if (rank->rank != 0)
         return;
