@@ -9,5 +9,5 @@ struct tally {
     _Atomic long operations; /* of any kind, on streams */
 };
 
-/* How many words of the host memory that the process has pinned have this value in these bits. */
+/* How many words of the process's pinned memory have `value` under `mask`, and equal a neighbour. */
 size_t standin_pinned_words(uint32_t mask, uint32_t value);
