@@ -64,10 +64,17 @@ static ncclResult_t lower_rooted(const struct lowering *lowering, enum call_kind
 {
     TRY(begin(lowering, marker, counts));
     bool gathers = marker == CALL_ALL_GATHER_V;
+    int self = lowering->comm->team->rank;
     size_t packed = 0;
     for (int root = 0; root < lowering->comm->team->nranks; packed += counts[root++]) {
         void *share;
         TRY(locate(lowering, gathers ? recv : send, offsets ? offsets[root] : packed, &share));
+        /* The parts run in this order, so none may write what a later one reads. */
+        uintptr_t own = (uintptr_t)(gathers ? send : recv), size = element_bytes(lowering->common.type);
+        bool overlaps =
+            MAX(own, (uintptr_t)share) < MIN(own + counts[self] * size, (uintptr_t)share + counts[root] * size);
+        REJECT_FOR(lowering->function, overlaps && (gathers ? root < self : root > self),
+                   "the %s buffer overlaps rank %d's share", gathers ? "send" : "receive", root);
         TRY(gathers ? add_part(lowering, CALL_BROADCAST, root, send, share, counts[root])
                     : add_part(lowering, CALL_REDUCE, root, share, recv, counts[root]));
     }

@@ -38,11 +38,12 @@ struct premultiplier {
 struct call {
     enum call_kind kind;
     enum element type;
-    enum reduce_op op; /* OP_SUM where nothing is reduced */
-    int peer;          /* the root, the other end of a send or receive, or 0 */
-    bool is_part;      /* a send or receive within the all-to-all-v whose marker came before it */
-    size_t count;      /* elements, as NCCL counts them: one rank's block where a buffer holds one for each rank */
-    size_t stride;     /* bytes from one rank's block to the next: call_bytes(), but in a slice of a larger call */
+    enum reduce_op op;   /* OP_SUM where nothing is reduced */
+    int peer;            /* the root, the other end of a send or receive, or 0 */
+    bool is_part;        /* a send or receive within the all-to-all-v whose marker came before it */
+    bool is_overwritten; /* a send; see base/overlap.h */
+    size_t count;        /* elements, as NCCL counts them: one rank's block where a buffer holds one for each rank */
+    size_t stride;       /* bytes from one rank's block to the next: call_bytes(), but in a slice of a larger call */
     const void *send;
     void *recv;
     struct premultiplier premultiplier;
@@ -55,8 +56,6 @@ struct call {
     /* Set by recorder_add. */
     uint64_t index;     /* among all of this rank's calls, from 1 */
     uint64_t signature; /* equal on two ranks if the calls match */
-
-    const struct call *swaps_with; /* a send and a receive of one buffer; see host/swaps.h */
 };
 
 static inline size_t call_bytes(const struct call *call)

@@ -22,8 +22,8 @@ static bool release_unused(struct gpu_rank *rank, bool unpin)
     bool idle = rank_is_idle(rank);
     if (idle) {
         rank->launched = 0;
-        staging_shrink(rank, true);
         if (unpin || !rank->home.scattered) {
+            staging_shrink(rank, true);
             region_close(&rank->home, &rank->gpu);
             registrations_close(rank);
         }

@@ -2,12 +2,14 @@
  * For ranks that take turns each round costs a switch of the GPU, so they add staging in sizes that are a factor of
  * four apart. Which one a call uses follows from its size alone, so the ranks agree without a message. */
 #include "base/log.h"
+#include "base/overlap.h"
 #include "gpu/rank.h"
 #include <stdlib.h>
 
 struct growth {
     struct growth *next;
     struct region region;
+    void *own;     /* memory for this rank alone, of which the region only gives the size */
     bool captured; /* a graph may use it */
 };
 
@@ -36,7 +38,7 @@ static size_t size_to_use(const struct gpu_rank *rank, size_t wanted, size_t ini
 
 static size_t owned_bytes(const struct gpu_rank *rank, const struct growth *growth)
 {
-    return region_has_owner(&growth->region, rank->blank.rank) ? growth->region.part_bytes : 0;
+    return growth->own || region_has_owner(&growth->region, rank->blank.rank) ? growth->region.part_bytes : 0;
 }
 
 static void count_growths(struct gpu_rank *rank)
@@ -57,7 +59,8 @@ static ncclResult_t grow(struct gpu_rank *rank, struct region wanted, struct gro
         return fail_errno("cannot allocate a record of staging");
     *growth = (struct growth){rank->grown.list, wanted};
     *grown = rank->grown.list = growth;
-    TRY(region_open(&growth->region, rank->team, &rank->gpu));
+    TRY(wanted.nowners ? region_open(&growth->region, rank->team, &rank->gpu)
+                       : gpu_memory_alloc(&rank->gpu, wanted.part_bytes, &growth->own));
     if (owned_bytes(rank, growth))
         log_info(LOG_ALLOC, "rank %d: %zu MiB more of GPU staging", rank->team->rank, wanted.part_bytes / MIB);
     return ncclSuccess;
@@ -77,7 +80,7 @@ static ncclResult_t use_growth(struct gpu_rank *rank, struct region wanted, bool
     TRY(result);
     growth->captured |= rank->share.capture.graph != NULL;
     count_growths(rank);
-    *staging = (struct staging){growth->region.base, wanted.part_bytes, wanted.part_bytes};
+    *staging = (struct staging){growth->own ?: growth->region.base, wanted.part_bytes, wanted.part_bytes};
     return ncclSuccess;
 }
 
@@ -132,6 +135,35 @@ ncclResult_t staging_for_transfer(struct gpu_rank *rank, const struct call *call
     return ncclSuccess;
 }
 
+ncclResult_t staging_copy_overwritten(struct gpu_rank *rank, void *stream)
+{
+    struct call *calls = rank->share.transfers, *end = rank->share.end;
+    size_t room;
+    TRY(overlaps_mark(calls, end - calls, &room));
+    if (!room)
+        return ncclSuccess;
+    /* Earlier calls may still use a smaller one, so it stays. Doubling bounds their sum. */
+    struct region wanted = {.part_bytes = 2 * MIB};
+    while (wanted.part_bytes < room)
+        wanted.part_bytes *= 2;
+    for (const struct growth *growth = rank->grown.list; growth; growth = growth->next)
+        if (growth->own)
+            wanted.part_bytes = MAX(wanted.part_bytes, growth->region.part_bytes);
+    wanted.key = wanted.part_bytes;
+    struct staging staging;
+    ncclResult_t result = use_growth(rank, wanted, false, &staging);
+    if (result != ncclSuccess)
+        return fail(result, "a group receives into %zu bytes that it also sends, and there is no room to copy them: %s",
+                    room, error_text());
+    for (struct call *call = calls; call < end; staging.base += overlap_room(call++)) {
+        if (!call->is_overwritten)
+            continue;
+        TRY(runtime_copy(&rank->gpu, staging.base, call->send, call_bytes(call), stream));
+        call->send = staging.base;
+    }
+    return ncclSuccess;
+}
+
 void staging_withdraw(const struct gpu_rank *rank)
 {
     for (const struct growth *growth = rank->grown.list; growth; growth = growth->next)
@@ -149,6 +181,7 @@ void staging_shrink(struct gpu_rank *rank, bool all)
         if (rank->team)
             region_withdraw(&growth->region, rank->team);
         region_close(&growth->region, &rank->gpu);
+        gpu_memory_free(growth->own);
         free(growth);
     }
     /* A peer that has yet to shrink must not hand out its old part for a new region. */

@@ -1,7 +1,7 @@
 /* Advances all of a group's calls in one loop. Running them one by one would deadlock on a cycle of sends, and when
  * one thread drives several ranks. */
+#include "base/overlap.h"
 #include "host/eager.h"
-#include "host/swaps.h"
 #include "host/task.h"
 #include "host/wait.h"
 
@@ -52,26 +52,13 @@ static enum host_progress advance_queue(struct call_queue *queue)
     return PROGRESS_MOVED;
 }
 
-static size_t bytes_yet_to_leave(const struct call_queue *sends, const struct call_queue *receives)
-{
-    const struct call *send = receives->call->swaps_with;
-    if (!send || send < sends->call || (send == sends->call && sends->slice > receives->slice))
-        return 0;
-    bool leaving = send == sends->call && sends->slice == receives->slice;
-    size_t bytes = receives->task.piece.iov_len, gone = leaving ? message_payload_moved(&sends->task.message) : 0;
-    return bytes - MIN(gone, bytes);
-}
-
 /* In one direction, two cores stage and fetch side by side, which is faster than one CMA copy. */
 static bool is_long_exchange(const struct call_queue *sends, const struct call_queue *receives)
 {
     const struct call *send = sends->call, *recv = receives->call;
-    if (!send->host->allows_cma || recv == receives->end || recv->host != send->host ||
-        call_channel(recv) != call_channel(send) + 1 || MIN(call_bytes(send), call_bytes(recv)) < CMA_FROM_BYTES ||
-        !rank_fifo(send->host, send->peer, call_lane(send)))
-        return false;
-    /* Two ranks that swap in place would each wait for the other to fetch first. */
-    return !send->swaps_with;
+    return send->host->allows_cma && recv != receives->end && recv->host == send->host &&
+           call_channel(recv) == call_channel(send) + 1 && MIN(call_bytes(send), call_bytes(recv)) >= CMA_FROM_BYTES &&
+           rank_fifo(send->host, send->peer, call_lane(send));
 }
 
 /* Returns whether the peer should fetch the send. */
@@ -94,8 +81,6 @@ static ncclResult_t run_queues(struct call_queue *queues, size_t nqueues, struct
         for (struct call_queue *queue = queues; queue < queues + nqueues; queue++) {
             if (queue->call == queue->end)
                 continue;
-            if (queue->call->kind == CALL_RECV && queue > queues)
-                queue->task.message.held_back = bytes_yet_to_leave(queue - 1, queue);
             if (queue->call->kind == CALL_SEND && queue + 1 < queues + nqueues)
                 queue->task.message.allows_cma =
                     is_long_exchange(queue, queue + 1) && autotune_exchange(queue, queue + 1);
@@ -123,22 +108,17 @@ static struct call *copy_to_self(struct call *sends, struct call *end)
     struct call *receives = queue_end(sends, end);
     size_t pairs = receives - sends;
     for (size_t i = 0; i < pairs; i++)
-        if (sends[i].count && receives[i].recv != sends[i].send)
-            memmove(receives[i].recv, sends[i].send, call_bytes(&receives[i]));
+        if (sends[i].count)
+            memcpy(receives[i].recv, sends[i].send, call_bytes(&receives[i]));
     return receives + pairs;
 }
 
-/* The group's first `nsent` calls are sends that have skipped the queues. */
-static ncclResult_t run_group(struct call *calls, size_t nsent, size_t ncalls, struct call_queue *queues,
-                              struct host_rank **ranks)
+static ncclResult_t run_group(struct call *calls, size_t ncalls, struct call_queue *queues, struct host_rank **ranks)
 {
     struct waiter waiter = {.ranks = ranks};
     size_t nqueues = 0;
-    queues_sort(calls + nsent, ncalls - nsent);
-    ncclResult_t result = swaps_pair(calls, ncalls);
-    if (result != ncclSuccess)
-        return host_abandon(calls + nsent, ncalls - nsent, result);
-    for (struct call *call = calls + nsent, *end = calls + ncalls; call < end;) {
+    queues_sort(calls, ncalls);
+    for (struct call *call = calls, *end = calls + ncalls; call < end;) {
         if (call_is_to_self(call)) {
             call = copy_to_self(call, end);
             continue;
@@ -160,19 +140,34 @@ ncclResult_t host_abandon(const struct call *calls, size_t ncalls, ncclResult_t 
     return code;
 }
 
-/* Not inlined, so that a call that skips the queues needs no large frame. */
-__attribute__((noinline)) static ncclResult_t run_in_queues(struct call *calls, size_t nsent, size_t ncalls)
+static void send_from_copies(struct call *calls, size_t ncalls, char *room)
 {
-    size_t left = ncalls - nsent;
-    if (left <= QUEUES_ON_STACK) {
+    for (struct call *call = calls; call < calls + ncalls; room += overlap_room(call++))
+        if (call->is_overwritten)
+            call->send = memcpy(room, call->send, call_bytes(call));
+}
+
+/* Not inlined, so that a call that skips the queues needs no large frame. */
+__attribute__((noinline)) static ncclResult_t run_in_queues(struct call *calls, size_t ncalls)
+{
+    size_t room;
+    ncclResult_t result = overlaps_mark(calls, ncalls, &room);
+    if (result != ncclSuccess)
+        return host_abandon(calls, ncalls, result);
+    if (ncalls <= QUEUES_ON_STACK && !room) {
         struct call_queue queues[QUEUES_ON_STACK];
         struct host_rank *ranks[QUEUES_ON_STACK];
-        return run_group(calls, nsent, ncalls, queues, ranks);
+        return run_group(calls, ncalls, queues, ranks);
     }
-    struct call_queue *queues = malloc(left * (sizeof *queues + sizeof(struct host_rank *)));
+    struct call_queue *queues = malloc(ncalls * (sizeof *queues + sizeof(struct host_rank *)) + room);
     if (!queues)
-        return host_abandon(calls + nsent, left, fail_errno("cannot allocate a group of %zu calls", ncalls));
-    ncclResult_t result = run_group(calls, nsent, ncalls, queues, (struct host_rank **)(queues + left));
+        return host_abandon(
+            calls, ncalls,
+            fail_errno("cannot allocate a group of %zu calls, with %zu bytes for the sends that its receives overwrite",
+                       ncalls, room));
+    struct host_rank **ranks = (struct host_rank **)(queues + ncalls);
+    send_from_copies(calls, ncalls, (char *)(ranks + ncalls));
+    result = run_group(calls, ncalls, queues, ranks);
     free(queues);
     return result;
 }
@@ -180,7 +175,7 @@ __attribute__((noinline)) static ncclResult_t run_in_queues(struct call *calls, 
 ncclResult_t host_run(struct call *calls, size_t ncalls)
 {
     size_t done = eager_run(calls, ncalls);
-    ncclResult_t result = done < ncalls ? run_in_queues(calls, done, ncalls) : ncclSuccess;
+    ncclResult_t result = done < ncalls ? run_in_queues(calls + done, ncalls - done) : ncclSuccess;
     calls_complete(calls, ncalls);
     return result;
 }

@@ -1,14 +1,19 @@
-/* Groups that send a buffer to a peer and receive into the same one, on the host and on GPUs. */
+/* Groups that receive into memory that they also send, on the host and on GPUs. */
 #include "api/cases.h"
 #include "harness/random.h"
 
 enum { LONG = 1500000, SHORT = 5000 };
 
+static int number(const struct rank *rank, int owner, size_t at)
+{
+    return rank->nranks * (int)at + owner;
+}
+
 static struct buffer numbered(const struct rank *rank, size_t count)
 {
     struct buffer buffer = buffer_alloc(rank, BUFFER_PLAIN, count * sizeof(int));
     for (size_t i = 0; i < count; i++)
-        ((int *)buffer.host)[i] = 2 * (int)i + rank->rank;
+        ((int *)buffer.host)[i] = number(rank, rank->rank, i);
     buffer_upload(rank, &buffer, buffer.bytes);
     return buffer;
 }
@@ -45,57 +50,127 @@ BODY(a_swap_waits_behind_other_sends)
         buffer_free(rank, all[i]);
 }
 
-/* Both ranks draw the same row of transfers, each with its own buffer. */
-BODY(swaps_mix_with_messages_that_go_one_way)
+struct transfer {
+    int from, to;
+    size_t source, target, count;
+};
+
+enum { TRANSFERS = 6 };
+
+/* The targets lie one after another, and the sources anywhere: often at their own target, or at another's. */
+static size_t draw_transfers(uint64_t *seed, int nranks, struct transfer transfers[TRANSFERS])
 {
-    enum { TRANSFERS = 5, SWAP = 2 };
-    static const size_t counts[] = {1, SHORT, LONG / 4};
+    static const size_t counts[] = {0, 1, 37, SHORT, LONG / 12};
+    size_t total = 1;
+    for (struct transfer *transfer = transfers; transfer < transfers + TRANSFERS; transfer++) {
+        transfer->from = (int)random_below(seed, nranks);
+        transfer->to = (int)random_below(seed, nranks);
+        transfer->count = counts[random_below(seed, COUNT_OF(counts))];
+        transfer->target = total;
+        total += transfer->count;
+    }
+    for (struct transfer *transfer = transfers; transfer < transfers + TRANSFERS; transfer++) {
+        size_t last = total - transfer->count, aligned = transfers[random_below(seed, TRANSFERS)].target;
+        transfer->source = random_one_in(seed, 2) ? MIN(aligned, last) : random_below(seed, last + 1);
+    }
+    return total;
+}
+
+/* All ranks draw the same transfers. Odd ranks issue their receives first. */
+BODY(sends_carry_what_receives_overwrite)
+{
     uint64_t seed = 3;
-    for (int round = 0; round < 40; round++) {
-        struct buffer buffers[TRANSFERS];
-        int senders[TRANSFERS];
-        for (int i = 0; i < TRANSFERS; i++) {
-            buffers[i] = numbered(rank, counts[random_below(&seed, COUNT_OF(counts))]);
-            senders[i] = (int)random_below(&seed, SWAP + 1);
-        }
+    for (int round = 0; round < 24; round++) {
+        struct transfer transfers[TRANSFERS], *end = transfers + TRANSFERS;
+        size_t total = draw_transfers(&seed, rank->nranks, transfers);
+        struct buffer buffer = numbered(rank, total);
+        int *words = (int *)buffer.device;
         job_barrier(rank, 1);
-        sleep_seconds(rank->rank == round % 2 ? 0.003 : 0);
+        sleep_seconds(rank->rank == round % rank->nranks ? 0.003 : 0);
         OK(ncclGroupStart());
-        for (int i = 0; i < TRANSFERS; i++) {
-            if (senders[i] != rank->rank)
-                OK(ncclRecv(buffers[i].device, buffers[i].bytes, ncclChar, !rank->rank, rank->comm, rank->stream));
-            if (senders[i] != !rank->rank)
-                OK(ncclSend(buffers[i].device, buffers[i].bytes, ncclChar, !rank->rank, rank->comm, rank->stream));
+        for (int pass = 0; pass < 2; pass++) {
+            for (const struct transfer *each = transfers; each < end; each++) {
+                if (pass == rank->rank % 2 && each->from == rank->rank)
+                    OK(ncclSend(words + each->source, each->count, ncclInt, each->to, rank->comm, rank->stream));
+                if (pass != rank->rank % 2 && each->to == rank->rank)
+                    OK(ncclRecv(words + each->target, each->count, ncclInt, each->from, rank->comm, rank->stream));
+            }
         }
         OK(ncclGroupEnd());
-        for (int i = 0; i < TRANSFERS; i++)
-            buffer_download(rank, &buffers[i], buffers[i].bytes);
+        buffer_download(rank, &buffer, buffer.bytes);
         OK(rank_wait(rank));
         job_barrier(rank, 1);
-        for (int i = 0; i < TRANSFERS; i++) {
-            int from = senders[i] == SWAP ? !rank->rank : senders[i];
-            for (size_t at = 0; at < buffers[i].bytes / sizeof(int); at++)
-                CHECK(((int *)buffers[i].host)[at] == 2 * (int)at + from);
-            buffer_free(rank, &buffers[i]);
+        for (const struct transfer *each = transfers; each < end; each++) {
+            bool came = each->to == rank->rank;
+            for (size_t i = 0; i < each->count; i++)
+                CHECK(((int *)buffer.host)[each->target + i] ==
+                      (came ? number(rank, each->from, each->source + i) : number(rank, rank->rank, each->target + i)));
         }
+        buffer_free(rank, &buffer);
     }
 }
 
-/* As a benchmark may. Each word may end as either rank's, but the group must end. */
-BODY(one_buffer_is_swapped_many_times)
+/* As nccl-tests does in place. The second size needs more room, and the third none. */
+BODY(one_buffer_goes_round_a_ring)
 {
-    struct buffer swapped = numbered(rank, LONG);
+    static const size_t counts[] = {SHORT, LONG, LONG / 3};
+    int n = rank->nranks, next = (rank->rank + 1) % n, previous = (rank->rank + n - 1) % n;
+    struct buffer buffers[COUNT_OF(counts)];
+    for (size_t i = 0; i < COUNT_OF(counts); i++)
+        buffers[i] = numbered(rank, counts[i]);
     job_barrier(rank, 1);
-    OK(ncclGroupStart());
-    for (int i = 0; i < 4; i++)
-        exchange(rank, &swapped, &swapped);
-    OK(ncclGroupEnd());
-    buffer_download(rank, &swapped, swapped.bytes);
+    for (const struct buffer *buffer = buffers; buffer < buffers + COUNT_OF(counts); buffer++) {
+        OK(ncclGroupStart());
+        for (int twice = 0; twice < 2; twice++) {
+            OK(ncclSend(buffer->device, buffer->bytes, ncclChar, next, rank->comm, rank->stream));
+            OK(ncclRecv(buffer->device, buffer->bytes, ncclChar, previous, rank->comm, rank->stream));
+        }
+        OK(ncclGroupEnd());
+        buffer_download(rank, buffer, buffer->bytes);
+    }
     OK(rank_wait(rank));
-    for (int i = 0; i < LONG; i++)
-        CHECK(((int *)swapped.host)[i] / 2 == i);
     job_barrier(rank, 1);
+    for (size_t i = 0; i < COUNT_OF(counts); i++) {
+        for (size_t at = 0; at < counts[i]; at++)
+            CHECK(((int *)buffers[i].host)[at] == number(rank, previous, at));
+        buffer_free(rank, &buffers[i]);
+    }
+}
+
+BODY(a_replayed_swap_sends_the_latest_data)
+{
+    struct buffer swapped = numbered(rank, LONG / 4);
+    void *graph;
+    OK(rank_wait(rank));
+    job_barrier(rank, 1);
+    OK(runtime_capture_begin(&rank->gpu, rank->stream, CAPTURE_THREAD_LOCAL));
+    OK(ncclGroupStart());
+    exchange(rank, &swapped, &swapped);
+    OK(ncclGroupEnd());
+    OK(runtime_capture_end(&rank->gpu, rank->stream, &graph));
+    for (int replay = 1; replay <= 2; replay++) {
+        job_barrier(rank, 1);
+        OK(runtime_graph_launch(&rank->gpu, graph, rank->stream));
+        buffer_download(rank, &swapped, swapped.bytes);
+        OK(rank_wait(rank));
+        for (int i = 0; i < LONG / 4; i++)
+            CHECK(((int *)swapped.host)[i] == number(rank, (rank->rank + replay) % 2, i));
+    }
+    job_barrier(rank, 1);
+    runtime_graph_destroy(&rank->gpu, graph);
     buffer_free(rank, &swapped);
+}
+
+BODY(a_share_may_not_overwrite_a_later_input)
+{
+    int words[4] = {0};
+    const size_t counts[] = {2, 2};
+    if (rank->rank == 1)
+        REFUSED(tuttiAllGatherv(words + 1, words, counts, NULL, ncclInt, rank->comm, NULL), ncclInvalidArgument,
+                "the send buffer overlaps rank 0's share");
+    else
+        REFUSED(tuttiReduceScatterv(words, words + 2, counts, NULL, ncclInt, ncclSum, rank->comm, NULL),
+                ncclInvalidArgument, "the receive buffer overlaps rank 1's share");
 }
 
 BODY(a_reduce_scatter_may_start_at_its_input)
@@ -112,7 +187,7 @@ BODY(a_reduce_scatter_may_start_at_its_input)
         OK(ncclGroupEnd());
         OK(rank_wait(rank));
         for (size_t i = 0; i < count; i++)
-            CHECK(((int *)both.device)[i] == 2 * n * (int)(rank->rank * count + i) + n * (n - 1) / 2);
+            CHECK(((int *)both.device)[i] == n * n * (int)(rank->rank * count + i) + n * (n - 1) / 2);
         buffer_free(rank, &both);
     }
 }
@@ -122,17 +197,20 @@ const struct test_case swaps[] = {
     CASE(a_reduce_scatter_may_start_at_its_input, .devices = "host", .nranks = 3, .layout = AS_THREADS),
     CASE(a_reduce_scatter_may_start_at_its_input, .devices = "host", .nranks = 3, .hosts = "2"),
     CASE(a_swap_waits_behind_other_sends, .nranks = 2),
-    CASE(swaps_mix_with_messages_that_go_one_way, .nranks = 2),
-    CASE(one_buffer_is_swapped_many_times, .nranks = 2),
+    CASE(sends_carry_what_receives_overwrite, .nranks = 2),
+    CASE(sends_carry_what_receives_overwrite, .nranks = 3, .hosts = "2", .host_streams = true),
+    CASE(one_buffer_goes_round_a_ring, .nranks = 3),
+    CASE(a_share_may_not_overwrite_a_later_input, .devices = "host", .nranks = 2),
     {0}};
 
-/* Between the GPU ranks of one host a swap must end, but its data is undefined. */
 const struct test_case gpu_swaps[] = {
-    CASE(swaps_mix_with_messages_that_go_one_way, .nranks = 2, .devices = "cuda,host"),
-    CASE(swaps_mix_with_messages_that_go_one_way, .nranks = 2, .devices = "cuda", .hosts = "1"),
+    CASE(sends_carry_what_receives_overwrite, .nranks = 2, .devices = "cuda,host"),
+    CASE(sends_carry_what_receives_overwrite, .nranks = 2, .devices = "cuda"),
+    CASE(sends_carry_what_receives_overwrite, .nranks = 2, .devices = "cuda", .layout = AS_THREADS),
+    CASE(sends_carry_what_receives_overwrite, .nranks = 3, .devices = "cuda", .layout = AS_THREADS, .hosts = "2"),
     CASE(a_swap_waits_behind_other_sends, .nranks = 2, .devices = "cuda,host"),
-    CASE(one_buffer_is_swapped_many_times, .nranks = 2, .devices = "cuda,host"),
-    CASE(one_buffer_is_swapped_many_times, .nranks = 2, .devices = "cuda", .hosts = "1"),
-    CASE(one_buffer_is_swapped_many_times, .nranks = 2, .devices = "cuda"),
-    CASE(one_buffer_is_swapped_many_times, .nranks = 2, .devices = "cuda", .layout = AS_THREADS),
+    CASE(one_buffer_goes_round_a_ring, .nranks = 3, .devices = "cuda"),
+    CASE(one_buffer_goes_round_a_ring, .nranks = 2, .devices = "cuda", .hosts = "1"),
+    CASE(a_replayed_swap_sends_the_latest_data, .nranks = 2, .devices = "cuda"),
+    CASE(a_replayed_swap_sends_the_latest_data, .nranks = 2, .devices = "cuda", .layout = AS_THREADS),
     {0}};

@@ -291,7 +291,7 @@ static ncclResult_t copy_to_self(const struct proxy *proxy, const struct call *c
             continue;
         while (recv->kind != CALL_RECV || !call_is_to_self(recv))
             recv++;
-        if (send->count && send->send != recv->recv)
+        if (send->count)
             TRY(runtime_copy(&proxy->gpu, recv->recv, send->send, call_bytes(recv), stream));
         recv++;
     }

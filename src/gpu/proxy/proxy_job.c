@@ -1,5 +1,4 @@
 #include "gpu/proxy/proxy_job.h"
-#include "host/swaps.h"
 #include "host/wait.h"
 #include <sched.h>
 
@@ -87,11 +86,6 @@ ncclResult_t proxy_job_create(const struct call *calls, size_t ncalls, char *(*s
     job->queues = (struct proxy_queue *)(job->calls + ncalls);
     job->ranks = (struct host_rank **)(job->queues + ncalls);
     memcpy(job->calls, calls, ncalls * sizeof *calls);
-    ncclResult_t result = swaps_pair(job->calls, ncalls);
-    if (result != ncclSuccess) {
-        free(job);
-        return result;
-    }
     for (struct call *first = job->calls, *end; first < job->calls + ncalls; first = end) {
         end = queue_end(first, job->calls + ncalls);
         if (!job->nranks || job->ranks[job->nranks - 1] != first->host)
@@ -195,20 +189,11 @@ static enum host_progress run(const struct proxy_job *job, struct proxy_queue *q
     return progress;
 }
 
-static bool overwrites_unsent(const struct proxy_queue *receives, const struct call *slice)
-{
-    const struct call *send = slice->swaps_with;
-    if (slice->kind != CALL_RECV || !send)
-        return false;
-    const struct proxy_queue *sends = receives - 1;
-    return sends->call < send || (sends->call == send && slice_of(send, sends->slice).send <= slice->recv);
-}
-
 static bool unload(struct proxy_job *job, struct proxy_queue *queue)
 {
     struct staging_slot *slot = &queue->staged_slots[queue->unloaded % STAGING_SLOTS];
     const struct call *slice = &slot->slice;
-    if (queue->unloaded == queue->ran || overwrites_unsent(queue, slice))
+    if (queue->unloaded == queue->ran)
         return false;
     size_t bytes = call_bytes(slice), rows = kind_receives_blocks(slice->kind) ? slice->host->team->nranks : 1;
     struct proxy_order order = {{{slice->recv, slot->staged.recv, slice->stride, bytes, bytes, rows}}};
