@@ -10,7 +10,7 @@ SETTING(TEXT, allgather_radix, "TUTTI_ALLGATHER_RADIX", "auto", AGREED, NULL, "A
 SETTING(SECONDS, timeout, "TUTTI_TIMEOUT", "0", OWN, NULL, "Fail when a rank is this late. 0 waits for ever.")
 SETTING(SECONDS, warn_after, "TUTTI_WARN_AFTER", "30", OWN, NULL, "Warn once when a rank is this late. 0 never warns.")
 SETTING(SECONDS, link_timeout, "TUTTI_LINK_TIMEOUT", "30", OWN, NULL, "Give up on a host that has been silent, or unreachable, for this long.")
-SETTING(FLAG, heal, "TUTTI_HEAL", "1", AGREED, NULL, "Make a TCP connection again when it is reset or falls silent, and resume where it stopped.")
+SETTING(FLAG, heal, "TUTTI_HEAL", "1", AGREED, NULL, "Make a TCP connection for data again when it is reset or falls silent, and resume where it stopped.")
 SETTING(FLAG, checksum, "TUTTI_CHECKSUM", "0", AGREED, NULL, "Check all data between hosts with a CRC, and fail if a link has altered any.")
 SETTING(TEXT, port_range, "TUTTI_PORT_RANGE", "", OWN, NULL, "Listen only on these TCP ports, as `FIRST-LAST`.")
 SETTING(SECRET, key, "TUTTI_KEY", "", OWN, NULL, "The secret that admits a rank to a job whose bootstrap root is at `NCCL_COMM_ID`.")

@@ -154,6 +154,8 @@ ncclResult_t control_fail_for(struct team_control *control, const char *who, enu
     case ENDED_CLOSED:
         return control_fail(control, ncclRemoteError, "%s has died: its process ended without leaving the communicator",
                             who);
+    case ENDED_RESET:
+        return control_fail(control, ncclRemoteError, "%s " RESET_TEXT, who);
     case ENDED_ABSENT:
     case ENDED_NOT_WANTED:
         return control_fail(control, ncclRemoteError, "%s has died or left: %s", who, why);

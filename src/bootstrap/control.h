@@ -94,8 +94,6 @@ void gossip_report_loss(struct gossip *gossip, int rank, enum standing standing)
 void gossip_send_all(struct gossip *gossip, const struct frame *frame);
 /* The graph's connection to `peer` that this rank made, or that the peer did; NULL if there is none. */
 struct connection *gossip_find(const struct gossip *gossip, int peer, bool calling);
-/* Whether a connection to the peer that is cut should be made again. */
-bool gossip_may_heal(const struct gossip *gossip, int peer);
 bool gossip_has_left(const struct gossip *gossip, int peer);
 /* Fails the team for a connection that has ended. If the peer is simply not there, news of why gets GRACE_TIME to come
  * first, and cancelling the timer drops the matter. The caller sets the first two fields. */

@@ -1,6 +1,7 @@
 /* Each rank calls ranks + 1, + 2, + 4 and so on, and news floods that graph, so that no rank that is stopped or gone
  * can hold it up. When a rank's successor goes, it calls the next one, and tells it the news so far.
- * A connection that ends without word that its rank has left means that the rank has died, and that is news too. */
+ * A rank has died, which is news too, if its host closes or refuses a connection without word that the rank has left.
+ * A reset shows nothing. */
 #include "bootstrap/control.h"
 
 #define HISTORY_BYTES MIB
@@ -276,23 +277,19 @@ static void judge_absent(struct timer *timer)
     }
 }
 
-bool gossip_may_heal(const struct gossip *gossip, int peer)
-{
-    const struct team_control *control = gossip->control;
-    return gossip->team->settings.heal && control->peer_infos && !control->has_left && !gossip->team->failure &&
-           gossip->peers[peer].presence == PEER_PRESENT;
-}
-
+/* Even in a team that has failed: its survivors have yet to agree on who is gone. */
 static bool may_heal(const struct connection *connection)
 {
-    return gossip_may_heal(connection->owner, connection->peer);
+    const struct gossip *gossip = connection->owner;
+    return !is_gone(&gossip->peers[connection->peer]);
 }
 
-/* Whichever end finds a connection cut calls the other, to learn whether it is still there. */
+/* Whichever end finds a connection cut calls the other, to learn whether it is still there. One that has no table yet
+ * leaves that to the caller. */
 static void heal(struct gossip *gossip, const struct connection *cut)
 {
     struct team_control *control = gossip->control;
-    if (gossip_find(gossip, cut->peer, true))
+    if (!control->peer_infos || gossip_find(gossip, cut->peer, true))
         return;
     struct connection *connection = control_connect(control, &control->peer_infos[cut->peer], cut->hello.purpose, 0);
     if (!connection)
@@ -418,7 +415,7 @@ static void blame(struct timer *timer)
 
 void gossip_suspect(struct suspicion *suspicion, enum ending ending, const char *why)
 {
-    bool is_absent = ending == ENDED_ABSENT || ending == ENDED_CLOSED;
+    bool is_absent = ending == ENDED_ABSENT || ending == ENDED_CLOSED || ending == ENDED_RESET;
     suspicion->ending = ending;
     snprintf(suspicion->why, sizeof suspicion->why, "%s", why);
     suspicion->timer.run = blame;

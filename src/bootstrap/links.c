@@ -112,7 +112,9 @@ static void wake_users(const struct link_slot *slot)
 static bool may_heal(const struct connection *connection)
 {
     const struct link_slot *slot = connection->owner;
-    return (slot->resumable || !slot->link) && gossip_may_heal(slot->control->gossip, connection->peer);
+    const struct team_control *control = slot->control;
+    return (slot->resumable || !slot->link) && control->team->settings.heal && !control->team->failure &&
+           !control->has_left && !gossip_has_left(control->gossip, connection->peer);
 }
 
 /* A link to a rank that has gone fails whoever uses it, and nobody else. */
@@ -130,7 +132,7 @@ static void on_ended(struct connection *connection, enum ending ending, const ch
         call_peer(slot);
         if (slot->opening)
             connection_replaces(slot->opening, connection);
-    } else if (slot->resumable && (ending == ENDED_CLOSED || ending == ENDED_ABSENT ||
+    } else if (slot->resumable && (ending == ENDED_CLOSED || ending == ENDED_RESET || ending == ENDED_ABSENT ||
                                    gossip_has_left(slot->control->gossip, connection->peer))) {
         resumable_end(slot->resumable, why);
         wake_users(slot);

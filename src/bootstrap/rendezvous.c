@@ -193,7 +193,7 @@ static void on_upstream_ended(struct connection *connection, enum ending ending,
     struct team_control *control = rendezvous->control;
     enum rendezvous_stage stage = rendezvous->stage;
     bool is_root = connection->hello.purpose == PURPOSE_RENDEZVOUS;
-    bool is_gone = ending == ENDED_ABSENT || ending == ENDED_CLOSED;
+    bool is_gone = ending == ENDED_ABSENT || ending == ENDED_CLOSED || ending == ENDED_RESET;
     rendezvous->upstream = NULL;
     if (stage == STAGE_CONNECTING && ending != ENDED_LOCALLY)
         rendezvous->stage = STAGE_NO_TABLE;

@@ -251,7 +251,10 @@ static void on_ended(struct connection *connection, enum ending ending, const ch
 {
     struct bootstrap_root *root = connection->owner;
     char who[RANK_TEXT_BYTES];
-    const char *how = ending == ENDED_STARVED ? "failed" : ending == ENDED_SILENT ? "fell silent" : "died";
+    const char *how = ending == ENDED_STARVED  ? "failed"
+                      : ending == ENDED_SILENT ? "fell silent"
+                      : ending == ENDED_RESET  ? RESET_TEXT ","
+                                               : "died";
     if (ending == ENDED_LOCALLY)
         fail_root(root, ncclRemoteError, "%s failed: %s", root->holder, why);
     else if (connection->peer >= 0)

@@ -126,6 +126,43 @@ static void resets_by_firewall(void)
     lab_expect_notice("repaired a data connection", SOME);
 }
 
+static void recover_after_resets(int rank, int nranks)
+{
+    ncclComm_t comm = lab_join_as_own_host(rank, nranks), survivors;
+    lab_await(&board->stage, 1);
+    MUST(NULL, ncclCommRevoke(comm, NCCL_REVOKE_DEFAULT));
+    board->arrived++;
+    /* Rank 0 meets the resets inside the call, and the others before it. */
+    lab_await(&board->stage, rank ? 2 : 1);
+    MUST(NULL, tuttiCommRecover(comm, &survivors, NULL, NULL));
+    int count;
+    MUST(NULL, ncclCommCount(survivors, &count));
+    REQUIRE(NULL, count == nranks, "rank %d went on with %d of %d live ranks", rank, count, nranks);
+    MUST(NULL, lab_sum(survivors, 1000));
+    MUST(NULL, ncclCommDestroy(survivors));
+    MUST(NULL, ncclCommAbort(comm));
+}
+
+static void resets_in_recovery(void)
+{
+    setenv("NCCL_SOCKET_FAMILY", "AF_INET", 1);
+    lab_keep_notices();
+    for (int nranks = 2; nranks <= 4; nranks++) {
+        setenv("TUTTI_HEAL", nranks == 3 ? "0" : "1", 1);
+        lab_start(nranks, recover_after_resets);
+        lab_await(&board->arrived, nranks);
+        board->stage = 1;
+        lab_await(&board->arrived, 2 * nranks);
+        for (int i = 0; i < 20 * nranks; i++) {
+            sleep_seconds(0.002);
+            reset_connection(i);
+        }
+        board->stage = 2;
+        lab_finish(nranks);
+    }
+    lab_expect_notice("repaired a control connection", SOME);
+}
+
 /* TCP's own retries come after 1.4 and 3 s. */
 static void outage_within_the_limit(void)
 {
@@ -194,6 +231,7 @@ const struct scenario healing_scenarios[] = {
     {"resets_of_stripes", resets_of_stripes},
     {"resets_of_tls", resets_of_tls},
     {"resets_by_firewall", resets_by_firewall},
+    {"resets_in_recovery", resets_in_recovery},
     {"faults_outage_within_the_limit", outage_within_the_limit},
     {"faults_sender_exits_and_its_host_goes", sender_exits_and_its_host_goes},
     {"faults_altered_bytes", altered_bytes},

@@ -45,8 +45,6 @@ static void discard(struct connection *connection)
         loop_linger(-1);
     connection_adopt(connection, NULL, connection->owner, connection->peer, NULL);
     connection->state = STATE_CLOSED;
-    if (connection->was_cut && connection->watcher.fd >= 0)
-        setsockopt(connection->watcher.fd, SOL_SOCKET, SO_LINGER, &(struct linger){true}, sizeof(struct linger));
     watcher_close(&connection->watcher);
     if (connection->received_fd >= 0)
         close(connection->received_fd);
@@ -60,11 +58,17 @@ static void discard(struct connection *connection)
     timer_schedule(&connection->work, 0);
 }
 
+static void reset_when_closed(const struct connection *connection)
+{
+    if (connection->over_tcp && connection->watcher.fd >= 0)
+        setsockopt(connection->watcher.fd, SOL_SOCKET, SO_LINGER, &(struct linger){true}, sizeof(struct linger));
+}
+
 void connection_abort(struct connection *connection)
 {
     if (!connection)
         return;
-    connection->was_cut = connection->over_tcp;
+    reset_when_closed(connection);
     discard(connection);
 }
 
@@ -109,6 +113,11 @@ void connection_end(struct connection *connection, enum ending ending, const cha
         connection->silent_since =
             ending == ENDED_SILENT ? connection->silent_since ?: connection->unanswered_since : 0;
     }
+    if (ending == ENDED_CLOSED && connection->was_cut)
+        ending = ENDED_RESET;
+    /* The peer would take an orderly close for this process's end. */
+    if (ending == ENDED_SILENT || ending == ENDED_RESET)
+        reset_when_closed(connection);
     /* Another thread may be using the socket of a raw connection, so that stays until its owner closes it. */
     if (events && connection->hello.raw && connection->state == STATE_OPEN)
         connection_disown(connection);
@@ -238,6 +247,7 @@ static void receive(struct connection *connection)
             uint64_t unanswered = connection->unanswered_since ? now_ns() - connection->unanswered_since : 0;
             bool silent = error == ETIMEDOUT || error == EHOSTUNREACH || error == ENETUNREACH ||
                           unanswered > connection->credentials.silence / 4;
+            connection->was_cut = error == EPROTO; /* a damaged TLS record */
             connection_end(connection, silent ? ENDED_SILENT : ENDED_CLOSED, "%s", strerror(error));
             return;
         }

@@ -9,6 +9,7 @@
 
 #define FRAME_MAX_BYTES GIB
 #define SILENCE_TEXT "no answer within TUTTI_LINK_TIMEOUT, %g s"
+#define RESET_TEXT "died, or the network reset its connection"
 enum { FRAME_ALIGNMENT = 8 };
 
 struct frame_header {

@@ -53,6 +53,7 @@ struct hello_reply {
 
 enum ending {
     ENDED_CLOSED,      /* it was open, and the other end has closed or died */
+    ENDED_RESET,       /* which a firewall can do as well as a death */
     ENDED_ABSENT,      /* the process, or its listener, is not there */
     ENDED_NOT_WANTED,  /* the listener declined */
     ENDED_UNREACHABLE, /* no address led to the host */
