@@ -7,7 +7,7 @@
 #include "diag/counters.h"
 #include <stdatomic.h>
 
-enum { RECORDER_VERSION = 3, RECORDER_ENTRIES = 1024, RECORDER_MILESTONES = 12, RECORDER_PREMULSUM = OPS };
+enum { RECORDER_VERSION = 4, RECORDER_ENTRIES = 1024, RECORDER_MILESTONES = 12, RECORDER_PREMULSUM = OPS };
 enum { WAITING_FOR_NOBODY = -1, WAITING_FOR_SOMEONE = -2 };
 enum recorder_state { RANK_ACTIVE, RANK_FAILED, RANK_LEFT };
 
@@ -48,6 +48,7 @@ struct recorder {
     _Atomic uint32_t state;
     struct recorder_label label;
     _Atomic uint64_t heartbeat;              /* when the watchdog last ran, which it does not in a stopped process */
+    _Atomic uint64_t completed_as_of;        /* if not 0, the GPU may have completed more calls since that time */
     _Atomic uint64_t stalled_ns, stalled_at; /* how long the watchdog has seen the rank at this position */
     /* Only in a host's first recorder, where all its ranks write them. They count, since ranks' clocks may differ. */
     _Atomic uint64_t host_inquiries, host_warnings;

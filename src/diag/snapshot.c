@@ -91,7 +91,9 @@ struct snapshot *snapshot_take_for(const struct recorder *recorder, int nranks, 
     head.collectives = recorder->collectives;
     head.stopped = head.state != RANK_LEFT && request.silence > request.stopped_after;
     head.waiting = recorder->waiting_for != WAITING_FOR_NOBODY;
-    head.group_end = find_group_end(&head, recorder, reader);
+    uint64_t as_of = recorder->completed_as_of;
+    head.is_stale = as_of && as_of + GRACE_TIME <= recorder->heartbeat;
+    head.group_end = head.is_stale ? head.issued : find_group_end(&head, recorder, reader);
 
     uint64_t room =
         MAX(RECORDER_ENTRIES, request.reading == READ_OWN_WHOLE_GROUP ? head.group_end - head.completed : 0);
@@ -109,8 +111,8 @@ struct snapshot *snapshot_take_for(const struct recorder *recorder, int nranks, 
     copy_counts(snapshot, recorder, nranks, most);
     snapshot->group_end = snapshot_entry(snapshot, head.completed + 1) ? MIN(head.group_end, last) : head.completed;
     snapshot->group_is_cut = head.group_end > last;
-    discount(snapshot, recorder, reader, head.stopped || head.state == RANK_LEFT ? head.completed : head.group_end,
-             head.issued);
+    bool has_halted = head.stopped || (head.state == RANK_LEFT && !head.is_stale);
+    discount(snapshot, recorder, reader, has_halted ? head.completed : head.group_end, head.issued);
 
     /* The watchdog's figure is out of date if the rank has moved since. It is cleared before the position changes. */
     if (head.state == RANK_LEFT)

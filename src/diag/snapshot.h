@@ -22,6 +22,7 @@ struct snapshot {
     uint8_t waiting;      /* its engine cannot move */
     uint8_t all_peers;    /* a peer that is not listed has had no transfer */
     uint8_t group_is_cut; /* the group goes on after `group_end` */
+    uint8_t is_stale;     /* its GPU cannot be asked, so it may be in any pending call. They count as one group. */
     struct recorder_entry milestones[RECORDER_MILESTONES];
     /* The last calls issued, followed by the counts of the transfers reached, in ascending order of peer. */
     struct recorder_entry entries[];

@@ -171,7 +171,8 @@ static void say_cycle(char text[ERROR_TEXT_BYTES], const struct survey *survey, 
 
 static bool is_stuck(const struct snapshot *snapshot)
 {
-    return snapshot && !snapshot->stopped && snapshot->waiting && snapshot->stalled_ns >= STALL_TIME;
+    return snapshot && !snapshot->stopped && !snapshot->is_stale && snapshot->waiting &&
+           snapshot->stalled_ns >= STALL_TIME;
 }
 
 /* No rank is at work, or has been so lately that a waiting one may not have noticed yet. */

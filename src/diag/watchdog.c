@@ -192,12 +192,22 @@ static void leave(struct team *team)
     inquiry_send_final(team);
 }
 
+/* A call that had ended, but was left on record as pending, would fail the peers that have yet to end it. */
+static void await_fresh_count(struct team *team)
+{
+    uint64_t since = now_ns();
+    for (team_tick(team);
+         team->recorder->completed_as_of && team->recorder->completed_as_of < since && now_ns() - since < GRACE_TIME;
+         team_tick(team))
+        usleep(1000);
+}
+
 /* A process may exit without destroying its communicators, and its peers must still learn how far it got. */
 static void leave_at_exit(void)
 {
     LOCK_GUARD(&shared_thread.lock);
     for (struct watchdog *watchdog = shared_thread.watchdogs; watchdog; watchdog = watchdog->next) {
-        team_tick(watchdog->team);
+        await_fresh_count(watchdog->team);
         leave(watchdog->team);
         if (watchdog->team->recorder->trace)
             trace_flush(watchdog->team->recorder->trace);

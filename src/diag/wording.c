@@ -36,7 +36,7 @@ void say_last_call(char text[ERROR_TEXT_BYTES], const struct snapshot *snapshot)
     const struct recorder_entry *last = snapshot_entry(snapshot, snapshot->issued);
     const struct recorder_entry *pending = snapshot_entry(snapshot, snapshot->completed + 1);
     if (pending)
-        say_call(text, "has not finished ", pending);
+        say_call(text, "has not finished ", snapshot->is_stale && last ? last : pending);
     else if (last)
         say_call(text, "its last call was ", last);
     else

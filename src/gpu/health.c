@@ -44,23 +44,25 @@ void gpu_poll(struct gpu_rank *rank)
         team_fail(team, ncclRemoteError, "another rank has stopped the communicator's GPU work");
 }
 
-/* Kernels that spin count their calls in GPU memory only. */
-static void fetch_progress(const struct gpu_rank *rank)
+/* Kernels that spin count their calls in GPU memory only. False if the last fetch has yet to end. */
+static bool fetch_progress(const struct gpu_rank *rank)
 {
     int self = rank->blank.rank;
-    if (rank->path == GPU_PATH_SPIN && runtime_stream_query(&rank->gpu, rank->stream) == ncclSuccess)
-        runtime_copy(&rank->gpu, &device_status(rank, self)->fetched, &rank_arena(rank, self)->completed,
-                     sizeof(uint64_t), rank->stream);
+    return rank->path == GPU_PATH_SPIN && runtime_stream_query(&rank->gpu, rank->stream) == ncclSuccess &&
+           runtime_copy(&rank->gpu, &device_status(rank, self)->fetched, &rank_arena(rank, self)->completed,
+                        sizeof(uint64_t), rank->stream) == ncclSuccess;
 }
 
 /* The watchdog makes no driver call itself, since that may block for as long as the job is stuck. */
 static void *fetch_on_request(void *argument)
 {
     struct gpu_rank *rank = argument;
-    for (struct visit visit; sem_wait(&rank->health.fetch_wanted), rank->health.has_fetcher;) {
-        if (visit_begin(&rank->gpu, &visit) == ncclSuccess) {
-            fetch_progress(rank);
-            visit_end(&rank->gpu, visit);
+    for (uint64_t last_began = 0; sem_wait(&rank->health.fetch_wanted), rank->health.has_fetcher;) {
+        uint64_t now = now_ns();
+        GPU_VISIT(&rank->gpu);
+        if (visit.result == ncclSuccess && fetch_progress(rank)) {
+            rank->health.fetched_as_of = last_began;
+            last_began = now;
         }
     }
     return NULL;
@@ -82,8 +84,12 @@ static void follow_gpu(void *context)
     struct gpu_rank *rank = context;
     struct recorder *recorder = rank->team->recorder;
     gpu_poll(rank);
+    uint64_t now = now_ns(), as_of = rank->health.fetched_as_of;
     uint64_t submitted = rank->submitted, launched = rank->launched, completed = fresh_completed(rank, launched);
     recorder_complete(recorder, MAX(completed >= launched ? submitted : completed, recorder->completed));
+    bool is_exact = completed >= launched || !rank->health.has_fetcher;
+    rank->health.known_at = is_exact ? now : MAX(as_of, rank->health.known_at);
+    recorder->completed_as_of = is_exact ? 0 : rank->health.known_at;
 
     const struct rank_status *status = &rank->page->ranks[rank->blank.rank];
     uint64_t waiting = __atomic_load_n(&status->waiting, __ATOMIC_RELAXED);
@@ -105,6 +111,7 @@ static bool gpu_is_waiting(const void *context)
 ncclResult_t health_start(struct gpu_rank *rank)
 {
     if (rank->path == GPU_PATH_SPIN) {
+        rank->health.known_at = now_ns();
         sem_init(&rank->health.fetch_wanted, 0, 0);
         rank->health.has_fetcher = true;
         ncclResult_t result = thread_start(&rank->health.fetcher, "tutti-gpu", fetch_on_request, rank);

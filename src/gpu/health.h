@@ -6,9 +6,11 @@
 
 struct health {
     uint64_t last_waiting;
+    uint64_t known_at; /* when the count of completed calls was last known to be right */
     pthread_t fetcher;
     sem_t fetch_wanted;
     _Atomic bool has_fetcher;
+    _Atomic uint64_t fetched_as_of; /* when the last fetch that is known to have ended began */
 };
 
 /* Between these two, failures end waits and the recorder follows the GPU. */

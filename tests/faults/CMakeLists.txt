@@ -33,5 +33,7 @@ tutti_test(chaos_recovery_from_partition LABELS long COMMAND recovery_test -p -n
 
 include(../standin/standin.cmake)
 tutti_standin_test(faults_on_gpu cuda LABELS long COMMAND faults_test -d cuda -1 -j 8)
+tutti_standin_test(faults_on_several_gpus cuda ENVIRONMENT STANDIN_DEVICES=5 LABELS long
+    COMMAND faults_test -d cuda -1 -j 8 late_* leave_when_done* kill_small recover_from_three group_fails_midway *_without_waiting)
 tutti_standin_test(chaos_recovery_on_gpu cuda LABELS long unsanitized COMMAND recovery_test -d cuda -n 3 -r 2 -j 2)
 tutti_standin_test(chaos_on_gpu cuda LABELS long COMMAND chaos_test -d cuda -f none,kill,abort,mismatch -n 3 -r 8 -j 4)

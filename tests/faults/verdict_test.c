@@ -75,6 +75,30 @@ static void many_late_ranks_are_counted(void **state __attribute__((unused)))
     world_close(&world);
 }
 
+/* Both have really got past their sends, and wait for rank 2. */
+static void an_old_count_proves_nothing(void **state __attribute__((unused)))
+{
+    struct world world;
+    char text[ERROR_TEXT_BYTES];
+    world_open(&world, 3);
+    for (int rank = 0; rank < 2; rank++) {
+        issue(&world, rank, CALL_SEND, !rank, 8);
+        issue(&world, rank, CALL_RECV, !rank, 8);
+        issue(&world, rank, CALL_ALL_REDUCE, 0, 8);
+    }
+    look(&world);
+    assert_true(verdict_deadlock(&world.survey, text));
+    recorder_of(&world, 0)->completed_as_of = recorder_of(&world, 1)->completed_as_of = 1;
+    look(&world);
+    assert_false(verdict_deadlock(&world.survey, text));
+    assert_true(verdict_late(&world.survey, text));
+    assert_true(strstr(text, "rank 2 (") && !strstr(text, "rank 1 ("));
+    recorder_of(&world, 1)->state = RANK_LEFT;
+    look(&world);
+    assert_false(verdict_rank_left(&world.survey, text));
+    world_close(&world);
+}
+
 static void a_long_chain_is_no_deadlock_until_it_closes(void **state __attribute__((unused)))
 {
     struct world world;
@@ -144,6 +168,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(many_late_ranks_are_counted),
+        cmocka_unit_test(an_old_count_proves_nothing),
         cmocka_unit_test(a_long_chain_is_no_deadlock_until_it_closes),
         cmocka_unit_test(the_first_difference_is_found),
         cmocka_unit_test(garbled_snapshots_are_refused_or_harmless),
