@@ -1,6 +1,6 @@
-/* Strikes a job with up to three faults at random moments, also while it splits, shrinks, grows and recovers. The
- * survivors recover after every error. A run fails if an error names no rank that was at fault, if a success has wrong
- * data, or unless exactly the survivors end in one communicator. */
+/* Strikes a job with up to three faults at random moments, also while it starts, splits, shrinks, grows and recovers.
+ * The survivors recover after every error. A run fails if an error names no rank that was at fault, if a success has
+ * wrong data, or unless exactly the survivors end in one communicator. */
 #include "faults/namespace.h"
 #include "harness/random.h"
 #include "harness/runner.h"
@@ -9,7 +9,7 @@
 
 enum { MOST_FAULTS = 3, STEPS = 8, QUEUED = 1200, WORDS = 2 * QUEUED };
 enum step_kind { STEP_PLAIN, STEP_QUEUE, STEP_GROUP, STEP_SPLIT, STEP_SHRINK, STEP_GROW, STEP_RECOVER };
-enum mode { MIXED, AT_ONCE, PARTITION };
+enum mode { MIXED, AT_ONCE, PARTITION, AT_INIT };
 
 /* The job's context, which its processes share. */
 struct campaign {
@@ -23,6 +23,7 @@ struct campaign {
         double delay;
         _Atomic bool armed, struck;
     } strikes[MOST_FAULTS];
+    _Atomic int informed;
     _Atomic double struck_at, recovered_at;
 };
 
@@ -77,7 +78,7 @@ static void supervise(const struct job *job)
 {
     struct campaign *campaign = job->context;
     struct strike *end = campaign->strikes + campaign->nfaults;
-    if (campaign->mode == MIXED)
+    if (campaign->mode == MIXED || campaign->mode == AT_INIT)
         return;
     while (!campaign->strikes->armed)
         sleep_seconds(0.001);
@@ -314,13 +315,56 @@ BODY(outlive_faults)
     buffer_free(rank, &survivor.buffer);
 }
 
+/* The text starts as "rank 1 (", or as "ranks 1, 3-5 have". */
+static bool starts_with_rank(const char *text, int rank)
+{
+    char *next = strncmp(text, "rank", 4) == 0 ? strchr(text, ' ') : NULL;
+    for (; next; next = *next == ',' ? next + 1 : NULL) {
+        long first = strtol(next, &next, 10), last = *next == '-' ? strtol(next + 1, &next, 10) : first;
+        if (first <= rank && rank <= last)
+            return true;
+    }
+    return false;
+}
+
+/* Only the timeout can tell a rank that died before it was known. Rank 0 may be named as the id's maker. */
+BODY(join_among_deaths)
+{
+    struct campaign *campaign = rank->job->context;
+    ncclUniqueId id = job_id(rank->job);
+    pthread_t killer;
+    job_barrier(rank, nlocal);
+    bool is_victim = strike_of(campaign, rank->rank);
+    CHECK(!is_victim || pthread_create(&killer, NULL, kill_after_delay, rank) == 0);
+    ncclResult_t result = ncclCommInitRank(&rank->comm, rank->nranks, id, rank->rank);
+    while (!result)
+        result = tuttiBarrier(rank->comm, rank->stream) ?: rank_wait(rank);
+    CHECK(!is_victim || pthread_join(killer, NULL) == 0);
+
+    const char *text = ncclGetLastError(NULL);
+    if (getenv("SHOW_ERRORS"))
+        fprintf(stderr, "rank %d: %s\n", rank->rank, text);
+    bool blames_victim = strike_of(campaign, 0) && strstr(text, "nobody is waiting for this unique id");
+    for (int i = 0; i < rank->nranks; i++) {
+        char dead[64];
+        snprintf(dead, sizeof dead, "pid %d) has died", job_pid(rank->job, i));
+        blames_victim |= strike_of(campaign, i) && starts_with_rank(text, i);
+        REQUIRE(rank, strike_of(campaign, i) || !strstr(text, dead), "WRONG BLAME: %s", text);
+    }
+    REQUIRE(rank, (result == ncclRemoteError || result == ncclTimeout) && blames_victim, "WRONG BLAME: %s: %s",
+            ncclGetErrorString(result), text);
+    /* A rank that exits takes the cause with it, and others may have yet to ask. */
+    for (campaign->informed++; campaign->informed < rank->nranks - campaign->nfaults;)
+        sleep_seconds(0.001);
+}
+
 static int run_campaign(struct job *job)
 {
     struct campaign *campaign = job->context = memcpy(shared_alloc(sizeof *campaign), job->context, sizeof *campaign);
     if (campaign->mode == PARTITION && !namespace_enter())
         return skipped("a network namespace cannot be made");
     int status = job_run(job);
-    if (status == 0 && campaign->mode != MIXED)
+    if (status == 0 && campaign->struck_at)
         fprintf(stderr, "The first new result came %.0f ms after the fault.\n",
                 (campaign->recovered_at - campaign->struck_at) * 1e3);
     return status;
@@ -334,6 +378,12 @@ static void add_campaign(uint64_t seed, enum mode mode, int most_ranks)
     struct job job = {.host_streams = true, .body = outlive_faults, .supervise = supervise, .context = &campaign};
     job.nranks = mode == MIXED ? 2 + (int)random_below(&random, most_ranks - 1) : most_ranks;
     job.hosts = hosts[random_below(&random, COUNT_OF(hosts))];
+    if (mode == MIXED && seed % 8 == 0) {
+        campaign.mode = AT_INIT;
+        job.body = join_among_deaths;
+        job.unjoined = true;
+        job.settings = "TUTTI_TIMEOUT=4";
+    }
     campaign.nfaults = mode == AT_ONCE ? MOST_FAULTS : 1 + (int)random_below(&random, MOST_FAULTS);
     campaign.nfaults = MIN(campaign.nfaults, mode == PARTITION ? (job.nranks - 1) / 2 : job.nranks - 1);
     for (int i = 0; i < campaign.nfaults; i++)
@@ -353,7 +403,7 @@ static void add_campaign(uint64_t seed, enum mode mode, int most_ranks)
     for (int rank = 0; rank < job.nranks && mode == PARTITION; rank++)
         APPEND(sides, sizeof sides, "%s%d", rank ? "," : "", strike_of(&campaign, rank) != NULL);
     job.hosts = mode == PARTITION ? sides : job.hosts;
-    job.settings = mode == PARTITION ? "TUTTI_LINK_TIMEOUT=3" : NULL;
+    job.settings = mode == PARTITION ? "TUTTI_LINK_TIMEOUT=3" : job.settings;
     snprintf(name, sizeof name, "seed %llu", (unsigned long long)seed);
     runner_add(&(struct test_case){name, job, ON_ANY, run_campaign});
 }
