@@ -228,6 +228,11 @@ static ncclResult_t describe_home(struct gpu_rank *rank)
     struct uploader uploader;
     uploader_start(&uploader, rank, rank->stream);
     TRY(uploader_add(&uploader, own_arena(rank)->distances, distances, sizeof distances));
+    const struct peers *peers = &rank->peers;
+    for (int i = 0; i < peers->nnear; i++)
+        for (enum lane lane = 0; lane < LANES && peers->hdps[i]; lane++)
+            TRY(uploader_add(&uploader, (void *)&fifo_words_of(rank, peers->own_index, i, lane)->hdp,
+                             (const void *)&peers->hdps[i], sizeof(void *)));
     TRY(uploader_flush(&uploader));
     return runtime_stream_synchronize(&rank->gpu, rank->stream);
 }

@@ -109,6 +109,12 @@ static int compare_ranks(const void *a, const void *b)
     return *(const int *)a - *(const int *)b;
 }
 
+struct fifo_words *fifo_words_of(const struct gpu_rank *rank, size_t reader, size_t other, enum lane lane)
+{
+    size_t offset = rank->fifos.words_at + (other * LANES + lane) * words_bytes(&rank->fifos);
+    return (struct fifo_words *)(region_part(&rank->home, (int)reader) + offset);
+}
+
 /* The slots are the receiver's, since a write between GPUs needs no round trip. */
 static void place_on_device(const struct gpu_rank *rank, enum lane lane, struct fifo_end *end)
 {
@@ -117,10 +123,9 @@ static void place_on_device(const struct gpu_rank *rank, enum lane lane, struct 
     const int *found = bsearch(&(int){end->peer}, peers->near, peers->nnear, sizeof(int), compare_ranks);
     size_t self = peers->own_index, other = found - peers->near;
     size_t sender = end->sends ? self : other, receiver = end->sends ? other : self;
-    char *own = region_part(&rank->home, (int)self), *remote = region_part(&rank->home, (int)other);
-    end->own = (struct fifo_words *)(own + fifos->words_at + (other * LANES + lane) * words_bytes(fifos));
-    end->remote = (struct fifo_words *)(remote + fifos->words_at + (self * LANES + lane) * words_bytes(fifos));
-    end->slots = (end->sends ? remote : own) + fifos->slots_at[lane] +
+    end->own = fifo_words_of(rank, self, other, lane);
+    end->remote = fifo_words_of(rank, other, self, lane);
+    end->slots = region_part(&rank->home, (int)receiver) + fifos->slots_at[lane] +
                  (sender - (sender > receiver)) * slots_bytes(fifos, PAIR_DEVICE, lane);
 }
 

@@ -35,6 +35,8 @@ void fifos_stop(struct fifos *fifos);
 /* After pinned_close. */
 void fifos_close(struct fifos *fifos);
 
+/* The words that one near rank reads of its FIFOs with another. */
+struct fifo_words *fifo_words_of(const struct gpu_rank *rank, size_t reader, size_t other, enum lane lane);
 /* Waits for no peer. */
 ncclResult_t fifo_connect(struct gpu_rank *rank, int peer, enum lane lane, bool sends, struct fifo_end *end);
 /* The shortest slot of any pair of the team. */

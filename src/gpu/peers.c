@@ -4,6 +4,7 @@
 #include "gpu/driver/peer.h"
 #include "gpu/fabric.h"
 #include "gpu/rank.h"
+#include "kernels/handshake.h"
 #include <stdarg.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -14,6 +15,7 @@ struct opinion {
     uint64_t maps[GPU_MAX_NEAR / 64]; /* a bit for each index */
     int index;                        /* its own, in the group */
     int previous;                     /* the rank before it in the group, or -1 */
+    bool only_writes;                 /* to some GPU that it maps, since reads would pass an HDP */
 };
 
 /* Lasts from peers_open to the end of peers_map. */
@@ -156,12 +158,13 @@ static void judge_pairs(struct gpu_rank *rank, const struct gpu_report *reports,
         else
             *pair = runtime_examine_pair(&rank->gpu, self->address, reports[peer].address);
         opinion_set(own, i, pair_may_map(&team->settings, level, pair));
+        own->only_writes |= pair->needs_flush && opinion_has(own, i);
         if (pair->linked == ANSWER_YES && pair->peer_access == ANSWER_NO)
             complain(rank, peer, "Check the links and the fabric manager with the vendor's tools",
                      "their GPUs are linked, but the driver denies peer access");
-        else if (pair->needs_flush && pair->peer_access == ANSWER_YES && !opinion_has(own, i))
+        else if (pair->needs_flush && !pair->hdp && pair->peer_access == ANSWER_YES && !opinion_has(own, i))
             complain(rank, peer, "NCCL_P2P_LEVEL=SYS tries it anyway, so check your results",
-                     "writes over PCIe to these GPUs may linger in a cache that Tutti does not flush");
+                     "writes over PCIe to these GPUs may linger in a cache, and HIP gives no way to flush it");
         if (peer != team->rank)
             log_info(LOG_GRAPH, "rank %d to rank %d: distance %s%s", team->rank, peer,
                      distance_name(rank->gpu.kind, pair->distance),
@@ -187,7 +190,9 @@ static ncclResult_t find_near(const struct team *team, struct peers *peers)
     if (!parents)
         return fail_errno("cannot allocate the paths to %d ranks", team->nranks);
     long pairs = 0;
+    bool only_writes = false;
     for (int rank = 0; rank < team->nranks; rank++) {
+        only_writes |= opinions[rank].only_writes;
         parents[rank] = rank;
         for (int other = opinions[rank].previous; other >= 0; other = opinions[other].previous) {
             if (!both_map(opinions, rank, other))
@@ -206,8 +211,8 @@ static ncclResult_t find_near(const struct team *team, struct peers *peers)
             peers->near[peers->nnear++] = rank;
     }
     free(parents);
-    peers->direct =
-        team->nhosts == 1 && team->nranks <= GPU_MAX_RANKS && 2 * pairs == team->nranks * (team->nranks - 1L);
+    peers->direct = team->nhosts == 1 && team->nranks <= GPU_MAX_RANKS && !only_writes &&
+                    2 * pairs == team->nranks * (team->nranks - 1L);
     return ncclSuccess;
 }
 
@@ -284,6 +289,38 @@ static ncclResult_t write_trials(struct gpu_rank *rank)
     return runtime_stream_synchronize(&rank->gpu, rank->stream);
 }
 
+/* The trial is read after its kernel has ended, so it passes in cached memory too, where a collective would hang. */
+static ncclResult_t shake_hands(struct gpu_rank *rank, struct opinion *own)
+{
+    static const uint64_t PATIENCE = 5 * SECOND;
+    const struct peers *peers = &rank->peers;
+    const struct pair_survey *survey = peers->survey;
+    struct handshake_arguments handshake = {(struct handshake_memory *)own_staging(rank), rank->identity, PATIENCE};
+    bool any = false, answered[GPU_MAX_NEAR];
+    for (int i = 0; i < peers->nnear; i++) {
+        const struct gpu_pair *pair = &survey->pairs[survey->opinions[peers->near[i]].index];
+        if (i == peers->own_index || pair->distance == DISTANCE_SAME_GPU ||
+            !both_map(survey->opinions, rank->team->rank, peers->near[i]))
+            continue;
+        struct handshake_memory *memory = (struct handshake_memory *)(region_part(&rank->home, i) + ARENA_BYTES);
+        handshake.peers[i] = (struct handshake_peer){&memory->boxes[peers->own_index], pair->hdp};
+        any = true;
+    }
+    if (!any)
+        return ncclSuccess;
+    TRY(runtime_launch(&rank->gpu, &rank->handshake, 1, rank->properties.wave_lanes, &handshake, rank->stream));
+    TRY(runtime_copy(&rank->gpu, answered, handshake.own->answered, sizeof answered, rank->stream));
+    TRY(runtime_stream_synchronize(&rank->gpu, rank->stream));
+    for (int i = 0; i < peers->nnear; i++) {
+        if (!handshake.peers[i].box || answered[i])
+            continue;
+        opinion_set(own, survey->opinions[peers->near[i]].index, false);
+        complain(rank, peers->near[i], "Set HSA_FORCE_FINE_GRAIN_PCIE=1, or try a newer ROCm",
+                 "running kernels do not see each other's writes, as when HIP gives cached memory for uncached");
+    }
+    return ncclSuccess;
+}
+
 /* Some machines map a peer's memory and then lose what is written to it. */
 static ncclResult_t try_mappings(struct gpu_rank *rank)
 {
@@ -309,6 +346,10 @@ static ncclResult_t try_mappings(struct gpu_rank *rank)
         opinion_set(&own, opinions[peers->near[i]].index, false);
         complain(rank, peers->near[i], "Turn off PCIe ACS, or put the IOMMU in pass-through mode",
                  "what one GPU writes to the other gets lost");
+    }
+    if (rank->properties.may_cache_flags) {
+        TRY(share_opinion(team, survey, own));
+        TRY(shake_hands(rank, &own));
     }
     return share_opinion(team, survey, own);
 }
@@ -347,9 +388,12 @@ static void settle_paths(const struct team *team, struct peers *peers)
         if (by_host)
             peers->shape.domains[peer] = host;
     }
-    for (int i = 0; i < peers->nnear; i++)
-        if (peers->near[i] == team->rank || both_map(survey->opinions, team->rank, peers->near[i]))
-            peers->paths[peers->near[i]] = PAIR_DEVICE;
+    for (int i = 0; i < peers->nnear; i++) {
+        if (peers->near[i] != team->rank && !both_map(survey->opinions, team->rank, peers->near[i]))
+            continue;
+        peers->paths[peers->near[i]] = PAIR_DEVICE;
+        peers->hdps[i] = survey->pairs[survey->opinions[peers->near[i]].index].hdp;
+    }
 }
 
 /* What a rank finds among its own pairs, so that agreeing takes time in proportion to the team. */

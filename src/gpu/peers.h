@@ -23,7 +23,8 @@ struct gpu_report {
 struct peers {
     /* The ranks that may be able to map each other, this one among them, in ascending order. */
     int near[GPU_MAX_NEAR], nnear, own_index;
-    uint8_t *paths; /* by rank */
+    uint32_t *hdps[GPU_MAX_NEAR]; /* of the near ranks whose HDP this rank flushes */
+    uint8_t *paths;               /* by rank */
     struct pair_survey *survey;
 
     /* The same on all ranks. */

@@ -113,6 +113,8 @@ static ncclResult_t load_in_order(struct gpu_rank *rank)
     TRY(runtime_kernel(&rank->gpu, "proxy", "proxy_flag", &other));
     TRY(runtime_kernel(&rank->gpu, "signals", "step_signal", &other));
     TRY(runtime_kernel(&rank->gpu, "upload", "upload", &rank->upload));
+    if (rank->properties.may_cache_flags)
+        TRY(runtime_kernel(&rank->gpu, "handshake", "handshake", &rank->handshake));
     for (enum kernel_id id = 0; id < KERNELS; id++)
         TRY(load_kernel(&rank->gpu, id, &rank->kernels[id]));
     return ncclSuccess;

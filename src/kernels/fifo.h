@@ -28,6 +28,7 @@ DEVICE void fifo_post(const struct block *block, const struct fifo_end *end, str
     uint32_t number = ++cursor->messages;
     struct message_flag *place = &end->remote[block->number].flags[number % FIFO_SLOTS];
     cursor->slots += slots;
+    flush_hdp(end->own != end->remote ? end->own->hdp : NULL);
     store_relaxed(&place->signature, flag_word(number, flag.signature), system);
     store_relaxed(&place->payload, flag_word(number, flag.payload), system);
 }

@@ -23,6 +23,7 @@ struct message_flag {
 struct fifo_words {
     _Alignas(64) struct message_flag flags[FIFO_SLOTS];
     uint32_t freed; /* slots, since the communicator began */
+    uint32_t *hdp;  /* in block 0's words of a FIFO between GPUs: the peer's flush register, or NULL */
 };
 
 /* What one end of a block's ring keeps between kernels, so that graphs and eager calls count alike. */

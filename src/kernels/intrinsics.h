@@ -21,6 +21,8 @@
  *   fetch_add(p, value, SCOPE)                    relaxed; gives the old value. Not for host memory.
  *   compare_swap(p, expected, value, SCOPE)       the same
  *   fence(SCOPE)                                  acquire and release
+ *   flush_hdp(hdp)                                between a release and its flag, passes on this thread's writes to
+ *                                                 the GPU whose HDP has that register, unless it is NULL
  *   load_polled(p), acquire_if(arrived)           together a load_acquire at system scope, if `arrived`; gives that
  *
  *   load16_volatile(p), store16_volatile(p, value)   never stale; each aligned 8-byte half arrives whole
@@ -75,6 +77,11 @@ DEVICE float bfloat_to_float(uint16_t bits)
 #ifndef load_polled
 #define load_polled(p) load_acquire(p, system)
 #define acquire_if(arrived) (arrived)
+#endif
+
+/* Not evaluating the argument saves a load on GPUs whose peers never need this. */
+#ifndef flush_hdp
+#define flush_hdp(hdp) ((void)0)
 #endif
 
 /* A plain load of which some bytes are dropped. Those may be another thread's to write. */

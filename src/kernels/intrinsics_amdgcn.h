@@ -128,6 +128,18 @@ DEVICE bool kernel_end_publishes(void)
         old_word;                                                                                     \
     })
 
+/* Before gfx90a and on Radeons, writes from PCIe pass a cache, the HDP. The release keeps the flag behind the flush. */
+#if defined(__gfx908__) || !defined(__GFX9__)
+#define flush_hdp(hdp)                                \
+    do {                                              \
+        uint32_t *flush_register = (hdp);             \
+        if (flush_register) {                         \
+            store_relaxed(flush_register, 1, system); \
+            release_fence(system);                    \
+        }                                             \
+    } while (0)
+#endif
+
 /* There are no 16-byte atomics, and only atomics pass every cache on every architecture. */
 DEVICE vector16 load16_volatile(const void *address)
 {

@@ -76,6 +76,8 @@ DEVICE bool kernel_end_publishes(void)
     return standin_end_publishes;
 }
 
+#define flush_hdp(hdp) ((hdp) ? (void)store_relaxed(hdp, 1, system) : (void)0)
+
 #ifdef STANDIN_ATOMICS
 #include STANDIN_ATOMICS
 #else

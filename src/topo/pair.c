@@ -65,7 +65,7 @@ int p2p_level(const struct settings *settings, enum device_kind vendor, int gpus
 /* A distance that nobody knows is worth a trial, unless the user has set a limit that it may exceed. */
 bool pair_may_map(const struct settings *settings, int level, const struct gpu_pair *pair)
 {
-    if (pair->peer_access == ANSWER_NO || (pair->needs_flush && level_asked_for(settings) == LEVEL_UNSET))
+    if (pair->peer_access == ANSWER_NO || (pair->needs_flush && !pair->hdp && level_asked_for(settings) == LEVEL_UNSET))
         return false;
     if (pair->distance == DISTANCE_UNKNOWN)
         return level == DISTANCE_SYS || level_asked_for(settings) == LEVEL_UNSET;

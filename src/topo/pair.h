@@ -10,7 +10,8 @@ struct gpu_pair {
     enum answer linked; /* by NVLink or xGMI */
     enum answer peer_access;
     bool hidden;      /* this process's driver does not list the second GPU */
-    bool needs_flush; /* of the receiver's HDP cache after a write over PCIe, which no kernel here makes */
+    bool needs_flush; /* of the receiver's HDP cache after a write over PCIe */
+    uint32_t *hdp;    /* the register that does it, if this process has one */
     enum distance distance;
 };
 

@@ -19,26 +19,31 @@ add_executable(hip_test hip_test.c)
 target_link_libraries(hip_test PRIVATE harness)
 foreach(release 507 601 602 700 702 714 715)
     set(machine ENVIRONMENT STANDIN_HIP_VERSION=${release} STANDIN_DEVICES=3)
-    tutti_standin_test(amd_${release}_quirks gfx942 ${machine} COMMAND hip_test -d hip)
+    tutti_standin_test(amd_${release}_quirks gfx942 ${machine} COMMAND hip_test -d hip windows* a_group* abort_beside*)
     tutti_standin_test(amd_${release}_matrix gfx942 LABELS long ${machine}
         COMMAND matrix_test -d hip -s smoke -e 32K --ranks 2 --layout processes,group)
     tutti_standin_test(amd_${release}_graphs gfx942 LABELS long ${machine}
         COMMAND matrix_test -d hip -s smoke -e 4K --ranks 2 --layout processes,threads --graph)
     tutti_standin_test(amd_${release}_abort gfx942 LABELS long ${machine} COMMAND gpu_test -j 4 -d hip *abort*)
+    tutti_standin_test(amd_${release}_abort_of_a_wait gfx942 LABELS long ${machine}
+        COMMAND hip_test -j 2 -d hip abort_of*)
     if(release GREATER_EQUAL 602)
         tutti_standin_test(amd_${release}_windows gfx942 LABELS long ${machine}
             COMMAND windows_test -d hip addresses* ring* graphs* abort* freed*)
     endif()
 endforeach()
 set(on_pcie --device hip --sweep smoke -e 64 --ranks 2 --layout threads --path spin --logged)
+set(expect ${PROJECT_SOURCE_DIR}/tests/harness/expect)
 tutti_standin_test(amd_radeons_on_pcie gfx1100 ENVIRONMENT STANDIN_POSE=sockets
-    COMMAND ${PROJECT_SOURCE_DIR}/tests/harness/expect 0 "does not flush" $<TARGET_FILE:matrix_test> ${on_pcie} "0 mapped")
-tutti_standin_test(amd_radeons_on_trusted_pcie gfx1100 ENVIRONMENT STANDIN_POSE=sockets NCCL_P2P_LEVEL=SYS
     COMMAND matrix_test ${on_pcie} "1 mapped")
+tutti_standin_test(amd_radeons_with_no_flush gfx1100 ENVIRONMENT STANDIN_POSE=sockets STANDIN_FAIL=hdp
+    COMMAND ${expect} 0 "no way to flush" $<TARGET_FILE:matrix_test> ${on_pcie} "0 mapped")
+tutti_standin_test(amd_radeons_on_trusted_pcie gfx1100
+    ENVIRONMENT STANDIN_POSE=sockets STANDIN_FAIL=hdp NCCL_P2P_LEVEL=SYS COMMAND matrix_test ${on_pcie} "1 mapped")
 tutti_standin_test(amd_gfx1151 gfx11-generic ENVIRONMENT STANDIN_ARCHITECTURE=gfx1151 COMMAND hip_test -d hip windows*)
 tutti_standin_test(amd_gfx1201 gfx12-generic ENVIRONMENT STANDIN_ARCHITECTURE=gfx1201 COMMAND hip_test -d hip windows*)
 tutti_standin_test(amd_gfx1201_on_old_hip gfx12-generic ENVIRONMENT STANDIN_ARCHITECTURE=gfx1201 STANDIN_HIP_VERSION=603
-    COMMAND ${PROJECT_SOURCE_DIR}/tests/harness/expect 1 ARCHITECTURES=gfx1201 $<TARGET_FILE:hip_test> -d hip windows*)
+    COMMAND ${expect} 1 ARCHITECTURES=gfx1201 $<TARGET_FILE:hip_test> -d hip windows*)
 tutti_standin_test(amd_old_linux gfx942 ENVIRONMENT STANDIN_DEVICES=2
     COMMAND env -u NCCL_CUMEM_ENABLE setarch --uname-2.6 $<TARGET_FILE:hip_test> -d hip windows*)
 

@@ -97,12 +97,28 @@ BODY(abort_beside_a_wait)
     expect_all(rank, &buffer, 4);
 }
 
+/* Rank 0 never makes the call, and keeps its communicator until rank 1's stream is free. */
+BODY(abort_of_a_wait)
+{
+    struct buffer buffer = ones(rank, BUFFER_PLAIN, MIB);
+    if (rank->rank == 1) {
+        sum(rank, rank->comm, &buffer, rank->stream);
+        CHECK(runtime_stream_query(&rank->gpu, rank->stream) == ncclInProgress);
+        OK(ncclCommAbort(rank->comm));
+        OK(runtime_stream_synchronize(&rank->gpu, rank->stream));
+    }
+    job_barrier(rank, 1);
+    if (rank->rank == 0)
+        OK(ncclCommAbort(rank->comm));
+    rank->comm = NULL;
+}
+
 #define IN_BOTH_LAYOUTS(function) \
     CASE_ON(ON_HIP, function, .nranks = 2), CASE_ON(ON_HIP, function, .nranks = 2, .layout = AS_THREADS)
 
 static const struct test_case cases[] = {IN_BOTH_LAYOUTS(windows_of_several_sizes),
                                          IN_BOTH_LAYOUTS(a_group_on_two_forks_of_a_capture),
-                                         IN_BOTH_LAYOUTS(abort_beside_a_wait)};
+                                         IN_BOTH_LAYOUTS(abort_beside_a_wait), IN_BOTH_LAYOUTS(abort_of_a_wait)};
 
 int main(int argc, char **argv)
 {

@@ -26,6 +26,12 @@ unsigned vendor_wave_lanes(void)
     return 32;
 }
 
+bool vendor_passes_hdp(int gpu, int owner)
+{
+    (void)gpu, (void)owner;
+    return false;
+}
+
 bool vendor_image_is_valid(const void *image)
 {
     static const char mark[] = "\n.target sm_";

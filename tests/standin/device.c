@@ -6,6 +6,7 @@
 
 pthread_mutex_t big_lock = PTHREAD_MUTEX_INITIALIZER;
 _Thread_local bool on_worker;
+uint32_t hdp_registers[MAX_DEVICES];
 static _Atomic bool initialized;
 static int devices, first_device;
 

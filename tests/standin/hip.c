@@ -60,6 +60,11 @@ bool vendor_caches_are_coherent(bool for_flags)
     return !for_flags && strcmp(architecture(), "gfx90a") >= 0;
 }
 
+bool vendor_passes_hdp(int gpu, int owner)
+{
+    return gpu != owner && !vendor_caches_are_coherent(false) && !pose_links(gpu, owner);
+}
+
 /* A code object's metadata comes before its section headers, which end the file. */
 static bool image_holds(const Elf64_Ehdr *image, const char *prefix, const char *name, const char *suffix)
 {
@@ -92,6 +97,9 @@ static int device_attribute(int *value, hipDeviceAttribute_t attribute, int devi
         return ANSWER(value, PROCESSORS);
     if (attribute == hipDeviceAttributeCanUseStreamWaitValue)
         return ANSWER(value, 1);
+    /* This one gives a pointer, which is null where the kernel driver maps no registers. */
+    if (attribute == hipDeviceAttributeHdpMemFlushCntl)
+        return ANSWER((uint32_t **)value, fails("hdp") ? NULL : &hdp_registers[device]);
     REQUIRE((int)attribute == VIRTUAL_MEMORY_SUPPORTED && version() >= 600, INVALID_VALUE);
     return ANSWER(value, version() >= 601 && !fails("virtual_memory"));
 }
@@ -109,7 +117,8 @@ static int alloc_special(void **memory, size_t bytes, unsigned flags)
     enum { UNCACHED = 3 };
     REQUIRE(flags == hipDeviceMallocFinegrained || (flags == UNCACHED && version() >= 507), INVALID_VALUE);
     PASS(memory_alloc(REGION_DEVICE, memory, bytes));
-    memory_make_uncached();
+    if (!fails("uncached"))
+        memory_make_uncached();
     return OK;
 }
 

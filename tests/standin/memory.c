@@ -101,6 +101,7 @@ static void region_add(enum region_kind kind, void *base, size_t bytes, struct p
     if (physical && fstat(physical->descriptor, &status) == 0) {
         physical->mappings++;
         region->file = status.st_ino;
+        region->gpu = physical->gpu;
         region->cached = status.st_mode & S_IXUSR && !physical->on_host && kind != REGION_MANAGED;
     }
 }

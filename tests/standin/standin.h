@@ -44,11 +44,14 @@ bool vendor_image_is_valid(const void *image);
 bool vendor_image_has(const void *image, const char *kernel);
 /* Whether running kernels of two GPUs can pass flags, or else fenced data, through ordinary device memory. */
 bool vendor_caches_are_coherent(bool for_flags);
+/* Whether one GPU of the machine reaches the other's memory through the cache on its PCIe port, AMD's HDP. */
+bool vendor_passes_hdp(int gpu, int owner);
 
 /* device.c. One lock guards everything; the functions of the other files need it held. */
 
 extern pthread_mutex_t big_lock;
 extern _Thread_local bool on_worker;
+extern uint32_t hdp_registers[MAX_DEVICES]; /* a kernel's store to one flushes that device's HDP */
 
 void report_rule(const char *function, const char *rule);
 #define broken_rule(status, function, rule) (report_rule(function, rule), (int)(status))
@@ -113,6 +116,7 @@ struct region {
     struct physical *physical;
     uint64_t file, offset; /* what lies behind it, which other regions may map too */
     bool cached;           /* device memory that is neither uncached nor fine-grained */
+    int gpu;               /* the machine's, whose memory it is */
     unsigned allowed;      /* a bit for each GPU that has been given access to a mapping */
 };
 

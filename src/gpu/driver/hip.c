@@ -117,7 +117,7 @@ static bool virtual_memory_serves(void)
 
 static int describe(struct gpu_properties *properties, int ordinal)
 {
-    enum { PROCESSORS = 63, WAVE_LANES = 87, VIRTUAL_MEMORY = 89, STREAM_VALUES = 10013 };
+    enum { PROCESSORS = 63, WAVE_LANES = 87, VIRTUAL_MEMORY = 89, HDP_FLUSH_REGISTER = 10005, STREAM_VALUES = 10013 };
     struct device_properties all = {0};
     int virtual_memory = 0, stream_values = 0;
     TRY_STATUS(INVOKE(hip.properties, &all, ordinal));
@@ -139,6 +139,10 @@ static int describe(struct gpu_properties *properties, int ordinal)
     properties->generic_targets = version >= VERSION(6, 4);
     /* Only gfx90a and the later gfx9 have a fence that writes back the L2 cache. */
     properties->incoherent = strcmp(name, "gfx90a") < 0;
+    if (properties->incoherent)
+        TRY_STATUS(INVOKE(hip.attribute, (int *)&properties->hdp, HDP_FLUSH_REGISTER, ordinal));
+    /* hipExtMallocWithFlags falls back to ordinary memory where a GPU has no other pool, as gfx120x may not. */
+    properties->may_cache_flags = true;
     properties->concurrent_processes = false;
     properties->stream_values = stream_values;
     properties->captures_stream_values = false;

@@ -30,6 +30,9 @@ struct gpu_pair runtime_examine_pair(const struct gpu_device *gpu, pci_address o
     struct gpu_properties properties = {0};
     pair.needs_flush = gpu->kind == DEVICE_HIP && pair.linked != ANSWER_YES &&
                        STATUS_OF(gpu, describe, &properties, gpu->ordinal) == 0 && properties.incoherent;
+    properties.hdp = NULL;
+    if (pair.needs_flush && !pair.hidden && STATUS_OF(gpu, describe, &properties, peer) == 0)
+        pair.hdp = properties.hdp;
     return pair;
 }
 

@@ -17,12 +17,14 @@ struct gpu_properties {
     int processors;
     int wave_lanes;
     size_t memory_bytes;
+    uint32_t *hdp;               /* if `incoherent`, the register by which a peer flushes its writes; may be NULL */
     bool virtual_memory;         /* the runtime_virtual_* calls work, with descriptors */
     bool virtual_flags;          /* so does runtime_virtual_create_flags */
     bool virtual_retain;         /* so does runtime_virtual_retain */
     bool virtual_one_size;       /* the mappings in one reservation must be equally long */
     bool prefers_ipc;            /* what needs no fixed address is better shared by IPC handle */
     bool incoherent;             /* running kernels of two GPUs can share only MEMORY_FLAGS, whatever their fences */
+    bool may_cache_flags;        /* MEMORY_FLAGS may turn out to be MEMORY_DEVICE, and no call tells */
     bool concurrent_processes;   /* their kernels run at the same time, as under MPS */
     bool generic_targets;        /* code for a family of AMD GPUs loads */
     bool stream_values;          /* runtime_stream_values works */

@@ -9,6 +9,7 @@
 /* The accesses that come before, and those of them that a fence has made visible at each scope. */
 struct knowledge {
     struct clock known, released[SCOPES];
+    uint32_t invalidated; /* when an acquire last dropped the cached lines of other GPUs' memory */
 };
 
 struct thread {
@@ -16,6 +17,8 @@ struct thread {
     struct clock seen[SCOPES];  /* what it has loaded from flags, which a fence of that scope acquires */
     struct knowledge gathering; /* of the barrier that has this index as its name */
     unsigned arrived;
+    struct access unfenced; /* its last flag in another GPU's memory, until a fence at system scope */
+    int unfenced_gpu;
 };
 
 /* A block's agents pass to another once its kernel has ended. */
@@ -33,6 +36,7 @@ struct team {
 struct run {
     struct clock known;
     struct clock settled; /* the part of that which the runtime has published to the whole system */
+    uint32_t invalidated;
     int device;
     struct team **teams; /* by block; NULL between pieces of work */
 };
@@ -46,10 +50,13 @@ static struct team *teams;
 static struct run *run;
 /* What the host has waited for, and what it may have learnt from flags in its memory. */
 static struct clock host, posted_to_host, posted_by[MAX_DEVICES];
+/* The writes that each GPU's HDP has been made to pass on. */
+static struct clock flushed[MAX_DEVICES];
 
 static void learn(struct knowledge *knowledge, const struct knowledge *other)
 {
     clock_join(&knowledge->known, &other->known);
+    knowledge->invalidated = MAX(knowledge->invalidated, other->invalidated);
     for (enum scope scope = SCOPE_device; scope < SCOPES; scope++)
         clock_join(&knowledge->released[scope], &other->released[scope]);
 }
@@ -57,6 +64,7 @@ static void learn(struct knowledge *knowledge, const struct knowledge *other)
 static void forget(struct knowledge *knowledge)
 {
     knowledge->known.length = knowledge->released[SCOPE_device].length = knowledge->released[SCOPE_system].length = 0;
+    knowledge->invalidated = 0;
 }
 
 static struct team *team_start(unsigned size)
@@ -75,7 +83,7 @@ static struct team *team_start(unsigned size)
     team->run = run;
     forget(&team->common);
     forget(&team->waves);
-    learn(&team->common, &(struct knowledge){run->known, {{0}, run->known, run->settled}});
+    learn(&team->common, &(struct knowledge){run->known, {{0}, run->known, run->settled}, run->invalidated});
     return team;
 }
 
@@ -112,18 +120,49 @@ static _Noreturn void report(const char *fault, struct access later, bool writes
     abort();
 }
 
+static bool on_host(const struct region *region)
+{
+    return region->kind == REGION_PINNED || region->kind == REGION_REGISTERED;
+}
+
+static bool in_a_gpu(const struct region *region)
+{
+    return !on_host(region) && region->kind != REGION_MANAGED;
+}
+
+static bool is_remote(const struct region *region)
+{
+    return in_a_gpu(region) && region->gpu != device_gpu(run->device);
+}
+
+/* For a write of another GPU that the runtime has not published. */
+static const char *fault_of_caches(const struct region *region, struct access earlier, bool atomic, bool writes)
+{
+    if (!atomic && !writes && in_a_gpu(region) && vendor_passes_hdp(device_gpu(earlier.device), region->gpu) &&
+        earlier.time > clock_time(&flushed[run->device], earlier.agent, true))
+        return "a write over PCIe may still be in the HDP";
+    if (!region->cached)
+        return NULL;
+    if (atomic && !vendor_caches_are_coherent(true))
+        return "a flag between GPUs is in cached memory";
+    if (!vendor_caches_are_coherent(false))
+        return "these GPUs share cached memory only between kernels";
+    if (!atomic && !writes && is_remote(region) &&
+        earlier.time > MAX(this_team()->common.invalidated, this_thread()->own.invalidated))
+        return "no acquire has dropped the cached copy of another GPU's memory";
+    return NULL;
+}
+
 static void check_pair(const struct shadow *shadow, struct access later, bool writes, struct access earlier, bool wrote)
 {
     if (!earlier.time || earlier.agent == later.agent)
         return;
     bool apart = earlier.device != later.device;
     bool atomic = MIN(earlier.scope, later.scope) >= (apart ? SCOPE_system : SCOPE_device);
-    if (apart && wrote && shadow->region->cached && earlier.time > clock_time(&run->settled, earlier.agent, true)) {
-        if (atomic && !vendor_caches_are_coherent(true))
-            report("a flag between GPUs is in cached memory", later, writes, earlier, wrote);
-        if (!vendor_caches_are_coherent(false))
-            report("these GPUs share cached memory only between kernels", later, writes, earlier, wrote);
-    }
+    bool unsettled = apart && wrote && earlier.time > clock_time(&run->settled, earlier.agent, true);
+    const char *fault = unsettled ? fault_of_caches(shadow->region, earlier, atomic, writes) : NULL;
+    if (fault)
+        report(fault, later, writes, earlier, wrote);
     if (!atomic && earlier.time > clock_time(&this_team()->common.known, earlier.agent, wrote) &&
         earlier.time > clock_time(&this_thread()->own.known, earlier.agent, wrote))
         report("nothing orders these accesses at a wide enough scope", later, writes, earlier, wrote);
@@ -136,6 +175,9 @@ static void touch(const volatile void *start, size_t bytes, bool writes, enum sc
         struct access access = {now, code, this_team()->first_agent + standin_place.thread, run->device, scope};
         if (code && shadow.region->kind == REGION_MAPPED && !(shadow.region->allowed >> run->device & 1))
             report("this GPU was given no access to that virtual memory", access, writes, (struct access){0}, false);
+        if (code && !writes && is_remote(shadow.region) &&
+            vendor_passes_hdp(device_gpu(run->device), shadow.region->gpu))
+            report("a read over PCIe may be stale in the HDP", access, false, (struct access){0}, false);
         size_t count = MIN(bytes, shadow.count);
         struct shadow_byte checked = {0};
         for (struct shadow_byte *byte = shadow.bytes; byte < shadow.bytes + count; byte++) {
@@ -150,11 +192,6 @@ static void touch(const volatile void *start, size_t bytes, bool writes, enum sc
         address += count;
         bytes -= count;
     }
-}
-
-static bool on_host(const struct region *region)
-{
-    return region->kind == REGION_PINNED || region->kind == REGION_REGISTERED;
 }
 
 static void receive(const struct shadow *shadow, uint64_t value, enum scope scope)
@@ -200,6 +237,21 @@ static uint64_t word_at(const void *word, size_t bytes)
                       : __atomic_load_n((const uint32_t *)word, __ATOMIC_ACQUIRE);
 }
 
+/* A kernel loads a peer's flag only to learn whether its own store there came first, and the load may overtake that. */
+static void check_store_then_load(const struct shadow *shadow, enum operation operation)
+{
+    struct thread *thread = this_thread();
+    if (!is_remote(shadow->region))
+        return;
+    if (operation != LOAD) {
+        thread->unfenced = shadow->bytes->write;
+        thread->unfenced_gpu = shadow->region->gpu;
+    } else if (thread->unfenced.time && thread->unfenced_gpu == shadow->region->gpu) {
+        report("a load from another GPU may overtake a store to it", shadow->bytes->read, false, thread->unfenced,
+               true);
+    }
+}
+
 static void note_atomic(enum operation operation, const void *word, size_t bytes, uint64_t old, uint64_t value,
                         enum scope scope, int32_t code)
 {
@@ -207,16 +259,41 @@ static void note_atomic(enum operation operation, const void *word, size_t bytes
     if (!shadow_at(word, &shadow))
         return;
     touch(word, bytes, operation != LOAD, scope, code);
+    check_store_then_load(&shadow, operation);
     if (operation != STORE)
         receive(&shadow, old, scope);
-    if (operation != LOAD)
+    /* Whoever loads a value that kernels have stored twice may have seen only the first store. */
+    bool repeats = code && operation == STORE && old == value && *shadow.message && (*shadow.message)->value == value;
+    if (operation != LOAD && !repeats)
         post(&shadow, bytes == 8 ? value : (uint32_t)value, scope, operation == STORE);
+}
+
+/* The pause lets a peer act on a flag that has gone ahead of the flush. */
+static void flush_hdp(int device)
+{
+    standin_pause();
+    clock_join(&flushed[device], &this_team()->common.released[SCOPE_system]);
+    clock_join(&flushed[device], &this_thread()->own.released[SCOPE_system]);
+}
+
+/* With the fault "uncached", a flag stays in its writer's cache for as long as the runtime has not published it. */
+static bool is_held_back(const void *word)
+{
+    struct shadow shadow;
+    if (!shadow_at(word, &shadow) || !shadow.region->cached || !fails("uncached"))
+        return false;
+    struct access write = shadow.bytes->write;
+    return write.device != run->device && write.time > clock_time(&run->settled, write.agent, true);
 }
 
 /* One process's kernels never run at the same instant, and only they update words. */
 uint64_t ordering_atomic(enum operation operation, void *word, size_t bytes, uint64_t value, uint64_t expected,
                          enum scope scope)
 {
+    if (operation == LOAD && is_held_back(word))
+        return 0;
+    if ((uintptr_t)word - (uintptr_t)hdp_registers < sizeof hdp_registers)
+        flush_hdp((int)((uint32_t *)word - hdp_registers));
     uint64_t old = word_at(word, bytes);
     operation = operation == COMPARE_SWAP && old != expected ? LOAD : operation;
     value += operation == FETCH_ADD ? old : 0;
@@ -243,38 +320,49 @@ static void apply_fence(int directions, enum scope widest)
     for (enum scope scope = SCOPE_device; scope <= widest && directions & ACQUIRES; scope++)
         clock_join(&thread->own.known, &thread->seen[scope]);
     add_own_accesses(&thread->own.known, team->first_agent + standin_place.thread);
+    if (widest == SCOPE_system && directions & INVALIDATES)
+        thread->own.invalidated = now++;
+    if (widest == SCOPE_system && directions == (ACQUIRES | INVALIDATES | RELEASES))
+        thread->unfenced.time = 0;
     for (enum scope scope = SCOPE_device; scope <= widest && directions & RELEASES; scope++) {
         clock_join(&thread->own.released[scope], &team->common.known);
         clock_join(&thread->own.released[scope], &thread->own.known);
     }
 }
 
-static void list_fence(const char *file, int line)
+static const char *const scope_names[] = {"none", "device", "system"};
+
+static void list_fence(const char *file, int line, enum scope scope)
 {
-    static struct {
+    static struct site {
         const char *file;
         int line;
+        enum scope scope;
     } listed[256];
-    size_t i = 0;
-    while (i < 255 && listed[i].file && (listed[i].line != line || strcmp(listed[i].file, file) != 0))
-        i++;
-    if (!listed[i].file)
-        fprintf(stderr, "fence at %s:%d\n", listed[i].file = file, listed[i].line = line);
+    struct site *site = listed;
+    while (site < listed + 255 && site->file &&
+           (site->line != line || site->scope != scope || strcmp(site->file, file) != 0))
+        site++;
+    if (!site->file) {
+        *site = (struct site){file, line, scope};
+        fprintf(stderr, "fence at %s:%d:%s\n", file, line, scope_names[scope]);
+    }
 }
 
 void ordering_fence(int directions, enum scope scope, const char *file, int line)
 {
-    static char weak_file[64];
-    static int weak_line, steps, lists = -1;
+    static char weak_file[64], from[8], to[8];
+    static int weak_line, lists = -1;
     if (lists < 0) {
         lists = variable("STANDIN_LIST_FENCES", 0);
-        if (sscanf(getenv("STANDIN_WEAKEN") ?: "", "%63[^:]:%d:%d", weak_file, &weak_line, &steps) != 3)
-            steps = 0;
+        if (sscanf(getenv("STANDIN_WEAKEN") ?: "", "%63[^:]:%d:%7[^:]:%7s", weak_file, &weak_line, from, to) != 4)
+            *from = 0;
     }
     if (lists)
-        list_fence(file, line);
-    bool weak = steps && (!weak_line || line == weak_line) && strcmp(file, weak_file) == 0;
-    apply_fence(directions, weak ? MAX((int)scope - steps, 0) : scope);
+        list_fence(file, line, scope);
+    if (*from && (!weak_line || line == weak_line) && !strcmp(file, weak_file) && !strcmp(from, scope_names[scope]))
+        scope = strcmp(to, scope_names[SCOPE_device]) == 0 ? SCOPE_device : SCOPE_none;
+    apply_fence(directions & ACQUIRES ? directions | INVALIDATES : directions, scope);
 }
 
 // NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl*)
@@ -386,7 +474,9 @@ static void team_end(struct team *team, enum scope widest)
         for (enum scope scope = SCOPE_device; scope <= widest; scope++)
             clock_join(&run->known, &thread->seen[scope]);
         add_own_accesses(&run->known, team->first_agent + i);
+        run->invalidated = MAX(run->invalidated, MAX(team->common.invalidated, thread->own.invalidated));
         forget(&thread->own);
+        thread->unfenced.time = 0;
         thread->seen[SCOPE_device].length = thread->seen[SCOPE_system].length = 0;
     }
     team->run = NULL;
@@ -394,7 +484,8 @@ static void team_end(struct team *team, enum scope widest)
 
 void ordering_end(struct stream *stream, const struct work *work)
 {
-    bool system_wide = standin_end_publishes || work->kind == WORK_WAIT || work->kind == WORK_WRITE;
+    /* HIP puts a release at system scope before a stream's write, but its wait is a kernel like any other. */
+    bool system_wide = standin_end_publishes || work->kind == WORK_WRITE;
     run = stream->run;
     if (work->kind != WORK_KERNEL)
         note_stream_work(work);

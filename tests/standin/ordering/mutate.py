@@ -1,6 +1,6 @@
-"""Removes and narrows each fence of the kernels in turn, and says which of the ordering tests notices.
+"""Narrows and removes each fence of the kernels in turn, and says which of the ordering tests notices.
 
-usage: mutate.py BUILD [FILE:LINE...]
+usage: mutate.py BUILD [FILE[:LINE]...]
 """
 
 import json
@@ -8,54 +8,65 @@ import os
 import re
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[3]
-FENCE = re.compile(r"(?<!#define )\b(fence|publish|store_release|load_acquire|acquire_if|tuttiAcquire|tuttiRelease)\(")
-# How many scopes each takes away. Narrowing leaves nothing of a fence at device scope.
-MUTATIONS = {"narrowed": 1, "removed": 2}
+FENCE = re.compile(
+    r"\b((acquire_|release_)?fence|publish|store_release|load_acquire|acquire_if|tutti(Acquire|Release))\("
+)
+WEAKER = {"system": ["device", "none"], "device": ["none"]}
 
 
-def fences() -> list[str]:
-    sources = [*sorted((ROOT / "src/kernels").glob("*.[ch]")), ROOT / "include/tutti_device/functions.h"]
-    return [
-        f"{source.name}:{number}"
-        for source in sources
-        for number, line in enumerate(source.read_text().splitlines(), 1)
-        if FENCE.search(line) and not line.startswith("#") and not source.name.startswith("intrinsics")
-    ]
+def mutations() -> Iterator[str]:
+    """Gives values of STANDIN_WEAKEN. `publish` holds a fence of each scope."""
+    for source in [*sorted((ROOT / "src/kernels").glob("*.[ch]")), ROOT / "include/tutti_device/functions.h"]:
+        for number, line in enumerate(source.read_text().splitlines(), 1):
+            found = FENCE.search(line)
+            if not found or line.startswith("#") or source.name.startswith("intrinsics"):
+                continue
+            scopes = list(WEAKER) if found[1] == "publish" else ["device" if "device)" in line else "system"]
+            yield from (f"{source.name}:{number}:{scope}:{weaker}" for scope in scopes for weaker in WEAKER[scope])
 
 
-def run(build: str, test: str, **variables: str) -> subprocess.CompletedProcess[str]:
-    command = ["ctest", "--test-dir", build, "--verbose", "--no-tests=error", "-R", f"^{test}$"]
-    return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, check=False)
+def tests(build: str) -> Iterator[tuple[str, list[str], dict[str, str]]]:
+    """Gives each test's name, command and environment."""
+    listing = subprocess.check_output(["ctest", "--test-dir", build, "--show-only=json-v1", "-R", "^ordering_in_"])
+    for test in json.loads(listing)["tests"]:
+        (settings,) = (entry["value"] for entry in test["properties"] if entry["name"] == "ENVIRONMENT")
+        yield test["name"], test["command"], os.environ | dict(setting.split("=", 1) for setting in settings)
+
+
+def notices(command: list[str], environment: dict[str, str]) -> bool:
+    """Stops at the first report, without waiting for the test's other cases."""
+    with subprocess.Popen(
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as test:
+        reported = any("memory ordering:" in line for line in test.stdout or ())
+        test.kill()
+    return reported
 
 
 def main(build: str, chosen: list[str]) -> int:
-    listing = subprocess.check_output(["ctest", "--test-dir", build, "--show-only=json-v1", "-R", "^ordering_in_"])
-    reached = {}
-    for test in (entry["name"] for entry in json.loads(listing)["tests"]):
-        done = run(build, test, STANDIN_LIST_FENCES="1")
-        if done.returncode:
-            sys.exit(f"{test} fails with every fence in place")
-        reached[test] = set(re.findall(r"fence at (\S+)", done.stdout))
-
-    def noticer(fence: str, steps: int) -> str | None:
-        for test in (test for test in reached if fence in reached[test]):
-            if "memory ordering:" in run(build, test, STANDIN_WEAKEN=f"{fence}:{steps}").stdout:
-                return test
-        return None
-
-    unnoticed = 0
-    for fence in chosen or fences():
-        if not any(fence in sites for sites in reached.values()):
-            findings = ["no test reaches it"]
-            unnoticed += 1
-        else:
-            tests = {name: noticer(fence, steps) for name, steps in MUTATIONS.items()}
-            findings = [f"{name}: {test or 'UNNOTICED'}" for name, test in tests.items()]
-            unnoticed += None in tests.values()
-        print(f"{fence:20} {', '.join(findings)}", flush=True)
+    wanted = [each for each in mutations() if not chosen or each.startswith(tuple(f"{name}:" for name in chosen))]
+    if not wanted:
+        sys.exit("there is no such fence")
+    unnoticed = list(wanted)
+    for name, command, environment in tests(build):
+        if not unnoticed:
+            break
+        listing = environment | {"STANDIN_LIST_FENCES": "1"}
+        intact = subprocess.run(command, env=listing, capture_output=True, text=True, check=False)
+        output = intact.stdout + intact.stderr
+        if intact.returncode:
+            sys.exit(f"{output}{name} fails with every fence in place")
+        for mutation in [each for each in unnoticed if f"fence at {each.rpartition(':')[0]}\n" in output]:
+            if notices(command, environment | {"STANDIN_WEAKEN": mutation}):
+                unnoticed.remove(mutation)
+                print(f"{mutation:36} fails {name}", flush=True)
+    for mutation in unnoticed:
+        print(f"{mutation:36} is UNNOTICED")
+    print(f"{len(wanted) - len(unnoticed)} of {len(wanted)} mutations make a test fail")
     return bool(unnoticed)
 
 

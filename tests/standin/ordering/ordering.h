@@ -6,7 +6,7 @@
 
 enum scope { SCOPE_none, SCOPE_device, SCOPE_system, SCOPES };
 enum operation { LOAD, STORE, FETCH_ADD, COMPARE_SWAP };
-enum { ACQUIRES = 1, RELEASES = 2 };
+enum { ACQUIRES = 1, RELEASES = 2, INVALIDATES = 4 };
 
 /* Gives the word's old value. */
 uint64_t ordering_atomic(enum operation operation, void *word, size_t bytes, uint64_t value, uint64_t expected,

@@ -1,7 +1,5 @@
 /* What the matrix leaves out, because it waits for its inputs: calls whose data the stream has only just written. */
 #include "harness/runner.h"
-#include "kernels/proxy.h"
-#include "kernels/signals.h"
 
 enum { WORDS = 80000 };
 
@@ -106,54 +104,6 @@ BODY(a_put_in_a_graph)
     runtime_graph_destroy(&rank->gpu, graph);
 }
 
-/* The checker cannot see a host, so for kernels that signal one, rank 1's GPU takes its place. */
-static void hand_over(struct rank *rank, const char *module, const char *name,
-                      void (*signal)(struct rank *, const struct gpu_kernel *, uint64_t *words))
-{
-    static struct buffer pinned;
-    struct gpu_kernel kernel;
-    OK(runtime_kernel(&rank->gpu, module, name, &kernel)); /* first, since loading waits for the GPU */
-    struct buffer own = buffer_alloc(rank, BUFFER_PLAIN, 64);
-    if (rank->rank == 0) {
-        pinned = buffer_alloc(rank, BUFFER_PINNED, 128);
-        memset(pinned.device, 0, pinned.bytes);
-    }
-    job_barrier(rank, 1);
-    if (rank->rank == 0)
-        OK(runtime_fill(&rank->gpu, pinned.device + 64, 7, 64, rank->stream));
-    signal(rank, &kernel, (uint64_t *)pinned.device);
-    if (rank->rank == 1) {
-        OK(runtime_copy(&rank->gpu, own.host, pinned.device + 64, 64, rank->stream));
-        OK(rank_wait(rank));
-        CHECK(own.host[63] == 7);
-    }
-    job_barrier(rank, 1);
-}
-
-static void set_or_await_flag(struct rank *rank, const struct gpu_kernel *kernel, uint64_t *words)
-{
-    struct proxy_flag_arguments arguments = {.flag = (void *)words, .value = 1, .wait = rank->rank == 1};
-    OK(runtime_launch(&rank->gpu, kernel, 1, 1, &arguments, rank->stream));
-}
-
-BODY(a_proxy_flag)
-{
-    hand_over(rank, "proxy", "proxy_flag", set_or_await_flag);
-}
-
-static void end_or_await_call(struct rank *rank, const struct gpu_kernel *kernel, uint64_t *words)
-{
-    struct signal_step steps[] = {{&words[0], &words[1], 1, &words[2], 1}, {&words[2], &words[3], 1}};
-    if (rank->rank == 0)
-        words[0] = 1;
-    OK(runtime_launch(&rank->gpu, kernel, 1, 1, &steps[rank->rank], rank->stream));
-}
-
-BODY(a_put_that_has_ended)
-{
-    hand_over(rank, "signals", "step_signal", end_or_await_call);
-}
-
 /* As PyTorch's expandable segments are: only its own GPU has access. */
 BODY(a_sum_of_private_virtual_memory)
 {
@@ -192,14 +142,13 @@ static int must_fail(struct job *job)
 
 static const struct test_case cases[] = {
     ON_TWO_GPUS(a_sum),
+    ON_TWO_GPUS(a_sum, .settings = "TUTTI_ALGO=ring NCCL_MAX_CTAS=1"),
     ON_TWO_GPUS(a_swap),
     ON_TWO_GPUS(a_swap, .settings = "NCCL_P2P_DISABLE=1 NCCL_MAX_CTAS=1"),
     ON_TWO_GPUS(a_swap, .settings = "TUTTI_GPU_PATH=turns"),
     ON_TWO_GPUS(a_sum_of_windows),
     ON_TWO_GPUS(a_sum_of_windows, .settings = "TUTTI_GPU_PATH=turns"),
     ON_TWO_GPUS(a_put_in_a_graph),
-    ON_TWO_GPUS(a_put_that_has_ended),
-    ON_TWO_GPUS(a_proxy_flag),
     ON_TWO_GPUS(sums_on_two_streams),
     ON_TWO_GPUS(a_sum_of_private_virtual_memory),
     {"the_host_cannot_read_device_memory", {.nranks = 1, .body = read_device_memory}, ON_GPU, must_fail},
