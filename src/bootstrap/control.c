@@ -209,9 +209,12 @@ struct connection *control_connect(struct team_control *control, const struct pe
                           .rank = control->team->rank,
                           .argument = argument};
     /* Pretended hosts use TCP, so that they test it, but not for frames within one process. */
-    bool over_tcp = peer->host != control->own.host && (hello.raw || peer->endpoint.name != control->own.endpoint.name);
-    struct connection *connection =
-        connect_to(&peer->endpoint, over_tcp, RETRY_NONE, hello, &control->listener.credentials);
+    bool is_far = peer->endpoint.name != control->own.endpoint.name;
+    bool over_tcp = peer->host != control->own.host && (hello.raw || is_far);
+    const struct credentials *credentials = &control->listener.credentials;
+    struct connection *connection = is_far && (purpose == PURPOSE_GRAPH || purpose == PURPOSE_REPAIR)
+                                        ? channel_open(&peer->endpoint, over_tcp, hello, credentials)
+                                        : connect_to(&peer->endpoint, over_tcp, RETRY_NONE, hello, credentials);
     if (!connection)
         control_fail(control, ncclSystemError, "%s", error_text());
     return connection;

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "bootstrap/id.h"
-#include "bootstrap/oob/listener.h"
+#include "bootstrap/oob/channel.h"
 #include "bootstrap/wire.h"
 #include "transport/net/striped.h"
 

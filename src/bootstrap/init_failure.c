@@ -54,6 +54,8 @@ static enum reply_status admit(struct listener *listener, struct connection *con
     struct init_failure *failure = CONTAINER_OF(listener, struct init_failure, listener);
     if (connection->hello.raw)
         return REPLY_NO_LISTENER;
+    if (connection->hello.is_trunk)
+        return trunk_admit(listener, connection);
     struct frame frame = frame_with_text(FRAME_FAILURE, failure->code, failure->text);
     connection_adopt(connection, &events, failure, -1, &failure->callers);
     frame_send(connection, &frame);

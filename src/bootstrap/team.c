@@ -30,6 +30,8 @@ static enum reply_status admit(struct listener *listener, struct connection *con
     if (hello->rank < 0 || hello->rank >= control->team->nranks || control->has_left ||
         hello->raw != (hello->purpose >= PURPOSE_LINK))
         return REPLY_NO_LISTENER;
+    if (hello->is_trunk && !hello->raw)
+        return trunk_admit(listener, connection);
     switch (hello->purpose) {
     case PURPOSE_WAIT:
         return rendezvous_admit(control->rendezvous, connection);

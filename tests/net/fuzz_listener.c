@@ -46,6 +46,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 
     const struct peer_info *own = &teams[0]->control->own;
     struct hello hello = {HELLO_MAGIC, PROTOCOL_VERSION, .ticket = own->ticket, .purpose = data[0] % 5, .rank = 1};
+    hello.is_trunk = data[0] >> 7;
     if (hello.purpose == PURPOSE_RENDEZVOUS) {
         /* Opening it again replaces a root that has failed. */
         struct id derived = {.kind = ID_DERIVED, .ticket = hello.ticket = 2};

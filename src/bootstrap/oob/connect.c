@@ -31,16 +31,7 @@ static void give_up(struct connector *connector, enum ending ending)
         const char *why = connector->errors[i] == NO_LISTENER ? "not part of this job" : strerror(connector->errors[i]);
         length += snprintf(tried + length, sizeof tried - length, "%s%s (%.60s)", i ? ", " : "", where, why);
     }
-    struct connection *connection = &connector->connection;
-    /* After a long silence, the peer may have given up on this end first. */
-    if (connection->replaces &&
-        (ending == ENDED_UNREACHABLE ||
-         (connection->silent_since && now_ns() - connection->silent_since > connection->credentials.silence / 4)))
-        connection_end(connection, ENDED_SILENT, SILENCE_TEXT, (double)connection->credentials.silence / SECOND);
-    else if (connection->heard)
-        connection_end(connection, ENDED_CLOSED, "%s", strerror(ECONNRESET));
-    else
-        connection_end(connection, ending, "tried %s", tried);
+    connection_end(&connector->connection, ending, "tried %s", tried);
 }
 
 static bool is_known_to_work(const struct connector *connector, int index)
@@ -99,6 +90,7 @@ static void shake_hands(struct connection *connection)
     struct handshake *handshake = &((struct connector *)connection)->handshake;
     int error = handshake_as_caller(handshake, connection->watcher.fd, &connection->received_fd);
     connection->hello = handshake->hello;
+    memcpy(connection->challenge, handshake->challenge, DIGEST_BYTES);
     if (error == EAGAIN && handshake->hello_passed)
         connection_start_heartbeat(connection);
     if (error == EAGAIN)
@@ -177,6 +169,23 @@ static void attempt(struct connection *connection)
     shake_hands(connection);
 }
 
+/* The address that is known to work goes first, and then those on this process's own subnets. */
+static void begin(struct connection *connection)
+{
+    struct connector *connector = (struct connector *)connection;
+    struct endpoint sorted = {.name = connector->target.name};
+    connector->naddresses = !connection->over_tcp;
+    for (int merit = 2; merit >= 0 && connection->over_tcp; merit--)
+        for (int i = 0; i < ENDPOINT_ADDRESSES; i++) {
+            const struct address *address = &connector->target.addresses[i];
+            if (address->port && (is_known_to_work(connector, i) ? 2 : listeners_are_near(address)) == merit)
+                sorted.addresses[connector->naddresses++] = *address;
+        }
+    connector->target = sorted;
+    connector->failing_since = connection->silent_since;
+    attempt(connection);
+}
+
 struct connection *connect_to(const struct endpoint *target, bool over_tcp, enum retry retry, struct hello hello,
                               const struct credentials *credentials)
 {
@@ -189,27 +198,7 @@ struct connection *connect_to(const struct endpoint *target, bool over_tcp, enum
     connection->over_tcp = over_tcp;
     connection->credentials = *credentials;
     connector->retry = retry;
-    connector->target.name = target->name;
-    connector->naddresses = !over_tcp;
-    /* Addresses on one of this process's own subnets go first. */
-    for (int near = 1; near >= 0 && over_tcp; near--)
-        for (int i = 0; i < ENDPOINT_ADDRESSES; i++)
-            if (target->addresses[i].port && listeners_are_near(&target->addresses[i]) == near)
-                connector->target.addresses[connector->naddresses++] = target->addresses[i];
-    connection_retry_at(connection, 0, attempt);
+    connector->target = *target;
+    connection_retry_at(connection, 0, begin);
     return connection;
-}
-
-void connection_replaces(struct connection *connection, const struct connection *cut)
-{
-    struct connector *connector = (struct connector *)connection;
-    connection->replaces = true;
-    connection->peer_address = cut->peer_address;
-    connector->failing_since = connection->silent_since = cut->silent_since;
-    for (int i = 1; i < connector->naddresses; i++)
-        if (is_known_to_work(connector, i)) {
-            struct address first = connector->target.addresses[0];
-            connector->target.addresses[0] = connector->target.addresses[i];
-            connector->target.addresses[i] = first;
-        }
 }

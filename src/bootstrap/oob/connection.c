@@ -54,6 +54,8 @@ static void discard(struct connection *connection)
         connection->twin->out_of_memory |= connection->out_of_memory;
         timer_schedule(&connection->twin->work, 0);
     }
+    if (connection->carrier)
+        connection->carrier->leave(connection);
     timer_cancel(&connection->timer);
     timer_schedule(&connection->work, 0);
 }
@@ -88,6 +90,13 @@ bool connection_is_reset(const struct connection *connection)
     return state == KERNEL_STATE_CLOSE;
 }
 
+void connection_replaces(struct connection *connection, const struct connection *cut)
+{
+    connection->replaces = true;
+    connection->peer_address = cut->peer_address;
+    connection->silent_since = cut->silent_since;
+}
+
 void connection_keep_alive(const struct connection *connection)
 {
     uint64_t interval = connection->credentials.silence / HEARTBEATS_PER_SILENCE;
@@ -95,7 +104,7 @@ void connection_keep_alive(const struct connection *connection)
     if (!seconds)
         return;
     setsockopt(fd, IPPROTO_TCP, TCP_KEEPIDLE, &seconds, sizeof seconds);
-    setsockopt(fd, IPPROTO_TCP, TCP_KEEPINTVL, &seconds, sizeof seconds);
+    setsockopt(fd, IPPROTO_TCP, TCP_KEEPINTVL, &(int){1}, sizeof(int)); /* one lost probe is no silence */
     setsockopt(fd, IPPROTO_TCP, TCP_KEEPCNT, &(int){MOST_KEEPALIVE_PROBES}, sizeof(int));
     setsockopt(fd, SOL_SOCKET, SO_KEEPALIVE, &(int){1}, sizeof(int));
 }
@@ -112,6 +121,19 @@ void connection_end(struct connection *connection, enum ending ending, const cha
         connection->was_cut = true;
         connection->silent_since =
             ending == ENDED_SILENT ? connection->silent_since ?: connection->unanswered_since : 0;
+    }
+    /* A repair that fails ends as the connection that was cut would have. A trunk leaves that to its channels. */
+    if (connection->replaces && !connection->hello.is_trunk &&
+        (ending == ENDED_UNREACHABLE || ending == ENDED_ABSENT)) {
+        uint64_t silence = connection->credentials.silence;
+        /* After a long silence, the peer may have given up on this end first. */
+        if (ending == ENDED_UNREACHABLE ||
+            (connection->silent_since && now_ns() - connection->silent_since > silence / 4)) {
+            ending = ENDED_SILENT;
+            snprintf(why, sizeof why, SILENCE_TEXT, (double)silence / SECOND);
+        } else if (connection->heard) {
+            ending = ENDED_CLOSED;
+        }
     }
     if (ending == ENDED_CLOSED && connection->was_cut)
         ending = ENDED_RESET;
@@ -136,7 +158,7 @@ bool connection_want(struct connection *connection, unsigned events)
 }
 
 /* connection_send leaves room for this last frame. Without it, the peer would take the end for a death. */
-static void run_out_of_memory(struct connection *connection)
+void connection_run_out_of_memory(struct connection *connection)
 {
     if (!connection->out_of_memory)
         buffer_append(&connection->out, &(struct frame_header){FRAME_OUT_OF_MEMORY}, sizeof(struct frame_header));
@@ -154,9 +176,11 @@ static void flush(struct connection *connection)
         if (queue_reserve(&twin->in, queue_size(out)))
             buffer_append(&twin->in, out->bytes + out->start, queue_size(out));
         else
-            run_out_of_memory(twin);
+            connection_run_out_of_memory(twin);
         timer_schedule(&twin->work, 0);
     }
+    if (connection->carrier)
+        connection->carrier->pass(connection, out->bytes + out->start, queue_size(out));
     while (connection->watcher.fd >= 0 && queue_size(out)) {
         ssize_t sent = connection->tls
                            ? tls_write(connection->tls, out->bytes + out->start, queue_size(out))
@@ -186,7 +210,7 @@ bool connection_send(struct connection *connection, uint32_t type, const void *h
         buffer_append(out, body, body_size);
         buffer_append(out, (char[FRAME_ALIGNMENT]){0}, padded - header.size);
     } else {
-        run_out_of_memory(connection);
+        connection_run_out_of_memory(connection);
     }
     /* The event loop gathers all that a round of events sends into one write. */
     if (loop_is_caller())
@@ -198,7 +222,8 @@ bool connection_send(struct connection *connection, uint32_t type, const void *h
 
 bool connection_is_drained(const struct connection *connection)
 {
-    return queue_size(&connection->out) == 0 && !connection->out_of_memory;
+    return queue_size(&connection->out) == 0 && !connection->out_of_memory &&
+           (!connection->carrier || connection->carrier->is_drained(connection));
 }
 
 static void deliver_frames(struct connection *connection)
@@ -226,6 +251,16 @@ static void deliver_frames(struct connection *connection)
         buffer_empty(in);
 }
 
+void connection_deliver(struct connection *connection, const void *bytes, size_t size)
+{
+    if (connection->out_of_memory || !queue_reserve(&connection->in, size)) {
+        connection_run_out_of_memory(connection);
+        return;
+    }
+    buffer_append(&connection->in, bytes, size);
+    deliver_frames(connection);
+}
+
 /* The buffer grows with the bytes that have come, never with a length that a frame claims. */
 static void receive(struct connection *connection)
 {
@@ -233,7 +268,7 @@ static void receive(struct connection *connection)
     do {
         if (!queue_reserve(in, RESERVE_BYTES)) {
             buffer_empty(in);
-            run_out_of_memory(connection);
+            connection_run_out_of_memory(connection);
             return;
         }
         size_t room = in->capacity - in->end;
@@ -265,7 +300,7 @@ static void linger(struct connection *connection)
         return;
     flush(connection);
     int unacknowledged = 0;
-    if (connection->over_tcp)
+    if (connection->over_tcp && !connection->carrier)
         ioctl(connection->watcher.fd, SIOCOUTQ, &unacknowledged);
     uint64_t waited = now_ns() - connection->closed_at, silence = connection->credentials.silence;
     if ((!queue_size(&connection->out) && !unacknowledged) ||
@@ -316,7 +351,7 @@ void connection_start_heartbeat(struct connection *connection)
     connection->retry = NULL;
     if (connection->closing)
         timer_schedule(&connection->timer, connection->closed_at + REPLY_TIME);
-    else if (connection->over_tcp && interval)
+    else if (connection->over_tcp && !connection->carrier && interval)
         timer_schedule(&connection->timer, round_up(now_ns() + interval / 2, interval)); /* all in one wake-up */
     else
         timer_cancel(&connection->timer);
@@ -380,7 +415,7 @@ static void secure(struct connection *connection)
 void connection_begin(struct connection *connection)
 {
     connection_start_heartbeat(connection);
-    if (connection->over_tcp)
+    if (connection->over_tcp && !connection->carrier)
         address_of_peer(connection->watcher.fd, &connection->peer_address);
     if (!connection->hello.encrypted) {
         become_open(connection);

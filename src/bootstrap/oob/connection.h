@@ -31,6 +31,13 @@ struct connection_events {
     bool (*may_heal)(const struct connection *connection);
 };
 
+/* What stands in for the socket of a channel. */
+struct carrier {
+    void (*pass)(struct connection *connection, const char *bytes, size_t size);
+    bool (*is_drained)(const struct connection *connection);
+    void (*leave)(struct connection *connection);
+};
+
 enum connection_state { STATE_HANDSHAKE, STATE_SECURING, STATE_OPEN, STATE_CLOSED };
 
 LIST_HEAD(connections, connection);
@@ -45,6 +52,7 @@ struct connection {
     char peer_name[128]; /* for messages; empty until it is known */
     struct hello hello;
     struct credentials credentials;
+    uint8_t challenge[DIGEST_BYTES];
     int received_fd; /* came with the welcome; whoever takes it sets this to -1 */
     enum connection_state state;
     bool calling, over_tcp, closing, out_of_memory, twin_closed;
@@ -58,6 +66,7 @@ struct connection {
     void (*shake_hands)(struct connection *connection), (*retry)(struct connection *connection);
     struct tls *tls;
     struct connection *twin; /* the other end, if it is in this process: then there is no socket */
+    const struct carrier *carrier;
     struct byte_queue in, out;
     uint64_t beat_at, unanswered_since, closed_at;
 };
@@ -100,5 +109,8 @@ bool connection_want(struct connection *connection, unsigned events);
 void connection_retry_at(struct connection *connection, uint64_t due, void (*retry)(struct connection *connection));
 void connection_start_heartbeat(struct connection *connection);
 void connection_begin(struct connection *connection);
+/* Takes bytes that have come by its carrier. */
+void connection_deliver(struct connection *connection, const void *bytes, size_t size);
+void connection_run_out_of_memory(struct connection *connection);
 __attribute__((format(printf, 3, 4))) void connection_end(struct connection *connection, enum ending ending,
                                                           const char *format, ...);

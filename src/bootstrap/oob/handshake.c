@@ -28,7 +28,7 @@ static int read_message(struct handshake *handshake, int fd, size_t size, int *r
 }
 
 /* A proof covers both sides' random bytes, so it cannot be replayed, and names its side, so it cannot be reflected. */
-static ncclResult_t prove(const struct handshake *handshake, bool as_caller, uint8_t proof[DIGEST_BYTES])
+ncclResult_t handshake_prove(const struct handshake *handshake, bool as_caller, uint8_t proof[DIGEST_BYTES])
 {
     struct {
         uint64_t side;
@@ -59,12 +59,12 @@ static int send_hello(struct handshake *handshake, int fd)
     return EAGAIN;
 }
 
-static int take_reply(struct handshake *handshake, int fd, const struct hello_reply *reply)
+int handshake_take_reply(struct handshake *handshake, int fd, const struct hello_reply *reply)
 {
     uint8_t proof[DIGEST_BYTES];
     switch (reply->status) {
     case REPLY_WELCOME:
-        if (!handshake->over_tcp || (handshake->challenged && prove(handshake, false, proof) == ncclSuccess &&
+        if (!handshake->over_tcp || (handshake->challenged && handshake_prove(handshake, false, proof) == ncclSuccess &&
                                      digests_are_equal(proof, reply->bytes)))
             return 0;
         return REFUSED(ENDED_REJECTED, "it does not know the job's secret");
@@ -73,7 +73,7 @@ static int take_reply(struct handshake *handshake, int fd, const struct hello_re
             return EPROTO;
         handshake->challenged = true;
         memcpy(handshake->challenge, reply->bytes, DIGEST_BYTES);
-        if (prove(handshake, true, proof) != ncclSuccess)
+        if (handshake_prove(handshake, true, proof) != ncclSuccess)
             return REFUSED(ENDED_LOCALLY, "%s", error_text());
         return send(fd, proof, sizeof proof, MSG_NOSIGNAL | MSG_DONTWAIT) < 0 ? ECONNRESET : EAGAIN;
     case REPLY_NO_LISTENER:
@@ -115,7 +115,7 @@ int handshake_as_caller(struct handshake *handshake, int fd, int *received_fd)
         return REFUSED(ENDED_REJECTED,
                        "it speaks protocol version %d, and this library version %d. Use one release on all ranks",
                        reply->version, PROTOCOL_VERSION);
-    return error ?: take_reply(handshake, fd, reply);
+    return error ?: handshake_take_reply(handshake, fd, reply);
 }
 
 bool handshake_reply(const struct handshake *handshake, int fd, enum reply_status status, int passed_fd)
@@ -123,7 +123,7 @@ bool handshake_reply(const struct handshake *handshake, int fd, enum reply_statu
     struct hello_reply reply = {REPLY_MAGIC, PROTOCOL_VERSION, status};
     if (status == REPLY_CHALLENGE)
         memcpy(reply.bytes, handshake->challenge, DIGEST_BYTES);
-    if (status == REPLY_WELCOME && handshake->over_tcp && prove(handshake, false, reply.bytes) != ncclSuccess)
+    if (status == REPLY_WELCOME && handshake->over_tcp && handshake_prove(handshake, false, reply.bytes) != ncclSuccess)
         return false;
     _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof fd)] = {0};
     struct msghdr message = {.msg_iov = &(struct iovec){&reply, sizeof reply}, .msg_iovlen = 1};
@@ -153,14 +153,14 @@ static enum reply_status take_hello(struct handshake *handshake, int fd, const s
     return handshake->challenged ? REPLY_LATER : REPLY_HANG_UP;
 }
 
-static enum reply_status take_proof(const struct handshake *handshake, const struct credentials *credentials)
+enum reply_status handshake_take_proof(const struct handshake *handshake, const struct credentials *credentials)
 {
     uint8_t expected[DIGEST_BYTES];
     /* The ticket may have passed to a listener with another secret since the hello. */
     if (!credentials || memcmp(credentials->secret, handshake->credentials.secret, SECRET_BYTES) != 0)
         return REPLY_NO_LISTENER;
     /* If OpenSSL will not load, only dlopen's text says why. */
-    if (prove(handshake, true, expected) != ncclSuccess)
+    if (handshake_prove(handshake, true, expected) != ncclSuccess)
         return strstr(error_text(), strerror(EMFILE)) ? REPLY_NO_DESCRIPTORS : REPLY_NO_OPENSSL;
     return digests_are_equal(expected, handshake->in.proof) ? REPLY_WELCOME : REPLY_OTHER_SECRET;
 }
@@ -180,5 +180,5 @@ enum reply_status handshake_as_listener(struct handshake *handshake, int fd,
         return REPLY_LATER;
     if (first)
         return take_hello(handshake, fd, find(hello->ticket));
-    return handshake->challenged ? take_proof(handshake, find(handshake->hello.ticket)) : REPLY_HANG_UP;
+    return handshake->challenged ? handshake_take_proof(handshake, find(handshake->hello.ticket)) : REPLY_HANG_UP;
 }

@@ -8,7 +8,7 @@
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "structures go on the wire as they lie in memory");
 
-enum { PROTOCOL_VERSION = 2, HELLO_MAGIC = 0x3f747554, REPLY_MAGIC = 0x21747554, SECRET_BYTES = 24 };
+enum { PROTOCOL_VERSION = 3, HELLO_MAGIC = 0x3f747554, REPLY_MAGIC = 0x21747554, SECRET_BYTES = 24 };
 
 struct credentials {
     uint8_t secret[SECRET_BYTES];
@@ -20,9 +20,10 @@ struct hello {
     uint32_t magic;
     uint16_t version;
     uint8_t encrypted;
-    uint8_t raw;     /* a stream of bytes follows, not frames */
-    uint64_t ticket; /* names the listener */
-    uint32_t purpose;
+    uint8_t raw;       /* a stream of bytes follows, not frames */
+    uint64_t ticket;   /* names the listener */
+    uint16_t is_trunk; /* see channel.h */
+    uint16_t purpose;
     int32_t rank;
     uint64_t argument;
     uint8_t nonce[16];
@@ -93,4 +94,8 @@ int handshake_as_caller(struct handshake *handshake, int fd, int *received_fd);
 enum reply_status handshake_as_listener(struct handshake *handshake, int fd,
                                         const struct credentials *(*find)(uint64_t ticket));
 bool handshake_reply(const struct handshake *handshake, int fd, enum reply_status status, int passed_fd);
+/* Single steps, for a handshake that has no socket. */
+ncclResult_t handshake_prove(const struct handshake *handshake, bool as_caller, uint8_t proof[DIGEST_BYTES]);
+enum reply_status handshake_take_proof(const struct handshake *handshake, const struct credentials *credentials);
+int handshake_take_reply(struct handshake *handshake, int fd, const struct hello_reply *reply);
 bool socket_is_own_user(int fd);

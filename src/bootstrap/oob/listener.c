@@ -63,6 +63,7 @@ static void shake_hands(struct connection *connection)
     } else if (status == REPLY_WELCOME) {
         connection->hello = handshake->hello;
         connection->credentials = handshake->credentials;
+        memcpy(connection->challenge, handshake->challenge, DIGEST_BYTES);
         status = listener->admit(listener, connection);
     }
     if (status == REPLY_LATER)
