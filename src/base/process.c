@@ -1,6 +1,7 @@
 #include "base/process.h"
 #include "base/util.h"
 #include <fcntl.h>
+#include <sys/resource.h>
 
 void reserve_standard_descriptors(void)
 {
@@ -9,6 +10,13 @@ void reserve_standard_descriptors(void)
         if (fd > STDERR_FILENO)
             close(fd);
     }
+}
+
+size_t descriptor_limit(void)
+{
+    struct rlimit limit = {RLIM_INFINITY};
+    getrlimit(RLIMIT_NOFILE, &limit);
+    return limit.rlim_cur;
 }
 
 static const int write_signals[] = {SIGPIPE, SIGXFSZ};

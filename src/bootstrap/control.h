@@ -144,6 +144,8 @@ enum reply_status links_admit(struct team_control *control, struct connection *c
 void links_admit_trials(struct links *links, bool admits);
 /* Like team_link, it takes the lock itself. */
 ncclResult_t links_trial(struct team_control *control, int peer, struct link **link);
+/* Parks a few idle links of any team, if the process is short of descriptors. `fd` has just been opened. */
+void links_make_room(int fd);
 void links_close(struct links *links);
 
 /* trial.c and network.c: the choice of transport, without the lock. network_open is a set-up collective. */

@@ -1,9 +1,15 @@
-/* Connects the links between ranks, when either end first asks for one, and connects them again when they are cut. */
+/* Connects the links between ranks, when either end first asks for one, and connects them again when they are cut.
+ * A process that runs short of descriptors parks idle links: it half closes their connections, the peers close the
+ * other halves, and whichever end next needs a link calls again. A peer that has gone looks the same until then. */
 #include "base/log.h"
+#include "base/process.h"
 #include "bootstrap/control.h"
 #include "transport/net/checksum.h"
 #include "transport/net/resumable.h"
 #include "transport/net/tcp.h"
+
+/* More than a new link, or a new team, takes. */
+enum { PARKED_AT_ONCE = 3 };
 
 /* A hello's argument. */
 union link_call {
@@ -24,6 +30,8 @@ struct link_slot {
     union link_call call; /* the latest that either end made, as this rank would make it */
     bool has_failed;      /* a trial's, for `suspicion.why` */
     bool called;          /* this rank made it */
+    bool is_retiring;     /* this rank has half closed the connection */
+    TAILQ_ENTRY(link_slot) entry;
     struct connection *opening, *connection;
     struct link *resumable; /* NULL if it cannot heal */
     struct link *_Atomic link;
@@ -36,14 +44,55 @@ struct links {
     struct link_slot *_Atomic slots[]; /* by rank and lane */
 };
 
+/* The process's slots that have a connection and can do without, in the order in which they are considered. */
+static struct {
+    TAILQ_HEAD(, link_slot) slots;
+    int count;
+    unsigned generation;
+} parkable = {TAILQ_HEAD_INITIALIZER(parkable.slots)};
+
 static const struct connection_events link_events;
 
 struct links *links_create(int nranks)
 {
+    LOOP_GUARD();
+    if (parkable.generation != loop_generation())
+        parkable = (typeof(parkable)){TAILQ_HEAD_INITIALIZER(parkable.slots), 0, loop_generation()};
     struct links *links = calloc(1, sizeof *links + (size_t)nranks * LINK_LANES * sizeof *links->slots);
     if (links)
         links->count = nranks * LINK_LANES;
     return links;
+}
+
+static void set_connection(struct link_slot *slot, struct connection *connection)
+{
+    if (slot->entry.tqe_prev) {
+        TAILQ_REMOVE(&parkable.slots, slot, entry);
+        parkable.count--;
+    }
+    slot->entry.tqe_prev = NULL;
+    if (connection && slot->resumable) {
+        TAILQ_INSERT_TAIL(&parkable.slots, slot, entry);
+        parkable.count++;
+    }
+    slot->connection = connection;
+}
+
+/* The kernel gives out the lowest descriptor that is free, so a high one shows that few are left. */
+void links_make_room(int fd)
+{
+    int wanted = (size_t)fd >= descriptor_limit() / 4 * 3 ? PARKED_AT_ONCE : 0;
+    for (int turns = 2 * parkable.count; wanted && turns; turns--) {
+        struct link_slot *slot = TAILQ_FIRST(&parkable.slots);
+        struct connection *connection = slot->connection;
+        set_connection(slot, connection);
+        if (!connection->events || !resumable_retire(slot->resumable))
+            continue;
+        wanted--;
+        slot->is_retiring = true;
+        shutdown(connection->watcher.fd, SHUT_WR);
+        connection_want(connection, POLLIN);
+    }
 }
 
 static struct link_slot *make_slot(struct team_control *control, int peer, union link_call call,
@@ -109,12 +158,24 @@ static void wake_users(const struct link_slot *slot)
     doorbell_ring(doorbell, doorbell->name);
 }
 
-static bool may_heal(const struct connection *connection)
+static bool may_call_again(const struct link_slot *slot)
 {
-    const struct link_slot *slot = connection->owner;
     const struct team_control *control = slot->control;
     return (slot->resumable || !slot->link) && control->team->settings.heal && !control->team->failure &&
-           !control->has_left && !gossip_has_left(control->gossip, connection->peer);
+           !control->has_left && !gossip_has_left(control->gossip, slot->suspicion.peer);
+}
+
+static bool may_heal(const struct connection *connection)
+{
+    return may_call_again(connection->owner);
+}
+
+static void call_again(struct link_slot *slot)
+{
+    if (slot->resumable)
+        resumable_pause(slot->resumable);
+    slot->call.generation++;
+    call_peer(slot);
 }
 
 /* A link to a rank that has gone fails whoever uses it, and nobody else. */
@@ -126,10 +187,7 @@ static void on_ended(struct connection *connection, enum ending ending, const ch
     if (ending == ENDED_NOT_WANTED || (slot->lane == TRIAL_LANE && !connection->was_cut))
         return;
     if (connection->was_cut && may_heal(connection)) {
-        if (slot->resumable)
-            resumable_pause(slot->resumable);
-        slot->call.generation++;
-        call_peer(slot);
+        call_again(slot);
         if (slot->opening)
             connection_replaces(slot->opening, connection);
     } else if (slot->resumable && (ending == ENDED_CLOSED || ending == ENDED_RESET || ending == ENDED_ABSENT ||
@@ -143,28 +201,44 @@ static void on_ended(struct connection *connection, enum ending ending, const ch
     }
 }
 
-static void judge_break(struct link_slot *slot)
-{
-    if (control_is_served(slot->control) && slot->connection->events && connection_is_reset(slot->connection)) {
-        connection_end(slot->connection, ENDED_CLOSED, "the connection was reset");
-    } else if (resumable_is_broken(slot->resumable)) {
-        resumable_end(slot->resumable, NULL);
-        wake_users(slot);
-    }
-}
-
-static void on_broke(void *owner)
-{
-    LOOP_GUARD();
-    judge_break(owner);
-}
-
 static void fail_link(const struct link_slot *slot, const char *what, const char *detail)
 {
     const struct team *team = slot->control->team;
     char who[RANK_TEXT_BYTES], self[RANK_TEXT_BYTES];
     control_fail(slot->control, ncclRemoteError, "the link between %s and %s %s: %s",
                  team_describe(team, slot->suspicion.peer, who), team_describe(team, team->rank, self), what, detail);
+}
+
+/* A reset leaves neither host in TIME_WAIT, where busy links would use up its ports. */
+static void park(struct link_slot *slot)
+{
+    bool is_settled;
+    if (resumable_park(slot->resumable, &is_settled) != ncclSuccess)
+        control_fail(slot->control, ncclSystemError, "%s", error_text());
+    (is_settled ? connection_abort : connection_close)(slot->connection);
+    set_connection(slot, NULL);
+}
+
+static void judge_break(struct link_slot *slot)
+{
+    struct connection *connection = slot->connection;
+    bool is_served = control_is_served(slot->control), is_watched = is_served && connection && connection->events;
+    bool is_broken = resumable_is_broken(slot->resumable);
+    if (is_watched && (slot->is_retiring ? is_broken : connection_is_half_closed(connection)))
+        park(slot);
+    else if (is_watched && !slot->is_retiring && connection_is_reset(connection))
+        connection_end(connection, ENDED_CLOSED, "the connection was reset");
+    else if (is_broken && !connection && is_served && may_call_again(slot))
+        call_again(slot);
+    else if (is_broken)
+        resumable_end(slot->resumable, connection ? NULL : "the peer closed the connection");
+    wake_users(slot);
+}
+
+static void on_broke(void *owner)
+{
+    LOOP_GUARD();
+    judge_break(owner);
 }
 
 static void on_altered(void *owner)
@@ -179,17 +253,15 @@ static void on_ready(struct connection *connection)
     short events;
     if (resumable_advance(slot->resumable, &events) != ncclSuccess)
         fail_link(slot, "cannot resume", error_text());
-    /* A reset must be noticed even if this rank has nothing more to send. */
-    if (connection_want(connection, events | POLLHUP))
+    /* A reset or a close must be noticed even if this rank has no use for the link. */
+    if (connection_want(connection, events | POLLRDHUP))
         judge_break(slot);
-    wake_users(slot);
 }
 
 static ncclResult_t carry_on(struct link_slot *slot, struct connection *connection)
 {
     struct link *carrier;
-    TRY(tcp_link_open(connection, &carrier));
-    connection_keep_alive(connection);
+    TRY(tcp_carrier_open(connection, &carrier));
     return resumable_adopt(slot->resumable, carrier);
 }
 
@@ -238,10 +310,12 @@ static void on_opened(struct connection *connection)
                                     : "connection for long messages from",
                  connection->peer);
     control_report_repair(slot->control, connection);
-    if (slot->link && slot->control->team->recorder)
+    if (slot->connection && !slot->is_retiring && slot->control->team->recorder)
         counter_add(&slot->control->team->recorder->counts[connection->peer].link.repairs, 1);
     connection_abort(slot->connection);
-    slot->connection = connection;
+    links_make_room(connection->watcher.fd);
+    set_connection(slot, connection);
+    slot->is_retiring = false;
     slot->opening = NULL;
     timer_cancel(&slot->suspicion.timer);
     slot->link = link;
@@ -273,10 +347,10 @@ enum reply_status links_admit(struct team_control *control, struct connection *c
         return REPLY_NOT_WANTED;
     if (!slot && !(slot = make_slot(control, peer, call, place)))
         return REPLY_NO_LISTENER;
-    if (slot->resumable) {
+    if (slot->resumable)
         resumable_pause(slot->resumable);
+    if (slot->connection)
         connection_disown(slot->connection);
-    }
     connection_abort(slot->opening);
     slot->opening = connection;
     slot->call = call;
@@ -295,6 +369,7 @@ static void close_slot(struct link_slot *slot)
         close_slot(slot->stripes[i % 2][i / 2]);
     connection_close(slot->opening);
     connection_close(slot->connection);
+    set_connection(slot, NULL);
     timer_cancel(&slot->suspicion.timer);
     free(slot);
 }

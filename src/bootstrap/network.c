@@ -119,7 +119,7 @@ static ncclResult_t try_ucx(struct team *team, bool is_demanded)
     return result;
 }
 
-/* Each communicator has sockets of its own. A soft limit below the usual one is somebody's choice, and stays. */
+/* One call may need a link to every rank. A soft limit below the usual one is somebody's choice, and stays. */
 static void raise_descriptor_limit(void)
 {
     struct rlimit limit;

@@ -16,6 +16,11 @@ struct whole_team {
     char bad_setting[ERROR_TEXT_BYTES]; /* empty if there is none */
 };
 
+/* The doorbells of a process's teams may keep this share of its descriptors. A GPU rank's proxy always needs its own.
+ */
+enum { DOORBELL_SHARE = 8 };
+static size_t listening_teams;
+
 static void on_failure(struct team_control *control, const struct frame *frame)
 {
     rendezvous_send_all(control->rendezvous, frame);
@@ -122,6 +127,7 @@ static ncclResult_t find_peers(struct team_control *control, struct id *id)
     /* One descriptor is held back for the connection to the root. */
     int spare = eventfd(0, EFD_CLOEXEC);
     ncclResult_t result = listeners_bind(&team->settings, &control->own.endpoint) ?: doorbell_open(&team->doorbell);
+    team->doorbell.is_brief = ++listening_teams > descriptor_limit() / DOORBELL_SHARE && team->device == DEVICE_HOST;
     if (spare >= 0)
         close(spare);
     if (result != ncclSuccess)
@@ -168,6 +174,8 @@ static ncclResult_t join(struct team *team, const ncclUniqueId *bytes, struct id
     TRY(shared_memory_map(team, "tutti-journal", team->nlocal * recorder_bytes(team->nranks), &recorders,
                           &whole->recorder_fd));
     LOOP_GUARD(); /* a failure is written to the recorder */
+    links_make_room(MAX(whole->recorder_fd, team->doorbell.fd));
+    doorbell_suspend(&team->doorbell);
     team->recorders = recorders;
     team->recorder = recorder_at(team->recorders, team->nranks, team->local_rank);
     return ncclSuccess;
@@ -215,6 +223,7 @@ void team_destroy(struct team *team)
         links_close(control->links);
         descriptors_close(control->descriptors);
         listener_close(&control->listener);
+        listening_teams--;
         loop_settle();
     }
     loop_unlock();

@@ -44,6 +44,7 @@ static void prepare_to_sleep(struct waiter *waiter)
 {
     for (size_t i = 0; i < waiter->nranks; i++) {
         struct host_rank *rank = waiter->ranks[i];
+        doorbell_resume(&rank->team->doorbell);
         if (rank->sleepers)
             sleepers_enter(rank->sleepers, rank->team->local_rank, &rank->team->doorbell);
         rank->sleeper = waiter;
@@ -59,6 +60,7 @@ static void finish_sleeping(struct waiter *waiter)
         struct host_rank *rank = waiter->ranks[i];
         if (rank->sleepers)
             sleepers_leave(rank->sleepers, rank->team->local_rank);
+        doorbell_suspend(&rank->team->doorbell);
         rank->sleeper = NULL;
     }
     free(waiter->links);
@@ -87,7 +89,9 @@ static bool sleep_once(struct waiter *waiter)
         struct host_rank *rank = waiter->ranks[i];
         if (!waiter->longest_sleep)
             recorder_wait(rank->team->recorder, rank->awaited);
-        if (nevents < MOST_EVENTS)
+        if (rank->team->doorbell.fd < 0)
+            limit = BRIEF_SLEEP;
+        else if (nevents < MOST_EVENTS)
             events[nevents++] = (struct pollfd){.fd = rank->team->doorbell.fd, .events = POLLIN};
     }
     for (size_t i = 0; i < waiter->nlinks && nevents < MOST_EVENTS; i++) {

@@ -5,6 +5,7 @@
 #include <linux/sock_diag.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 
 static void filter(const char *rule)
@@ -42,36 +43,35 @@ static bool reset_connection(uint64_t random)
     return !error;
 }
 
-static const char *psk;
+static int ncomms = 1;
 
 /* Registering a window is a set-up call, so it crosses the control connections. */
 static void work_until_told(int rank, int nranks)
 {
-    ncclEncryptionConfig_t encryption = NCCL_ENCRYPTION_CONFIG_INITIALIZER;
-    encryption.mode = NCCL_ENCRYPTION_MODE_PSK;
-    encryption.psk = psk;
-    if (psk)
-        MUST(NULL, ncclSetEncryption(&encryption));
-    ncclComm_t comm = lab_join_as_own_host(rank, nranks);
+    ncclComm_t comms[32] = {lab_join_as_own_host(rank, nranks)};
+    for (int i = 1; i < ncomms; i++)
+        MUST(NULL, ncclCommSplit(comms[0], 0, rank, &comms[i], NULL));
     void *memory;
     MUST(NULL, ncclMemAlloc(&memory, 4096));
     for (int round = 0, stop = 0; !stop; round++) {
         uint64_t random = hash_mix(round, 1);
+        ncclComm_t comm = comms[round % ncomms];
         MUST(NULL, lab_sum(comm, 1 + (random >> 8) % (1 << random % 20)));
         ncclWindow_t window;
         MUST(NULL, ncclCommWindowRegister(comm, memory, 4096, &window, NCCL_WIN_DEFAULT));
         MUST(NULL, ncclCommWindowDeregister(comm, window));
-        board->arrived += rank == 0;
+        board->rounds += rank == 0;
         stop = board->stage;
         MUST(NULL, ncclAllReduce(&stop, &stop, 1, ncclInt, ncclMin, comm, NULL));
     }
-    for (int peer = 0; peer < nranks; peer++) {
+    for (int i = 0; i < ncomms * nranks; i++) {
         tuttiLinkCounters_t link;
-        MUST(NULL, tuttiCommGetLinkCounters(comm, peer, &link, sizeof link));
+        MUST(NULL, tuttiCommGetLinkCounters(comms[i / nranks], i % nranks, &link, sizeof link));
         board->figures[rank][0] += (double)link.repairs;
     }
     MUST(NULL, ncclMemFree(memory));
-    MUST(NULL, ncclCommDestroy(comm));
+    for (int i = 0; i < ncomms; i++)
+        MUST(NULL, ncclCommDestroy(comms[i]));
 }
 
 static void reset_at_random(int nranks, uint64_t count)
@@ -79,12 +79,12 @@ static void reset_at_random(int nranks, uint64_t count)
     setenv("NCCL_SOCKET_FAMILY", "AF_INET", 1);
     lab_keep_notices();
     lab_start(nranks, work_until_told);
-    lab_await(&board->arrived, nranks);
+    lab_await(&board->rounds, 1);
     siginfo_t ended = {0};
     /* The job must get through a round for every eight resets, so that they meet data as well as handshakes. */
     for (uint64_t random = 1, done = 0; done < count && !ended.si_pid; random = hash_mix(random, 2)) {
         sleep_seconds((double)(random % 4000) / 1e6);
-        done += done / 8 <= (uint64_t)(board->arrived - nranks) && reset_connection(random);
+        done += done / 8 <= (uint64_t)board->rounds && reset_connection(random);
         waitid(P_ALL, 0, &ended, WEXITED | WNOHANG | WNOWAIT);
     }
     board->stage = 1;
@@ -108,8 +108,16 @@ static void resets_of_stripes(void)
 
 static void resets_of_tls(void)
 {
-    psk = "a key that is just long enough to use";
+    lab_encrypt();
     reset_at_random(2, 200);
+}
+
+/* So few descriptors that links are parked all the time. */
+static void resets_of_shared_connections(void)
+{
+    ncomms = 32;
+    REQUIRE(NULL, setrlimit(RLIMIT_NOFILE, &(struct rlimit){120, 120}) == 0, "cannot set the limit: %m");
+    reset_at_random(3, 500);
 }
 
 /* A firewall resets only the end that sent the packet, and the packet is lost. */
@@ -117,7 +125,7 @@ static void resets_by_firewall(void)
 {
     lab_keep_notices();
     lab_start(2, work_until_told);
-    lab_await(&board->arrived, 2);
+    lab_await(&board->rounds, 1);
     filter("tcp flags & (syn | rst) == 0 ip length > 1000 numgen inc mod 10 0 reject with tcp reset");
     sleep_seconds(1.5);
     stop_filtering();
@@ -169,7 +177,7 @@ static void outage_within_the_limit(void)
     setenv("TUTTI_LINK_TIMEOUT", "2.4", 1);
     lab_keep_notices();
     lab_start(3, work_until_told);
-    lab_await(&board->arrived, 3);
+    lab_await(&board->rounds, 1);
     filter("drop");
     sleep_seconds(1.8);
     stop_filtering();
@@ -230,6 +238,7 @@ const struct scenario healing_scenarios[] = {
     {"resets_at_random", resets},
     {"resets_of_stripes", resets_of_stripes},
     {"resets_of_tls", resets_of_tls},
+    {"resets_of_shared_connections", resets_of_shared_connections},
     {"resets_by_firewall", resets_by_firewall},
     {"resets_in_recovery", resets_in_recovery},
     {"faults_outage_within_the_limit", outage_within_the_limit},

@@ -126,6 +126,14 @@ void lab_barrier(int nranks)
     lab_await(&board->arrived, (board->arrived++ / nranks + 1) * nranks);
 }
 
+void lab_encrypt(void)
+{
+    ncclEncryptionConfig_t config = NCCL_ENCRYPTION_CONFIG_INITIALIZER;
+    config.mode = NCCL_ENCRYPTION_MODE_PSK;
+    config.psk = "a key that is just long enough to use";
+    MUST(NULL, ncclSetEncryption(&config));
+}
+
 ncclUniqueId lab_id(int rank)
 {
     if (rank == 0 && !board->has_id) {
@@ -224,8 +232,8 @@ static int run_scenario(const struct scenario *scenario)
 /* The argument is a pattern for the scenarios' names. */
 int main(int argc, char **argv)
 {
-    const struct scenario *const lists[] = {stranger_scenarios, host_scenarios,  healing_scenarios,
-                                            plugin_scenarios,   limit_scenarios, shortage_scenarios};
+    const struct scenario *const lists[] = {stranger_scenarios, host_scenarios,    healing_scenarios, plugin_scenarios,
+                                            limit_scenarios,    sharing_scenarios, shortage_scenarios};
     int ran = 0, skipped = 0, failed = 0;
     setenv("TUTTI_DEVICE", "host", 1);
     unsetenv("NCCL_SOCKET_IFNAME");

@@ -10,12 +10,12 @@ struct scenario {
 
 /* Each list ends with an empty entry. */
 extern const struct scenario healing_scenarios[], plugin_scenarios[], host_scenarios[], limit_scenarios[],
-    shortage_scenarios[], stranger_scenarios[];
+    sharing_scenarios[], shortage_scenarios[], stranger_scenarios[];
 
 /* Memory that all of a scenario's processes share. */
 extern struct board {
     ncclUniqueId id;
-    _Atomic int has_id, stage, arrived;
+    _Atomic int has_id, stage, arrived, rounds;
     pid_t pids[HARNESS_MAX_RANKS];
     double figures[HARNESS_MAX_RANKS][4];
 } *board;
@@ -35,6 +35,8 @@ void lab_kill(int rank);
 void lab_await(const _Atomic int *counter, int value);
 void lab_barrier(int nranks);
 
+/* For the ranks that start from now on. */
+void lab_encrypt(void);
 /* Rank 0 makes the id, and the others wait for it. */
 ncclUniqueId lab_id(int rank);
 ncclComm_t lab_join(int rank, int nranks);

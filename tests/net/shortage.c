@@ -21,11 +21,8 @@ static void enter_network(int rank)
 {
     if (trial.network != ONE_HOST)
         lab_enter(rank % 2);
-    ncclEncryptionConfig_t config = NCCL_ENCRYPTION_CONFIG_INITIALIZER;
-    config.mode = NCCL_ENCRYPTION_MODE_PSK;
-    config.psk = "a key of at least thirty-two bytes";
     if (trial.network == TLS)
-        MUST(NULL, ncclSetEncryption(&config));
+        lab_encrypt();
 }
 
 /* A shrink excludes the last rank, and a growth admits it. */

@@ -17,16 +17,17 @@ struct channel {
     struct trunk *trunk;
     uint64_t number;
     bool is_numbered; /* the other end knows of it, or soon will */
-    LIST_ENTRY(channel) entry, bucket;
+    LIST_ENTRY(channel) entry, bucket, waiter;
 };
 LIST_HEAD(channels, channel);
 
 struct trunk {
     struct connection *connection; /* NULL between calls */
     struct timer work;
-    bool is_open, is_awaited; /* somebody waits for it to drain */
+    bool is_open;
     uint64_t last_number;
     struct channels channels, buckets[BUCKETS];
+    struct channels waiters; /* for it to drain */
 
     bool calling, over_tcp;
     struct endpoint target;
@@ -72,11 +73,20 @@ static void pass(struct connection *connection, const char *bytes, size_t size)
         trunk_send(channel->trunk, TRUNK_BYTES, channel->number, bytes + done, MIN(size - done, BYTES_AT_ONCE));
 }
 
-static bool is_drained(const struct connection *connection)
+static void stop_waiting(struct channel *channel)
 {
-    struct trunk *trunk = ((const struct channel *)connection)->trunk;
+    if (channel->waiter.le_prev)
+        LIST_REMOVE(channel, waiter);
+    channel->waiter.le_prev = NULL;
+}
+
+static bool is_drained(struct connection *connection)
+{
+    struct channel *channel = (struct channel *)connection;
+    struct trunk *trunk = channel->trunk;
     bool drained = trunk->connection && connection_is_drained(trunk->connection);
-    trunk->is_awaited |= !drained;
+    if (!drained && !channel->waiter.le_prev)
+        LIST_INSERT_HEAD(&trunk->waiters, channel, waiter);
     return drained;
 }
 
@@ -85,6 +95,7 @@ static void leave(struct connection *connection)
     struct channel *channel = (struct channel *)connection;
     struct trunk *trunk = channel->trunk;
     LIST_REMOVE(channel, entry);
+    stop_waiting(channel);
     if (LIST_EMPTY(&trunk->channels)) {
         connection_close(trunk->connection);
         trunk->connection = NULL;
@@ -239,13 +250,11 @@ static void on_opened(struct connection *connection)
 static void on_drained(struct connection *connection)
 {
     struct trunk *trunk = connection->owner;
-    if (!trunk->is_awaited)
-        return;
-    trunk->is_awaited = false;
-    struct channel *channel;
-    LIST_FOREACH(channel, &trunk->channels, entry)
-    if (channel->connection.events && channel->connection.events->drained)
-        channel->connection.events->drained(&channel->connection);
+    for (struct channel *channel; (channel = LIST_FIRST(&trunk->waiters));) {
+        stop_waiting(channel);
+        if (channel->connection.events && channel->connection.events->drained)
+            channel->connection.events->drained(&channel->connection);
+    }
 }
 
 /* A refusal was meant for the first channel only, and a close may have crossed a hello. So the channels that had not

@@ -7,7 +7,8 @@
 
 enum { FRAME_HEARTBEAT = 0, FRAME_OUT_OF_MEMORY = INT32_MAX, RESERVE_BYTES = 4096, HEARTBEATS_PER_SILENCE = 8 };
 #define LONGEST_KERNEL_TICKS (20 * MILLISECOND)
-enum { KERNEL_STATE_CLOSE = 7, MOST_KEEPALIVE_SECONDS = 32767, MOST_KEEPALIVE_PROBES = 127 };
+enum { KERNEL_STATE_CLOSE = 7, KERNEL_STATE_CLOSE_WAIT };
+enum { MOST_KEEPALIVE_SECONDS = 32767, MOST_KEEPALIVE_PROBES = 127 };
 
 static void buffer_append(struct byte_queue *buffer, const void *bytes, size_t size)
 {
@@ -81,13 +82,22 @@ void connection_disown(struct connection *connection)
     timer_cancel(&connection->timer);
 }
 
-/* After an orderly close by the peer, the socket is still half open. */
-bool connection_is_reset(const struct connection *connection)
+static uint8_t kernel_state(const struct connection *connection)
 {
     uint8_t state = 0;
     if (connection->over_tcp && connection->watcher.fd >= 0)
         getsockopt(connection->watcher.fd, IPPROTO_TCP, TCP_INFO, &state, &(socklen_t){sizeof state});
-    return state == KERNEL_STATE_CLOSE;
+    return state;
+}
+
+bool connection_is_reset(const struct connection *connection)
+{
+    return kernel_state(connection) == KERNEL_STATE_CLOSE;
+}
+
+bool connection_is_half_closed(const struct connection *connection)
+{
+    return kernel_state(connection) == KERNEL_STATE_CLOSE_WAIT;
 }
 
 void connection_replaces(struct connection *connection, const struct connection *cut)
@@ -220,7 +230,7 @@ bool connection_send(struct connection *connection, uint32_t type, const void *h
     return !connection->out_of_memory;
 }
 
-bool connection_is_drained(const struct connection *connection)
+bool connection_is_drained(struct connection *connection)
 {
     return queue_size(&connection->out) == 0 && !connection->out_of_memory &&
            (!connection->carrier || connection->carrier->is_drained(connection));

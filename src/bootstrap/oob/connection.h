@@ -34,7 +34,7 @@ struct connection_events {
 /* What stands in for the socket of a channel. */
 struct carrier {
     void (*pass)(struct connection *connection, const char *bytes, size_t size);
-    bool (*is_drained)(const struct connection *connection);
+    bool (*is_drained)(struct connection *connection); /* if not, the event will come */
     void (*leave)(struct connection *connection);
 };
 
@@ -87,7 +87,7 @@ void connection_adopt(struct connection *connection, const struct connection_eve
  * ends learn why. */
 bool connection_send(struct connection *connection, uint32_t type, const void *head, size_t head_size, const void *body,
                      size_t body_size);
-bool connection_is_drained(const struct connection *connection);
+bool connection_is_drained(struct connection *connection);
 /* Never waits. What was sent is still delivered. */
 void connection_close(struct connection *connection);
 /* Resets it, so that the peer does not take its end for a departure. */
@@ -95,6 +95,8 @@ void connection_abort(struct connection *connection);
 /* For a raw connection that has opened: there are no more events, and it waits to be closed. */
 void connection_disown(struct connection *connection);
 bool connection_is_reset(const struct connection *connection);
+/* The peer will send no more, and all that it sent has come. */
+bool connection_is_half_closed(const struct connection *connection);
 /* Has the kernel probe a raw connection while it is idle, so that its silence shows. */
 void connection_keep_alive(const struct connection *connection);
 void connections_close(struct connections *list);

@@ -14,6 +14,16 @@ struct greeting {
     _Alignas(CACHE_LINE) uint64_t received; /* a whole line, for the reason of SOCKET_HEADER_PADDING */
 };
 
+enum carrier_state {
+    CARRIER_PAUSED,
+    CARRIER_GREETING,
+    CARRIER_FLOWING,
+    CARRIER_RETIRING,
+    CARRIER_PARKED,
+    CARRIER_BROKEN,
+    CARRIER_ENDED,
+};
+
 struct resumable_link {
     struct link link;
     struct link_methods methods;
@@ -22,7 +32,9 @@ struct resumable_link {
 
     pthread_mutex_t lock;
     struct link *carrier;
-    enum { CARRIER_PAUSED, CARRIER_GREETING, CARRIER_FLOWING, CARRIER_BROKEN, CARRIER_ENDED } state;
+    enum carrier_state state;
+    bool is_new, was_used; /* nothing has moved on this carrier; something has since resumable_retire */
+    bool stalled[2];       /* by `sending`: the last call moved nothing */
     char why[256];
     struct greeting greetings[2]; /* these two by `sending` */
     size_t greeted[2];
@@ -47,6 +59,11 @@ static ncclResult_t greet(struct resumable_link *link, bool sending)
     return ncclSuccess;
 }
 
+static bool has_greeted(const struct resumable_link *link)
+{
+    return link->greeted[false] + link->greeted[true] == 2 * sizeof(struct greeting);
+}
+
 static ncclResult_t take(struct resumable_link *link, const struct iovec *pieces, int npieces, size_t *moved)
 {
     TRY(greet(link, false));
@@ -63,6 +80,12 @@ static void confirm(struct resumable_link *link, uint64_t place)
     link->kept.start = link->kept.end - MIN(queue_size(&link->kept), needed);
 }
 
+static void ask_carrier(struct resumable_link *link)
+{
+    confirm(link, link->written - MIN(link->written, link->carrier->methods->unconfirmed(link->carrier)));
+    link->asked_at = link->written;
+}
+
 static ncclResult_t replay(struct resumable_link *link)
 {
     size_t lost = link->reported - MIN(link->reported, link->written), moved = 0;
@@ -76,10 +99,8 @@ static ncclResult_t replay(struct resumable_link *link)
 static size_t release(struct resumable_link *link, const struct iovec *pieces, int npieces, size_t offered)
 {
     size_t pending = MIN(link->written - link->reported, offered);
-    if (pending < offered || link->written - link->asked_at >= CONFIRM_EVERY || link->held_since) {
-        confirm(link, link->written - MIN(link->written, link->carrier->methods->unconfirmed(link->carrier)));
-        link->asked_at = link->written;
-    }
+    if (pending < offered || link->written - link->asked_at >= CONFIRM_EVERY || link->held_since)
+        ask_carrier(link);
     size_t safe = MIN(pending, link->confirmed - MIN(link->confirmed, link->reported)), rest = pending - safe;
     if (rest > (pending == offered ? COPIED_AT_ONCE : 0)) {
         uint64_t now = now_ns();
@@ -118,7 +139,7 @@ static bool breaks(struct resumable_link *link, ncclResult_t result)
     if (result == ncclSuccess)
         return false;
     link->state = CARRIER_BROKEN;
-    snprintf(link->why, sizeof link->why, "%s", error_text());
+    snprintf(link->why, sizeof link->why, "the connection broke: %m");
     return true;
 }
 
@@ -134,9 +155,18 @@ static ncclResult_t move(struct link *base, bool sending, const struct iovec *pi
         *moved = queue_take(salvaged, pieces, npieces);
     } else if (link->state == CARRIER_FLOWING) {
         broke = breaks(link, (sending ? give : take)(link, pieces, npieces, moved));
-    } else if (link->state == CARRIER_ENDED && (sending || take(link, pieces, npieces, moved) || !*moved)) {
+        link->is_new &= !*moved;
+    } else if (sending && link->confirmed > link->reported) {
+        link->reported += *moved = MIN(link->confirmed - link->reported, pieces_bytes(pieces, npieces));
+    } else if (link->state == CARRIER_PARKED) {
+        link->state = CARRIER_BROKEN;
+        broke = true;
+    } else if (link->state == CARRIER_ENDED &&
+               (sending || !link->carrier || take(link, pieces, npieces, moved) || !*moved)) {
         result = fail(ncclRemoteError, "%s", link->why);
     }
+    link->stalled[sending] = !*moved;
+    link->was_used = true;
     pthread_mutex_unlock(&link->lock);
     if (broke)
         link->broke(link->owner);
@@ -158,7 +188,8 @@ static bool resumable_arm(struct link *base, bool sending, struct pollfd *event)
     struct resumable_link *link = (struct resumable_link *)base;
     *event = (struct pollfd){.fd = -1};
     LOCK_GUARD(&link->lock);
-    bool may_sleep = link->state != CARRIER_ENDED && (sending || !queue_size(&link->salvaged));
+    bool may_sleep =
+        link->state != CARRIER_ENDED && link->state != CARRIER_PARKED && (sending || !queue_size(&link->salvaged));
     if (may_sleep && link->state == CARRIER_FLOWING)
         may_sleep =
             !(sending && link->written > link->reported) && link->carrier->methods->arm(link->carrier, sending, event);
@@ -210,16 +241,57 @@ void resumable_end(struct link *base, const char *why)
         snprintf(link->why, sizeof link->why, "%s", why);
 }
 
-static ncclResult_t salvage(struct resumable_link *link)
+static ncclResult_t salvage(struct resumable_link *link, bool *has_ended)
 {
     struct byte_queue *salvaged = &link->salvaged;
     for (size_t moved = 1; moved; salvaged->end += moved) {
         if (!queue_reserve(salvaged, SALVAGED_AT_ONCE))
             return fail(ncclSystemError, "out of host memory for the bytes of a broken connection");
         moved = 0;
-        take(link, &(struct iovec){salvaged->bytes + salvaged->end, SALVAGED_AT_ONCE}, 1, &moved);
+        *has_ended = take(link, &(struct iovec){salvaged->bytes + salvaged->end, SALVAGED_AT_ONCE}, 1, &moved);
+    }
+    if (!queue_size(salvaged)) {
+        free(salvaged->bytes);
+        *salvaged = (struct byte_queue){0};
     }
     return ncclSuccess;
+}
+
+static ncclResult_t close_carrier(struct resumable_link *link)
+{
+    ncclResult_t result = salvage(link, &(bool){0});
+    link->carrier->methods->close(link->carrier);
+    link->carrier = NULL;
+    return result;
+}
+
+/* Whoever asked for a new carrier must get to use it. A sender must not get ever further ahead of its receiver. */
+bool resumable_retire(struct link *base)
+{
+    struct resumable_link *link = (struct resumable_link *)base;
+    LOCK_GUARD(&link->lock);
+    bool is_idle = link->state == CARRIER_FLOWING && !link->was_used && !link->stalled[false] && !link->stalled[true] &&
+                   link->written == link->reported && queue_size(&link->salvaged) < SALVAGED_AT_ONCE;
+    link->was_used = false;
+    struct pollfd event;
+    if (!is_idle ||
+        (link->is_new && link->carrier->methods->arm(link->carrier, false, &event) && poll(&event, 1, 0) <= 0))
+        return false;
+    link->state = CARRIER_RETIRING;
+    return true;
+}
+
+ncclResult_t resumable_park(struct link *base, bool *is_settled)
+{
+    struct resumable_link *link = (struct resumable_link *)base;
+    LOCK_GUARD(&link->lock);
+    if (has_greeted(link))
+        ask_carrier(link);
+    *is_settled = !link->carrier->methods->unconfirmed(link->carrier);
+    ncclResult_t result = close_carrier(link);
+    if (link->state != CARRIER_ENDED)
+        link->state = result == ncclSuccess ? CARRIER_PARKED : CARRIER_PAUSED;
+    return result;
 }
 
 ncclResult_t resumable_adopt(struct link *base, struct link *carrier)
@@ -228,13 +300,13 @@ ncclResult_t resumable_adopt(struct link *base, struct link *carrier)
     ncclResult_t result = ncclSuccess;
     LOCK_GUARD(&link->lock);
     if (link->carrier) {
-        result = salvage(link);
-        link->carrier->methods->close(link->carrier);
-    } else {
+        result = close_carrier(link);
+    } else if (!link->methods.name) {
         link->methods.name = carrier->methods->name;
         link->methods.header_padding = carrier->methods->header_padding;
     }
     link->carrier = carrier;
+    link->is_new = true;
     link->state = result == ncclSuccess ? CARRIER_GREETING : CARRIER_PAUSED;
     link->greetings[true] = (struct greeting){link->received};
     link->greeted[false] = link->greeted[true] = 0;
@@ -257,13 +329,19 @@ ncclResult_t resumable_advance(struct link *base, short *events)
     struct resumable_link *link = (struct resumable_link *)base;
     ncclResult_t result = ncclSuccess;
     LOCK_GUARD(&link->lock);
-    if (link->state == CARRIER_GREETING && !breaks(link, greet(link, true) ?: greet(link, false)) &&
-        link->greeted[false] + link->greeted[true] == 2 * sizeof(struct greeting))
+    if (link->state == CARRIER_GREETING && !breaks(link, greet(link, true) ?: greet(link, false)) && has_greeted(link))
         result = resume(link);
+    bool has_ended = false;
+    if (link->state == CARRIER_RETIRING)
+        result = salvage(link, &has_ended);
+    if (has_ended)
+        link->state = CARRIER_BROKEN;
     if (link->state == CARRIER_FLOWING)
         breaks(link, replay(link));
     if (link->state == CARRIER_GREETING && result == ncclSuccess)
         *events = link->greeted[true] < sizeof(struct greeting) ? POLLOUT : POLLIN;
+    else if (link->state == CARRIER_RETIRING && result == ncclSuccess)
+        *events = POLLIN;
     else
         *events = link->state == CARRIER_FLOWING && link->written < link->reported ? POLLOUT : 0;
     return result;

@@ -5,7 +5,7 @@
 
 #include "transport/link.h"
 
-/* `broke` is called on a thread that has found the carrier broken. NULL if memory has run out. */
+/* `broke` is called on a thread that has found the carrier broken, or the link parked. NULL if memory has run out. */
 struct link *resumable_link_open(void (*broke)(void *owner), void *owner);
 /* Whether the carrier has broken, and the owner has yet to answer with resumable_pause or resumable_end. */
 bool resumable_is_broken(struct link *link);
@@ -17,5 +17,11 @@ ncclResult_t resumable_adopt(struct link *link, struct link *carrier);
 /* Agrees with the peer where to resume, and sends again what was lost. It is called after resumable_adopt, and then
  * whenever the carrier is ready for `events`, until there are none. An error means that bytes are lost for good. */
 ncclResult_t resumable_advance(struct link *link, short *events);
+/* If nobody waits for the link, and it has not been used since the last call, stops sending for the owner to half close
+ * the carrier. resumable_advance then saves what still comes, until the carrier breaks. */
+bool resumable_retire(struct link *link);
+/* Saves the last bytes of a carrier that the peer has closed, and closes it. The link counts as broken when it next
+ * needs one. `is_settled` means that the peer's host has all that was sent. */
+ncclResult_t resumable_park(struct link *link, bool *is_settled);
 /* No carrier will follow. What has arrived can still be received, and all else fails: with `why`, if that is given. */
 void resumable_end(struct link *link, const char *why);

@@ -11,16 +11,21 @@ enum { FLAT_BYTES = 4096, RECORD_BYTES = 16384 };
 struct tcp_link {
     struct link link;
     int fd;
+    bool is_carrier;
     struct tls *tls;
     size_t ahead_start, ahead_end;
     char ahead[FLAT_BYTES];
 };
 
-static ncclResult_t broken(ssize_t result)
+static ncclResult_t broken(const struct tcp_link *tcp, ssize_t result)
 {
+    if (result < 0 && (errno == EAGAIN || errno == EINTR))
+        return ncclSuccess;
     if (result == 0)
-        return fail(ncclRemoteError, "the peer closed the connection");
-    return errno == EAGAIN || errno == EINTR ? ncclSuccess : fail(ncclRemoteError, "the connection broke: %m");
+        errno = ECONNRESET;
+    if (!tcp->is_carrier)
+        error_set(result ? "the connection broke: %m" : "the peer closed the connection");
+    return ncclRemoteError;
 }
 
 /* A record that has stalled must be offered again whole, however the caller has cut it into pieces since.
@@ -69,7 +74,7 @@ static ncclResult_t tcp_send(struct link *link, const struct iovec *pieces, int 
         sent =
             sendmsg(tcp->fd, &(struct msghdr){.msg_iov = (struct iovec *)pieces, .msg_iovlen = npieces}, MSG_NOSIGNAL);
     if (sent < 0)
-        return broken(sent);
+        return broken(tcp, sent);
     *moved = sent;
     return ncclSuccess;
 }
@@ -95,7 +100,7 @@ static ncclResult_t tcp_recv(struct link *link, const struct iovec *pieces, int 
                   : flat   ? recv(tcp->fd, tcp->ahead, sizeof tcp->ahead, 0)
                            : recvmsg(tcp->fd, &message, 0);
     if (got <= 0)
-        return broken(got);
+        return broken(tcp, got);
     if (flat) {
         tcp->ahead_start = 0;
         tcp->ahead_end = got;
@@ -151,5 +156,13 @@ ncclResult_t tcp_link_open(struct connection *connection, struct link **link)
     tcp->fd = connection->watcher.fd;
     tcp->tls = connection->tls;
     *link = &tcp->link;
+    return ncclSuccess;
+}
+
+ncclResult_t tcp_carrier_open(struct connection *connection, struct link **link)
+{
+    TRY(tcp_link_open(connection, link));
+    ((struct tcp_link *)*link)->is_carrier = true;
+    connection_keep_alive(connection);
     return ncclSuccess;
 }

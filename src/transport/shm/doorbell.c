@@ -15,31 +15,48 @@ static socklen_t address_of(uint64_t name, struct sockaddr_un *address)
     return offsetof(struct sockaddr_un, sun_path) + 1 + length;
 }
 
+static int open_socket(uint64_t name)
+{
+    struct sockaddr_un address;
+    socklen_t length = address_of(name, &address);
+    int fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (fd < 0 || bind(fd, (struct sockaddr *)&address, length) == 0)
+        return fd;
+    close(fd);
+    return -1;
+}
+
 ncclResult_t doorbell_open(struct doorbell *doorbell)
 {
     uint64_t name;
     if (getrandom(&name, sizeof name, 0) != sizeof name)
         return fail_errno("cannot draw random bytes");
-    name |= 1;
-    int fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    int fd = open_socket(name | 1);
     if (fd < 0)
         return fail_errno("cannot open a Unix socket");
-    struct sockaddr_un address;
-    socklen_t length = address_of(name, &address);
-    if (bind(fd, (struct sockaddr *)&address, length) != 0) {
-        error_set_errno("cannot name a Unix socket");
-        close(fd);
-        return ncclSystemError;
-    }
-    *doorbell = (struct doorbell){.fd = fd, .name = name};
+    *doorbell = (struct doorbell){.fd = fd, .name = name | 1};
     return ncclSuccess;
 }
 
 void doorbell_close(struct doorbell *doorbell)
 {
-    if (doorbell->name)
+    if (doorbell->name && doorbell->fd >= 0)
         close(doorbell->fd);
     doorbell->name = 0;
+}
+
+void doorbell_suspend(struct doorbell *doorbell)
+{
+    if (doorbell->is_brief && doorbell->fd >= 0) {
+        close(doorbell->fd);
+        doorbell->fd = -1;
+    }
+}
+
+void doorbell_resume(struct doorbell *doorbell)
+{
+    if (doorbell->fd < 0)
+        doorbell->fd = open_socket(doorbell->name);
 }
 
 void doorbell_ring(const struct doorbell *from, uint64_t name)
@@ -47,7 +64,8 @@ void doorbell_ring(const struct doorbell *from, uint64_t name)
     struct sockaddr_un address;
     socklen_t length = address_of(name, &address);
     /* A full queue has been rung already, and a missing doorbell has nobody to wake. */
-    if (sendto(from->fd, "", 1, MSG_NOSIGNAL, (struct sockaddr *)&address, length) >= 0 || errno != EAGAIN)
+    if (!from->is_brief &&
+        (sendto(from->fd, "", 1, MSG_NOSIGNAL, (struct sockaddr *)&address, length) >= 0 || errno != EAGAIN))
         return;
     /* But rings also count against their sender's buffer until they are heard, and it holds only a few hundred. */
     int fresh = socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);

@@ -3,15 +3,20 @@
 #pragma once
 
 #include "base/error.h"
+#include <stdbool.h>
 #include <stdint.h>
 
 struct doorbell {
     int fd;
     uint64_t name; /* never 0 */
+    bool is_brief; /* it has a socket only while its owner sleeps. Set before anyone rings it. */
 };
 
 ncclResult_t doorbell_open(struct doorbell *doorbell);
 void doorbell_close(struct doorbell *doorbell);
+/* A brief doorbell misses the rings between these two, and has an `fd` of -1 if no descriptor is free. */
+void doorbell_suspend(struct doorbell *doorbell);
+void doorbell_resume(struct doorbell *doorbell);
 /* Makes the named doorbell readable, which may be `from` itself. Safe from any thread. */
 void doorbell_ring(const struct doorbell *from, uint64_t name);
 void doorbell_silence(const struct doorbell *doorbell);
