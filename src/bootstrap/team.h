@@ -13,6 +13,7 @@ struct member {
     uint64_t process; /* equal for ranks in one address space */
     int host;         /* hosts count from 0, in the order of their first ranks; a host's ranks can share memory */
     int local_rank;
+    int domain; /* on a large host, its ranks' cache and NUMA domains, counted like hosts; host_open sets it */
     int pid;
     int global_rank; /* valid if the team has_global_ranks */
     enum device_kind device;

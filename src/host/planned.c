@@ -88,6 +88,15 @@ bool planned_is_forced(const struct planned *planned, enum call_kind kind)
     return selector_is_forced(&planned->selector, kind);
 }
 
+bool planned_is_direct(struct planned *planned, const struct call *call)
+{
+    const struct plan *plan;
+    ncclResult_t result = selector_choose(&planned->selector, call, &plan);
+    if (result != ncclSuccess)
+        team_fail(planned->team, result, "%s", error_text());
+    return result == ncclSuccess && plan_is_direct(plan);
+}
+
 static struct iovec locate(const struct planned *planned, const struct track *track, const struct span *span, int i)
 {
     const struct area *area = &track->areas[span->buffer];

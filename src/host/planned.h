@@ -13,6 +13,8 @@ void planned_close(struct planned *planned);
 
 /* Whether the settings force an algorithm on this kind of call, so that ranks on one host must follow its plan too. */
 bool planned_is_forced(const struct planned *planned, enum call_kind kind);
+/* Whether the selector gives this call a direct plan. */
+bool planned_is_direct(struct planned *planned, const struct call *call);
 
 /* One call at a time, which stays in place until it is done, is not empty, and has two ranks or more.
  * It covers the premultiplier, but not the bias. */

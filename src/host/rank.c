@@ -18,7 +18,7 @@ static ncclResult_t share_memory(struct host_rank *rank)
     TRY(shared_memory_map(team, "tutti-data", rank->shared_bytes, &rank->shared, NULL));
 
     /* The input takes the other half. */
-    rank->uncached_from = MAX(cache_share(LAST_CACHE_DIRECTORY, sysconf(_SC_NPROCESSORS_ONLN), team->nlocal) / 2, MIB);
+    rank->uncached_from = MAX(cache_share("/sys", sysconf(_SC_NPROCESSORS_ONLN), team->nlocal) / 2, MIB);
     char *memory = rank->shared;
     rank->sleepers = rank->shared;
     rank->cma_peers = (struct cma_peer *)(memory + sleepers);
@@ -41,10 +41,30 @@ static ncclResult_t share_memory(struct host_rank *rank)
     return shm_collective_open(rank, memory + head);
 }
 
+static ncclResult_t find_domains(struct team *team)
+{
+    cpu_set_t allowed;
+    int own = sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? cache_domain("/sys", allowed) : NO_DOMAIN;
+    int *names = TRY_ALLOC(calloc(team->nranks, sizeof *names), "the domains of %d ranks", team->nranks), count = 0;
+    ncclResult_t result = bootstrap_allgather(team, &own, names, sizeof own);
+    for (int rank = 0; rank < team->nranks; rank++) {
+        int first = 0;
+        while (names[first] != names[rank])
+            first++;
+        team->members[rank].domain = first == rank ? count++ : team->members[first].domain;
+    }
+    free(names);
+    log_info(LOG_GRAPH, "rank %d is in cache and NUMA domain %d of %d", team->rank, team->members[team->rank].domain,
+             count);
+    return result;
+}
+
 static ncclResult_t set_up(struct host_rank *rank)
 {
     struct team *team = rank->team;
     TRY(reduce_kernels_for(team->settings.simd, &rank->kernels));
+    if (team->nhosts == 1 && team->nranks > HOST_DIRECT_RANKS && !team->settings.shm_disable)
+        TRY(find_domains(team));
     TRY(planned_open(rank, team, rank->kernels, &rank->planned));
     if (team->nranks > 1 && !team->settings.shm_disable)
         TRY(share_memory(rank));

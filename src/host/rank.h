@@ -5,6 +5,7 @@
 #include "host/planned.h"
 #include "host/shm_collective.h"
 #include "host/zero_copy.h"
+#include "plan/predict.h"
 #include "transport/shm/fifo.h"
 
 /* Counts the queued groups that use a rank or a stream. */
@@ -18,7 +19,7 @@ struct host_rank {
     bool proxied;
     bool short_of_quota; /* its control group allows less processor time than the host's ranks could use */
     bool allows_cma;     /* peers may read this rank's buffers by CMA */
-    unsigned shm_kinds;  /* a bit for each kind of collective that runs in `shm`; the rest follow their plans */
+    unsigned shm_kinds;  /* a bit for each kind of collective that may run in `shm`; the rest follow their plans */
     struct shm_collective shm;
     struct zero_copy *zero_copy; /* NULL unless `shm` is open, and no rank is proxied */
     struct planned *planned;
@@ -64,9 +65,15 @@ static inline bool rank_bypasses_cache(const struct host_rank *rank, const struc
     return call_bytes(call) * (kind_receives_blocks(call->kind) ? rank->team->nranks : 1) >= rank->uncached_from;
 }
 
-static inline bool call_uses_shm(const struct call *call)
+static inline bool call_may_use_shm(const struct call *call)
 {
     return call->host->shm_kinds >> call->kind & 1;
+}
+
+static inline bool call_uses_shm(const struct call *call)
+{
+    const struct host_rank *rank = call->host;
+    return call_may_use_shm(call) && (rank->shm.nranks <= HOST_DIRECT_RANKS || planned_is_direct(rank->planned, call));
 }
 
 /* Fails the teams of recorded calls that cannot run, since peers count on them, with this thread's last error. */

@@ -24,11 +24,12 @@ void task_start(struct host_task *task, const struct call *call)
             task->call = call = &task->in_place;
         }
         struct zero_copy *zero_copy = call->host->zero_copy;
-        task->zero_copy = call_bytes(call) >= ZERO_COPY_FROM_BYTES && zero_copy && call_uses_shm(call) &&
+        task->zero_copy = call_bytes(call) >= ZERO_COPY_FROM_BYTES && zero_copy && call_may_use_shm(call) &&
                           zero_copy_start(zero_copy, call);
         if (task->zero_copy)
             return;
-        if (call_uses_shm(call))
+        task->in_shm = call_uses_shm(call);
+        if (task->in_shm)
             shm_collective_start(call->host, call);
         else
             planned_start(call->host->planned, call);
@@ -52,9 +53,9 @@ enum host_progress task_advance(struct host_task *task)
         return message_advance(rank, &task->message);
 
     if (needs_peers(call)) {
-        enum host_progress progress = task->zero_copy       ? zero_copy_advance(rank->zero_copy)
-                                      : call_uses_shm(call) ? shm_collective_advance(rank)
-                                                            : planned_advance(rank->planned);
+        enum host_progress progress = task->zero_copy ? zero_copy_advance(rank->zero_copy)
+                                      : task->in_shm  ? shm_collective_advance(rank)
+                                                      : planned_advance(rank->planned);
         if (progress != PROGRESS_DONE)
             return progress;
         /* Only now has rank 0 finished with the first block. */

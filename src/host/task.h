@@ -7,8 +7,8 @@ struct host_task {
     const struct call *call;
     struct message message; /* of a send or receive */
     struct iovec piece;
-    bool zero_copy;       /* of a collective */
-    struct call in_place; /* runs instead of a reduce-scatter whose output is its input's first block */
+    bool zero_copy, in_shm; /* of a collective; with neither, it follows a plan */
+    struct call in_place;   /* runs instead of a reduce-scatter whose output is its input's first block */
 };
 
 /* The call stays in place until the task is done, and is not between a rank and itself. */

@@ -3,7 +3,7 @@
 const struct medium_model medium_models[MEDIA] = {
     [MEDIUM_MEMORY] = {"memory", 500, 200, 6000, 0, 12000}, [MEDIUM_TCP] = {"tcp", 15000, 4000, 3000, 500, 12000},
     [MEDIUM_RDMA] = {"rdma", 2000, 400, 12000, 20, 12000},  [MEDIUM_GPU] = {"gpu", 4000, 0, 200000, 0, 2000000},
-    [MEDIUM_PCIE] = {"pcie", 4000, 0, 20000, 0, 2000000},
+    [MEDIUM_PCIE] = {"pcie", 4000, 0, 20000, 0, 2000000},   [MEDIUM_NUMA] = {"numa", 1000, 400, 4000, 20, 12000},
 };
 
 static uint64_t count_chunks(const struct plan *plan, const struct transfer *transfers, int count, int rank,

@@ -4,7 +4,7 @@
 
 #include "plan/plan.h"
 
-enum medium { MEDIUM_MEMORY, MEDIUM_TCP, MEDIUM_RDMA, MEDIUM_GPU, MEDIUM_PCIE, MEDIA };
+enum medium { MEDIUM_MEMORY, MEDIUM_TCP, MEDIUM_RDMA, MEDIUM_GPU, MEDIUM_PCIE, MEDIUM_NUMA, MEDIA };
 enum reach { WITHIN_HOST, BETWEEN_HOSTS, REACHES };
 
 struct fabric {

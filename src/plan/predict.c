@@ -12,23 +12,34 @@ ncclResult_t selector_open_on(struct selector *selector, const struct settings *
 {
     TRY(selector_open(selector, settings, nranks, shape->domains, shape->fabric));
     selector->one_host |= shape->one_host;
-    for (enum call_kind kind = 0; (int)kind < COLLECTIVE_KINDS && shape->has_gaps; kind++)
-        if (!selector_is_forced(selector, kind))
+    /* In a two-level plan a rank meets all of its domain, which is worth it only to spare a network. */
+    const struct layout *layout = &selector->layout;
+    bool stays_flat =
+        shape->fabric.medium[BETWEEN_HOSTS] == MEDIUM_NUMA && layout->host_size[layout->largest] > HOST_DIRECT_RANKS;
+    for (enum call_kind kind = 0; (int)kind < COLLECTIVE_KINDS; kind++) {
+        if (selector_is_forced(selector, kind))
+            continue;
+        if (shape->has_gaps)
             selector_keep_direct(selector, kind);
+        else if (stays_flat)
+            selector->overrides.choices[kind].allowed &= ~(1U << ALGORITHM_TWO_LEVEL);
+    }
     return ncclSuccess;
 }
 
 ncclResult_t selector_open_for(struct selector *selector, const struct team *team)
 {
     enum medium network = network_medium(team);
-    struct fabric fabric = {{team->settings.shm_disable ? network : MEDIUM_MEMORY, network}};
-    int *hosts = malloc(team->nranks * sizeof *hosts);
-    if (!hosts)
-        return fail_errno("cannot allocate the layout of %d ranks", team->nranks);
+    bool one_host = team->nhosts == 1;
+    struct machine_shape shape = {
+        .domains = TRY_ALLOC(malloc(team->nranks * sizeof(int)), "the layout of %d ranks", team->nranks),
+        .fabric = {{team->settings.shm_disable ? network : MEDIUM_MEMORY, one_host ? MEDIUM_NUMA : network}},
+        .one_host = one_host,
+    };
     for (int rank = 0; rank < team->nranks; rank++)
-        hosts[rank] = team->members[rank].host;
-    ncclResult_t result = selector_open(selector, &team->settings, team->nranks, hosts, fabric);
-    free(hosts);
+        shape.domains[rank] = one_host ? team->members[rank].domain : team->members[rank].host;
+    ncclResult_t result = selector_open_on(selector, &team->settings, team->nranks, &shape);
+    free(shape.domains);
     return result;
 }
 
@@ -81,6 +92,7 @@ ncclResult_t predict_on_hosts(const struct engine_rank *rank, const struct team 
     (void)rank;
     struct selector selector;
     TRY(selector_open_for(&selector, team));
-    bool direct = team->nhosts == 1 && !team->settings.shm_disable && !selector_is_forced(&selector, call->kind);
+    bool direct = team->nhosts == 1 && team->nranks <= HOST_DIRECT_RANKS && !team->settings.shm_disable &&
+                  !selector_is_forced(&selector, call->kind);
     return predict_with(&selector, team->rank, direct, call, prediction);
 }

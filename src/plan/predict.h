@@ -5,6 +5,9 @@
 #include "bootstrap/team.h"
 #include "plan/selector.h"
 
+/* Up to this many ranks of one host always read each other directly. More follow plans, in which each has few peers. */
+enum { HOST_DIRECT_RANKS = 16 };
+
 /* What the selector knows of the machines. The engines, their reports and `tutti plan` all choose from one of these. */
 struct machine_shape {
     int *domains; /* by rank, as a layout's hosts: each has faster paths inside it than out of it */
@@ -28,6 +31,12 @@ ncclResult_t selector_open_on(struct selector *selector, const struct settings *
 ncclResult_t selector_open_for(struct selector *selector, const struct team *team);
 /* Makes the selector give, for this kind, what ranks run when they reach each other's data directly. */
 void selector_keep_direct(struct selector *selector, enum call_kind kind);
+
+/* Whether a rank exchanges data with every other, which on one host needs no messages. */
+static inline bool plan_is_direct(const struct plan *plan)
+{
+    return plan->algorithm == ALGORITHM_DIRECT || plan->algorithm == ALGORITHM_PAIRWISE;
+}
 
 /* These read only the call's kind, type, operator, count and peer, and need no other rank. */
 ncclResult_t predict_call(const struct team *team, const struct machine_shape *shape, bool direct,

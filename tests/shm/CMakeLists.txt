@@ -1,4 +1,3 @@
-tutti_unit_test(cache_test)
 tutti_unit_test(autotune_test)
 tutti_unit_test(fifo_test)
 
@@ -14,3 +13,10 @@ tutti_test(waiting_test LABELS unsanitized COMMAND waiting_test)
 add_executable(machine_test machine_test.c ${PROJECT_SOURCE_DIR}/tools/tutti/bind.c)
 target_link_libraries(machine_test PRIVATE tools_common PkgConfig::cmocka)
 tutti_test(machine_test COMMAND machine_test)
+
+add_executable(large_host_test large_host_test.c)
+target_link_libraries(large_host_test PRIVATE harness)
+set_target_properties(large_host_test PROPERTIES ENABLE_EXPORTS ON)
+tutti_test(large_host_test LABELS unsanitized COMMAND large_host_test)
+tutti_test(large_host_on_nodes LABELS long unsanitized TIMEOUT 600 COMMAND
+    ${PROJECT_SOURCE_DIR}/tests/guest/run --cpus 4 --nodes 4 env ON_NODES=1 $<TARGET_FILE:large_host_test>)

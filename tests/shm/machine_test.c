@@ -1,4 +1,6 @@
-/* Quotas, binding and doorbells, on machines larger than this one. */
+/* Quotas, caches, binding and doorbells, on machines larger than this one. */
+#include "base/util.h"
+#include "topo/cache.h"
 #include "topo/quota.h"
 #include "transport/shm/doorbell.h"
 #include "tutti/bind.h"
@@ -46,12 +48,56 @@ static void the_tightest_group_is_the_quota(void **state)
     assert_true(quota_of_processors(root) == 0.5);
 }
 
+static void put_cache(int processor, const char *sharers)
+{
+    char name[96];
+    snprintf(name, sizeof name, "devices/system/cpu/cpu%d/cache/index3/shared_cpu_list", processor);
+    put(name, sharers);
+}
+
+static void ranks_divide_the_caches(void **state)
+{
+    (void)state;
+    assert_int_equal(cache_share(root, 64, 4), 8 * MIB); /* not described */
+    put("devices/system/cpu/cpu0/cache/index3/size", "16384K\n");
+    put_cache(0, "0-1\n");
+    assert_int_equal(cache_share(root, 2, 2), 8 * MIB);
+    assert_int_equal(cache_share(root, 2, 8), 2 * MIB);
+    put_cache(0, "0-7,64-71\n");
+    assert_int_equal(cache_share(root, 128, 8), 16 * MIB);
+    assert_int_equal(cache_share(root, 128, 9), 8 * MIB);
+}
+
+static cpu_set_t set_of(unsigned bits)
+{
+    cpu_set_t set = {0};
+    for (int number = 0; number < 8; number++)
+        if (bits >> number & 1)
+            CPU_SET(number, &set);
+    return set;
+}
+
+/* Node 0 has two caches, as chiplets do. Nodes 1 and 3 share one, as the clusters of a socket do. */
+static void a_domain_shares_a_cache_and_a_node(void **state)
+{
+    (void)state;
+    put("devices/system/node/online", "0-1,3\n");
+    put("devices/system/node/node0/cpulist", "0-3\n");
+    put("devices/system/node/node1/cpulist", "4-5\n");
+    put("devices/system/node/node3/cpulist", "6-7\n");
+    for (int number = 0; number < 8; number++)
+        put_cache(number, number < 2 ? "0-1\n" : number < 4 ? "2-3\n" : "4-7\n");
+    for (int number = 0; number < 8; number++)
+        assert_int_equal(cache_domain(root, set_of(1 << number)), number / 2 * 2);
+    assert_int_equal(cache_domain(root, set_of(0x0c)), 2);
+    assert_int_equal(cache_domain(root, set_of(0x0e)), 0);
+    assert_int_equal(cache_domain(root, set_of(0x60)), NO_DOMAIN);
+    assert_int_equal(cache_domain("/nonexistent", set_of(1)), NO_DOMAIN);
+}
+
 static unsigned share_of(unsigned allowed, int index, int count)
 {
-    cpu_set_t pool = {0};
-    for (int number = 0; number < 8; number++)
-        if (allowed >> number & 1)
-            CPU_SET(number, &pool);
+    cpu_set_t pool = set_of(allowed);
     cpu_set_t share = bind_share(root, &pool, index, count);
     unsigned bits = 0;
     for (int number = 0; number < 8; number++)
@@ -103,9 +149,10 @@ static int remove_entry(const char *path, const struct stat *about, int kind, st
 
 int main(void)
 {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(the_tightest_group_is_the_quota),
-                                       cmocka_unit_test(ranks_get_whole_cores_of_one_node),
-                                       cmocka_unit_test(one_rank_wakes_hundreds)};
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(the_tightest_group_is_the_quota), cmocka_unit_test(ranks_divide_the_caches),
+        cmocka_unit_test(a_domain_shares_a_cache_and_a_node), cmocka_unit_test(ranks_get_whole_cores_of_one_node),
+        cmocka_unit_test(one_rank_wakes_hundreds)};
     if (!mkdtemp(root))
         return 1;
     int failed = cmocka_run_group_tests(tests, NULL, NULL);

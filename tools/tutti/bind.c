@@ -1,34 +1,12 @@
 #include "bind.h"
 #include "common/device.h"
+#include "topo/cache.h"
 #include <ctype.h>
 #include <stdio.h>
 
 struct processor {
     int node, core, number; /* a node or a core goes by its first processor */
 };
-
-/* A list such as "0-3,8". Empty if there is no such file. */
-static cpu_set_t read_processors(const char *directory, const char *name)
-{
-    char list[4096] = "", *rest = list;
-    cpu_set_t set = {0};
-    read_first_line(directory, name, list, sizeof list);
-    while (isdigit((unsigned char)*rest)) {
-        long first = strtol(rest, &rest, 10), last = *rest == '-' ? strtol(rest + 1, &rest, 10) : first;
-        for (long number = first; number <= MIN(last, CPU_SETSIZE - 1); number++)
-            CPU_SET(number, &set);
-        rest += *rest == ',';
-    }
-    return set;
-}
-
-static int first_of(cpu_set_t set, int otherwise)
-{
-    for (int number = 0; number < CPU_SETSIZE; number++)
-        if (CPU_ISSET(number, &set))
-            return number;
-    return otherwise;
-}
 
 static int compare_processors(const void *left, const void *right)
 {
@@ -44,16 +22,16 @@ static int list_processors(const char *sysfs, const cpu_set_t *pool, struct proc
     for (int number = 0; number < CPU_SETSIZE; number++) {
         snprintf(name, sizeof name, "devices/system/cpu/cpu%d/topology/thread_siblings_list", number);
         if (CPU_ISSET(number, pool))
-            list[count++] = (struct processor){0, first_of(read_processors(sysfs, name), number), number};
+            list[count++] = (struct processor){0, processors_first(processors_read(sysfs, name), number), number};
     }
-    cpu_set_t nodes = read_processors(sysfs, "devices/system/node/online");
+    cpu_set_t nodes = processors_read(sysfs, "devices/system/node/online");
     for (int node = 0; node < CPU_SETSIZE; node++) {
         if (!CPU_ISSET(node, &nodes))
             continue;
         snprintf(name, sizeof name, "devices/system/node/node%d/cpulist", node);
-        cpu_set_t members = read_processors(sysfs, name);
+        cpu_set_t members = processors_read(sysfs, name);
         for (int i = 0; i < count; i++)
-            list[i].node = CPU_ISSET(list[i].number, &members) ? first_of(members, 0) : list[i].node;
+            list[i].node = CPU_ISSET(list[i].number, &members) ? processors_first(members, 0) : list[i].node;
     }
     qsort(list, count, sizeof *list, compare_processors);
     return count;
@@ -85,7 +63,7 @@ static cpu_set_t near_gpu(enum device_kind kind, int ordinal, const cpu_set_t *a
     char *directory = text_of("/sys/bus/pci/devices/%s", properties.bus_id);
     for (char *letter = directory; *letter; letter++)
         *letter = (char)tolower((unsigned char)*letter);
-    cpu_set_t near = read_processors(directory, "local_cpulist");
+    cpu_set_t near = processors_read(directory, "local_cpulist");
     free(directory);
     CPU_AND(&near, &near, allowed);
     return CPU_COUNT(&near) ? near : *allowed;

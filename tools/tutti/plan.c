@@ -20,7 +20,8 @@ static const char usage[] =
     "      --hosts H          fill H hosts in rank order, as evenly as possible (default: a host for each rank)\n"
     "      --gpus LINK        the ranks have a GPU each, and a domain's are joined by nvlink, xgmi or pcie;\n"
     "                         host is for cards with no peer access (default: the ranks use host memory)\n"
-    "      --domain D         with --gpus, each D ranks in a row map each other (default: those of a host)\n"
+    "      --domain D         each D ranks in a row map each other's GPUs or, without --gpus, share a cache\n"
+    "                         or NUMA node of the one host (default: those of a host)\n"
     "      --algorithm NAME   as TUTTI_ALGO\n"
     "      --network NAME     tcp or rdma (default tcp)\n"
     "      --rank R           whose rounds and bytes to show (default 0, which is also the root)\n";
@@ -106,29 +107,33 @@ static void parse_request(int argc, char **argv, struct request *request)
     request->nhosts = request->nhosts ? request->nhosts : request->nranks;
     if (request->nhosts > request->nranks)
         die_usage("%d ranks cannot fill %d hosts", request->nranks, request->nhosts);
-    if (request->domain && (!request->gpus || request->gpus == GPUS_APART))
-        die_usage("--domain needs --gpus nvlink, xgmi or pcie");
+    if (request->domain && (request->gpus ? request->gpus == GPUS_APART : request->nhosts > 1))
+        die_usage("--domain needs --gpus nvlink, xgmi or pcie, or else --hosts 1 and no GPUs");
     if (request->rank >= request->nranks)
         die_usage("there is no rank %d among %d", request->rank, request->nranks);
 }
 
-/* Describes the machines as a communicator on them would. Returns whether GPUs use each other's buffers directly. */
+/* Describes the machines as a communicator on them would. Returns whether all ranks read each other directly. */
 static bool describe_machines(const struct request *request, struct machine_shape *shape)
 {
     int nranks = request->nranks, on_host = (int)divide_up(nranks, request->nhosts);
     int domain = request->gpus == GPUS_APART ? 1 : request->domain ?: MIN(on_host, GPU_MAX_NEAR);
-    bool by_host = !request->gpus || domain == 1 || (request->nhosts > 1 && domain <= on_host);
+    bool by_host = request->gpus ? domain == 1 || (request->nhosts > 1 && domain <= on_host) : !request->domain;
     for (int rank = 0; rank < nranks; rank++)
         shape->domains[rank] = by_host ? (int)((long)rank * request->nhosts / nranks) : rank / domain;
     shape->one_host = request->nhosts == 1;
 
-    enum medium unmapped = request->settings.shm_disable ? request->network
-                           : request->gpus               ? MEDIUM_PCIE
-                                                         : MEDIUM_MEMORY;
+    bool shares_memory = !request->settings.shm_disable;
+    if (!request->gpus) {
+        shape->fabric = (struct fabric){{shares_memory ? MEDIUM_MEMORY : request->network,
+                                         shares_memory && shape->one_host ? MEDIUM_NUMA : request->network}};
+        return shares_memory && shape->one_host && nranks <= HOST_DIRECT_RANKS;
+    }
+    enum medium unmapped = shares_memory ? MEDIUM_PCIE : request->network;
     enum medium mapped = request->gpus == GPUS_PCIE && on_host > 1 ? MEDIUM_PCIE : MEDIUM_GPU;
-    shape->fabric = (struct fabric){{!request->gpus || (by_host && domain < on_host) ? unmapped : mapped,
-                                     request->gpus && shape->one_host ? unmapped : request->network}};
-    return request->gpus && shape->one_host && domain >= nranks && nranks <= GPU_MAX_RANKS;
+    shape->fabric = (struct fabric){
+        {by_host && domain < on_host ? unmapped : mapped, shape->one_host ? unmapped : request->network}};
+    return shape->one_host && domain >= nranks && nranks <= GPU_MAX_RANKS;
 }
 
 static void print_transfers(const char *label, const struct transfer *transfers, int count)
@@ -183,10 +188,6 @@ static void print_choice(const struct request *request, const struct selector *s
     printf("predicted time: %.1f us (a prediction from the %s model, not a measurement)\n",
            (double)plan_predict_ns(plan, &terms, &selector->fabric, bytes) / MICROSECOND,
            medium_models[selector->fabric.medium[selector->layout.nhosts > 1 ? BETWEEN_HOSTS : WITHIN_HOST]].name);
-    if (!request->gpus && request->nhosts == 1 && !selector_is_forced(selector, plan->kind) &&
-        !request->settings.shm_disable)
-        puts(
-            "Ranks on one host follow this plan only if an algorithm is forced; otherwise they share memory directly.");
     print_rounds(plan, request->rank);
 }
 
