@@ -71,13 +71,12 @@ static ncclResult_t use_growth(struct gpu_rank *rank, struct region wanted, bool
     struct growth *growth = rank->grown.list;
     while (growth && growth->region.key != wanted.key)
         growth = growth->next;
-    struct visit visit;
-    TRY(visit_begin(&rank->gpu, &visit));
-    ncclResult_t result = growth ? ncclSuccess : grow(rank, wanted, &growth);
-    if (result == ncclSuccess && attach)
-        result = region_attach(&growth->region, rank->team, &rank->gpu);
-    visit_end(&rank->gpu, visit);
-    TRY(result);
+    GPU_VISIT(&rank->gpu);
+    TRY(visit.result);
+    if (!growth)
+        TRY(grow(rank, wanted, &growth));
+    if (attach)
+        TRY(region_attach(&growth->region, rank->team, &rank->gpu));
     growth->captured |= rank->share.capture.graph != NULL;
     count_growths(rank);
     *staging = (struct staging){growth->own ?: growth->region.base, wanted.part_bytes, wanted.part_bytes};

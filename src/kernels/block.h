@@ -53,7 +53,7 @@ DEVICE size_t smaller(size_t a, size_t b)
 DEVICE int64_t distance_to(const struct work *work, int rank, size_t stride)
 {
     return __builtin_expect(stride != 0, 1) ? (int64_t)(rank * stride)
-                                            : ((struct arena *)work->arenas)->distances[rank];
+                                            : ((CONSTANT struct arena *)work->arenas)->distances[rank];
 }
 
 DEVICE struct arena *arena_in(const struct work *work, int rank)

@@ -7,6 +7,7 @@
  *                                      `args` to a function that is not inlined copies the struct for each thread.
  *   SHARED(type, name);                in a function: `type *name`, the block's shared object, not initialised
  *   GLOBAL                             qualifies what a pointer points to as being outside shared and local memory
+ *   CONSTANT                           the same, for what no running kernel writes
  *   thread_index, block_threads, block_index, grid_blocks, wave_lanes
  *   block_sync()                       a barrier that orders the block's accesses; every thread must reach it
  *   block_any(condition)               the same, and whether it held for any thread
@@ -26,6 +27,7 @@
  *   load_polled(p), acquire_if(arrived)           together a load_acquire at system scope, if `arrived`; gives that
  *
  *   load16_volatile(p), store16_volatile(p, value)   never stale; each aligned 8-byte half arrives whole
+ *   await_loads()                                    a hint that keeps a load's wait out of a later loop of stores
  *   prefetch(p)                                      asks for the line in the GPU's shared cache; may do nothing
  *   half_to_float(bits), float_to_half(value), float_to_bfloat(value)   round to nearest even; a NaN stays some NaN
  *   floats_to_half2(low, high), floats_to_bfloat2(low, high)
@@ -72,6 +74,14 @@ DEVICE float bfloat_to_float(uint16_t bits)
 #include "kernels/intrinsics_amdgcn.h"
 #else
 #include "kernels/intrinsics_host.h"
+#endif
+
+#ifndef CONSTANT
+#define CONSTANT const
+#endif
+
+#ifndef await_loads
+#define await_loads() ((void)0)
 #endif
 
 #ifndef load_polled

@@ -13,6 +13,9 @@
     DEVICE void name##_body(const type *args)
 // NOLINTEND(bugprone-macro-parentheses)
 
+/* Such loads can use the scalar cache. The others, from uncached memory, go all the way each time. */
+#define CONSTANT const __attribute__((address_space(4)))
+
 DEVICE unsigned thread_index(void)
 {
     return __builtin_amdgcn_workitem_id_x();
@@ -45,6 +48,9 @@ DEVICE void wait_for_memory(void)
     __builtin_amdgcn_s_waitcnt(0);
     __atomic_signal_fence(__ATOMIC_SEQ_CST);
 }
+
+/* One counter serves loads and stores, so a wait in such a loop would cost a round trip for each store. */
+#define await_loads wait_for_memory
 
 /* A workgroup fence does not wait for global stores, and one thread's release after the barrier must cover them. */
 DEVICE void block_sync(void)

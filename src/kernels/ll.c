@@ -89,6 +89,7 @@ DEVICE void push(const struct block *block, struct pack_place place)
         if (peer == first || kind_sends_blocks(work->kind)) {
             pack = load_pack(work->send + (peer - first) * work->stride, place);
             pack = work->premultiplier.present ? premultiplied(work, pack) : pack;
+            await_loads();
         }
         store16_volatile(first_slot(block, peer, place) + work->rank * INBOX_BYTES, line_of(work, pack));
     }

@@ -19,7 +19,8 @@ add_executable(hip_test hip_test.c)
 target_link_libraries(hip_test PRIVATE harness)
 foreach(release 507 601 602 700 702 714 715)
     set(machine ENVIRONMENT STANDIN_HIP_VERSION=${release} STANDIN_DEVICES=3)
-    tutti_standin_test(amd_${release}_quirks gfx942 ${machine} COMMAND hip_test -d hip windows* a_group* abort_beside*)
+    tutti_standin_test(amd_${release}_quirks gfx942 ${machine}
+        COMMAND hip_test -d hip windows* a_group* abort_beside* device_api*)
     tutti_standin_test(amd_${release}_matrix gfx942 LABELS long ${machine}
         COMMAND matrix_test -d hip -s smoke -e 32K --ranks 2 --layout processes,group)
     tutti_standin_test(amd_${release}_graphs gfx942 LABELS long ${machine}
@@ -33,6 +34,8 @@ foreach(release 507 601 602 700 702 714 715)
     endif()
 endforeach()
 set(on_pcie --device hip --sweep smoke -e 64 --ranks 2 --layout threads --path spin --logged)
+tutti_standin_test(amd_flags_by_ipc gfx942 ENVIRONMENT STANDIN_POSE=sockets
+    COMMAND matrix_test ${on_pcie} "shared by IPC handle")
 set(expect ${PROJECT_SOURCE_DIR}/tests/harness/expect)
 tutti_standin_test(amd_radeons_on_pcie gfx1100 ENVIRONMENT STANDIN_POSE=sockets
     COMMAND matrix_test ${on_pcie} "1 mapped")

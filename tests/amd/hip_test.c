@@ -1,5 +1,6 @@
 /* Where releases of HIP do not behave as CUDA does. */
 #include "harness/runner.h"
+#include <tutti_device.h>
 
 enum { WORDS = 20000 };
 
@@ -113,12 +114,24 @@ BODY(abort_of_a_wait)
     rank->comm = NULL;
 }
 
+/* Its barriers' flags lie in virtual memory, which HIP caches until 7.14 whatever it is asked for. */
+BODY(device_api_only_with_uncached_flags)
+{
+    ncclCommProperties_t properties = NCCL_COMM_PROPERTIES_INITIALIZER;
+    OK(ncclCommQueryProperties(rank->comm, &properties));
+    CHECK(properties.deviceApiSupport == (strtol(getenv("STANDIN_HIP_VERSION") ?: "714", NULL, 10) >= 714));
+}
+
 #define IN_BOTH_LAYOUTS(function) \
     CASE_ON(ON_HIP, function, .nranks = 2), CASE_ON(ON_HIP, function, .nranks = 2, .layout = AS_THREADS)
 
-static const struct test_case cases[] = {IN_BOTH_LAYOUTS(windows_of_several_sizes),
-                                         IN_BOTH_LAYOUTS(a_group_on_two_forks_of_a_capture),
-                                         IN_BOTH_LAYOUTS(abort_beside_a_wait), IN_BOTH_LAYOUTS(abort_of_a_wait)};
+static const struct test_case cases[] = {
+    IN_BOTH_LAYOUTS(windows_of_several_sizes),
+    IN_BOTH_LAYOUTS(a_group_on_two_forks_of_a_capture),
+    IN_BOTH_LAYOUTS(abort_beside_a_wait),
+    IN_BOTH_LAYOUTS(abort_of_a_wait),
+    CASE_ON(ON_HIP, device_api_only_with_uncached_flags, .nranks = 2),
+};
 
 int main(int argc, char **argv)
 {

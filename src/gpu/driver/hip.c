@@ -143,7 +143,6 @@ static int describe(struct gpu_properties *properties, int ordinal)
         TRY_STATUS(INVOKE(hip.attribute, (int *)&properties->hdp, HDP_FLUSH_REGISTER, ordinal));
     /* hipExtMallocWithFlags falls back to ordinary memory where a GPU has no other pool, as gfx120x may not. */
     properties->may_cache_flags = true;
-    properties->concurrent_processes = false;
     properties->stream_values = stream_values;
     properties->captures_stream_values = false;
     return 0;
