@@ -1,5 +1,6 @@
 /* A net plug-in of version VERSION, over Unix sockets. It is as awkward as the interface allows: calls often succeed
- * with nothing, test reports the size posted, init rewrites the table, and misuse ends the process.
+ * with nothing, test reports the size posted, init rewrites the table, closing a connection with receives posted
+ * breaks all the others, and misuse ends the process.
  * TEST_PLUGIN may say that it "declines", that its port is "dead", or that it "alters" data. */
 #include <errno.h>
 #include <nccl.h>
@@ -58,7 +59,7 @@ struct request {
 };
 
 struct connection {
-    int fd, calls;
+    int fd, calls, era;
     bool sends;
     char *registered;
     size_t registered_bytes;
@@ -67,6 +68,8 @@ struct connection {
 };
 
 static int own_context, inits;
+static _Atomic int era;
+static _Thread_local bool has_listened; /* one thread must set up both directions */
 
 static bool behaves(const char *how)
 {
@@ -88,7 +91,7 @@ static ncclResult_t describe_device(int device, struct properties *properties)
 static struct connection *wrap(int fd, bool sends)
 {
     struct connection *connection = calloc(1, sizeof *connection);
-    *connection = (struct connection){fd, .sends = sends};
+    *connection = (struct connection){fd, .era = era, sends};
     return connection;
 }
 
@@ -101,6 +104,7 @@ static ncclResult_t listen_for_peer(FROM_11(int *context) int device, struct han
     struct sockaddr *address = (struct sockaddr *)&handle->address;
     if (bind(fd, address, sizeof(sa_family_t)) || listen(fd, 1) || getsockname(fd, address, &handle->length))
         return ncclSystemError;
+    has_listened = true;
     *listener = wrap(fd, false);
     return ncclSuccess;
 }
@@ -115,6 +119,7 @@ static ncclResult_t connect_to_peer(FROM_11(int *context) int device, struct han
 {
 #endif
     FROM_11(DEMAND(context == &own_context)) DEMAND(device >= 0 && device < DEVICES && !*offload);
+    DEMAND(has_listened);
     *made = NULL;
     if (++handle->calls < 3)
         return ncclSuccess;
@@ -182,6 +187,8 @@ static ncclResult_t test(struct request *request, int *done, int *bytes)
     struct connection *connection = request->connection;
     DEMAND(request == &connection->requests[connection->first % MOST_REQUESTS]);
     *done = false;
+    if (connection->era != era)
+        return ncclInternalError;
     for (const size_t head = sizeof request->bytes; request->moved < head + request->bytes;) {
         bool in_head = request->moved < head;
         DEMAND(in_head || request->bytes <= request->posted);
@@ -206,6 +213,7 @@ static ncclResult_t test(struct request *request, int *done, int *bytes)
 static ncclResult_t close_connection(struct connection *connection)
 {
     DEMAND(!connection->registered);
+    era += !connection->sends && connection->first != connection->end;
     close(connection->fd);
     free(connection);
     return ncclSuccess;

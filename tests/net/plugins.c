@@ -1,4 +1,5 @@
 /* Jobs that are given a net plug-in, which may be absent or broken. */
+#include "net/census.h"
 #include "net/lab.h"
 #include <signal.h>
 
@@ -71,7 +72,34 @@ static void death(void)
     }
 }
 
+static void make_and_destroy_copies(int rank, int nranks)
+{
+    ncclComm_t comm = lab_join_as_own_host(rank, nranks), copy;
+    int descriptors = 0;
+    for (int round = 0; round < 8; round++) {
+        MUST(NULL, ncclCommSplit(comm, 0, 0, &copy, NULL));
+        MUST(NULL, lab_sum(copy, 500000));
+        descriptors = descriptors ?: count_descriptors("socket:");
+        MUST(NULL, ncclCommDestroy(copy));
+        MUST(NULL, lab_sum(comm, 500000));
+    }
+    /* What lingers must go, or the scenario runs out of time. */
+    while (count_descriptors("socket:") > descriptors)
+        sleep_seconds(0.01);
+    lab_barrier(nranks);
+    MUST(NULL, ncclCommDestroy(comm));
+}
+
+static void closing_spares_other_links(void)
+{
+    setenv("NCCL_NET_PLUGIN", PLUGIN_DIRECTORY "/libnccl-net-test12.so", 1);
+    lab_keep_notices();
+    lab_run(2, make_and_destroy_copies);
+    lab_expect_notice("going on without", 0);
+}
+
 const struct scenario plugin_scenarios[] = {
+    {"plugins_closing_spares_other_links", closing_spares_other_links},
     {"plugins_fallbacks", fallbacks},
     {"plugins_one_rank_lacks_it", one_rank_lacks_it},
     {"plugins_death", death},

@@ -1,7 +1,10 @@
 /* A link made of a plug-in's two one-way connections. A request cannot be cancelled, so both directions go through
  * registered slots of the link's own. There is nothing to sleep on, and nothing moves unless the plug-in is called, so
  * one thread of the process polls all links: it connects them, takes in what senders run ahead with, and wakes whoever
- * sleeps. */
+ * sleeps.
+ *
+ * To close a connection that has requests may break a plug-in's other connections. So a closed link sends an empty slot
+ * for each receive that its peer has posted, and lingers until the peer has done the same, or no link is open. */
 #include "base/byte_queue.h"
 #include "base/timing.h"
 #include "transport/net/plugin.h"
@@ -26,7 +29,8 @@ struct plugin_ring {
     void *connection, *key, *requests[PLUGIN_SLOTS];
     struct plugin_slot *slots;
     uint64_t first, done, posted, end;
-    bool is_registered, has_sleeper;
+    uint64_t last; /* past the empty slots, or 0 until that is known */
+    bool is_registered, has_sleeper, has_ended;
     char why[256]; /* empty unless it has broken */
 };
 
@@ -36,7 +40,7 @@ struct plugin_link {
     LIST_ENTRY(plugin_link) entry;
     const struct plugin *plugin;
     int device;
-    struct link *side;
+    struct link *side; /* NULL once it is closed */
     const struct doorbell *doorbell;
 
     pthread_mutex_t lock;
@@ -54,8 +58,11 @@ static struct poller {
     pthread_cond_t changed;
     pthread_t thread;
     LIST_HEAD(, plugin_link) links;
+    int open_links;
     bool has_ended;
 } poller = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER};
+
+static _Thread_local bool is_poller;
 
 #define ASK(link, call, what)               \
     TRY((call) == ncclSuccess ? ncclSuccess \
@@ -90,10 +97,15 @@ static ncclResult_t connect_ring(struct plugin_link *link, bool sending)
 static ncclResult_t turn_ring(struct plugin_link *link, bool sending)
 {
     struct plugin_ring *ring = &link->rings[sending];
-    if (!ring->connection)
+    /* A plug-in may give each thread its own endpoint, and move only those that have requests. Sends that it has called
+     * done must share one with the receives, which are always posted. */
+    if (!ring->connection && link->side && is_poller)
         TRY(connect_ring(link, sending));
-    if (!sending)
-        ring->end = ring->first + PLUGIN_SLOTS;
+    if (!link->side)
+        ring->first = ring->done;
+    for (; (!sending || !link->side) && ring->end < MIN(ring->first + PLUGIN_SLOTS, ring->last ?: UINT64_MAX);
+         ring->end++)
+        ring->slots[ring->end % PLUGIN_SLOTS].bytes = 0;
     for (; ring->connection && ring->posted < ring->end; ring->posted++) {
         struct plugin_slot *slot = &ring->slots[ring->posted % PLUGIN_SLOTS];
         void **request = &ring->requests[ring->posted % PLUGIN_SLOTS];
@@ -109,8 +121,9 @@ static ncclResult_t turn_ring(struct plugin_link *link, bool sending)
         if (!done)
             break;
         uint32_t bytes = ring->slots[ring->done % PLUGIN_SLOTS].bytes;
-        ASK(link, bytes && bytes <= sizeof ring->slots->payload ? ncclSuccess : ncclRemoteError,
-            "keep a message whole");
+        if (!bytes && !ring->last)
+            ring->last = ring->done + PLUGIN_SLOTS;
+        ASK(link, bytes <= sizeof ring->slots->payload ? ncclSuccess : ncclRemoteError, "keep a message whole");
         link->has_moved = true;
     }
     return ncclSuccess;
@@ -125,7 +138,9 @@ static void turn(struct plugin_link *link, bool sending)
 
 static ncclResult_t outcome(const struct plugin_ring *ring, size_t moved)
 {
-    return moved || !ring->why[0] ? ncclSuccess : fail(ncclRemoteError, "%s", ring->why);
+    if (moved || !(ring->why[0] || ring->has_ended))
+        return ncclSuccess;
+    return fail(ncclRemoteError, "%s", ring->why[0] ? ring->why : "the peer closed the connection");
 }
 
 /* Bytes count as moved when the plug-in is done with their slot. Those still in slots are offered again, and skipped.
@@ -180,7 +195,7 @@ static ncclResult_t plugin_recv(struct link *base, const struct iovec *pieces, i
 static bool has_news(const struct plugin_link *link, bool sending)
 {
     const struct plugin_ring *ring = &link->rings[sending];
-    return ring->first < ring->done || ring->why[0] || (!sending && queue_size(&link->backlog));
+    return ring->first < ring->done || ring->why[0] || ring->has_ended || (!sending && queue_size(&link->backlog));
 }
 
 static bool plugin_arm(struct link *base, bool sending, struct pollfd *event)
@@ -209,44 +224,13 @@ static uint64_t poll_link(struct plugin_link *link, uint64_t now)
     link->has_moved = false;
     for (int sending = 0; sending < 2; sending++) {
         struct plugin_ring *ring = &link->rings[sending];
-        if (link->peer_has_gone && now - link->moved_at > GRACE_TIME && !has_news(link, sending))
-            snprintf(ring->why, sizeof ring->why, "the peer closed the connection");
+        ring->has_ended |= link->peer_has_gone && now - link->moved_at > GRACE_TIME && !has_news(link, sending);
         if (ring->has_sleeper && has_news(link, sending)) {
             doorbell_ring(link->doorbell, link->doorbell->name);
             ring->has_sleeper = false;
         }
     }
     return link->moved_at;
-}
-
-static void *poll_links(void *unused)
-{
-    LOCK_GUARD(&poller.lock);
-    while (!LIST_EMPTY(&poller.links) && !poller.has_ended) {
-        uint64_t now = now_ns(), moved_at = 0;
-        struct plugin_link *link;
-        LIST_FOREACH(link, &poller.links, entry)
-        {
-            uint64_t own = poll_link(link, now);
-            moved_at = MAX(moved_at, own);
-        }
-        condition_wait_for(&poller.changed, &poller.lock,
-                           MIN(MAX((now - moved_at) / IDLE_PER_SLEEP, SHORTEST_SLEEP), LONGEST_SLEEP));
-    }
-    return unused;
-}
-
-/* Returns whether the thread must start or end. */
-static bool change_list(struct plugin_link *link, bool adding)
-{
-    LOCK_GUARD(&poller.lock);
-    bool was_empty = LIST_EMPTY(&poller.links);
-    if (adding)
-        LIST_INSERT_HEAD(&poller.links, link, entry);
-    else
-        LIST_REMOVE(link, entry);
-    pthread_cond_signal(&poller.changed);
-    return was_empty || LIST_EMPTY(&poller.links);
 }
 
 static void destroy(struct plugin_link *link)
@@ -261,18 +245,75 @@ static void destroy(struct plugin_link *link)
     }
     if (link->listener)
         table->close_listener(link->listener);
+    LIST_REMOVE(link, entry);
     munmap(link->rings[0].slots, sizeof(struct plugin_slot[2 * PLUGIN_SLOTS]));
-    link->side->methods->close(link->side);
     free(link->backlog.bytes);
     free(link);
+}
+
+/* Returns whether the closed link has no requests left. */
+static bool drain(struct plugin_link *link)
+{
+    bool is_drained = true;
+    for (int sending = 0; sending < 2; sending++) {
+        const struct plugin_ring *ring = &link->rings[sending];
+        turn(link, sending);
+        is_drained &= !ring->connection || ring->why[0] || (ring->last && ring->done == ring->last);
+    }
+    return is_drained;
+}
+
+static void *poll_links(void *unused)
+{
+    is_poller = true;
+    LOCK_GUARD(&poller.lock);
+    while (poller.open_links && !poller.has_ended) {
+        uint64_t now = now_ns(), moved_at = 0;
+        for (struct plugin_link *link = LIST_FIRST(&poller.links), *next; link; link = next) {
+            next = LIST_NEXT(link, entry);
+            uint64_t own = link->side ? poll_link(link, now) : 0;
+            moved_at = MAX(moved_at, own);
+            if (!link->side && drain(link))
+                destroy(link);
+        }
+        condition_wait_for(&poller.changed, &poller.lock,
+                           MIN(MAX((now - moved_at) / IDLE_PER_SLEEP, SHORTEST_SLEEP), LONGEST_SLEEP));
+    }
+    return unused;
+}
+
+/* Returns whether the thread must start or end. */
+static bool set_open(struct plugin_link *link, bool is_open)
+{
+    LOCK_GUARD(&poller.lock);
+    if (is_open) {
+        LIST_INSERT_HEAD(&poller.links, link, entry);
+    } else {
+        link->side->methods->close(link->side);
+        link->side = NULL;
+        link->rings[true].last = link->rings[true].end + PLUGIN_SLOTS;
+        drain(link);
+    }
+    poller.open_links += is_open ? 1 : -1;
+    pthread_cond_signal(&poller.changed);
+    return poller.open_links == is_open;
+}
+
+static void destroy_all(void)
+{
+    for (struct plugin_link *link = LIST_FIRST(&poller.links), *next; link; link = next) {
+        next = LIST_NEXT(link, entry);
+        destroy(link);
+    }
 }
 
 static void plugin_close(struct link *base)
 {
     LOCK_GUARD(&poller.life);
-    if (change_list((struct plugin_link *)base, false))
-        pthread_join(poller.thread, NULL);
-    destroy((struct plugin_link *)base);
+    if (!set_open((struct plugin_link *)base, false))
+        return;
+    pthread_join(poller.thread, NULL);
+    destroy_all();
 }
 
 /* This runs before a plug-in's own destructors, which the thread would not survive. */
@@ -319,9 +360,9 @@ ncclResult_t plugin_link_open(const struct plugin *plugin, int device, struct li
                                  .rings = {{.slots = slots}, {.slots = slots + PLUGIN_SLOTS}},
                                  .has_moved = true};
     LOCK_GUARD(&poller.life);
-    if (change_list(made, true) && thread_start(&poller.thread, "tutti-plugin", poll_links, NULL) != ncclSuccess) {
-        change_list(made, false);
-        destroy(made);
+    if (set_open(made, true) && thread_start(&poller.thread, "tutti-plugin", poll_links, NULL) != ncclSuccess) {
+        set_open(made, false);
+        destroy_all();
         return ncclSystemError;
     }
     *link = &made->link;
