@@ -15,7 +15,8 @@ struct gpu_device {
     enum device_kind kind; /* DEVICE_HOST if on no GPU */
     int ordinal;
     void *context;
-    bool fnuz; /* its fp8 types are FNUZ */
+    bool fnuz;        /* its fp8 types are FNUZ */
+    uint64_t address; /* a pci_address */
 };
 
 enum { CURRENT_DEVICE = -1, ENGINE_COUNT = 2 };

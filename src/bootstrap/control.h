@@ -132,6 +132,8 @@ struct network {
     size_t address_bytes;
 };
 bool network_is_tcp(const struct team_control *control);
+/* Whether a lane's links start on UCX, and go on over TCP if their own TCP connection is reset. */
+bool network_heals(const struct team_control *control, int lane);
 void network_size_striping(const struct team_control *control, struct striping *striping);
 /* For a network other than TCP. */
 ncclResult_t network_link(const struct team_control *control, struct connection *connection, int lane,

@@ -30,6 +30,7 @@ struct link_slot {
     union link_call call; /* the latest that either end made, as this rank would make it */
     bool has_failed;      /* a trial's, for `suspicion.why` */
     bool called;          /* this rank made it */
+    bool uses_ucx;        /* until it first heals */
     bool is_retiring;     /* this rank has half closed the connection */
     TAILQ_ENTRY(link_slot) entry;
     struct connection *opening, *connection;
@@ -71,7 +72,7 @@ static void set_connection(struct link_slot *slot, struct connection *connection
         parkable.count--;
     }
     slot->entry.tqe_prev = NULL;
-    if (connection && slot->resumable) {
+    if (connection && slot->resumable && !slot->uses_ucx) {
         TAILQ_INSERT_TAIL(&parkable.slots, slot, entry);
         parkable.count++;
     }
@@ -224,7 +225,7 @@ static void judge_break(struct link_slot *slot)
     struct connection *connection = slot->connection;
     bool is_served = control_is_served(slot->control), is_watched = is_served && connection && connection->events;
     bool is_broken = resumable_is_broken(slot->resumable);
-    if (is_watched && (slot->is_retiring ? is_broken : connection_is_half_closed(connection)))
+    if (is_watched && !slot->uses_ucx && (slot->is_retiring ? is_broken : connection_is_half_closed(connection)))
         park(slot);
     else if (is_watched && !slot->is_retiring && connection_is_reset(connection))
         connection_end(connection, ENDED_CLOSED, "the connection was reset");
@@ -253,16 +254,25 @@ static void on_ready(struct connection *connection)
     short events;
     if (resumable_advance(slot->resumable, &events) != ncclSuccess)
         fail_link(slot, "cannot resume", error_text());
-    /* A reset or a close must be noticed even if this rank has no use for the link. */
-    if (connection_want(connection, events | POLLRDHUP))
+    /* A reset or a close must be noticed even if this rank has no use for the link. UCX tells of a close itself. */
+    if (connection_want(connection, events | (slot->uses_ucx ? POLLHUP : POLLRDHUP)))
         judge_break(slot);
 }
 
 static ncclResult_t carry_on(struct link_slot *slot, struct connection *connection)
 {
     struct link *carrier;
-    TRY(tcp_carrier_open(connection, &carrier));
-    return resumable_adopt(slot->resumable, carrier);
+    char who[RANK_TEXT_BYTES];
+    if (slot->uses_ucx)
+        log_notice("rank %d goes on over TCP to %s, since their UCX link has broken", slot->control->team->rank,
+                   team_describe(slot->control->team, connection->peer, who));
+    slot->uses_ucx = network_heals(slot->control, slot->lane) && !slot->call.generation;
+    TRY(slot->uses_ucx ? network_link(slot->control, connection, slot->lane, &carrier)
+                       : tcp_carrier_open(connection, &carrier));
+    TRY(resumable_adopt(slot->resumable, carrier));
+    if (slot->uses_ucx)
+        resumable_skip_greeting(slot->resumable);
+    return ncclSuccess;
 }
 
 /* From the bottom up: a provider, resumption, checksums, stripes. */
@@ -271,7 +281,7 @@ static ncclResult_t make_link(struct link_slot *slot, struct connection *connect
     const struct team_control *control = slot->control;
     const struct settings *settings = &control->team->settings;
     bool is_tcp = connection->over_tcp && network_is_tcp(control);
-    if (is_tcp && settings->heal) {
+    if (is_tcp ? settings->heal : connection->over_tcp && network_heals(control, slot->lane)) {
         if (!(*link = slot->resumable = resumable_link_open(on_broke, slot)))
             return fail(ncclSystemError, "out of host memory for a link");
         ncclResult_t result = carry_on(slot, connection);

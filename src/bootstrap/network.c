@@ -7,7 +7,7 @@
 
 bool network_has_rdma(const struct settings *settings)
 {
-    return settings_net_kind(settings) != NET_SOCKET && !settings->ib_disable && ucx_finds_rdma();
+    return settings_net_kind(settings) != NET_SOCKET && ucx_finds_rdma(settings);
 }
 
 /* What the ranks made of one step towards a transport. */
@@ -109,7 +109,7 @@ static ncclResult_t try_ucx(struct team *team, bool is_demanded)
 {
     struct network candidate = {0};
     char why[ERROR_TEXT_BYTES];
-    ncclResult_t result = ucx_port_open(&team->settings, &team->doorbell, &candidate.port);
+    ncclResult_t result = ucx_port_open(team, team->nranks * LINK_LANES, &candidate.port);
     snprintf(why, sizeof why, "%s", error_text());
     if (result == ncclSuccess || !is_demanded)
         result = share_addresses(team, &candidate, why);
@@ -151,7 +151,8 @@ ncclResult_t network_open(struct team *team)
         lacking++;
     char who[RANK_TEXT_BYTES];
     if (wanted == NET_IB && lacking < team->nranks)
-        return fail(ncclInvalidUsage, "NCCL_NET=IB, but %s has no RDMA port that is up, or has NCCL_IB_DISABLE=1",
+        return fail(ncclInvalidUsage,
+                    "NCCL_NET=IB, but %s has no RDMA port that is up, or NCCL_IB_DISABLE or NCCL_IB_HCA rules it out",
                     team_describe(team, lacking, who));
     control->network = TRY_ALLOC(calloc(1, sizeof *control->network), "the network's state");
     if (!demands_ucx)

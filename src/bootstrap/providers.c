@@ -46,6 +46,11 @@ bool network_is_tcp(const struct team_control *control)
     return !control->network || !(control->network->port || control->network->plugin);
 }
 
+bool network_heals(const struct team_control *control, int lane)
+{
+    return control->network && control->network->port && control->team->settings.heal && lane != TRIAL_LANE;
+}
+
 ncclResult_t network_link(const struct team_control *control, struct connection *connection, int lane,
                           struct link **link)
 {
@@ -57,7 +62,9 @@ ncclResult_t network_link(const struct team_control *control, struct connection 
         return plugin_link_open(network->plugin, team->local_rank * network->plugin->ndevices / team->nlocal, side,
                                 &team->doorbell, link);
     }
-    return ucx_link_open(network->port, network->addresses + connection->peer * network->address_bytes,
-                         control->team->rank * LINK_LANES + lane, connection->peer * LINK_LANES + lane,
-                         connection->watcher.fd, link);
+    connection_keep_alive(connection);
+    return ucx_link_open(network->port, connection->peer * LINK_LANES + lane,
+                         network->addresses + connection->peer * network->address_bytes,
+                         control->team->rank * LINK_LANES + lane,
+                         network_heals(control, lane) ? connection->watcher.fd : -1, link);
 }

@@ -32,6 +32,7 @@ struct team {
     /* The creator sets these before team_join. */
     int rank, nranks;
     enum device_kind device;
+    uint64_t gpu_address; /* a pci_address, or 0 */
     char name[TEAM_NAME_BYTES];
     struct settings settings;
     const char *call; /* the one that makes the team, for errors */

@@ -8,6 +8,7 @@ enum { TRIAL_BYTES = 256 * KIB };
 
 struct trial {
     int peer;
+    struct link *link;
     size_t moved[2]; /* these two by `sending` */
     uint64_t words[2][TRIAL_BYTES / sizeof(uint64_t)];
 };
@@ -22,8 +23,8 @@ static bool is_counterpart(const struct team *team, int rank)
 /* Counts the directions that are not finished. */
 static ncclResult_t advance(struct team *team, struct trial *trial, int *unfinished)
 {
-    struct link *link;
-    TRY(links_trial(team->control, trial->peer, &link));
+    TRY(links_trial(team->control, trial->peer, &trial->link));
+    struct link *link = trial->link;
     for (int sending = 0; sending < 2; sending++) {
         size_t *done = &trial->moved[sending];
         for (size_t moved = 1; link && moved && *done < TRIAL_BYTES; *done += moved)
@@ -72,6 +73,8 @@ ncclResult_t trial_run(struct team *team)
             trial->words[true][i] = hash_mix(i, team->rank);
     }
     ncclResult_t result = run(team, trials, count);
+    for (int i = 0; result != ncclSuccess && i < 2 * count; i++)
+        link_withdraw(trials[i / 2].link, i % 2);
     free(trials);
     return result;
 }

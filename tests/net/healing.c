@@ -106,6 +106,17 @@ static void resets_of_stripes(void)
     reset_at_random(2, 300);
 }
 
+/* They hit UCX's own connections too. Each job can lose UCX only once. */
+static void resets_of_ucx(void)
+{
+    setenv("NCCL_NET", "UCX", 1);
+    for (int job = 0; job < 4; job++) {
+        setenv("TUTTI_CHECKSUM", job % 2 ? "1" : "0", 1);
+        reset_at_random(3, 40);
+        lab_expect_notice("goes on over TCP", SOME);
+    }
+}
+
 static void resets_of_tls(void)
 {
     lab_encrypt();
@@ -239,6 +250,7 @@ const struct scenario healing_scenarios[] = {
     {"resets_of_stripes", resets_of_stripes},
     {"resets_of_tls", resets_of_tls},
     {"resets_of_shared_connections", resets_of_shared_connections},
+    {"ucx_resets", resets_of_ucx},
     {"resets_by_firewall", resets_by_firewall},
     {"resets_in_recovery", resets_in_recovery},
     {"faults_outage_within_the_limit", outage_within_the_limit},

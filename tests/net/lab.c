@@ -204,12 +204,12 @@ static bool isolate(void)
             write_text("/proc/self/uid_map", "0 %d 1", user) && write_text("/proc/self/gid_map", "0 %d 1", group));
 }
 
-static int run_scenario(const struct scenario *scenario)
+static int run_scenario(const struct scenario *scenario, bool isolates)
 {
     double start = seconds_now();
     pid_t child = fork_mortal();
     if (child == 0) {
-        if (!isolate())
+        if (isolates && !isolate())
             exit(EXIT_SKIPPED);
         alarm(DEADLINE_SECONDS);
         namespaces[0] = open("/proc/self/ns/net", O_RDONLY | O_CLOEXEC);
@@ -229,19 +229,15 @@ static int run_scenario(const struct scenario *scenario)
     return status;
 }
 
-/* The argument is a pattern for the scenarios' names. */
-int main(int argc, char **argv)
+int lab_main(const char *pattern, const struct scenario *const *lists, bool isolates)
 {
-    const struct scenario *const lists[] = {stranger_scenarios, host_scenarios,    healing_scenarios, plugin_scenarios,
-                                            limit_scenarios,    sharing_scenarios, shortage_scenarios};
     int ran = 0, skipped = 0, failed = 0;
     setenv("TUTTI_DEVICE", "host", 1);
-    unsetenv("NCCL_SOCKET_IFNAME");
-    for (size_t i = 0; i < COUNT_OF(lists); i++)
-        for (const struct scenario *scenario = lists[i]; scenario->name; scenario++) {
-            if (argc > 1 && fnmatch(argv[1], scenario->name, 0) != 0)
+    for (; *lists; lists++)
+        for (const struct scenario *scenario = *lists; scenario->name; scenario++) {
+            if (fnmatch(pattern, scenario->name, 0) != 0)
                 continue;
-            int status = run_scenario(scenario);
+            int status = run_scenario(scenario, isolates);
             ran++;
             skipped += status == EXIT_SKIPPED;
             failed += status && status != EXIT_SKIPPED;

@@ -10,7 +10,9 @@ struct scenario {
 
 /* Each list ends with an empty entry. */
 extern const struct scenario healing_scenarios[], plugin_scenarios[], host_scenarios[], limit_scenarios[],
-    sharing_scenarios[], shortage_scenarios[], stranger_scenarios[];
+    sharing_scenarios[], shortage_scenarios[], stranger_scenarios[], ucx_scenarios[];
+/* Runs those whose names match. `lists` ends with NULL. Only a machine that the test has made needs no isolation. */
+int lab_main(const char *pattern, const struct scenario *const *lists, bool isolates);
 
 /* Memory that all of a scenario's processes share. */
 extern struct board {

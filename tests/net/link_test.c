@@ -281,10 +281,14 @@ static void a_link_to_a_rank_that_left_fails(void **state)
 /* It must be the first to load UCX. */
 static void signals_stay_the_applications(void **state)
 {
-    signal(SIGHUP, SIG_IGN);
+    static const int signals[] = {SIGHUP, SIGSEGV, SIGBUS, SIGFPE, SIGILL};
+    struct sigaction before[COUNT_OF(signals)], after;
+    for (size_t i = 0; i < COUNT_OF(signals); i++)
+        sigaction(signals[i], NULL, &before[i]);
     start(*state);
     assert_string_equal(all.at[0]->network, "UCX");
-    assert_true(signal(SIGHUP, SIG_DFL) == SIG_IGN);
+    for (size_t i = 0; i < COUNT_OF(signals); i++)
+        assert_true(sigaction(signals[i], NULL, &after) == 0 && after.sa_handler == before[i].sa_handler);
     teams_destroy(&all);
 }
 
@@ -330,7 +334,7 @@ int main(int argc, char **argv)
     struct kind tls = {"TLS", 2, "auto", "a key that is just long enough to use"};
     struct kind striped = {"TCP", 2, "Socket", NULL, {3, 2}}, striped_tls = {"TLS", 2, "auto", tls.psk, {2, 2}};
     struct kind striped_one_way = {"TCP", 2, "Socket", NULL, {2, 0}}, checked = {"TCP", 2, "Socket", .checksum = true};
-    struct kind plugin = {"Test net", 2};
+    struct kind plugin = {"Test net", 2}, checked_ucx = {"UCX", 2, "UCX", .checksum = true};
     const struct CMUnitTest sockets[] = {TESTS(local),
                                          TESTS(tcp),
                                          TESTS(tls),
@@ -344,7 +348,7 @@ int main(int argc, char **argv)
                                          TEST(a_link_to_a_rank_that_left_fails, tcp),
                                          TEST(encryption_refuses_ucx, tls),
                                          TEST(a_handshake_step_is_taken_once, tls)};
-    const struct CMUnitTest others[] = {TEST(signals_stay_the_applications, ucx), TESTS(ucx)};
+    const struct CMUnitTest others[] = {TEST(signals_stay_the_applications, ucx), TESTS(ucx), TESTS(checked_ucx)};
     return argc > 1 && strcmp(argv[1], "ucx") == 0 ? cmocka_run_group_tests(others, NULL, NULL)
                                                    : cmocka_run_group_tests(sockets, NULL, NULL);
 }

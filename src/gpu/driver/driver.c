@@ -1,6 +1,7 @@
 /* Opens a vendor's library, finds GPUs and loads kernels. */
 #include "gpu/driver/driver.h"
 #include "base/log.h"
+#include "topo/pci.h"
 
 void driver_failed(const struct gpu_device *gpu, const char *name, int status)
 {
@@ -100,6 +101,9 @@ ncclResult_t gpu_find_device(enum device_kind wanted, int ordinal, struct gpu_de
     struct gpu_properties properties;
     TRY(CALL(&gpu, describe, &properties, gpu.ordinal));
     gpu.fnuz = strncmp(properties.architecture, "gfx94", 5) == 0;
+    char bus_id[sizeof properties.bus_id] = "";
+    TRY(CALL(&gpu, device_bus_id, bus_id, sizeof bus_id - 1, gpu.ordinal));
+    gpu.address = pci_address_of(bus_id);
     *device = gpu;
     return ncclSuccess;
 }

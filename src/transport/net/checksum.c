@@ -139,6 +139,11 @@ static bool checksum_arm(struct link *base, bool sending, struct pollfd *event)
            link->inner->methods->arm(link->inner, sending, event);
 }
 
+static void checksum_withdraw(struct link *base, bool sending)
+{
+    link_withdraw(((struct checksum_link *)base)->inner, sending);
+}
+
 static void checksum_close(struct link *base)
 {
     struct checksum_link *link = (struct checksum_link *)base;
@@ -155,7 +160,8 @@ ncclResult_t checksum_link_open(struct link *inner, void (*altered)(void *owner)
     }
     memset(made, 0, offsetof(struct checksum_link, in.payload));
     made->methods = (struct link_methods){inner->methods->name, checksum_send,  checksum_recv,
-                                          checksum_arm,         checksum_close, inner->methods->header_padding};
+                                          checksum_arm,         checksum_close, inner->methods->header_padding,
+                                          checksum_withdraw};
     made->link.methods = &made->methods;
     made->inner = inner;
     made->altered = altered;

@@ -196,6 +196,13 @@ static bool resumable_arm(struct link *base, bool sending, struct pollfd *event)
     return may_sleep;
 }
 
+static void resumable_withdraw(struct link *base, bool sending)
+{
+    struct resumable_link *link = (struct resumable_link *)base;
+    LOCK_GUARD(&link->lock);
+    link_withdraw(link->carrier, sending);
+}
+
 static void resumable_close(struct link *base)
 {
     struct resumable_link *link = (struct resumable_link *)base;
@@ -210,11 +217,12 @@ struct link *resumable_link_open(void (*broke)(void *owner), void *owner)
 {
     struct resumable_link *link = aligned_alloc(CACHE_LINE, sizeof *link);
     if (link)
-        *link = (struct resumable_link){{&link->methods},
-                                        {NULL, resumable_send, resumable_recv, resumable_arm, resumable_close},
-                                        broke,
-                                        owner,
-                                        PTHREAD_MUTEX_INITIALIZER};
+        *link = (struct resumable_link){
+            {&link->methods},
+            {NULL, resumable_send, resumable_recv, resumable_arm, resumable_close, .withdraw = resumable_withdraw},
+            broke,
+            owner,
+            PTHREAD_MUTEX_INITIALIZER};
     return (struct link *)link;
 }
 
@@ -259,6 +267,7 @@ static ncclResult_t salvage(struct resumable_link *link, bool *has_ended)
 
 static ncclResult_t close_carrier(struct resumable_link *link)
 {
+    link_withdraw(link->carrier, false);
     ncclResult_t result = salvage(link, &(bool){0});
     link->carrier->methods->close(link->carrier);
     link->carrier = NULL;
@@ -311,6 +320,13 @@ ncclResult_t resumable_adopt(struct link *base, struct link *carrier)
     link->greetings[true] = (struct greeting){link->received};
     link->greeted[false] = link->greeted[true] = 0;
     return result;
+}
+
+void resumable_skip_greeting(struct link *base)
+{
+    struct resumable_link *link = (struct resumable_link *)base;
+    link->greeted[false] = link->greeted[true] = sizeof(struct greeting);
+    link->state = CARRIER_FLOWING;
 }
 
 static ncclResult_t resume(struct resumable_link *link)

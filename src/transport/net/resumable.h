@@ -14,6 +14,8 @@ void resumable_pause(struct link *link);
 /* Saves what the last carrier has received, and closes it. The new one, which must have the method `unconfirmed`, is
  * taken over even if this fails. */
 ncclResult_t resumable_adopt(struct link *link, struct link *carrier);
+/* After resumable_adopt, for a carrier that is the first at both ends. */
+void resumable_skip_greeting(struct link *link);
 /* Agrees with the peer where to resume, and sends again what was lost. It is called after resumable_adopt, and then
  * whenever the carrier is ready for `events`, until there are none. An error means that bytes are lost for good. */
 ncclResult_t resumable_advance(struct link *link, short *events);

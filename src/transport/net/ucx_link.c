@@ -1,249 +1,581 @@
-/* A link made of UCX's tagged messages, which outlive their sender's endpoint as its streams do not. Both directions go
- * through slots of the link's own, so that UCX never holds the application's memory after a failure. UCX buffers small
- * messages without limit at the receiver, so a sender stays within a window, which credits on a socket reopen. */
-#include "transport/net/ucx_port.h"
+/* A link made of UCX's active messages. Short pieces are copied, within a window. A long piece stays in the sender's
+ * memory until the receiver fetches it, straight into its own. Each message also says how much its sender has received.
+ *
+ * UCX cannot cancel a transfer. To withdraw, a link asks its peer to drop what it has not begun, and waits for the
+ * rest. If the peer does not answer, the link closes the endpoint, which breaks the process's other links to that peer
+ * too. */
+#include "base/log.h"
+#include "transport/net/ucx_worker.h"
 #include "transport/pieces.h"
 #include <sys/socket.h>
 
-enum { CREDIT_BYTES = MIB, WINDOW_CREDITS = 4, MESSAGE_OVERHEAD = 1024 };
+/* The long messages in flight are what 400 Gb/s carries in 0.3 ms. */
+static const size_t LONG_FROM_BYTES = 32 * KIB, LONGEST_COPY = 64 * KIB, LONGEST_MESSAGE = 2 * MIB,
+                    MOST_IN_FLIGHT = 16 * MIB, WINDOW_BYTES = 4 * MIB;
+/* A long message that nobody has asked for by then is taken in, within the window, so that its sender can run ahead. */
+static const uint64_t PATIENCE = 10 * MILLISECOND;
 
-enum { UCX_SLOTS = 4, UCX_SLOT_BYTES = 128 * KIB };
-
-/* Slots are used in turn. Those from `first` to `end` are with UCX, or not yet dealt with. */
-struct ucx_ring {
-    ucp_tag_t tag;
-    uint64_t first, end;
-    ucs_status_ptr_t requests[UCX_SLOTS];
-    size_t sizes[UCX_SLOTS];
-    char *slots;
+struct ucx_header {
+    uint32_t port, link;
+    uint64_t start;              /* of its bytes in the stream; if the sending has stopped, where the stream ends */
+    uint64_t received, consumed; /* of the other direction: safe at this end, and passed on to the caller */
+    bool stopped[2], wants_answer, is_leaving;
 };
 
-/* It outlives its close, as far as the port's. */
+/* It is UCX's while it moves, and frees itself if it has lost its link by the end. */
+struct ucx_message {
+    TAILQ_ENTRY(ucx_message) entry;
+    struct ucx_link *link;
+    enum { MESSAGE_ANNOUNCED, MESSAGE_MOVING, MESSAGE_DONE, MESSAGE_LOST } state;
+    uint64_t start, end, announced_at;
+    void *announcement;
+    ucp_ep_h endpoint; /* that it came by */
+    char *copy;        /* NULL if its bytes are in the caller's memory, or still with the sender */
+    struct ucx_header header;
+};
+TAILQ_HEAD(ucx_messages, ucx_message);
+/* The body may drop the message. */
+#define FOR_EACH_MESSAGE(list)                                                                                         \
+    for (struct ucx_message *message = TAILQ_FIRST(list), *next; message && (next = TAILQ_NEXT(message, entry), true); \
+         message = next)
+
+/* It lives as long as its port. */
 struct ucx_link {
     struct link link;
     struct ucx_port *port;
-    ucp_ep_h endpoint;
+    struct ucx_worker *worker;
+    struct ucx_peer *peer; /* NULL until it is opened */
+    LIST_ENTRY(ucx_link) entry;
+    SLIST_ENTRY(ucx_link) stirred_entry;
+    bool is_stirred, has_sleeper, owes_answer, took_in_last;
     ucs_status_t broken;
-    int credit_fd;
-    SLIST_ENTRY(ucx_link) entry;
+    int alarm_fd;
 
-    struct ucx_ring out, in;
-    size_t offered, staged; /* of the bytes that send has not yet called moved */
-    long window;
-    size_t taken; /* from the first slot that has come */
-    size_t uncredited;
-    char memory[];
+    struct ucx_header own, heard;    /* the last sent, but for `stopped`, and the furthest received */
+    struct ucx_messages messages[2]; /* by `sending`, in the stream's order; only long ones are kept when sent */
+    uint64_t sent, reported, consumed;
+    uint64_t asked; /* how far the caller's last receive reached */
 };
 
-static void on_error(void *context, ucp_ep_h endpoint, ucs_status_t status)
+/* UCX's callbacks only take note, and `tend` acts afterwards. */
+static void stir(struct ucx_link *link)
 {
-    (void)endpoint;
-    ((struct ucx_link *)context)->broken = status;
+    if (!link->is_stirred)
+        SLIST_INSERT_HEAD(&link->worker->stirred, link, stirred_entry);
+    link->is_stirred = true;
 }
 
-static ncclResult_t finish(struct ucx_link *link, size_t moved)
+static void note_outcome(struct ucx_link *link, ucs_status_t status)
 {
-    ucs_status_t broken = link->broken;
-    pthread_mutex_unlock(&link->port->lock);
-    return moved || !broken ? ncclSuccess
-                            : fail(ncclRemoteError, "the UCX connection broke: %s", ucx.ucs_status_string(broken));
+    link->broken = link->broken ?: status;
+    stir(link);
 }
 
-/* Takes what UCX gave for a request: NULL, a handle or an error. One that has succeeded becomes NULL. */
-static ucs_status_t review(struct ucx_link *link, ucs_status_ptr_t *request)
+static struct ucx_message *make_message(struct ucx_link *link, uint64_t start, size_t bytes, bool has_copy)
 {
-    ucs_status_t status = UCS_PTR_IS_PTR(*request) ? ucx.ucp_request_check_status(*request) : UCS_PTR_STATUS(*request);
-    if (status == UCS_OK && *request) {
-        ucx.ucp_request_free(*request);
-        *request = NULL;
+    struct ucx_message *message = malloc(sizeof *message);
+    char *copy = has_copy ? malloc(bytes) : NULL;
+    if (message && (copy || !has_copy)) {
+        *message = (struct ucx_message){.link = link, MESSAGE_DONE, start, start + bytes, .copy = copy};
+        return message;
     }
-    if (status != UCS_OK && status != UCS_INPROGRESS)
-        link->broken = status;
-    return status;
+    free(message);
+    free(copy);
+    note_outcome(link, UCS_ERR_NO_MEMORY);
+    return NULL;
 }
 
-static bool has_credit(struct ucx_link *link)
+static void on_sent(void *request, ucs_status_t status, void *context)
 {
-    if (link->window > 0)
-        return true;
-    char credits[WINDOW_CREDITS];
-    ssize_t count = recv(link->credit_fd, credits, sizeof credits, 0);
-    if (count == 0 || (count < 0 && errno != EAGAIN))
-        link->broken = UCS_ERR_CONNECTION_RESET;
-    link->window += MAX(count, 0) * CREDIT_BYTES;
-    return count > 0;
+    struct ucx_message *message = context;
+    if (request)
+        ucx.ucp_request_free(request);
+    message->state = status == UCS_OK ? MESSAGE_DONE : MESSAGE_LOST;
+    if (message->link) {
+        note_outcome(message->link, status);
+    } else {
+        free(message->copy);
+        free(message);
+    }
 }
 
-static char *slot_of(const struct ucx_ring *ring, uint64_t turn)
+static void on_fetched(void *request, ucs_status_t status, size_t bytes, void *context)
 {
-    return ring->slots + turn % UCX_SLOTS * UCX_SLOT_BYTES;
+    (void)bytes;
+    on_sent(request, status, context);
 }
 
-static bool oldest_is_sent(struct ucx_link *link)
+static void drop(struct ucx_link *link, bool sending, struct ucx_message *message)
 {
-    return link->out.first < link->out.end && review(link, &link->out.requests[link->out.first % UCX_SLOTS]) == UCS_OK;
+    TAILQ_REMOVE(&link->messages[sending], message, entry);
+    message->link = NULL;
+    if (message->state == MESSAGE_ANNOUNCED)
+        ucx.ucp_am_data_release(link->worker->handle, message->announcement);
+    if (message->state != MESSAGE_MOVING)
+        on_sent(NULL, UCS_OK, message);
 }
 
-static bool may_stage(struct ucx_link *link)
+static ucp_request_param_t start_moving(struct ucx_message *message)
 {
-    return link->staged < link->offered && link->out.end - link->out.first < UCX_SLOTS && !link->broken &&
-           has_credit(link);
+    struct ucx_link *link = message->link;
+    if (link->peer)
+        link->peer->was_used = link->worker->needs_probes = true;
+    message->state = MESSAGE_MOVING;
+    return (ucp_request_param_t){.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA |
+                                                 UCP_OP_ATTR_FIELD_MEMORY_TYPE,
+                                 .user_data = message,
+                                 .memory_type = UCS_MEMORY_TYPE_HOST};
 }
 
-/* Bytes count as moved when UCX is done with their slot. Those still in slots are offered again, and skipped. */
+/* Bytes in the caller's memory count only once the caller knows of them, since it may yet withdraw. */
+static uint64_t count_received(const struct ucx_link *link)
+{
+    uint64_t end = link->consumed;
+    for (const struct ucx_message *message = TAILQ_FIRST(&link->messages[false]);
+         message && message->start <= end && message->copy && message->state == MESSAGE_DONE;
+         message = TAILQ_NEXT(message, entry))
+        end = message->end;
+    return end;
+}
+
+static void post(struct ucx_link *link, struct ucx_message *message, const void *bytes)
+{
+    size_t size = message->end - message->start;
+    bool is_long = size && !message->copy;
+    link->own.start = message->start;
+    link->own.received = count_received(link);
+    link->own.consumed = link->consumed;
+    message->header = link->own;
+    link->owes_answer = link->own.wants_answer = false;
+    link->sent += size;
+    ucp_request_param_t how = start_moving(message);
+    how.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS;
+    how.flags = is_long ? UCP_AM_SEND_FLAG_RNDV | UCP_AM_SEND_FLAG_REPLY : UCP_AM_SEND_FLAG_EAGER;
+    how.cb.send = on_sent;
+    if (is_long)
+        TAILQ_INSERT_TAIL(&link->messages[true], message, entry);
+    else
+        message->link = NULL;
+    ucs_status_ptr_t request =
+        ucx.ucp_am_send_nbx(link->peer->endpoint, 0, &message->header, sizeof message->header, bytes, size, &how);
+    if (UCS_PTR_IS_ERR(request))
+        note_outcome(link, UCS_PTR_STATUS(request));
+    if (!UCS_PTR_IS_PTR(request))
+        on_sent(NULL, UCS_PTR_STATUS(request), message);
+}
+
+static bool is_connected(const struct ucx_link *link)
+{
+    return link->peer && !link->peer->broken;
+}
+
+static void tell(struct ucx_link *link, bool wants_answer)
+{
+    struct ucx_message *message = is_connected(link) ? make_message(link, link->reported, 0, false) : NULL;
+    link->own.wants_answer = wants_answer;
+    if (message)
+        post(link, message, NULL);
+}
+
+/* Into a copy, if `place` is NULL. */
+static void fetch(struct ucx_link *link, struct ucx_message *message, char *place)
+{
+    size_t size = message->end - message->start;
+    if (!place && !(message->copy = malloc(size))) {
+        note_outcome(link, UCS_ERR_NO_MEMORY);
+        return;
+    }
+    link->took_in_last = !place;
+    ucp_request_param_t how = start_moving(message);
+    how.cb.recv_am = on_fetched;
+    ucs_status_ptr_t request =
+        ucx.ucp_am_recv_data_nbx(link->worker->handle, message->announcement, place ?: message->copy, size, &how);
+    if (!UCS_PTR_IS_PTR(request))
+        on_sent(NULL, UCS_PTR_STATUS(request), message);
+}
+
+static struct ucx_link *find_link(struct ucx_port *port, uint32_t number)
+{
+    if (!port || number >= port->nlinks)
+        return NULL;
+    struct ucx_link *link = port->links[number];
+    if (link || !(link = port->links[number] = malloc(sizeof *link)))
+        return link;
+    *link = (struct ucx_link){.port = port, port->worker, .alarm_fd = -1};
+    TAILQ_INIT(&link->messages[false]);
+    TAILQ_INIT(&link->messages[true]);
+    LIST_INSERT_HEAD(&port->worker->links, link, entry);
+    return link;
+}
+
+static void hear(struct ucx_link *link, const struct ucx_header *header)
+{
+    struct ucx_header *heard = &link->heard;
+    heard->received = MAX(heard->received, header->received);
+    heard->consumed = MAX(heard->consumed, header->consumed);
+    heard->start = header->stopped[true] ? header->start : heard->start;
+    for (int sending = 0; sending < 2; sending++)
+        heard->stopped[sending] |= header->stopped[sending];
+    heard->is_leaving |= header->is_leaving;
+    link->owes_answer |= header->wants_answer;
+    stir(link);
+}
+
+ucs_status_t ucx_on_message(void *context, const void *header_bytes, size_t header_size, void *data, size_t bytes,
+                            const ucp_am_recv_param_t *details)
+{
+    const struct ucx_worker *worker = context;
+    struct ucx_header header;
+    if (header_size != sizeof header)
+        return UCS_OK;
+    memcpy(&header, header_bytes, sizeof header);
+    struct ucx_link *link = find_link(header.port < worker->nports ? worker->ports[header.port] : NULL, header.link);
+    if (link)
+        hear(link, &header);
+    bool is_long = details->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV;
+    struct ucx_message *message =
+        link && bytes && !link->own.stopped[false] ? make_message(link, header.start, bytes, !is_long) : NULL;
+    if (!message)
+        return UCS_OK;
+    /* Over several rails, one may overtake another. */
+    struct ucx_message *before = TAILQ_LAST(&link->messages[false], ucx_messages);
+    while (before && before->start > message->start)
+        before = TAILQ_PREV(before, ucx_messages, entry);
+    if (before)
+        TAILQ_INSERT_AFTER(&link->messages[false], before, message, entry);
+    else
+        TAILQ_INSERT_HEAD(&link->messages[false], message, entry);
+    if (!is_long) {
+        memcpy(message->copy, data, bytes);
+        link->took_in_last = false;
+        return UCS_OK;
+    }
+    message->state = MESSAGE_ANNOUNCED;
+    message->announcement = data;
+    message->announced_at = now_ns();
+    message->endpoint = details->reply_ep;
+    return UCS_INPROGRESS;
+}
+
+/* The rest of what has begun to be taken in follows at once: its receiver may be waiting for its own send to leave. */
+static void tend_announced(struct ucx_link *link, struct ucx_message *message)
+{
+    uint64_t due = message->announced_at + (link->took_in_last ? 0 : PATIENCE);
+    if (link->broken || link->own.stopped[false] || link->heard.stopped[true])
+        drop(link, false, message);
+    else if (message->end <= link->asked || message->end - link->consumed > WINDOW_BYTES)
+        return;
+    else if (now_ns() >= due)
+        fetch(link, message, NULL);
+    else
+        link->worker->review_at = MIN(link->worker->review_at, due);
+}
+
+static void tend(struct ucx_link *link)
+{
+    if (link->peer && link->peer->broken) {
+        ucx_peer_close(link->peer);
+        link->broken = link->broken ?: link->peer->broken;
+    }
+    FOR_EACH_MESSAGE(&link->messages[false]) {
+        if (message->state == MESSAGE_ANNOUNCED)
+            tend_announced(link, message);
+        else if (message->state == MESSAGE_DONE && message->announcement && message->end > link->own.received)
+            link->owes_answer |= count_received(link) >= message->end;
+    }
+    if (!link->broken && (link->owes_answer || link->consumed - link->own.consumed >= WINDOW_BYTES / 4))
+        tell(link, false);
+    /* The endpoint to a process that has left breaks too. */
+    if (link->broken && link->alarm_fd >= 0 && !link->heard.is_leaving) {
+        log_info(LOG_NET, "a UCX link of rank %d has broken: %s", link->port->team->rank,
+                 ucx.ucs_status_string(link->broken));
+        if (connect(link->alarm_fd, &(struct sockaddr){AF_UNSPEC}, sizeof(struct sockaddr)) != 0)
+            log_warn("cannot reset the connection beside a UCX link: %m");
+        link->alarm_fd = -1;
+    }
+    if (link->has_sleeper)
+        doorbell_ring(&link->port->team->doorbell, link->port->team->doorbell.name);
+    link->has_sleeper = false;
+}
+
+static void tend_stirred(struct ucx_worker *worker)
+{
+    for (struct ucx_link *link; (link = SLIST_FIRST(&worker->stirred)); tend(link)) {
+        SLIST_REMOVE_HEAD(&worker->stirred, stirred_entry);
+        link->is_stirred = false;
+    }
+}
+
+bool ucx_progress(struct ucx_worker *worker)
+{
+    bool happened = ucx.ucp_worker_progress(worker->handle);
+    if (worker->review_at != NEVER && now_ns() >= worker->review_at) {
+        worker->review_at = NEVER;
+        for (struct ucx_link *link = LIST_FIRST(&worker->links); link; link = LIST_NEXT(link, entry))
+            if (!is_connected(link) || !TAILQ_EMPTY(&link->messages[false]))
+                stir(link);
+    }
+    happened |= !SLIST_EMPTY(&worker->stirred);
+    tend_stirred(worker);
+    return happened;
+}
+
+/* UCX also calls a message sent that the peer has dropped. */
+static bool has_arrived(const struct ucx_link *link, const struct ucx_message *message)
+{
+    return message && message->state != MESSAGE_MOVING && message->end <= link->heard.received;
+}
+
+/* A send that has arrived is reported first, since an error in either direction may end the caller's use of both. */
+static bool has_ended(const struct ucx_link *link, bool sending)
+{
+    /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it does not see that TAILQ_REMOVE changes the head */
+    return !has_arrived(link, TAILQ_FIRST(&link->messages[true])) &&
+           (link->broken || link->own.stopped[sending] ||
+            (link->heard.stopped[!sending] && (sending || link->consumed >= link->heard.start)));
+}
+
+static ncclResult_t leave(struct ucx_link *link, bool sending, size_t moved)
+{
+    tend_stirred(link->worker);
+    bool fails = !moved && has_ended(link, sending);
+    ucs_status_t broken = link->heard.is_leaving ? UCS_OK : link->broken;
+    pthread_mutex_unlock(&link->worker->lock);
+    if (!fails)
+        return ncclSuccess;
+    error_set("the UCX connection has ended: %s", broken ? ucx.ucs_status_string(broken) : "the peer closed it");
+    errno = ECONNRESET;
+    return ncclRemoteError;
+}
+
+static bool may_send(const struct ucx_link *link, bool is_long)
+{
+    return is_connected(link) && !link->broken && !link->own.stopped[true] && !link->heard.stopped[false] &&
+           (is_long ? link->sent - link->reported < MOST_IN_FLIGHT : link->sent - link->heard.consumed < WINDOW_BYTES);
+}
+
+/* Sends what follows the first `skip` bytes: part of a long piece, or the short ones up to the next long one. */
+static bool send_next(struct ucx_link *link, const struct iovec *pieces, int npieces, size_t skip)
+{
+    for (; npieces && skip >= pieces->iov_len; npieces--)
+        skip -= pieces++->iov_len;
+    bool is_long = npieces && pieces->iov_len >= LONG_FROM_BYTES;
+    if (!npieces || !may_send(link, is_long))
+        return false;
+    size_t size = pieces->iov_len - skip;
+    for (int i = 1; !is_long && i < npieces && pieces[i].iov_len < LONG_FROM_BYTES; i++)
+        size += pieces[i].iov_len;
+    size = MIN(size, is_long ? LONGEST_MESSAGE : LONGEST_COPY);
+    struct ucx_message *message = make_message(link, link->sent, size, !is_long);
+    if (message && !is_long)
+        pieces_copy(message->copy, size, pieces, npieces, skip, true);
+    if (message)
+        post(link, message, message->copy ?: (char *)pieces->iov_base + skip);
+    return message;
+}
+
+/* What is still in flight is offered again, and skipped. */
 static ncclResult_t ucx_send(struct link *base, const struct iovec *pieces, int npieces, size_t *moved)
 {
-    static const ucp_request_param_t plain = {0};
     struct ucx_link *link = (struct ucx_link *)base;
-    struct ucx_ring *out = &link->out;
-    ucx_port_enter(link->port);
-    link->offered = pieces_bytes(pieces, npieces);
-    *moved = 0;
-    for (; may_stage(link); out->end++) {
-        char *slot = slot_of(out, out->end);
-        size_t size = pieces_copy(slot, UCX_SLOT_BYTES, pieces, npieces, link->staged, true);
-        out->sizes[out->end % UCX_SLOTS] = size;
-        out->requests[out->end % UCX_SLOTS] = ucx.ucp_tag_send_nbx(link->endpoint, slot, size, out->tag, &plain);
-        link->staged += size;
-        link->window -= size + MESSAGE_OVERHEAD;
+    ucx_worker_enter(link->worker);
+    link->has_sleeper = false;
+    uint64_t before = link->sent;
+    while (send_next(link, pieces, npieces, link->sent - link->reported))
+        ;
+    if (link->sent == before)
+        ucx_progress(link->worker);
+    uint64_t end = link->sent;
+    FOR_EACH_MESSAGE(&link->messages[true]) {
+        if (has_arrived(link, message))
+            drop(link, true, message);
+        else
+            end = MIN(end, message->start);
     }
-    if (!oldest_is_sent(link))
-        ucx.ucp_worker_progress(link->port->worker);
-    while (oldest_is_sent(link))
-        *moved += out->sizes[out->first++ % UCX_SLOTS];
-    link->staged -= *moved;
-    link->offered -= *moved;
-    return finish(link, *moved);
+    link->reported += *moved = MIN(end - link->reported, pieces_bytes(pieces, npieces));
+    return leave(link, true, *moved);
 }
 
-/* A receive that ends at once still gives a handle, so that its length can be asked for. */
-static void post_receives(struct ucx_link *link)
+static bool is_at_hand(const struct ucx_link *link, const struct ucx_message *message)
 {
-    static const ucp_request_param_t always = {.op_attr_mask = UCP_OP_ATTR_FLAG_NO_IMM_CMPL};
-    for (struct ucx_ring *in = &link->in; in->end - in->first < UCX_SLOTS; in->end++) {
-        in->sizes[in->end % UCX_SLOTS] = 0;
-        in->requests[in->end % UCX_SLOTS] =
-            ucx.ucp_tag_recv_nbx(link->port->worker, slot_of(in, in->end), UCX_SLOT_BYTES, in->tag, ~0ULL, &always);
-    }
+    return message && message->state == MESSAGE_DONE && message->start <= link->consumed;
 }
 
-/* The bytes in the oldest slot; 0 until they have come. */
-static size_t received(struct ucx_link *link)
+/* A message that lies in one piece goes straight there, unless this end could not stop it by closing its endpoint. */
+static void fetch_asked(struct ucx_link *link, const struct iovec *pieces, int npieces)
 {
-    ucs_status_ptr_t *request = &link->in.requests[link->in.first % UCX_SLOTS];
-    size_t *size = &link->in.sizes[link->in.first % UCX_SLOTS];
-    ucp_tag_recv_info_t info;
-    if (UCS_PTR_IS_PTR(*request) && ucx.ucp_tag_recv_request_test(*request, &info) == UCS_OK)
-        *size = info.length;
-    review(link, request);
-    return *size;
+    for (struct ucx_message *message = TAILQ_FIRST(&link->messages[false]); message && message->start < link->asked;
+         message = TAILQ_NEXT(message, entry)) {
+        if (message->state != MESSAGE_ANNOUNCED || !is_connected(link))
+            continue;
+        struct iovec place = {0};
+        size_t size = message->end - message->start;
+        pieces_slice(&place, 1, pieces, npieces, message->start - link->consumed, size);
+        fetch(link, message,
+              place.iov_len == size && message->endpoint == link->peer->endpoint ? place.iov_base : NULL);
+    }
 }
 
 static ncclResult_t ucx_recv(struct link *base, const struct iovec *pieces, int npieces, size_t *moved)
 {
     struct ucx_link *link = (struct ucx_link *)base;
-    ucx_port_enter(link->port);
-    *moved = 0;
-    if (!received(link))
-        ucx.ucp_worker_progress(link->port->worker);
-    for (size_t size; (size = received(link));) {
-        char *next = slot_of(&link->in, link->in.first) + link->taken;
-        size_t part = pieces_copy(next, size - link->taken, pieces, npieces, *moved, false);
-        *moved += part;
-        link->taken += part;
-        if (link->taken < size)
+    struct ucx_messages *arrived = &link->messages[false];
+    ucx_worker_enter(link->worker);
+    uint64_t before = link->consumed;
+    link->has_sleeper = false;
+    link->asked = before + pieces_bytes(pieces, npieces);
+    if (!is_at_hand(link, TAILQ_FIRST(arrived)))
+        ucx_progress(link->worker);
+    fetch_asked(link, pieces, npieces);
+    FOR_EACH_MESSAGE(arrived) {
+        if (link->consumed == link->asked || !is_at_hand(link, message))
             break;
-        link->taken = 0;
-        link->in.first++;
-        link->uncredited += size + MESSAGE_OVERHEAD;
-        post_receives(link);
+        size_t size = MIN(message->end, link->asked) - link->consumed;
+        if (message->copy)
+            pieces_copy(message->copy + (link->consumed - message->start), size, pieces, npieces,
+                        link->consumed - before, false);
+        link->consumed += size;
+        link->owes_answer |= message->announcement && message->end > link->own.received;
+        if (link->consumed == message->end)
+            drop(link, false, message);
+        stir(link);
     }
-    /* The window bounds the credits in flight, so there is room for them; a sender that has left needs none. */
-    for (; link->uncredited >= CREDIT_BYTES; link->uncredited -= CREDIT_BYTES)
-        send(link->credit_fd, "", 1, MSG_NOSIGNAL);
-    return finish(link, *moved);
+    return leave(link, false, *moved = link->consumed - before);
 }
 
+static bool has_work(const struct ucx_link *link, bool sending)
+{
+    const struct ucx_message *first = TAILQ_FIRST(&link->messages[sending]);
+    if (sending)
+        return has_ended(link, true) || (first ? has_arrived(link, first) : may_send(link, false));
+    return has_ended(link, false) || is_at_hand(link, first) || (first && first->state == MESSAGE_ANNOUNCED);
+}
+
+/* Another thread may use up the event, and then rings the doorbell. */
 static bool ucx_arm(struct link *base, bool sending, struct pollfd *event)
 {
     struct ucx_link *link = (struct ucx_link *)base;
-    ucx_port_enter(link->port);
-    bool has_work = sending ? oldest_is_sent(link) || may_stage(link) : received(link);
-    bool needs_credit = sending && link->out.first == link->out.end;
-    *event = (struct pollfd){.fd = needs_credit ? link->credit_fd : link->port->event_fd, .events = POLLIN};
-    bool may_sleep = !has_work && !link->broken && (needs_credit || ucx.ucp_worker_arm(link->port->worker) == UCS_OK);
-    pthread_mutex_unlock(&link->port->lock);
+    struct ucx_worker *worker = link->worker;
+    *event = (struct pollfd){worker->event_fd, POLLIN};
+    ucx_worker_enter(worker);
+    bool may_sleep = !ucx_progress(worker) && !has_work(link, sending) && ucx.ucp_worker_arm(worker->handle) == UCS_OK;
+    link->has_sleeper |= may_sleep;
+    pthread_mutex_unlock(&worker->lock);
     return may_sleep;
 }
 
-/* The port flushes all its links at once, and then destroys them. */
+static size_t ucx_unconfirmed(struct link *base)
+{
+    struct ucx_link *link = (struct ucx_link *)base;
+    LOCK_GUARD(&link->worker->lock);
+    return link->reported - MIN(link->reported, link->heard.received);
+}
+
+static bool holds_memory(const struct ucx_link *link, bool sending)
+{
+    const struct ucx_message *message = TAILQ_FIRST(&link->messages[sending]);
+    while (message && (message->state != MESSAGE_MOVING || message->copy))
+        message = TAILQ_NEXT(message, entry);
+    return message;
+}
+
+static bool awaits_answer(const struct ucx_link *link, bool sending)
+{
+    return sending && link->heard.received < link->reported && is_connected(link) && !link->broken &&
+           !link->heard.stopped[false] && !link->port->team->failure;
+}
+
+/* Returns false if the time ran out. */
+static bool wait_while(bool (*holds)(const struct ucx_link *, bool), struct ucx_link *link, bool sending,
+                       uint64_t deadline)
+{
+    struct ucx_worker *worker = link->worker;
+    while (holds(link, sending) && now_ns() < deadline) {
+        bool happened = ucx_progress(worker);
+        pthread_mutex_unlock(&worker->lock);
+        if (!happened)
+            usleep(50);
+        ucx_worker_enter(worker);
+    }
+    return !holds(link, sending);
+}
+
+void ucx_flush_links(struct ucx_worker *worker)
+{
+    uint64_t deadline = now_ns() + GRACE_TIME;
+    for (struct ucx_link *link = LIST_FIRST(&worker->links); link; link = LIST_NEXT(link, entry)) {
+        link->own.is_leaving = true;
+        tell(link, true);
+    }
+    for (struct ucx_link *link = LIST_FIRST(&worker->links); link; link = LIST_NEXT(link, entry))
+        wait_while(awaits_answer, link, true, deadline);
+}
+
+/* What has been received into copies can still be read. */
+static void stop(struct ucx_link *link, bool sending)
+{
+    uint64_t now = now_ns(), *grace_ends = &link->port->grace_ends;
+    *grace_ends = now > *grace_ends + STALL_TIME ? now + GRACE_TIME : *grace_ends;
+    link->own.stopped[sending] = link->own.is_leaving = true;
+    tell(link, awaits_answer(link, sending));
+    tend(link);
+    if (!wait_while(holds_memory, link, sending, MAX(*grace_ends, now + SETTLE_TIME))) {
+        ucx_peer_close(link->peer);
+        wait_while(holds_memory, link, sending, now_ns() + STALL_TIME);
+    }
+    wait_while(awaits_answer, link, sending, *grace_ends);
+    FOR_EACH_MESSAGE(&link->messages[sending]) {
+        if (!message->copy)
+            drop(link, sending, message);
+    }
+}
+
+static void ucx_withdraw(struct link *base, bool sending)
+{
+    struct ucx_link *link = (struct ucx_link *)base;
+    ucx_worker_enter(link->worker);
+    link->alarm_fd = -1;
+    if (!link->own.stopped[sending])
+        stop(link, sending);
+    pthread_mutex_unlock(&link->worker->lock);
+}
+
 static void ucx_close(struct link *link)
 {
-    (void)link;
+    ucx_withdraw(link, false);
+    ucx_withdraw(link, true);
 }
 
-/* Ends all that UCX is doing for a link. */
-static void end_link(struct ucx_link *link)
+ncclResult_t ucx_link_open(struct ucx_port *port, int number, const void *peer_address, int number_at_peer,
+                           int alarm_fd, struct link **link)
 {
-    ucp_request_param_t at_once = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS, .flags = UCP_EP_CLOSE_FLAG_FORCE};
-    ucs_status_ptr_t closing = ucx.ucp_ep_close_nbx(link->endpoint, &at_once);
-    /* A forced close waits for no peer. */
-    while (review(link, &closing) == UCS_INPROGRESS)
-        ucx.ucp_worker_progress(link->port->worker);
-    if (UCS_PTR_IS_PTR(closing))
-        ucx.ucp_request_free(closing);
-    for (int i = 0; i < UCX_SLOTS; i++) {
-        if (UCS_PTR_IS_PTR(link->in.requests[i])) {
-            ucx.ucp_request_cancel(link->port->worker, link->in.requests[i]);
-            ucx.ucp_request_free(link->in.requests[i]);
-        }
-        if (UCS_PTR_IS_PTR(link->out.requests[i]))
-            ucx.ucp_request_free(link->out.requests[i]);
+    /* It has a socket's padding, since one may take its place. */
+    static const struct link_methods methods = {
+        "UCX", ucx_send, ucx_recv, ucx_arm, ucx_close, SOCKET_HEADER_PADDING, ucx_withdraw, ucx_unconfirmed};
+    const struct ucx_address *address = peer_address;
+    ucx_worker_enter(port->worker);
+    struct ucx_link *made = find_link(port, number);
+    bool is_made = made && (made->peer = ucx_peer_find(port, address));
+    if (is_made) {
+        made->link.methods = &methods;
+        made->own.port = address->port;
+        made->own.link = number_at_peer;
+        made->alarm_fd = alarm_fd;
+        tend(made);
+        *link = &made->link;
     }
+    pthread_mutex_unlock(&port->worker->lock);
+    return is_made ? ncclSuccess : fail(ncclSystemError, "out of host memory for a link");
 }
 
-ncclResult_t ucx_link_open(struct ucx_port *port, const void *peer_address, uint64_t send_tag, uint64_t recv_tag,
-                           int credit_fd, struct link **link)
+void ucx_free_links(struct ucx_port *port)
 {
-    static const struct link_methods methods = {"UCX", ucx_send, ucx_recv, ucx_arm, ucx_close};
-    const size_t ring_bytes = (size_t)UCX_SLOTS * UCX_SLOT_BYTES;
-    struct ucx_link *made = TRY_ALLOC(malloc(sizeof *made + 2 * ring_bytes), "a link");
-    *made = (struct ucx_link){{&methods},
-                              port,
-                              .credit_fd = credit_fd,
-                              .out = {send_tag, .slots = made->memory},
-                              .in = {recv_tag, .slots = made->memory + ring_bytes},
-                              .window = WINDOW_CREDITS * CREDIT_BYTES};
-    ucp_ep_params_t params = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLER |
-                                            UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE,
-                              .address = peer_address,
-                              .err_mode = UCP_ERR_HANDLING_MODE_PEER,
-                              .err_handler = {on_error, made}};
-    ucx_port_enter(port);
-    ucs_status_t status = ucx.ucp_ep_create(port->worker, &params, &made->endpoint);
-    if (status == UCS_OK) {
-        SLIST_INSERT_HEAD(&port->links, made, entry);
-        post_receives(made);
-    }
-    pthread_mutex_unlock(&port->lock);
-    if (status != UCS_OK) {
-        free(made);
-        return fail(ncclSystemError, "UCX cannot reach a peer: %s. Check UCX_NET_DEVICES, or set NCCL_NET=Socket",
-                    ucx.ucs_status_string(status));
-    }
-    *link = &made->link;
-    return ncclSuccess;
-}
-
-void ucx_port_close(struct ucx_port *port, bool flushing)
-{
-    ucx_port_stop(port, flushing);
-    struct ucx_link *first = SLIST_FIRST(&port->links);
-    for (struct ucx_link *link = first; link; link = SLIST_NEXT(link, entry))
-        end_link(link);
-    ucx_port_destroy(port);
-    for (struct ucx_link *link = first, *next; link; link = next) {
-        next = SLIST_NEXT(link, entry);
-        free(link);
+    tend_stirred(port->worker);
+    for (struct ucx_link **place = port->links, *link; place < port->links + port->nlinks; free(*place++)) {
+        for (int sending = 0; (link = *place) && sending < 2; sending++)
+            FOR_EACH_MESSAGE(&link->messages[sending])
+                drop(link, sending, message);
+        if (link)
+            LIST_REMOVE(link, entry);
     }
 }

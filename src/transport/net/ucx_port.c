@@ -1,224 +1,180 @@
-/* UCX moves nothing unless it is called: not the tail of a send, nor its answers to a peer that is connecting. So a
- * helper thread calls it whenever the application has not for a millisecond, and sleeps when there is nothing to do. */
-#include "transport/net/ucx_port.h"
-#include "bootstrap/oob/address.h"
-#include <dlfcn.h>
-#include <glob.h>
-#include <signal.h>
+/* Shares a worker among a process's communicators. UCX moves nothing unless it is called: not the tail of a send, nor
+ * its answers to a peer. So a helper thread calls it whenever the application has not for a millisecond, and sleeps
+ * when there is nothing to do. */
+#include "topo/identity.h"
+#include "transport/net/ucx_worker.h"
 
-#define LOOK_UP(name) found = found && (ucx.name = dlsym(library, #name));
-
-struct ucx_functions ucx;
-static char load_error[256];
-static LIST_HEAD(, ucx_port) open_ports;
-static pthread_mutex_t open_ports_lock = PTHREAD_MUTEX_INITIALIZER;
-
-bool ucx_finds_rdma(void)
-{
-    glob_t found;
-    bool active = false;
-    if (glob("/sys/class/infiniband/*/ports/*", 0, NULL, &found) != 0)
-        return false;
-    for (size_t i = 0; i < found.gl_pathc; i++) {
-        char state[32] = "";
-        read_first_line(found.gl_pathv[i], "state", state, sizeof state);
-        active |= strstr(state, "ACTIVE") != NULL;
-    }
-    globfree(&found);
-    return active;
-}
-
-void ucx_port_enter(struct ucx_port *port)
-{
-    pthread_mutex_lock(&port->lock);
-    port->in_use = true;
-    /* The caller may use up the event that would have woken the helper. */
-    if (port->helper_sleeps)
-        doorbell_ring(&port->helper_doorbell, port->helper_doorbell.name);
-    port->helper_sleeps = false;
-}
-
-/* True if UCX has nothing left to do, and will signal when it has. */
-static bool drive(struct ucx_port *port)
-{
-    if (!ucx.ucp_worker_progress(port->worker))
-        return ucx.ucp_worker_arm(port->worker) != UCS_ERR_BUSY;
-    doorbell_ring(port->doorbell, port->doorbell->name);
-    return false;
-}
+static LIST_HEAD(, ucx_worker) workers;
+static pthread_mutex_t workers_lock = PTHREAD_MUTEX_INITIALIZER;
 
 static void *help(void *argument)
 {
-    struct ucx_port *port = argument;
-    struct pollfd events[] = {{port->helper_doorbell.fd, POLLIN}, {port->event_fd, POLLIN}};
-    pthread_mutex_lock(&port->lock);
-    while (!port->helper_must_end) {
-        bool in_use = port->in_use, sleeps = !in_use && drive(port);
-        port->in_use = false;
-        port->helper_sleeps = sleeps;
-        pthread_mutex_unlock(&port->lock);
-        if (poll(events, 1 + sleeps, sleeps ? -1 : in_use) > 0 && events[0].revents)
-            doorbell_silence(&port->helper_doorbell);
-        pthread_mutex_lock(&port->lock);
+    struct ucx_worker *worker = argument;
+    struct pollfd events[] = {{worker->helper_doorbell.fd, POLLIN}, {worker->event_fd, POLLIN}};
+    pthread_mutex_lock(&worker->lock);
+    for (uint64_t probed_at = 0; !worker->helper_must_end;) {
+        if (worker->needs_probes && now_ns() - probed_at >= WATCHDOG_TICK) {
+            ucx_probe_peers(worker);
+            probed_at = now_ns();
+        }
+        bool in_use = worker->in_use;
+        bool sleeps = !in_use && !ucx_progress(worker) && ucx.ucp_worker_arm(worker->handle) != UCS_ERR_BUSY;
+        int longest = worker->review_at != NEVER ? 1 : worker->needs_probes ? (int)(WATCHDOG_TICK / MILLISECOND) : -1;
+        worker->in_use = false;
+        worker->helper_sleeps = sleeps;
+        pthread_mutex_unlock(&worker->lock);
+        if (poll(events, 1 + sleeps, sleeps ? longest : in_use) > 0 && events[0].revents)
+            doorbell_silence(&worker->helper_doorbell);
+        pthread_mutex_lock(&worker->lock);
     }
-    pthread_mutex_unlock(&port->lock);
+    pthread_mutex_unlock(&worker->lock);
     return NULL;
 }
 
-static void stop_helper(struct ucx_port *port)
+/* The peers' helpers answer a flush, so only a peer that is stopped or cut off makes it take long. */
+static void flush(struct ucx_worker *worker)
 {
-    if (!port->has_helper)
+    uint64_t since = now_ns();
+    ucx_flush_links(worker);
+    void *request = ucx.ucp_worker_flush_nbx(worker->handle, &(ucp_request_param_t){0});
+    if (!UCS_PTR_IS_PTR(request))
         return;
-    ucx_port_enter(port);
-    port->helper_must_end = true;
-    pthread_mutex_unlock(&port->lock);
-    pthread_join(port->helper, NULL);
-    port->has_helper = false;
+    while (ucx.ucp_request_check_status(request) == UCS_INPROGRESS && now_ns() - since < GRACE_TIME)
+        if (!ucx_progress(worker))
+            usleep(100);
+    ucx.ucp_request_free(request);
 }
 
-/* The peers' helpers answer a flush, so only a peer that is stopped or cut off makes it take long. */
-static void flush(struct ucx_port *port)
+static void quiet(struct ucx_worker *worker, bool flushing)
 {
-    uint64_t deadline = now_ns() + GRACE_TIME;
-    ucx_port_enter(port);
-    void *request = ucx.ucp_worker_flush_nbx(port->worker, &(ucp_request_param_t){0});
-    if (UCS_PTR_IS_PTR(request)) {
-        while (ucx.ucp_request_check_status(request) == UCS_INPROGRESS && now_ns() < deadline)
-            if (drive(port))
-                usleep(100);
-        ucx.ucp_request_free(request);
-    }
-    pthread_mutex_unlock(&port->lock);
+    if (!worker->has_helper)
+        return;
+    ucx_worker_enter(worker);
+    if (flushing)
+        flush(worker);
+    worker->helper_must_end = true;
+    pthread_mutex_unlock(&worker->lock);
+    pthread_join(worker->helper, NULL);
+    worker->has_helper = false;
 }
 
 /* This runs before UCX's own destructors, which a running helper would not survive. */
 static void quiet_at_exit(void)
 {
-    if (pthread_mutex_trylock(&open_ports_lock) != 0)
+    if (pthread_mutex_trylock(&workers_lock) != 0)
         return;
-    struct ucx_port *port;
-    LIST_FOREACH(port, &open_ports, entry)
-    {
-        if (port->pid != getpid())
-            continue;
-        flush(port);
-        stop_helper(port);
-    }
-    pthread_mutex_unlock(&open_ports_lock);
+    for (struct ucx_worker *worker = LIST_FIRST(&workers); worker; worker = LIST_NEXT(worker, entry))
+        quiet(worker, true);
+    pthread_mutex_unlock(&workers_lock);
 }
 
-/* Loading UCX installs its own handlers for these signals, which are the application's. */
-static void load(void)
+static void forget_in_child(void)
 {
-    static const int signals[] = {SIGHUP, SIGSEGV, SIGBUS, SIGFPE, SIGILL};
-    struct sigaction actions[COUNT_OF(signals)];
-    for (size_t i = 0; i < COUNT_OF(signals); i++)
-        sigaction(signals[i], NULL, &actions[i]);
-    void *library = dlopen("libucp.so.0", RTLD_NOW);
-    for (size_t i = 0; i < COUNT_OF(signals); i++)
-        sigaction(signals[i], &actions[i], NULL);
-    bool found = library;
-    UCX_FUNCTIONS(LOOK_UP)
-    if (found)
-        atexit(quiet_at_exit);
-    else
-        snprintf(load_error, sizeof load_error, "%s", dlerror());
+    workers_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    LIST_INIT(&workers);
 }
 
-/* Without RDMA, UCX uses TCP on the interface that the library would. UCX's own variables win. */
-static ncclResult_t configure(const struct settings *settings, ucp_config_t *config)
+static void install_handlers(void)
 {
-    /* A probe of a peer that has left would reset the connection under the data that it sent last. */
-    ucx.ucp_config_modify(config, "KEEPALIVE_INTERVAL", "inf");
-    if (!settings->ib_disable && ucx_finds_rdma())
-        return ncclSuccess;
-    struct interface chosen[ENDPOINT_ADDRESSES];
-    int count;
-    TRY(interfaces_choose(settings, chosen, &count));
-    if (!getenv("UCX_TLS"))
-        ucx.ucp_config_modify(config, "TLS", "tcp");
-    if (count && !getenv("UCX_NET_DEVICES"))
-        ucx.ucp_config_modify(config, "NET_DEVICES", chosen[0].name);
-    return ncclSuccess;
+    pthread_atfork(NULL, NULL, forget_in_child);
+    atexit(quiet_at_exit);
 }
 
-static ucs_status_t start_worker(struct ucx_port *port)
+static uint64_t kind_of(const struct team *team)
 {
-    ucp_worker_params_t mode = {.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
-                                .thread_mode = UCS_THREAD_MODE_SERIALIZED};
-    ucs_status_t status = ucx.ucp_worker_create(port->context, &mode, &port->worker);
-    if (status == UCS_OK)
-        status = ucx.ucp_worker_get_efd(port->worker, &port->event_fd);
-    return status == UCS_OK ? ucx.ucp_worker_get_address(port->worker, &port->address, &port->address_size) : status;
+    const struct settings *settings = &team->settings;
+    uint64_t kind = hash_text(hash_text(team->gpu_address, settings->ib_hca), settings->socket_ifname);
+    const long numbers[] = {settings->ib_disable, settings->ib_gid_index, settings->ib_traffic_class,
+                            settings->ib_service_level};
+    for (size_t i = 0; i < COUNT_OF(numbers); i++)
+        kind = hash_mix(kind, numbers[i]);
+    return kind;
 }
 
-static ncclResult_t start(const struct settings *settings, struct ucx_port *port)
-{
-    ucp_config_t *config;
-    ucs_status_t status = ucx.ucp_config_read(NULL, NULL, &config);
-    if (status != UCS_OK)
-        return fail(ncclSystemError, "UCX rejects its UCX_ settings: %s", ucx.ucs_status_string(status));
-    ucp_params_t wanted = {.field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP};
-    ncclResult_t result = configure(settings, config);
-    if (result == ncclSuccess)
-        status = ucx.ucp_init_version(UCP_API_MAJOR, UCP_API_MINOR, &wanted, config, &port->context);
-    ucx.ucp_config_release(config);
-    TRY(result);
-    if (status != UCS_OK || (status = start_worker(port)) != UCS_OK)
-        return fail(ncclSystemError, "UCX cannot start: %s. Check UCX_TLS and UCX_NET_DEVICES, or set NCCL_NET=Socket",
-                    ucx.ucs_status_string(status));
-    TRY(doorbell_open(&port->helper_doorbell));
-    TRY(thread_start(&port->helper, "tutti-ucx", help, port));
-    port->has_helper = true;
-    return ncclSuccess;
-}
-
-ncclResult_t ucx_port_open(const struct settings *settings, const struct doorbell *doorbell, struct ucx_port **port)
+static ncclResult_t start(struct ucx_worker *worker, const struct team *team)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, load);
-    if (load_error[0])
-        return fail(ncclSystemError, "cannot load UCX: %s. Install it, or set NCCL_NET=Socket", load_error);
-    struct ucx_port *made = TRY_ALLOC(malloc(sizeof *made), "a UCX port");
-    *made = (struct ucx_port){PTHREAD_MUTEX_INITIALIZER, .doorbell = doorbell, .pid = getpid()};
-    ncclResult_t result = start(settings, made);
-    if (result != ncclSuccess) {
-        ucx_port_destroy(made);
-        return result;
-    }
-    pthread_mutex_lock(&open_ports_lock);
-    LIST_INSERT_HEAD(&open_ports, made, entry);
-    pthread_mutex_unlock(&open_ports_lock);
-    *port = made;
+    TRY(ucx_worker_start(worker, team, ucx_on_message));
+    pthread_once(&once, install_handlers);
+    TRY(doorbell_open(&worker->helper_doorbell));
+    TRY(thread_start(&worker->helper, "tutti-ucx", help, worker));
+    worker->has_helper = true;
     return ncclSuccess;
 }
 
-void ucx_port_stop(struct ucx_port *port, bool flushing)
+static void destroy(struct ucx_worker *worker, bool flushing)
 {
-    pthread_mutex_lock(&open_ports_lock);
-    LIST_REMOVE(port, entry);
-    pthread_mutex_unlock(&open_ports_lock);
-    stop_helper(port);
-    if (flushing)
-        flush(port);
+    LIST_REMOVE(worker, entry);
+    quiet(worker, flushing);
+    ucx_worker_stop(worker);
+    doorbell_close(&worker->helper_doorbell);
+    free(worker->ports);
+    free(worker);
 }
 
-void ucx_port_destroy(struct ucx_port *port)
+static ncclResult_t add_port(struct ucx_worker *worker, struct ucx_port *port)
 {
-    while (port->worker && ucx.ucp_worker_progress(port->worker))
-        ;
-    if (port->address)
-        ucx.ucp_worker_release_address(port->worker, port->address);
-    if (port->worker)
-        ucx.ucp_worker_destroy(port->worker);
-    if (port->context)
-        ucx.ucp_cleanup(port->context);
-    doorbell_close(&port->helper_doorbell);
+    LOCK_GUARD(&worker->lock);
+    struct ucx_port **ports = TRY_ALLOC(reallocarray(worker->ports, worker->nports + 1, sizeof(void *)), "a UCX port");
+    worker->ports = ports;
+    ucp_address_t *address;
+    size_t bytes;
+    ucs_status_t status = ucx.ucp_worker_get_address(worker->handle, &address, &bytes);
+    if (status != UCS_OK)
+        return fail(ncclSystemError, "UCX has no address: %s", ucx.ucs_status_string(status));
+    port->address_bytes = round_up(sizeof *port->address + bytes, _Alignof(struct ucx_address));
+    if ((port->address = calloc(1, port->address_bytes))) {
+        *port->address = (struct ucx_address){worker->id, worker->epoch, worker->nports};
+        memcpy(port->address->bytes, address, bytes);
+        ports[worker->nports++] = port;
+        worker->open_ports++;
+    }
+    ucx.ucp_worker_release_address(worker->handle, address);
+    return port->address ? ncclSuccess : fail(ncclSystemError, "out of host memory for a UCX port");
+}
+
+ncclResult_t ucx_port_open(const struct team *team, int nlinks, struct ucx_port **port)
+{
+    LOCK_GUARD(&workers_lock);
+    struct ucx_worker *worker = LIST_FIRST(&workers);
+    while (worker && worker->kind != kind_of(team))
+        worker = LIST_NEXT(worker, entry);
+    ncclResult_t result = ncclSuccess;
+    if (!worker) {
+        worker = TRY_ALLOC(malloc(sizeof *worker), "a UCX worker");
+        *worker = (struct ucx_worker){PTHREAD_MUTEX_INITIALIZER, .kind = kind_of(team), .review_at = NEVER};
+        LIST_INSERT_HEAD(&workers, worker, entry);
+        result = start(worker, team);
+    }
+    struct ucx_port *made = result ? NULL : calloc(1, sizeof *made + nlinks * sizeof(void *));
+    if (made)
+        *made = (struct ucx_port){team, worker, .nlinks = nlinks};
+    result = result ?: made ? add_port(worker, made) : fail(ncclSystemError, "out of host memory for a UCX port");
+    if (result == ncclSuccess)
+        *port = made;
+    else
+        free(made);
+    if (!worker->open_ports)
+        destroy(worker, false);
+    return result;
+}
+
+void ucx_port_close(struct ucx_port *port, bool flushing)
+{
+    LOCK_GUARD(&workers_lock);
+    struct ucx_worker *worker = port->worker;
+    ucx_worker_enter(worker);
+    worker->ports[port->address->port] = NULL;
+    ucx_free_links(port);
+    pthread_mutex_unlock(&worker->lock);
+    free(port->address);
     free(port);
+    if (!--worker->open_ports)
+        destroy(worker, flushing);
 }
 
 const void *ucx_port_address(const struct ucx_port *port, size_t *size)
 {
-    *size = port->address_size;
+    *size = port->address_bytes;
     return port->address;
 }
