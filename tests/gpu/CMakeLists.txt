@@ -10,6 +10,12 @@ add_executable(gpu_ahead gpu_ahead.c)
 target_link_libraries(gpu_ahead PRIVATE harness)
 tutti_standin_test(gpu_ahead cuda LABELS threaded COMMAND gpu_ahead -j 3 -d cuda)
 
+add_executable(gpu_leaving gpu_leaving.c)
+target_link_libraries(gpu_leaving PRIVATE harness)
+target_compile_definitions(gpu_leaving PRIVATE PLUGIN="$<TARGET_FILE:nccl-net-test12>")
+add_dependencies(gpu_leaving nccl-net-test12)
+tutti_standin_test(gpu_leaving cuda LABELS long unsanitized COMMAND gpu_leaving -j 5)
+
 add_executable(gpu_costs gpu_costs.c)
 target_link_libraries(gpu_costs PRIVATE harness)
 tutti_standin_test(gpu_costs cuda COMMAND gpu_costs)

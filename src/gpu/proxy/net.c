@@ -41,6 +41,7 @@ struct net_proxy {
     struct net_fifo *_Atomic fifos;
     pthread_t thread;
     _Atomic bool stopping, sleeping;
+    _Atomic bool must_leave_links, has_left_links; /* see leave_links */
     _Atomic uint64_t launches, moves;
 };
 
@@ -171,12 +172,25 @@ static ncclResult_t advance(const struct net_proxy *proxy, struct net_fifo *fifo
     return ncclSuccess;
 }
 
-/* A peer that has sent all it has to may close its links. That is a fault only if a kernel is left waiting. */
-static bool misses_peer(const struct net_proxy *proxy, const struct net_fifo *fifo, uint64_t idle_ns)
+/* A kernel says after which of a peer's messages it waits, but not on which lane. */
+static bool may_be_awaited(const struct net_fifo *fifo, uint64_t waiting)
+{
+    uint32_t taken = __atomic_load_n(&fifo->end.own->freed, __ATOMIC_RELAXED);
+    return !fifo->end.sends && taken == fifo->messages[0] && waiting == with_peer(taken, fifo->end.peer);
+}
+
+/* A peer that has sent all it has to may close its links. That is a fault only if a kernel is left waiting, and not for
+ * a link that has yet to deliver. */
+static bool is_missed(const struct net_proxy *proxy, const struct net_fifo *ended)
 {
     const struct gpu_rank *rank = proxy->rank;
+    if (ended->end.sends)
+        return read_message(ended, 0, &(struct message_flag){0});
     uint64_t waiting = __atomic_load_n(&rank->page->ranks[rank->blank.rank].waiting, __ATOMIC_RELAXED);
-    return fifo->ended && idle_ns > GRACE_TIME && peer_in(waiting) == fifo->end.peer;
+    bool missed = may_be_awaited(ended, waiting);
+    for (const struct net_fifo *other = proxy->fifos; other && missed; other = other->next)
+        missed = other->ended || !may_be_awaited(other, waiting);
+    return missed;
 }
 
 static bool advance_all(const struct net_proxy *proxy, bool tries_stalled, uint64_t idle_ns)
@@ -184,10 +198,16 @@ static bool advance_all(const struct net_proxy *proxy, bool tries_stalled, uint6
     struct team *team = proxy->rank->team;
     bool moved = false;
     for (struct net_fifo *fifo = proxy->fifos; fifo && !team->failure; fifo = fifo->next) {
-        ncclResult_t result = fifo->link ? ncclSuccess : team_link(team, fifo->end.peer, fifo->lane, &fifo->link);
+        fifo->ended |= proxy->has_left_links;
+        ncclResult_t result =
+            fifo->link || fifo->ended ? ncclSuccess : team_link(team, fifo->end.peer, fifo->lane, &fifo->link);
+        bool missed = fifo->ended && idle_ns > GRACE_TIME && is_missed(proxy, fifo);
         if (result != ncclSuccess) {
             team_fail(team, result, "%s", error_text());
-        } else if (misses_peer(proxy, fifo, idle_ns)) {
+        } else if (missed && proxy->has_left_links) {
+            team_fail(team, ncclRemoteError, "rank %d is exiting, and can no longer use the network \"%s\"", team->rank,
+                      team->network);
+        } else if (missed) {
             error_set("the connection has ended");
             diagnose_lost_link(team, fifo->end.peer);
         } else if (fifo->link && !fifo->ended && (tries_stalled || !fifo->stalled || !is_between_bundles(fifo)) &&
@@ -243,13 +263,14 @@ static void *serve(void *argument)
     uint64_t launches = 0, active_at = now_ns(), idle_ns = 0;
     bool tries_stalled = true;
     while (!proxy->stopping && !proxy->rank->team->failure) {
+        proxy->has_left_links = proxy->must_leave_links;
         /* Asked first, so that a kernel which has ended is known to have posted all that the look below can find. */
         bool quiet = idle_ns / IDLE_PER_SLEEP >= LONGEST_SLEEP && !kernels_may_run(proxy->rank);
         bool moved = advance_all(proxy, tries_stalled, idle_ns);
-        uint64_t now = now_ns();
-        if (moved || launches != proxy->launches)
-            active_at = now;
+        uint64_t now = now_ns(), earlier_launches = launches;
         launches = proxy->launches;
+        if (moved || launches != earlier_launches)
+            active_at = now;
         proxy->moves += moved;
         idle_ns = now - active_at;
         uint64_t sleep = MIN(idle_ns / IDLE_PER_SLEEP, LONGEST_SLEEP);
@@ -266,17 +287,36 @@ static void *serve(void *argument)
         proxy->sleeping = false;
         tries_stalled = true;
     }
+    proxy->has_left_links = true;
     return NULL;
+}
+
+static void ring(const struct net_proxy *proxy)
+{
+    const struct doorbell *doorbell = &proxy->rank->team->doorbell;
+    doorbell_ring(doorbell, doorbell->name);
+}
+
+/* The thread would not survive the destructors of UCX or of a plug-in. It stays, to end the waits of later calls. */
+static void leave_links(struct net_proxy *proxy)
+{
+    proxy->must_leave_links = true;
+    ring(proxy);
+    for (uint64_t since = now_ns(); !proxy->has_left_links && now_ns() - since < STALL_TIME;)
+        back_off(since);
 }
 
 /* A kernel ends when its last message is in a FIFO, and the process may exit straight after. */
 static void flush_at_exit(void)
 {
     pthread_mutex_lock(&lock);
-    for (struct net_proxy *proxy = proxies; proxy; proxy = proxy->next)
+    for (struct net_proxy *proxy = proxies; proxy; proxy = proxy->next) {
         if (!net_proxy_flush(proxy, LINGER_TIME) && !proxy->rank->team->failure)
             log_notice("rank %d exits with sends that no peer has received. Destroying its communicator waits for them",
                        proxy->rank->team->rank);
+        if (network_medium(proxy->rank->team) != MEDIUM_TCP)
+            leave_links(proxy);
+    }
     pthread_mutex_unlock(&lock);
 }
 
@@ -321,12 +361,6 @@ ncclResult_t net_proxy_add(struct net_proxy *proxy, enum lane lane, struct fifo_
     start_bundle(fifo);
     proxy->fifos = fifo;
     return ncclSuccess;
-}
-
-static void ring(const struct net_proxy *proxy)
-{
-    const struct doorbell *doorbell = &proxy->rank->team->doorbell;
-    doorbell_ring(doorbell, doorbell->name);
 }
 
 void net_proxy_wake(struct net_proxy *proxy)
