@@ -10,7 +10,7 @@ struct scenario {
 
 /* Each list ends with an empty entry. */
 extern const struct scenario healing_scenarios[], plugin_scenarios[], host_scenarios[], limit_scenarios[],
-    sharing_scenarios[], shortage_scenarios[], stranger_scenarios[], ucx_scenarios[];
+    sharing_scenarios[], shortage_scenarios[], stranger_scenarios[], ucx_scenarios[], ucx_tcp_scenarios[];
 /* Runs those whose names match. `lists` ends with NULL. Only a machine that the test has made needs no isolation. */
 int lab_main(const char *pattern, const struct scenario *const *lists, bool isolates);
 
