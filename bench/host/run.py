@@ -54,6 +54,10 @@ class Bench:
                 ["cc", "-O2", "-DTUTTI_NO_GPU_HEADERS", source, *flags, "-ltutti", "-lmpi", "-o", program], check=True
             )
 
+    def peers_for(self, ranks: int) -> Sequence[str]:
+        """MPICH never yields the processor, so with more ranks than cores it takes milliseconds a call."""
+        return [peer for peer in PEERS if peer != "MPICH" or ranks <= self.cores]
+
     def command(self, peer: str, ranks: int, tcp: bool) -> list[str]:
         """Each peer with the settings that make it fastest."""
         crowded = ranks > self.cores
@@ -137,7 +141,7 @@ def print_busy_tables(bench: Bench) -> None:
     rows: dict[str, list[Point]] = {}
     with busy_neighbours():
         for ranks in 2, 4:
-            rows |= rows_of(bench, {f"{ranks} ranks": "allreduce:{}"}, sizes, ranks)
+            rows |= rows_of(bench, {f"{ranks} ranks": "allreduce:{}"}, sizes, ranks, peers=bench.peers_for(ranks))
         pipes = rows_of(bench, {"2 ranks": "allreduce:{}:pipes"}, sizes[:2], peers=PEERS[:1])
     print_table("All-reduce with a busy process on each core", sizes, rows)
     print_table("The same, beside two pipes", sizes[:2], pipes)
@@ -145,8 +149,6 @@ def print_busy_tables(bench: Bench) -> None:
 
 def print_tables(bench: Bench, tables: Sequence[str]) -> None:
     six = {operation: operation + ":{}" for operation in OPERATIONS}
-    # MPICH never yields the processor, so with more ranks than cores it takes milliseconds a call.
-    yielding = ("Open MPI", "UCC")
     if "shared" in tables:
         print_table("Two ranks, shared memory", SIZES, rows_of(bench, six, SIZES))
     if "rewritten" in tables:
@@ -158,8 +160,7 @@ def print_tables(bench: Bench, tables: Sequence[str]) -> None:
     if "crowded" in tables:
         rows: dict[str, list[Point]] = {}
         for ranks in range(3, 9):
-            peers = yielding if ranks > bench.cores else PEERS
-            rows |= rows_of(bench, {f"{ranks} ranks": six["allreduce"]}, SIZES, ranks, peers=peers)
+            rows |= rows_of(bench, {f"{ranks} ranks": six["allreduce"]}, SIZES, ranks, peers=bench.peers_for(ranks))
         print_table(f"All-reduce on {bench.cores} cores", SIZES, rows)
     if "busy" in tables:
         print_busy_tables(bench)
@@ -172,9 +173,7 @@ def print_tables(bench: Bench, tables: Sequence[str]) -> None:
         )
     if "memory" in tables:
         cases = [*(pattern.format(4 * MIB) for pattern in six.values()), "memory"]
-        print(
-            f"\nResident staging at 8 ranks: {bench.measure(cases, 8, peers=yielding[:1])['memory'].ours} MiB a rank."
-        )
+        print(f"\nResident staging at 8 ranks: {bench.measure(cases, 8, peers=PEERS[:1])['memory'].ours} MiB a rank.")
 
 
 def main() -> None:

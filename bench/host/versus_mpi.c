@@ -296,7 +296,7 @@ int main(int argc, char **argv)
         setenv("NCCL_HOSTID", (char[]){(char)('a' + rank), 0}, 1);
     /* Beside busy processes, a batch must span many time slices. */
     if (getenv("BUSY_NEIGHBOURS"))
-        batch_microseconds = 60000;
+        batch_microseconds = 30000;
     ncclUniqueId id;
     must(tuttiSetDeviceKind(tuttiDeviceHost));
     if (rank == 0)
