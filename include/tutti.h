@@ -97,6 +97,9 @@ ncclResult_t tuttiHostStreamMark(tuttiStream_t stream, uint64_t *mark);
  * A timeout of 0 only looks. */
 #define TUTTI_WAIT_FOREVER UINT64_MAX
 ncclResult_t tuttiHostStreamWait(tuttiStream_t stream, uint64_t mark, uint64_t timeout_ns);
+/* Waits, for at most a second, until a host rank could start to receive the peer's next message. It gives
+ * ncclInProgress if the time runs out, and at once if the peer shares no memory with it or it has calls queued. */
+ncclResult_t tuttiProbe(int peer, ncclComm_t comm, uint64_t timeout_ns);
 
 #ifdef __cplusplus
 }

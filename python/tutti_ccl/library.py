@@ -71,6 +71,7 @@ PARAMETERS: dict[str, list[type]] = {
     "tuttiAllGatherv": [*[c_void_p] * 4, c_int, *QUEUE],
     "tuttiReduceScatterv": [*[c_void_p] * 4, c_int, c_int, *QUEUE],
     "tuttiBarrier": QUEUE,
+    "tuttiProbe": [c_int, c_void_p, c_uint64],
     "tuttiCommInitWorld": [c_void_p, c_void_p],
     "tuttiCommSetLabels": [c_void_p, c_char_p, c_void_p],
     "tuttiCommGetCounters": [c_void_p, c_void_p, c_size_t],

@@ -76,6 +76,8 @@ struct engine_ops {
 
     /* Turns a fault that the device has reported into the team's failure. Cheap and thread-safe. */
     void (*poll)(struct engine_rank *rank);
+    /* tuttiProbe. */
+    ncclResult_t (*probe)(struct engine_rank *rank, int peer, uint64_t timeout_ns);
     /* Ends an abort: no queued call touches its buffers afterwards. */
     ncclResult_t (*abort)(struct engine_rank *rank);
     ncclResult_t (*record_event)(struct engine_rank *rank, void *event, void *stream);

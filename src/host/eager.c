@@ -20,10 +20,25 @@ static inline struct message_header header_of(const struct call *call)
     return (struct message_header){call->signature, call_bytes(call)};
 }
 
-static bool try_send(const struct call *call)
+bool eager_send(const struct call *call)
 {
     struct fifo *fifo = open_fifo_for(call);
     return fifo && fifo_send_whole(fifo, header_of(call), call->send);
+}
+
+ncclResult_t eager_probe(struct engine_rank *handle, int peer, uint64_t timeout_ns)
+{
+    struct host_rank *rank = handle->host;
+    bool can_see = host_is_idle(rank) && peer != rank->team->rank;
+    const struct fifo *fifo = can_see ? message_fifo(rank, peer, call_lane(&(struct call){.kind = CALL_RECV})) : NULL;
+    struct waiter waiter = {&rank, 1};
+    for (uint64_t start = now_ns(), waited; fifo && !fifo_arrival(fifo) && (waited = now_ns() - start) < timeout_ns;) {
+        waiter.longest_sleep = timeout_ns - waited;
+        if (!wait_after_look(&waiter, false))
+            return team_check(rank->team);
+    }
+    wait_reset(&waiter);
+    return fifo && fifo_arrival(fifo) ? ncclSuccess : ncclInProgress;
 }
 
 static bool try_receive(const struct call *call)
@@ -54,7 +69,7 @@ size_t eager_run(struct call *calls, size_t ncalls)
         if (call->kind != CALL_SEND || call_is_to_self(call))
             continue;
         /* Later sends might overtake this one. */
-        if (!try_send(call))
+        if (!eager_send(call))
             return next - calls;
         if (call != next) {
             struct call waiting = *next;

@@ -1,3 +1,4 @@
+#include "host/eager.h"
 #include "host/window.h"
 #include "plan/predict.h"
 
@@ -60,6 +61,7 @@ const struct engine_ops host_engine = {
     .memory_free = host_memory_free,
     .memory_register = memory_register,
     .memory_deregister = memory_deregister,
+    .probe = eager_probe,
     .abort = drain,
     .stream_create = host_stream_create,
     .stream_destroy = host_stream_destroy,

@@ -2,19 +2,23 @@
 #include "host/wait.h"
 #include "transport/pieces.h"
 
-static ncclResult_t find_link(struct host_rank *rank, const struct message *message, struct link **link)
+struct fifo *message_fifo(struct host_rank *rank, int peer, enum lane lane)
 {
-    int peer = message->peer;
-    enum lane lane = message->lane;
-    struct fifo *fifo = rank_fifo(rank, peer, lane);
-    if (!fifo)
-        return team_link(rank->team, peer, lane, link);
     struct team *team = rank->team;
-    if (!fifo->link.methods) {
+    struct fifo *fifo = rank_fifo(rank, peer, lane);
+    if (fifo && !fifo->link.methods) {
         fifo_open(fifo, rank->fifo_memory[lane], team->nlocal, rank->proxied, team->local_rank,
                   team->members[peer].local_rank, rank->sleepers, &team->doorbell, rank->kernels->copy_uncached);
         fifo->cma_peer = &rank->cma_peers[fifo->peer];
     }
+    return fifo;
+}
+
+static ncclResult_t find_link(struct host_rank *rank, const struct message *message, struct link **link)
+{
+    struct fifo *fifo = message_fifo(rank, message->peer, message->lane);
+    if (!fifo)
+        return team_link(rank->team, message->peer, message->lane, link);
     if (message->sending)
         fifo->allows_cma = message->allows_cma;
     else

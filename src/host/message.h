@@ -30,6 +30,9 @@ static inline size_t message_payload_moved(const struct message *message)
     return message->moved - MIN(message->moved, sizeof message->header + message->padding);
 }
 
+/* rank_fifo, opened. */
+struct fifo *message_fifo(struct host_rank *rank, int peer, enum lane lane);
+
 /* Moves what it can without waiting. On one link, only the oldest message of each direction may be advanced.
  * After a stall, the rank wakes when the message can move again. */
 enum host_progress message_advance(struct host_rank *rank, struct message *message);

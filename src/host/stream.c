@@ -1,7 +1,8 @@
 /* Host streams. A group takes a numbered ticket from each rank and stream that it uses, and runs when all of them have
  * come up. Tickets are handed out under one lock, so their order has no cycle. */
 #include "base/timing.h"
-#include "host/rank.h"
+#include "host/eager.h"
+#include "host/task.h"
 
 struct host_ticket {
     struct group_counts *groups;
@@ -284,8 +285,20 @@ static ncclResult_t submit_job(const struct call *calls, size_t ncalls, host_fun
     return job->runner ? ncclSuccess : run_job(job);
 }
 
+/* A short send with nothing before it takes less time than waking the stream's thread would. */
+static bool send_at_once(const struct call *call)
+{
+    const struct host_stream *stream = call->stream;
+    return call->kind == CALL_SEND && stream && stream->groups.finished == stream->groups.submitted &&
+           host_is_idle(call->host) && eager_send(call);
+}
+
 ncclResult_t host_submit(struct call *calls, size_t ncalls)
 {
+    if (ncalls == 1 && send_at_once(calls)) {
+        calls_complete(calls, 1);
+        return ncclSuccess;
+    }
     for (size_t i = 0; i < ncalls; i++)
         if (calls[i].stream || !host_is_idle(calls[i].host))
             return submit_job(calls, ncalls, NULL, 0);

@@ -160,6 +160,49 @@ BODY(streams_run_in_the_background)
     CHECK(value == 4);
 }
 
+BODY(probes_see_a_message_and_leave_it)
+{
+    int peer = 1 - rank->rank, value = 0;
+    REFUSED(tuttiProbe(2, rank->comm, 0), ncclInvalidArgument, "the peer is 2");
+    REFUSED(tuttiProbe(peer, rank->comm, TUTTI_WAIT_FOREVER), ncclInvalidArgument, "more than a second");
+    CHECK(tuttiProbe(peer, rank->comm, 5 * MILLISECOND) == ncclInProgress);
+    job_barrier(rank, 1);
+    for (int i = 1; i <= 20; i++) {
+        if (rank->rank == 0) {
+            OK(ncclSend(&i, 1, ncclInt, peer, rank->comm, rank->stream));
+            OK(rank_wait(rank));
+            continue;
+        }
+        while (tuttiProbe(peer, rank->comm, SECOND) == ncclInProgress)
+            ;
+        OK(tuttiProbe(peer, rank->comm, 0));
+        OK(ncclRecv(&value, 1, ncclInt, peer, rank->comm, NULL));
+        CHECK(value == i);
+    }
+    CHECK(tuttiProbe(peer, rank->comm, 0) == ncclInProgress);
+}
+
+/* Rank 0's second send could go at once, but must wait behind a call of its stream that writes its buffer. */
+BODY(short_sends_keep_their_stream_s_order)
+{
+    int value = rank->rank + 1, got = 0;
+    for (int i = 0; i < 2; i++) {
+        if (rank->rank == 0) {
+            OK(ncclSend(&value, 1, ncclInt, 1, rank->comm, rank->stream));
+        } else {
+            OK(ncclRecv(&got, 1, ncclInt, 0, rank->comm, NULL));
+            CHECK(got == (i ? 3 : 1));
+            if (i == 0)
+                job_barrier(rank, 1);
+        }
+        if (i == 0)
+            OK(ncclAllReduce(&value, &value, 1, ncclInt, ncclSum, rank->comm, rank->stream));
+    }
+    if (rank->rank == 0)
+        job_barrier(rank, 1);
+    OK(rank_wait(rank));
+}
+
 const struct test_case calls[] = {CASE(empty_collectives_do_not_wait, .nranks = 2),
                                   CASE(unused_buffers_may_be_null, .nranks = 3),
                                   CASE(all_to_all_in_place_ends, .nranks = 3),
@@ -172,4 +215,6 @@ const struct test_case calls[] = {CASE(empty_collectives_do_not_wait, .nranks = 
                                   CASE(all_to_all_uneven, .nranks = 3),
                                   CASE(barrier_waits_for_all, .nranks = 3, .layout = AS_THREADS),
                                   CASE(streams_run_in_the_background, .nranks = 2, .host_streams = true),
+                                  CASE(probes_see_a_message_and_leave_it, .nranks = 2, .host_streams = true),
+                                  CASE(short_sends_keep_their_stream_s_order, .nranks = 2, .host_streams = true),
                                   {0}};

@@ -187,6 +187,62 @@ def test_transfers(job):
     job(2, body)
 
 
+def test_messages_of_every_size_near_a_frame_s(job):
+    def body(rank):
+        for size in [0, 1, *range(2024, 2056), 4096, 70000] * 2:
+            message = torch.arange(size).to(torch.uint8)
+            if rank == 0:
+                dist.send(message, 1)
+            # The longer buffer keeps its end.
+            dist.recv(got := torch.full([size + 1], 7, dtype=torch.uint8), 1 - rank)
+            equal(got, torch.cat([message, message.new_tensor([7])]))
+            if rank == 1:
+                dist.send(got[:-1], 0)
+
+    job(2, body)
+
+
+def test_short_receives_go_on_while_nobody_waits(job):
+    def body(rank):
+        # More than a channel holds, behind a long message that has no receive yet.
+        if rank == 0:
+            long = dist.isend(values(0, LARGE), 1, tag=1)
+            for number in range(100):
+                dist.send(torch.tensor(number), 1)
+            dist.barrier()
+            long.wait()
+        else:
+            numbers = torch.zeros(100, dtype=torch.int64)
+            works = [dist.irecv(got, 0) for got in numbers]
+            dist.barrier()
+            assert all(work.wait() for work in reversed(works))
+            equal(numbers, torch.arange(100))
+            dist.recv(got := torch.zeros(LARGE), 0, tag=1)
+            equal(got, values(0, LARGE))
+
+    def twice(rank):
+        body(rank)  # makes the channel
+        body(rank)
+
+    job(2, twice)
+
+
+def test_short_sends_run_ahead_of_their_receives_in_order(job):
+    def body(rank):
+        for _ in range(2):
+            if rank == 0:
+                works = [dist.isend(torch.tensor(number), 1) for number in range(100)]
+            dist.barrier()
+            for number in range(100):
+                if rank == 0:
+                    works[number].get_future().wait()
+                else:
+                    dist.recv(got := torch.tensor(-1), 0)
+                    assert got == number
+
+    job(2, body)
+
+
 def test_a_sender_may_leave_before_its_message_is_read(job):
     left = context.Event()
 

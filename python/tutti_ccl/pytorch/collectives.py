@@ -12,10 +12,10 @@ from torch import Tensor
 from ..buffers import Buffer, Op
 from ..communicator import checked
 from ..errors import ArgumentError, Error, Timeout
-from .rendezvous import Membership
-from .staging import Staging
-from .transfers import BYTE, PostOffice
-from .work import Pending, Work, Worker
+from .rendezvous import BYTE, Membership
+from .staging import NO_COPIES, WIDENED, Staging, element_of, is_usable_in_place
+from .transfers import PostOffice
+from .work import Ended, Pending, Work, Worker
 
 OPERATORS: dict[object, Op] = {
     dist.ReduceOp.SUM: "sum",
@@ -55,6 +55,15 @@ def apart_from(outputs: Iterable[Tensor], source: Tensor) -> Tensor:
     return source.clone() if overlaps else source
 
 
+def bytes_of(tensor: Tensor, written: bool) -> tuple[Buffer, Staging]:
+    """A receive's copy is read too, since a short message leaves the rest as it was."""
+    if is_usable_in_place(tensor):
+        return Buffer(tensor.data_ptr(), tensor.nbytes, BYTE, tensor), NO_COPIES
+    staging = Staging()
+    buffer = staging.buffer(tensor, read=True, written=written)
+    return Buffer(buffer.address, tensor.nbytes, BYTE, buffer), staging
+
+
 class Collectives:
     def __init__(self, group: Membership) -> None:
         self._group, self._comm = group, group.comm
@@ -80,11 +89,17 @@ class Collectives:
         return counts if len(set(counts)) > 1 else None
 
     def allreduce(self, tensors: list[Tensor], opts: Any, wait: bool) -> Work:
-        tensor, staging = only(tensors), Staging(reduces=True)
+        tensor, op = only(tensors), operator_of(opts)
+        if wait and is_usable_in_place(tensor) and (dtype := tensor.dtype) not in WIDENED:
+            element = element_of(dtype)
+            count = tensor.numel() * element.lanes
+            self._comm.all_reduce_in_place(tensor.data_ptr(), count, element.code, element.operator(op))
+            return Ended(tensors)
         if tensor.is_sparse:
-            return self._allreduce_sparse(tensor, operator_of(opts))
+            return self._allreduce_sparse(tensor, op)
+        staging = Staging(reduces=True)
         buffer = staging.buffer(tensor, read=True, written=True)
-        return self._work(self._comm.all_reduce(buffer, op=operator_of(opts), wait=wait), staging, tensors)
+        return self._work(self._comm.all_reduce(buffer, op=op, wait=wait), staging, tensors)
 
     def _allreduce_sparse(self, tensor: Tensor, op: Op) -> Work:
         """Gathers all the entries and adds them in rank order. It ends before it returns, as its sizes come first."""
@@ -252,22 +267,15 @@ class Collectives:
         self._comm.barrier()
 
     def send(self, tensors: list[Tensor], peer: int, tag: int) -> Work:
-        staging = Staging()
-        data = self._bytes(staging, tensors, written=False)
+        data, staging = bytes_of(only(tensors), False)
         transfer = self._post.send(data, checked("the peer", peer, self._comm.size), checked("the tag", tag))
-        return Work(transfer, staging, tensors, transfer.when_done)
+        return Work(transfer, staging, tensors, transfer.when_done) if transfer else Ended(tensors)
 
     def recv(self, tensors: list[Tensor], peer: int | None, tag: int) -> Work:
-        staging = Staging()
+        data, staging = bytes_of(only(tensors), True)
         peer = None if peer is None else checked("the peer", peer, self._comm.size)
-        transfer = self._post.recv(self._bytes(staging, tensors, written=True), peer, checked("the tag", tag))
+        transfer = self._post.recv(data, peer, checked("the tag", tag))
         return Work(transfer, staging, tensors, transfer.when_done)
 
     def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:
         return self.recv(tensors, None, tag)
-
-    @staticmethod
-    def _bytes(staging: Staging, tensors: list[Tensor], written: bool) -> Buffer:
-        """A receive's copy is read too, since a short message leaves the rest as it was."""
-        buffer = staging.buffer(tensor := only(tensors), read=True, written=written)
-        return Buffer(buffer.address, tensor.numel() * tensor.element_size(), BYTE, buffer)

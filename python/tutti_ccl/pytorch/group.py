@@ -16,15 +16,14 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from ..errors import ArgumentError, Error, UsageError
 from . import dispatch, observers
 from .collectives import Collectives
 from .rendezvous import join
-from .work import Work, in_call
+from .staging import PLAIN_TYPES
+from .work import Ended, Work, in_call
 
-PLAIN_TYPES = Tensor, torch.nn.Parameter
 NO_TIME = timedelta()
 in_dispatch_mode = torch._C._len_torch_dispatch_stack
 is_profiling = torch.autograd._profiler_enabled
@@ -207,6 +206,8 @@ class ProcessGroupTutti(dist.ProcessGroup):
             work: Work = getattr(self._cpu, name)(*arguments)
         except Error as error:
             raise in_call(error, METHODS[name].title, self._group.name) from None
+        if type(work) is Ended:
+            return work
         work.call, work.group, work.limit = METHODS[name].title, self._group.name, limit
         work.deliver_unasked()
         if limit and not is_async:

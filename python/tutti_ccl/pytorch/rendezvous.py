@@ -7,8 +7,13 @@ from dataclasses import dataclass
 
 import torch.distributed as dist
 
+from ..buffers import element_named
 from ..communicator import Communicator, unique_id
+from ..errors import UsageError
 from ..library import check, library, settings
+from ..stream import Loan, Work
+
+BYTE = element_named("uint8", 1)
 
 
 class Link(Communicator):
@@ -16,11 +21,54 @@ class Link(Communicator):
 
     def __init__(self, id: bytes, rank: int, size: int, own: dict[str, object], meanwhile: Callable[[], None]) -> None:
         self._settings, self._meanwhile = own, meanwhile
+        self._library, self._mark = library(), 0
         super().__init__(id, rank, size, interruptible=False)
 
     def label(self, name: str, global_ranks: Sequence[int] | None) -> None:
         ranks = (c_int * self.size)(*global_ranks) if global_ranks else None
         check(library().tuttiCommSetLabels(self._handle, name.encode(), ranks))
+
+    # These skip the checks of the array API, which would take longer than a short call does.
+
+    def all_reduce_in_place(self, address: int, count: int, type: int, op: int) -> None:
+        with self._issuing:
+            self._live_stream()
+            if result := self._library.ncclAllReduce(address, address, count, type, op, self._handle, None):
+                check(result)
+
+    def recv_bytes(self, address: int, size: int, peer: int) -> None:
+        with self._issuing:
+            self._live_stream()
+            check(self._library.ncclRecv(address, size, BYTE.code, peer, self._handle, None))
+
+    def recv_if_prompt(self, address: int, size: int, peer: int, patience_ns: int) -> bool:
+        """For a short message. Only one from this host is seen."""
+        with self._issuing:
+            if self._stream is None or self._library.tuttiProbe(peer, self._handle, patience_ns):
+                return False
+            if result := self._library.ncclRecv(address, size, BYTE.code, peer, self._handle, None):
+                check(result)
+            return True
+
+    def start_send(self, source: int | bytes, size: int, peer: int, owner: object = None) -> Work | None:
+        """None if the library has sent it at once."""
+        with self._issuing:
+            stream = self._live_stream()
+            if stream.is_inherited():
+                raise UsageError("a forked child cannot use its parent's communicator")
+            stream.loans.append(loan := Loan((source, owner)))
+            try:
+                if result := self._library.ncclSend(source, size, BYTE.code, peer, self._handle, stream.handle):
+                    check(result)
+            finally:
+                before, self._mark = self._mark, stream.mark()
+                if before == self._mark:
+                    stream.loans.pop()
+                loan.mark = self._mark
+            if before == self._mark:
+                return None
+            (work := Work(self))._start(stream, self._mark)
+            return work
 
 
 def new_id(own: dict[str, object]) -> bytes:

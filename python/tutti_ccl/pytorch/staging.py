@@ -10,6 +10,7 @@ from torch import Tensor
 from ..buffers import Buffer, Element, element_named
 from ..errors import ArgumentError
 
+PLAIN_TYPES = Tensor, torch.nn.Parameter
 # The library has no 16-bit integers to reduce.
 WIDENED = {torch.int16: torch.int32, torch.uint16: torch.int32}
 
@@ -29,6 +30,16 @@ def check_dense(tensor: Tensor) -> None:
         raise ArgumentError(f"this call takes dense CPU tensors, not {tensor.type()} on {tensor.device}")
 
 
+def is_usable_in_place(tensor: Tensor) -> bool:
+    is_dense = tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_quantized
+    return (
+        is_dense
+        and type(tensor) in PLAIN_TYPES
+        and tensor.is_contiguous()
+        and not (tensor.is_conj() or tensor.is_neg())
+    )
+
+
 class Staging:
     """The copies of one operation."""
 
@@ -40,10 +51,9 @@ class Staging:
         self.results: list[tuple[Tensor, Tensor]] = []  # each output, and where the library puts it
 
     def buffer(self, tensor: Tensor, *, read: bool = False, written: bool = False) -> Buffer:
-        check_dense(tensor)
-        is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_conj() and not tensor.is_neg()
-        if is_plain and tensor.is_contiguous() and tensor.dtype not in self.widened:
+        if is_usable_in_place(tensor) and tensor.dtype not in self.widened:
             return wrap(tensor)
+        check_dense(tensor)
         return self.joined([tensor], read=read, written=written)
 
     def joined(self, tensors: Sequence[Tensor], *, read: bool = False, written: bool = False) -> Buffer:
@@ -67,3 +77,6 @@ class Staging:
             for tensor, share in self.results:
                 tensor.copy_(share)
             self.results = []
+
+
+NO_COPIES = Staging()

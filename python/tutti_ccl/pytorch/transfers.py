@@ -1,28 +1,36 @@
 """PyTorch's sends and receives, which wait neither for each other nor for collectives, and are matched by tag.
 
 A communicator runs its calls in order, so each direction between two ranks gets one of its own, when first used. The
-sender leaves its id in the store. A message is a header with its tag and size, and then its bytes.
+sender leaves its id in the store. A message is a frame with its tag and size, and then its bytes if the frame has no
+room for them.
+
+Waking a thread takes far longer than a short message. So a send is issued by its caller, and a short receive is run by
+whoever waits for it. The channel's own thread does the rest.
 """
 
 import ctypes
 import os
+import struct
 import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
 
-from ..buffers import Buffer, element_named
+from ..buffers import Buffer
 from ..errors import Error, Timeout, UsageError
-from .rendezvous import Link, Membership, new_id
+from ..stream import Work
+from .rendezvous import BYTE, Link, Membership, new_id
 from .work import Job, Worker
 
 SENDER, RECEIVER = 0, 1
-BYTE = element_named("uint8", 1)
-
-
-def bytes_of(memory: "ctypes.Array[ctypes.c_int64] | ctypes.Array[ctypes.c_char]") -> Buffer:
-    return Buffer(ctypes.addressof(memory), ctypes.sizeof(memory), BYTE, memory)
+HEADER = struct.Struct("qq")
+FRAME_BYTES = 2048
+ROOM = FRAME_BYTES - HEADER.size
+FRAME = struct.Struct(f"{HEADER.format}{ROOM}s")
+# How long a short receive is left to a waiter, and how long that waiter looks for the message itself.
+GRACE = 0.002
+GRACE_NS = int(GRACE * 1e9)
 
 
 class Transfer:
@@ -50,6 +58,8 @@ class Transfer:
             self._post.notifier.run(job)
 
     def when_done(self, job: Job) -> None:
+        if inbox := self._post.inbox_for(self):
+            inbox.serve_now()
         with self._post.lock:
             if self._jobs is not None:
                 return self._jobs.append(job)
@@ -65,6 +75,14 @@ class Transfer:
 
     def wait(self, timeout: float | None = None) -> None:
         """The group's timeout counts from here, so a receive may stand for as long as nobody waits for it."""
+        if self._jobs is not None and (inbox := self._post.inbox_for(self)):
+            inbox.serve_here(self)
+        if self._jobs is not None:
+            self._wait_for_thread(timeout)
+        if self._error:
+            raise self._error
+
+    def _wait_for_thread(self, timeout: float | None) -> None:
         limit = self._post.group.timeout if timeout is None else timeout
         patience = min(self._post.warn_after or limit, limit)
         if not self._ends_within(patience):
@@ -75,19 +93,15 @@ class Transfer:
                 late = Timeout(f"timed out after {limit:g} s")
                 if timeout is not None or not self._post.withdraw(lambda other: other is self, late):
                     raise Timeout(f"{self}: {late}")
-        if self._error:
-            raise self._error
 
 
 class Channel:
-    """One direction between two ranks, and the thread that moves its messages."""
+    """One direction between two ranks, and its thread."""
 
     def __init__(self, post: "PostOffice", side: int, peer: int) -> None:
         self.post, self.side, self.peer = post, side, peer
         self.link: Link | None = None
         self.failure: Exception | None = None
-        self.header = (ctypes.c_int64 * 2)()
-        self.header_bytes = bytes_of(self.header)
         self.worker = Worker(f"tutti {'to' if side == SENDER else 'from'} rank {peer}")
 
     def connect(self, id: bytes) -> None:
@@ -112,16 +126,51 @@ class Channel:
 
 
 class Outbox(Channel):
-    def send(self, transfer: Transfer) -> None:
+    def __init__(self, post: "PostOffice", peer: int) -> None:
+        super().__init__(post, SENDER, peer)
+        self._unissued: deque[Transfer] = deque()
+
+    def send(self, data: Buffer, tag: int) -> Transfer | None:
+        """None if it has been sent at once."""
+        if self._unissued or not self.link:
+            self._unissued.append(transfer := Transfer(self.post, data, True, self.peer, tag))
+            self.worker.run(self._send_oldest)
+            return transfer
+        if (outcome := self._issue(data, tag)) is None:
+            return None
+        transfer = Transfer(self.post, data, True, self.peer, tag)
+        self.worker.run(lambda: self._settle(transfer, outcome))
+        return transfer
+
+    def _send_oldest(self) -> None:
+        transfer = self._unissued[0]
+        outcome = self._issue(transfer.data, transfer.tag)
+        self._unissued.popleft()
+        self._settle(transfer, outcome)
+
+    def _issue(self, data: Buffer, tag: int) -> Work | Exception | None:
         try:
             if not self.link and not self.failure:
                 store, id = self.post.group.store, new_id(self.post.settings)
                 store.set(f"to {self.peer}/{store.add(f'to {self.peer}', 1)}", b"%d:%s" % (self.post.rank, id))
                 self.connect(id)
-            link = self.connected()
-            self.header[:] = [transfer.tag, transfer.data.count]
-            link.send(self.header_bytes, RECEIVER)
-            link.send(transfer.data, RECEIVER)
+            link, size = self.connected(), data.count
+            if size <= ROOM:
+                return link.start_send(
+                    FRAME.pack(tag, size, ctypes.string_at(data.address, size)), FRAME_BYTES, RECEIVER
+                )
+            with link._issuing:
+                link.start_send(FRAME.pack(tag, size, b""), FRAME_BYTES, RECEIVER)
+                return link.start_send(data.address, size, RECEIVER, data)
+        except Exception as error:
+            return error
+
+    def _settle(self, transfer: Transfer, outcome: Work | Exception | None) -> None:
+        try:
+            if isinstance(outcome, Exception):
+                raise outcome
+            if outcome:
+                outcome.wait()
         except Exception as error:
             self.failure = self.failure or error
             transfer.end(self.failure)
@@ -130,24 +179,81 @@ class Outbox(Channel):
 
 
 class Inbox(Channel):
-    def serve(self, id: bytes | None = None) -> None:
-        try:
-            if id:
-                self.connect(id)
-            while self.post.expects(self.peer):
-                self._receive(self.connected())
-        except Exception as error:
-            self.failure = self.failure or error
-            self.post.withdraw(lambda transfer: transfer.peer == self.peer, self.failure)
+    def __init__(self, post: "PostOffice", peer: int) -> None:
+        super().__init__(post, RECEIVER, peer)
+        self._reading = threading.Lock()
+        self._frame = ctypes.create_string_buffer(FRAME_BYTES)
+        self._frame_address = ctypes.addressof(self._frame)
+        self._has_frame = False  # it has been read, and its message has not been delivered
+        self._looks_soon = False
+        self._hurried = threading.Event()
 
-    def _receive(self, link: Link) -> None:
-        link.recv(self.header_bytes, SENDER)
-        tag, size = self.header
-        transfer = self.post.match(self.peer, tag)
-        in_place = transfer is not None and size <= transfer.data.count
+    def serve(self, id: bytes | None = None) -> None:
+        with self._reading:
+            try:
+                if id:
+                    self.connect(id)
+                while self._has_frame or self.post.expects(self.peer):
+                    if not self._has_frame:
+                        self.connected().recv_bytes(self._frame_address, FRAME_BYTES, SENDER)
+                    self._receive(*HEADER.unpack_from(self._frame))
+            except Exception as error:
+                self.failure = self.failure or error
+                self.post.withdraw(lambda transfer: transfer.peer == self.peer, self.failure)
+
+    def serve_now(self) -> None:
+        self._hurried.set()
+        self.worker.run(self.serve)
+
+    def serve_soon(self) -> None:
+        """For a receive that may be waited for in a moment."""
+        if not self._looks_soon:
+            self._looks_soon = True
+            self.worker.run(self._serve_later)
+
+    def _serve_later(self) -> None:
+        self._hurried.wait(GRACE)
+        self._hurried.clear()
+        self._looks_soon = False
+        if not self._reading.locked():  # or else a waiter sees to what is left when it goes
+            self.serve()
+
+    def serve_here(self, transfer: Transfer) -> None:
+        """Takes short messages on a waiter's thread, for as long as they come promptly."""
+        if not self.link or not self._reading.acquire(blocking=False):
+            return self.serve_now()
         try:
-            message = Buffer(transfer.data.address, size, BYTE, transfer.data) if transfer and in_place else None
-            link.recv(message := message or bytes_of(ctypes.create_string_buffer(size)), SENDER)
+            while not transfer.done() and not self._has_frame:
+                self._has_frame = self.link.recv_if_prompt(self._frame_address, FRAME_BYTES, SENDER, GRACE_NS)
+                if not self._has_frame:
+                    break
+                tag, size = HEADER.unpack_from(self._frame)
+                if size <= ROOM:
+                    self._receive(tag, size)
+        except Error as error:
+            self.failure = self.failure or error
+        finally:
+            self._reading.release()
+            if not transfer.done():
+                self.serve_now()
+            elif self.post.has_receives():
+                self.serve_soon()
+
+    def _receive(self, tag: int, size: int) -> None:
+        self._has_frame = False
+        transfer = self.post.match(self.peer, tag)
+        if transfer and size <= min(transfer.data.count, ROOM):
+            ctypes.memmove(transfer.data.address, self._frame_address + HEADER.size, size)
+            return transfer.end()
+        if transfer and size <= transfer.data.count:
+            message = Buffer(transfer.data.address, size, BYTE, transfer.data)
+        else:
+            message = Buffer(ctypes.addressof(memory := ctypes.create_string_buffer(size)), size, BYTE, memory)
+        try:
+            if size > ROOM:
+                self.connected().recv_bytes(message.address, size, SENDER)
+            else:
+                ctypes.memmove(message.address, self._frame_address + HEADER.size, size)
         except Exception as error:
             if transfer:
                 transfer.end(self.failure or error)
@@ -182,17 +288,14 @@ class PostOffice:
             int, deque[tuple[int, Buffer]]
         ] = {}  # by tag: messages with no receive yet, and their senders
 
-    def send(self, data: Buffer, peer: int, tag: int) -> Transfer:
-        transfer = Transfer(self, data, True, peer, tag)
-        with self.lock:
-            outbox = self._outboxes.get(peer) or self._outboxes.setdefault(peer, Outbox(self, SENDER, peer))
-        outbox.worker.run(lambda: outbox.send(transfer))
-        return transfer
+    def send(self, data: Buffer, peer: int, tag: int) -> Transfer | None:
+        """None if it has been sent at once."""
+        return (self._outboxes.get(peer) or self._outboxes.setdefault(peer, Outbox(self, peer))).send(data, tag)
 
     def recv(self, data: Buffer, peer: int | None, tag: int) -> Transfer:
         transfer = Transfer(self, data, False, peer, tag)
         with self.lock:
-            if not (early := self._take_early(peer, tag)):
+            if not (early := self._take_early(peer, tag) if self._early else None):
                 self._posted.append(transfer)
             inboxes = [*self._inboxes.values()] if peer is None else [self._inboxes.get(peer)]
         if early:
@@ -200,10 +303,16 @@ class PostOffice:
             deliver(early[1], transfer)
             return transfer
         for inbox in filter(None, inboxes):
-            inbox.worker.run(inbox.serve)
+            if peer is None or data.count > ROOM:
+                inbox.serve_now()
+            else:
+                inbox.serve_soon()
         if peer not in self._inboxes:
             self._acceptor.run(self._accept)
         return transfer
+
+    def inbox_for(self, transfer: Transfer) -> Inbox | None:
+        return None if transfer.sends or transfer.peer is None else self._inboxes.get(transfer.peer)
 
     def _take_early(self, peer: int | None, tag: int) -> tuple[int, Buffer] | None:
         for index, early in enumerate(self._early.get(tag, ())):
@@ -213,6 +322,9 @@ class PostOffice:
                     del self._early[tag]
                 return early
         return None
+
+    def has_receives(self) -> bool:
+        return bool(self._posted)
 
     def expects(self, peer: int) -> bool:
         with self.lock:
@@ -255,7 +367,7 @@ class PostOffice:
             self.withdraw(self._needs_a_channel, error)
 
     def _open_inbox(self, peer: bytes, id: bytes) -> None:
-        inbox = Inbox(self, RECEIVER, int(peer))
+        inbox = Inbox(self, int(peer))
         # Under the lock, so that the inbox connects before a receive can ask it to serve, and is listed when it looks.
         with self.lock:
             self._inboxes[inbox.peer] = inbox

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..errors import Error
-from .staging import Staging
+from .staging import NO_COPIES, Staging
 
 Job = Callable[[], object]
 
@@ -139,3 +139,24 @@ class Work(dist.Work):
             if self._waited:
                 self._await_future()
         return self._value
+
+
+class Nothing:
+    def done(self) -> bool:
+        return True
+
+    def wait(self, timeout: float | None = None) -> None:
+        pass
+
+
+class Ended(Work):
+    """A call that succeeded before it returned."""
+
+    pending, _staging, _later = Nothing(), NO_COPIES, staticmethod(lambda job: job())
+
+    def __init__(self, outputs: list[Tensor]) -> None:
+        dist.Work.__init__(self)
+        self._outputs = outputs
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return True
