@@ -1,6 +1,6 @@
 /* A net plug-in of version VERSION, over Unix sockets. It is as awkward as the interface allows: calls often succeed
  * with nothing, test reports the size posted, init rewrites the table, closing a connection with receives posted
- * breaks all the others, and misuse ends the process.
+ * breaks all the others, an unfinished request's memory is read after that, and misuse ends the process.
  * TEST_PLUGIN may say that it "declines", that its port is "dead", or that it "alters" data. */
 #include <errno.h>
 #include <nccl.h>
@@ -214,6 +214,11 @@ static ncclResult_t close_connection(struct connection *connection)
 {
     DEMAND(!connection->registered);
     era += !connection->sends && connection->first != connection->end;
+    static const volatile char *_Atomic unfinished;
+    if (unfinished)
+        (void)*unfinished;
+    if (connection->first != connection->end)
+        unfinished = connection->requests[connection->first % MOST_REQUESTS].start;
     close(connection->fd);
     free(connection);
     return ncclSuccess;

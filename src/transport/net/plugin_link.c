@@ -4,7 +4,8 @@
  * sleeps.
  *
  * To close a connection that has requests may break a plug-in's other connections. So a closed link sends an empty slot
- * for each receive that its peer has posted, and lingers until the peer has done the same, or no link is open. */
+ * for each receive that its peer has posted, and lingers until the peer has done the same. When no link is open
+ * any more, that is given GRACE_TIME. */
 #include "base/byte_queue.h"
 #include "base/timing.h"
 #include "transport/net/plugin.h"
@@ -59,6 +60,7 @@ static struct poller {
     pthread_t thread;
     LIST_HEAD(, plugin_link) links;
     int open_links;
+    uint64_t changed_at;
     bool has_ended;
 } poller = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER};
 
@@ -236,8 +238,10 @@ static uint64_t poll_link(struct plugin_link *link, uint64_t now)
 static void destroy(struct plugin_link *link)
 {
     const struct plugin_table *table = link->plugin->table;
+    bool has_requests = false;
     for (int sending = 0; sending < 2; sending++) {
         const struct plugin_ring *ring = &link->rings[sending];
+        has_requests |= ring->done < ring->posted;
         if (ring->is_registered)
             table->deregister_memory(ring->connection, ring->key);
         if (ring->connection)
@@ -246,7 +250,11 @@ static void destroy(struct plugin_link *link)
     if (link->listener)
         table->close_listener(link->listener);
     LIST_REMOVE(link, entry);
-    munmap(link->rings[0].slots, sizeof(struct plugin_slot[2 * PLUGIN_SLOTS]));
+    /* A plug-in may go on with a request after its connection has closed. Then the pages go, and the addresses stay. */
+    if (has_requests)
+        madvise(link->rings[0].slots, sizeof(struct plugin_slot[2 * PLUGIN_SLOTS]), MADV_DONTNEED);
+    else
+        munmap(link->rings[0].slots, sizeof(struct plugin_slot[2 * PLUGIN_SLOTS]));
     free(link->backlog.bytes);
     free(link);
 }
@@ -267,8 +275,9 @@ static void *poll_links(void *unused)
 {
     is_poller = true;
     LOCK_GUARD(&poller.lock);
-    while (poller.open_links && !poller.has_ended) {
-        uint64_t now = now_ns(), moved_at = 0;
+    while (!LIST_EMPTY(&poller.links) && !poller.has_ended &&
+           (poller.open_links || now_ns() - poller.changed_at < GRACE_TIME)) {
+        uint64_t now = now_ns(), moved_at = poller.changed_at;
         for (struct plugin_link *link = LIST_FIRST(&poller.links), *next; link; link = next) {
             next = LIST_NEXT(link, entry);
             uint64_t own = link->side ? poll_link(link, now) : 0;
@@ -294,6 +303,7 @@ static bool set_open(struct plugin_link *link, bool is_open)
         link->rings[true].last = link->rings[true].end + PLUGIN_SLOTS;
         drain(link);
     }
+    poller.changed_at = now_ns();
     poller.open_links += is_open ? 1 : -1;
     pthread_cond_signal(&poller.changed);
     return poller.open_links == is_open;
