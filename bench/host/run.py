@@ -166,6 +166,10 @@ def print_tables(bench: Bench, tables: Sequence[str]) -> None:
         print_busy_tables(bench)
     if "tcp" in tables:
         print_table("Two ranks, loopback TCP", SIZES, rows_of(bench, six, SIZES, tcp=True))
+    if "safety" in tables:
+        for setting in "TUTTI_HEAL=0", "TUTTI_CHECKSUM=1":
+            patterns = {operation: f"{pattern}:{setting}" for operation, pattern in six.items()}
+            print_table(f"Loopback TCP beside {setting}", SIZES, rows_of(bench, patterns, SIZES, 2, True, PEERS[:1]))
     if "types" in tables:
         variants = {variant: "allreduce:{}:" + variant for variant in ("float16", "bfloat16", "odd", "offset")}
         print_table(
@@ -177,7 +181,7 @@ def print_tables(bench: Bench, tables: Sequence[str]) -> None:
 
 
 def main() -> None:
-    tables = ["shared", "rewritten", "sweep", "crowded", "busy", "tcp", "types", "memory"]
+    tables = ["shared", "rewritten", "sweep", "crowded", "busy", "tcp", "safety", "types", "memory"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", type=Path, default=Path("build"))
     parser.add_argument("--peers", type=Path, help="where the peers are installed (default: BUILD/peers)")

@@ -5,6 +5,7 @@
  * Prints "CASE ours theirs ratio" for each: median microseconds a call, and the median of the batches' ratios.
  * The variant "rewritten" writes the input anew before each call. With "float16", "bfloat16", "odd" and "offset",
  * "theirs" is Tutti too, on aligned float32. With "pipes", it is a small all-reduce of two ranks through two pipes.
+ * With "NAME=VALUE", it is Tutti with that setting.
  * The case "memory" prints the largest rank's resident staging in MiB. */
 #include <fcntl.h>
 #include <mpi.h>
@@ -28,6 +29,7 @@ struct contender {
     size_t count; /* of one rank's block */
     char *send, *recv;
     int calls; /* in a batch */
+    ncclComm_t comm;
 };
 
 static int rank, nranks;
@@ -72,18 +74,18 @@ static void call_mpi(const struct contender *c)
 static ncclResult_t call_tutti(const struct contender *c)
 {
     if (c->operation == ALL_REDUCE)
-        return ncclAllReduce(c->send, c->recv, c->count, c->type, ncclSum, comm, NULL);
+        return ncclAllReduce(c->send, c->recv, c->count, c->type, ncclSum, c->comm, NULL);
     if (c->operation == ALL_GATHER)
-        return ncclAllGather(c->send, c->recv, c->count, c->type, comm, NULL);
+        return ncclAllGather(c->send, c->recv, c->count, c->type, c->comm, NULL);
     if (c->operation == REDUCE_SCATTER)
-        return ncclReduceScatter(c->send, c->recv, c->count, c->type, ncclSum, comm, NULL);
+        return ncclReduceScatter(c->send, c->recv, c->count, c->type, ncclSum, c->comm, NULL);
     if (c->operation == BROADCAST)
-        return ncclBcast(rank ? c->recv : c->send, c->count, c->type, 0, comm, NULL);
+        return ncclBcast(rank ? c->recv : c->send, c->count, c->type, 0, c->comm, NULL);
     if (c->operation == ALL_TO_ALL)
-        return ncclAlltoAll(c->send, c->recv, c->count, c->type, comm, NULL);
+        return ncclAlltoAll(c->send, c->recv, c->count, c->type, c->comm, NULL);
     must(ncclGroupStart());
-    must(ncclSend(c->send, c->count, c->type, (rank + 1) % nranks, comm, NULL));
-    must(ncclRecv(c->recv, c->count, c->type, (rank + nranks - 1) % nranks, comm, NULL));
+    must(ncclSend(c->send, c->count, c->type, (rank + 1) % nranks, c->comm, NULL));
+    must(ncclRecv(c->recv, c->count, c->type, (rank + nranks - 1) % nranks, c->comm, NULL));
     return ncclGroupEnd();
 }
 
@@ -231,6 +233,17 @@ static void compare(const char *name, struct contender sides[2])
     fflush(stdout);
 }
 
+static ncclComm_t join(void)
+{
+    ncclUniqueId id;
+    ncclComm_t joined;
+    if (rank == 0)
+        must(ncclGetUniqueId(&id));
+    MPI_Bcast(&id, sizeof id, MPI_BYTE, 0, MPI_COMM_WORLD);
+    must(ncclCommInitRank(&joined, nranks, id, rank));
+    return joined;
+}
+
 static void run_case(const char *name)
 {
     char operation_name[32], variant[32] = "";
@@ -247,7 +260,8 @@ static void run_case(const char *name)
     char *send = aligned_alloc(4096, room), *recv = aligned_alloc(4096, room);
     require(send && recv, "out of memory");
     bool rewritten = !strcmp(variant, "rewritten");
-    struct contender ours = {operation, false, false, rewritten, ncclFloat32, count, send, recv, 0}, theirs = ours;
+    struct contender ours = {operation, false, false, rewritten, ncclFloat32, count, send, recv, 0, comm},
+                     theirs = ours;
     theirs.mpi = rewritten || !variant[0];
     if (strstr(variant, "float16")) {
         ours.type = variant[0] == 'b' ? ncclBfloat16 : ncclFloat16;
@@ -260,10 +274,21 @@ static void run_case(const char *name)
     } else if (!strcmp(variant, "offset")) {
         ours.send += sizeof(float);
         ours.recv += sizeof(float);
+    } else if (strchr(variant, '=')) {
+        ours.comm = join(); /* as new as theirs */
+        char *value = strchr(variant, '=');
+        *value++ = 0;
+        setenv(variant, value, 1);
+        theirs.comm = join();
+        unsetenv(variant);
     } else {
         require(theirs.mpi, "unknown variant");
     }
     compare(name, (struct contender[]){ours, theirs});
+    if (ours.comm != comm) {
+        must(ncclCommDestroy(ours.comm));
+        must(ncclCommDestroy(theirs.comm));
+    }
     free(send);
     free(recv);
 }
@@ -297,12 +322,8 @@ int main(int argc, char **argv)
     /* Beside busy processes, a batch must span many time slices. */
     if (getenv("BUSY_NEIGHBOURS"))
         batch_microseconds = 30000;
-    ncclUniqueId id;
     must(tuttiSetDeviceKind(tuttiDeviceHost));
-    if (rank == 0)
-        must(ncclGetUniqueId(&id));
-    MPI_Bcast(&id, sizeof id, MPI_BYTE, 0, MPI_COMM_WORLD);
-    must(ncclCommInitRank(&comm, nranks, id, rank));
+    comm = join();
     for (int i = 1; i < argc; i++) {
         if (strcmp(argv[i], "memory") == 0)
             report_memory();
