@@ -8,6 +8,7 @@
 #include "transport/net/resumable.h"
 #include "transport/net/tcp.h"
 
+#define BETWEEN_LOOKS (50 * MILLISECOND)
 /* More than a new link, or a new team, takes. */
 enum { PARKED_AT_ONCE = 3 };
 
@@ -32,6 +33,7 @@ struct link_slot {
     bool called;          /* this rank made it */
     bool uses_ucx;        /* until it first heals */
     bool is_retiring;     /* this rank has half closed the connection */
+    struct timer look;
     TAILQ_ENTRY(link_slot) entry;
     struct connection *opening, *connection;
     struct link *resumable; /* NULL if it cannot heal */
@@ -236,12 +238,6 @@ static void judge_break(struct link_slot *slot)
     wake_users(slot);
 }
 
-static void on_broke(void *owner)
-{
-    LOOP_GUARD();
-    judge_break(owner);
-}
-
 static void on_altered(void *owner)
 {
     LOOP_GUARD();
@@ -254,9 +250,29 @@ static void on_ready(struct connection *connection)
     short events;
     if (resumable_advance(slot->resumable, &events) != ncclSuccess)
         fail_link(slot, "cannot resume", error_text());
-    /* A reset or a close must be noticed even if this rank has no use for the link. UCX tells of a close itself. */
-    if (connection_want(connection, events | (slot->uses_ucx ? POLLHUP : POLLRDHUP)))
+    /* A reset or a close must be noticed even if this rank has no use for the link. UCX tells of a close itself.
+     * Every packet for a socket that is watched takes a lock, so a busy one is looked at from time to time instead. */
+    if (connection_want(connection, events | (slot->uses_ucx ? POLLHUP : slot->look.queued ? 0 : POLLRDHUP)))
         judge_break(slot);
+}
+
+static void look(struct timer *timer)
+{
+    struct link_slot *slot = CONTAINER_OF(timer, struct link_slot, look);
+    if (resumable_is_busy(slot->resumable))
+        timer_schedule(timer, round_up(now_ns() + BETWEEN_LOOKS / 2, BETWEEN_LOOKS)); /* all in one wake-up */
+    if (slot->connection && slot->connection->events)
+        on_ready(slot->connection);
+}
+
+static void on_changed(void *owner)
+{
+    struct link_slot *slot = owner;
+    LOOP_GUARD();
+    judge_break(slot);
+    slot->look.run = look;
+    if (control_is_served(slot->control))
+        timer_schedule(&slot->look, 0);
 }
 
 static ncclResult_t carry_on(struct link_slot *slot, struct connection *connection)
@@ -282,7 +298,7 @@ static ncclResult_t make_link(struct link_slot *slot, struct connection *connect
     const struct settings *settings = &control->team->settings;
     bool is_tcp = connection->over_tcp && network_is_tcp(control);
     if (is_tcp ? settings->heal : connection->over_tcp && network_heals(control, slot->lane)) {
-        if (!(*link = slot->resumable = resumable_link_open(on_broke, slot)))
+        if (!(*link = slot->resumable = resumable_link_open(on_changed, slot)))
             return fail(ncclSystemError, "out of host memory for a link");
         ncclResult_t result = carry_on(slot, connection);
         if (result != ncclSuccess) {
@@ -381,6 +397,7 @@ static void close_slot(struct link_slot *slot)
     connection_close(slot->connection);
     set_connection(slot, NULL);
     timer_cancel(&slot->suspicion.timer);
+    timer_cancel(&slot->look);
     free(slot);
 }
 

@@ -7,8 +7,8 @@
 #include "transport/pieces.h"
 
 /* The end of an offer is copied at once if it is this short. Confirmations are asked for once in so many bytes. */
-static const size_t COPIED_AT_ONCE = 128 * KIB, CONFIRM_EVERY = 16 * KIB, SALVAGED_AT_ONCE = 64 * KIB;
-enum { BYTES_COPIED_IN_NANOSECOND = 8 };
+static const size_t COPIED_AT_ONCE = 128 * KIB, CONFIRM_EVERY = 64 * KIB, SALVAGED_AT_ONCE = 64 * KIB;
+enum { BYTES_COPIED_IN_NANOSECOND = 8, MOVES_OF_BUSY_LINK = 100 };
 
 struct greeting {
     _Alignas(CACHE_LINE) uint64_t received; /* a whole line, for the reason of SOCKET_HEADER_PADDING */
@@ -27,7 +27,7 @@ enum carrier_state {
 struct resumable_link {
     struct link link;
     struct link_methods methods;
-    void (*broke)(void *owner);
+    void (*changed)(void *owner);
     void *owner;
 
     pthread_mutex_t lock;
@@ -35,6 +35,8 @@ struct resumable_link {
     enum carrier_state state;
     bool is_new, was_used; /* nothing has moved on this carrier; something has since resumable_retire */
     bool stalled[2];       /* by `sending`: the last call moved nothing */
+    bool is_busy;
+    unsigned moves; /* since resumable_is_busy */
     char why[256];
     struct greeting greetings[2]; /* these two by `sending` */
     size_t greeted[2];
@@ -148,19 +150,20 @@ static ncclResult_t move(struct link *base, bool sending, const struct iovec *pi
     struct resumable_link *link = (struct resumable_link *)base;
     struct byte_queue *salvaged = &link->salvaged;
     ncclResult_t result = ncclSuccess;
-    bool broke = false;
+    bool changed = false;
     *moved = 0;
     pthread_mutex_lock(&link->lock);
     if (!sending && queue_size(salvaged)) {
         *moved = queue_take(salvaged, pieces, npieces);
     } else if (link->state == CARRIER_FLOWING) {
-        broke = breaks(link, (sending ? give : take)(link, pieces, npieces, moved));
+        changed = breaks(link, (sending ? give : take)(link, pieces, npieces, moved));
         link->is_new &= !*moved;
+        changed |= *moved && ++link->moves == MOVES_OF_BUSY_LINK && !link->is_busy;
     } else if (sending && link->confirmed > link->reported) {
         link->reported += *moved = MIN(link->confirmed - link->reported, pieces_bytes(pieces, npieces));
     } else if (link->state == CARRIER_PARKED) {
         link->state = CARRIER_BROKEN;
-        broke = true;
+        changed = true;
     } else if (link->state == CARRIER_ENDED &&
                (sending || !link->carrier || take(link, pieces, npieces, moved) || !*moved)) {
         result = fail(ncclRemoteError, "%s", link->why);
@@ -168,8 +171,8 @@ static ncclResult_t move(struct link *base, bool sending, const struct iovec *pi
     link->stalled[sending] = !*moved;
     link->was_used = true;
     pthread_mutex_unlock(&link->lock);
-    if (broke)
-        link->broke(link->owner);
+    if (changed)
+        link->changed(link->owner);
     return result;
 }
 
@@ -213,14 +216,14 @@ static void resumable_close(struct link *base)
     free(link);
 }
 
-struct link *resumable_link_open(void (*broke)(void *owner), void *owner)
+struct link *resumable_link_open(void (*changed)(void *owner), void *owner)
 {
     struct resumable_link *link = aligned_alloc(CACHE_LINE, sizeof *link);
     if (link)
         *link = (struct resumable_link){
             {&link->methods},
             {NULL, resumable_send, resumable_recv, resumable_arm, resumable_close, .withdraw = resumable_withdraw},
-            broke,
+            changed,
             owner,
             PTHREAD_MUTEX_INITIALIZER};
     return (struct link *)link;
@@ -231,6 +234,15 @@ bool resumable_is_broken(struct link *base)
     struct resumable_link *link = (struct resumable_link *)base;
     LOCK_GUARD(&link->lock);
     return link->state == CARRIER_BROKEN;
+}
+
+bool resumable_is_busy(struct link *base)
+{
+    struct resumable_link *link = (struct resumable_link *)base;
+    LOCK_GUARD(&link->lock);
+    link->is_busy = link->moves >= MOVES_OF_BUSY_LINK;
+    link->moves = 0;
+    return link->is_busy;
 }
 
 void resumable_pause(struct link *base)

@@ -5,10 +5,13 @@
 
 #include "transport/link.h"
 
-/* `broke` is called on a thread that has found the carrier broken, or the link parked. NULL if memory has run out. */
-struct link *resumable_link_open(void (*broke)(void *owner), void *owner);
+/* `changed` is called on a thread that has found the carrier broken, or the link parked or busy. NULL if memory has run
+ * out. */
+struct link *resumable_link_open(void (*changed)(void *owner), void *owner);
 /* Whether the carrier has broken, and the owner has yet to answer with resumable_pause or resumable_end. */
 bool resumable_is_broken(struct link *link);
+/* Whether it has been used much since the last call. */
+bool resumable_is_busy(struct link *link);
 /* Stops using the carrier. Both ends must have paused before either adopts the next. */
 void resumable_pause(struct link *link);
 /* Saves what the last carrier has received, and closes it. The new one, which must have the method `unconfirmed`, is
