@@ -294,7 +294,7 @@ static void heal(struct gossip *gossip, const struct connection *cut)
     struct connection *connection = control_connect(control, &control->peer_infos[cut->peer], cut->hello.purpose, 0);
     if (!connection)
         return;
-    connection_replaces(connection, cut);
+    connection_replaces(connection, cut->peer_address, cut->silent_since);
     connection->heard = cut->heard || (cut->calling && !cut->replaces && cut->hello.purpose != PURPOSE_REPAIR);
     add_neighbour(gossip, connection, cut->peer);
     gossip->events->reconnected(control, connection);

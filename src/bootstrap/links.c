@@ -33,6 +33,7 @@ struct link_slot {
     bool called;          /* this rank made it */
     bool uses_ucx;        /* until it first heals */
     bool is_retiring;     /* this rank has half closed the connection */
+    struct address parked_address;
     struct timer look;
     TAILQ_ENTRY(link_slot) entry;
     struct connection *opening, *connection;
@@ -173,12 +174,14 @@ static bool may_heal(const struct connection *connection)
     return may_call_again(connection->owner);
 }
 
-static void call_again(struct link_slot *slot)
+static void call_again(struct link_slot *slot, struct address address, uint64_t silent_since)
 {
     if (slot->resumable)
         resumable_pause(slot->resumable);
     slot->call.generation++;
     call_peer(slot);
+    if (slot->opening)
+        connection_replaces(slot->opening, address, silent_since);
 }
 
 /* A link to a rank that has gone fails whoever uses it, and nobody else. */
@@ -190,9 +193,7 @@ static void on_ended(struct connection *connection, enum ending ending, const ch
     if (ending == ENDED_NOT_WANTED || (slot->lane == TRIAL_LANE && !connection->was_cut))
         return;
     if (connection->was_cut && may_heal(connection)) {
-        call_again(slot);
-        if (slot->opening)
-            connection_replaces(slot->opening, connection);
+        call_again(slot, connection->peer_address, connection->silent_since);
     } else if (slot->resumable && (ending == ENDED_CLOSED || ending == ENDED_RESET || ending == ENDED_ABSENT ||
                                    gossip_has_left(slot->control->gossip, connection->peer))) {
         resumable_end(slot->resumable, why);
@@ -218,6 +219,7 @@ static void park(struct link_slot *slot)
     bool is_settled;
     if (resumable_park(slot->resumable, &is_settled) != ncclSuccess)
         control_fail(slot->control, ncclSystemError, "%s", error_text());
+    slot->parked_address = slot->connection->peer_address;
     (is_settled ? connection_abort : connection_close)(slot->connection);
     set_connection(slot, NULL);
 }
@@ -232,7 +234,7 @@ static void judge_break(struct link_slot *slot)
     else if (is_watched && !slot->is_retiring && connection_is_reset(connection))
         connection_end(connection, ENDED_CLOSED, "the connection was reset");
     else if (is_broken && !connection && is_served && may_call_again(slot))
-        call_again(slot);
+        call_again(slot, slot->parked_address, 0);
     else if (is_broken)
         resumable_end(slot->resumable, connection ? NULL : "the peer closed the connection");
     wake_users(slot);
@@ -335,8 +337,10 @@ static void on_opened(struct connection *connection)
                  : slot->call.sends ? "connection for long messages to"
                                     : "connection for long messages from",
                  connection->peer);
-    control_report_repair(slot->control, connection);
-    if (slot->connection && !slot->is_retiring && slot->control->team->recorder)
+    bool was_parked = slot->link && (!slot->connection || slot->is_retiring);
+    if (!was_parked)
+        control_report_repair(slot->control, connection);
+    if (slot->link && !was_parked && slot->control->team->recorder)
         counter_add(&slot->control->team->recorder->counts[connection->peer].link.repairs, 1);
     connection_abort(slot->connection);
     links_make_room(connection->watcher.fd);

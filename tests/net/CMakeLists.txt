@@ -1,6 +1,8 @@
 add_library(census STATIC census.c)
 
 tutti_unit_test(net_parse_test)
+tutti_unit_test(channel_test LABELS threaded)
+target_link_libraries(channel_test PRIVATE census)
 tutti_unit_test(team_test LABELS threaded)
 tutti_unit_test(link_test LABELS threaded)
 target_sources(team_test PRIVATE teams.c)

@@ -188,11 +188,40 @@ static void stall_and_death(void)
     lab_finish(3);
 }
 
+static void sum_through_outage(int rank, int nranks)
+{
+    lab_enter(rank);
+    make_communicators(rank, nranks);
+    board->arrived++;
+    lab_await(&board->stage, 1);
+    for (int i = 0; i < ncomms; i++) {
+        MUST(NULL, lab_sum(comms[i], 1000));
+        MUST(NULL, ncclCommDestroy(comms[i]));
+    }
+}
+
+/* Parked links are needed while the hosts have no route to each other. */
+static void outage(void)
+{
+    ncomms = 60;
+    limit = 160;
+    setenv("NCCL_SOCKET_FAMILY", "AF_INET", 1);
+    lab_add_hosts(2);
+    lab_start(2, sum_through_outage);
+    lab_await(&board->arrived, 4);
+    lab_enter(0);
+    lab_shell("ip link set net0 down");
+    board->stage = 1;
+    lab_shell("sleep 0.3; ip link set net0 up");
+    lab_finish(2);
+}
+
 const struct scenario sharing_scenarios[] = {
     {"sharing_unread_messages", unread_messages},
     {"sharing_unread_messages_in_stripes", unread_messages_in_stripes},
     {"sharing_unread_messages_in_tls", unread_messages_in_tls},
     {"sharing_stall_and_death", stall_and_death},
+    {"sharing_outage", outage},
     {"scale_500_communicators", five_hundred},
     {0},
 };

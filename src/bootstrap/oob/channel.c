@@ -312,7 +312,7 @@ static void call_or_free(struct timer *timer)
     }
     connection_adopt(trunk->connection, &events, trunk, -1, NULL);
     if (first->connection.replaces)
-        connection_replaces(trunk->connection, &first->connection);
+        connection_replaces(trunk->connection, first->connection.peer_address, first->connection.silent_since);
     give_number(first, 0);
 }
 

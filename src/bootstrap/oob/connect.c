@@ -75,7 +75,12 @@ static void attempt_failed(struct connection *connection, int error)
     watcher_close(&connection->watcher);
     connector->failing_since = connector->failing_since ?: now_ns();
     connector->errors[connector->address++] = error;
-    if ((error == NO_LISTENER || error == ECONNREFUSED) && is_known_to_work(connector, connector->address - 1)) {
+    /* If the right process has answered, the channels that wait for this call should not sit out its other addresses.
+     */
+    bool is_final = connection->hello.is_trunk && error == NO_LISTENER &&
+                    memcmp(connector->handshake.in.reply.bytes, &connector->target.name, sizeof(uint32_t)) == 0;
+    if (is_final ||
+        ((error == NO_LISTENER || error == ECONNREFUSED) && is_known_to_work(connector, connector->address - 1))) {
         connector->naddresses = connector->address;
         give_up(connector, ENDED_ABSENT);
     } else if (connector->address < connector->naddresses) {

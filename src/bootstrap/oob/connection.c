@@ -100,11 +100,11 @@ bool connection_is_half_closed(const struct connection *connection)
     return kernel_state(connection) == KERNEL_STATE_CLOSE_WAIT;
 }
 
-void connection_replaces(struct connection *connection, const struct connection *cut)
+void connection_replaces(struct connection *connection, struct address peer_address, uint64_t silent_since)
 {
     connection->replaces = true;
-    connection->peer_address = cut->peer_address;
-    connection->silent_since = cut->silent_since;
+    connection->peer_address = peer_address;
+    connection->silent_since = silent_since;
 }
 
 void connection_keep_alive(const struct connection *connection)

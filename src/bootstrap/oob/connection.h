@@ -78,9 +78,10 @@ enum retry { RETRY_NONE, RETRY_UNTIL_LISTENER, RETRY_UNTIL_PROCESS };
  * out. */
 struct connection *connect_to(const struct endpoint *target, bool over_tcp, enum retry retry, struct hello hello,
                               const struct credentials *credentials);
-/* For a call that has just been started. It waits out any fault of the network, until the host has been silent for too
- * long. It ends as the one that was cut would have: ENDED_SILENT or, if `heard` is set, ENDED_CLOSED. */
-void connection_replaces(struct connection *connection, const struct connection *cut);
+/* For a call that has just been started, with two fields of the old connection. It waits out any fault of the network,
+ * until the host has been silent for too long. It ends as the one that was cut would have: ENDED_SILENT or, if `heard`
+ * is set, ENDED_CLOSED. */
+void connection_replaces(struct connection *connection, struct address peer_address, uint64_t silent_since);
 void connection_adopt(struct connection *connection, const struct connection_events *events, void *owner, int peer,
                       struct connections *list);
 /* Queues a frame made of two parts. Types count from 1. False if it finds no memory: that ends the connection, and both

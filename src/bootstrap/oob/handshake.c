@@ -121,7 +121,7 @@ int handshake_as_caller(struct handshake *handshake, int fd, int *received_fd)
 bool handshake_reply(const struct handshake *handshake, int fd, enum reply_status status, int passed_fd)
 {
     struct hello_reply reply = {REPLY_MAGIC, PROTOCOL_VERSION, status};
-    if (status == REPLY_CHALLENGE)
+    if (status == REPLY_CHALLENGE || status == REPLY_NO_LISTENER)
         memcpy(reply.bytes, handshake->challenge, DIGEST_BYTES);
     if (status == REPLY_WELCOME && handshake->over_tcp && handshake_prove(handshake, false, reply.bytes) != ncclSuccess)
         return false;

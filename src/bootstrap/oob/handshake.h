@@ -49,7 +49,7 @@ struct hello_reply {
     uint32_t magic;
     uint16_t version;
     uint16_t status;
-    uint8_t bytes[DIGEST_BYTES]; /* the challenge, or the proof */
+    uint8_t bytes[DIGEST_BYTES]; /* the challenge, the proof, or for REPLY_NO_LISTENER who says so */
 };
 
 enum ending {

@@ -68,6 +68,8 @@ static void shake_hands(struct connection *connection)
     }
     if (status == REPLY_LATER)
         return;
+    if (status == REPLY_NO_LISTENER)
+        memcpy(handshake->challenge, &(uint32_t){listeners.name}, sizeof(uint32_t));
     if (status != REPLY_HANG_UP && handshake_reply(handshake, connection->watcher.fd, status, -1) &&
         status == REPLY_WELCOME)
         connection_begin(connection);
