@@ -25,6 +25,18 @@ ncclResult_t tuttiCommSetLabels(ncclComm_t comm, const char *name, const int glo
 #define tuttiBitOr ((ncclRedOp_t)0x7fffff01)
 #define tuttiBitXor ((ncclRedOp_t)0x7fffff02)
 
+/* Operators for float32, float16 and bfloat16 that may send 8 bits a value between hosts, and so lose precision. Every
+ * rank still gets the same bits. docs/inference.md bounds the error. */
+#define tuttiCompressedSum ((ncclRedOp_t)0x7fffff10)
+#define tuttiCompressedAvg ((ncclRedOp_t)0x7fffff11)
+
+/* Sums `rows` rows of `width` elements over the ranks, adds that to `residual` in place, and normalises each row of it:
+ *     recv = residual / sqrt(mean(residual^2) + epsilon) * weight
+ * `weight` has `width` elements, and `recv` may be `send`. The type is float32, float16 or bfloat16. */
+ncclResult_t tuttiAllReduceAddRMSNorm(const void *send, void *recv, void *residual, const void *weight, size_t rows,
+                                      size_t width, float epsilon, ncclDataType_t type, ncclComm_t comm,
+                                      tuttiStream_t stream);
+
 /* No rank's stream passes the barrier until every rank's has reached it. */
 ncclResult_t tuttiBarrier(ncclComm_t comm, tuttiStream_t stream);
 

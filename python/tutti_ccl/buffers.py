@@ -11,9 +11,10 @@ import numpy as np
 
 from .errors import ArgumentError
 
-Op = Literal["sum", "prod", "max", "min", "avg", "and", "or", "xor"]
+Op = Literal["sum", "prod", "max", "min", "avg", "and", "or", "xor", "compressed_sum", "compressed_avg"]
 
 ARITHMETIC = {"sum": 0, "prod": 1, "max": 2, "min": 3, "avg": 4}
+COMPRESSED = {"compressed_sum": 0x7FFFFF10, "compressed_avg": 0x7FFFFF11}
 BITWISE = {"and": 0x7FFFFF00, "or": 0x7FFFFF01, "xor": 0x7FFFFF02}
 INTEGERS = {"int8": 0, "uint8": 1, "int32": 2, "uint32": 3, "int64": 4, "uint64": 5}
 FLOATS = {"float16": 6, "float32": 7, "float64": 8, "bfloat16": 9, "float8_e4m3fn": 10, "float8_e5m2": 11}
@@ -41,7 +42,7 @@ def element_named(name: str, size: int) -> Element:
     if name in INTEGERS:
         return Element(name, INTEGERS[name], 1, ARITHMETIC | BITWISE)
     if name in FLOATS:
-        return Element(name, FLOATS[name], 1, ARITHMETIC)
+        return Element(name, FLOATS[name], 1, ARITHMETIC | (COMPRESSED if size in (2, 4) else {}))
     if name in COMPLEX_PARTS:
         return Element(name, FLOATS[COMPLEX_PARTS[name]], 2, {op: ARITHMETIC[op] for op in ("sum", "avg")})
     if name == "bool":

@@ -140,6 +140,30 @@ class Communicator(Session):
         arguments = source.address, target.address, source.count, source.element.code, source.element.operator(op)
         return self._call(wait, buffers, library().ncclAllReduce, *arguments)
 
+    def all_reduce_add_rms_norm(
+        self,
+        send: Array,
+        recv: Array | None = None,
+        *,
+        residual: Array,
+        weight: Array,
+        epsilon: float = 1e-6,
+        wait: bool = True,
+    ) -> Work:
+        """Adds the sum of all the inputs to `residual`, and gives its RMSNorm, in rows as long as `weight`."""
+        source, target = pair(send, recv)
+        weights, residuals = pair(weight, residual)
+        if weights.element is not source.element or source.element.lanes != 1:
+            raise ArgumentError(
+                f"the arrays must be of one float type, not {source.element.name} and {weights.element.name}"
+            )
+        rows = source.count // max(weights.count, 1)
+        for what, buffer in ("input", source), ("output", target), ("residual", residuals):
+            expect(what, buffer, rows * weights.count)
+        buffers = source, target, residuals, weights
+        arguments = *(buffer.address for buffer in buffers), rows, weights.count, epsilon, source.element.code
+        return self._call(wait, buffers, library().tuttiAllReduceAddRMSNorm, *arguments)
+
     def reduce(self, send: Array, recv: Array | None = None, *, root: int, op: Op = "sum", wait: bool = True) -> Work:
         """The root gets the reduction of all the inputs, in `recv` or else in place."""
         root = checked("the root", root, self.size)

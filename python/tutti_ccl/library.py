@@ -70,6 +70,7 @@ PARAMETERS: dict[str, list[type]] = {
     "ncclAlltoAllv": [*[c_void_p] * 6, c_int, *QUEUE],
     "tuttiAllGatherv": [*[c_void_p] * 4, c_int, *QUEUE],
     "tuttiReduceScatterv": [*[c_void_p] * 4, c_int, c_int, *QUEUE],
+    "tuttiAllReduceAddRMSNorm": [*[c_void_p] * 4, c_size_t, c_size_t, ctypes.c_float, c_int, *QUEUE],
     "tuttiBarrier": QUEUE,
     "tuttiProbe": [c_int, c_void_p, c_uint64],
     "tuttiCommInitWorld": [c_void_p, c_void_p],

@@ -9,21 +9,18 @@ static ncclResult_t check_operator(const struct ncclComm *comm, struct call *cal
         call->op = OP_AND + (op - tuttiBitAnd);
         REJECT_FOR(function, !element_is_integer(call->type), "bitwise %s takes integers, not %s", op_name(call->op),
                    element_name(call->type));
+    } else if (op == tuttiCompressedSum || op == tuttiCompressedAvg) {
+        call->op = op == tuttiCompressedSum ? OP_SUM : OP_AVG;
+        call->compresses = true;
+        REJECT_FOR(function, !element_is_common_float(call->type),
+                   "a compressed %s takes float32, float16 or bfloat16, not %s", op_name(call->op),
+                   element_name(call->type));
     } else if (op >= ncclNumOps) {
         TRY(operator_apply(comm, call, function));
     }
     REJECT_FOR(function, call->type >= ELEMENT_E4M3 && comm->mixes_fp8,
                "some ranks of this communicator encode fp8 as FNUZ and others as OCP, so it cannot be "
                "reduced. Convert it to a wider type");
-    return ncclSuccess;
-}
-
-static inline ncclResult_t check_buffer(const struct call *call, const void *buffer, const char *which,
-                                        const char *function)
-{
-    REJECT_FOR(function, !buffer, "the %s buffer is NULL, but the count is %zu", which, call->count);
-    REJECT_FOR(function, (uintptr_t)buffer & (element_bytes(call->type) - 1) && kind_reduces(call->kind),
-               "the %s buffer at %p is not aligned for %s", which, buffer, element_name(call->type));
     return ncclSuccess;
 }
 

@@ -20,6 +20,15 @@ ncclResult_t check_call(const struct ncclComm *comm, struct call *call, const ch
 /* Checks a call, and runs it or adds it to the open group. */
 ncclResult_t issue_call(struct ncclComm *comm, struct call *call, const char *function);
 
+static inline ncclResult_t check_buffer(const struct call *call, const void *buffer, const char *which,
+                                        const char *function)
+{
+    REJECT_FOR(function, !buffer, "the %s buffer is NULL, but the count is %zu", which, call->count);
+    REJECT_FOR(function, (uintptr_t)buffer & (element_bytes(call->type) - 1) && kind_reduces(call->kind),
+               "the %s buffer at %p is not aligned for %s", which, buffer, element_name(call->type));
+    return ncclSuccess;
+}
+
 /* Only the library's own streams can be checked. */
 static inline bool stream_is_foreign(const struct ncclComm *comm, const void *stream)
 {

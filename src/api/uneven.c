@@ -70,9 +70,8 @@ static ncclResult_t lower_rooted(const struct lowering *lowering, enum call_kind
         void *share;
         TRY(locate(lowering, gathers ? recv : send, offsets ? offsets[root] : packed, &share));
         /* The parts run in this order, so none may write what a later one reads. */
-        uintptr_t own = (uintptr_t)(gathers ? send : recv), size = element_bytes(lowering->common.type);
-        bool overlaps =
-            MAX(own, (uintptr_t)share) < MIN(own + counts[self] * size, (uintptr_t)share + counts[root] * size);
+        size_t size = element_bytes(lowering->common.type);
+        bool overlaps = ranges_overlap(gathers ? send : recv, counts[self] * size, share, counts[root] * size);
         REJECT_FOR(lowering->function, overlaps && (gathers ? root < self : root > self),
                    "the %s buffer overlaps rank %d's share", gathers ? "send" : "receive", root);
         TRY(gathers ? add_part(lowering, CALL_BROADCAST, root, send, share, counts[root])

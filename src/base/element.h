@@ -36,3 +36,8 @@ static inline bool element_is_integer(enum element type)
 {
     return type <= ELEMENT_UINT64;
 }
+
+static inline bool element_is_common_float(enum element type)
+{
+    return type == ELEMENT_FLOAT32 || type == ELEMENT_FLOAT16 || type == ELEMENT_BFLOAT16;
+}

@@ -7,6 +7,7 @@
 struct ncclDevComm;
 struct one_sided;
 struct prediction;
+struct rms_norm;
 struct team;
 struct host_stream;
 
@@ -61,6 +62,7 @@ struct engine_ops {
     /* Starts a group's recorded calls, of any number of ranks. It may reorder the array. */
     ncclResult_t (*submit)(struct call *calls, size_t ncalls);
     ncclResult_t (*one_sided)(struct engine_rank *rank, const struct one_sided *call);
+    ncclResult_t (*rms_norm)(struct engine_rank *rank, const struct rms_norm *norm, void *stream);
     /* What the call would run as. See plan/predict.h. */
     ncclResult_t (*predict)(const struct engine_rank *rank, const struct team *team, const struct call *call,
                             struct prediction *prediction);

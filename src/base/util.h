@@ -45,6 +45,11 @@ static inline size_t round_up(size_t value, size_t unit)
     return divide_up(value, unit) * unit;
 }
 
+static inline bool ranges_overlap(const void *a, size_t a_bytes, const void *b, size_t b_bytes)
+{
+    return MAX((uintptr_t)a, (uintptr_t)b) < MIN((uintptr_t)a + a_bytes, (uintptr_t)b + b_bytes);
+}
+
 /* For qsort and bsearch. */
 static inline int compare_integers(int64_t a, int64_t b)
 {

@@ -35,7 +35,7 @@ enum { KIND_SHIFT = 32, TYPE_SHIFT = 40, OP_SHIFT = 48, STARTS_GROUP_SHIFT = 56,
 
 static uint64_t packed_arguments(const struct call *call)
 {
-    uint64_t op = call->premultiplier.present ? RECORDER_PREMULSUM : call->op;
+    uint64_t op = call->premultiplier.present ? RECORDER_PREMULSUM : call->op + call->compresses * RECORDER_COMPRESSED;
     return (uint32_t)call->peer | (uint64_t)call->kind << KIND_SHIFT | (uint64_t)call->type << TYPE_SHIFT |
            op << OP_SHIFT;
 }

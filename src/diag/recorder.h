@@ -8,6 +8,7 @@
 #include <stdatomic.h>
 
 enum { RECORDER_VERSION = 4, RECORDER_ENTRIES = 1024, RECORDER_MILESTONES = 12, RECORDER_PREMULSUM = OPS };
+enum { RECORDER_COMPRESSED = 0x80 }; /* added to an operator */
 enum { WAITING_FOR_NOBODY = -1, WAITING_FOR_SOMEONE = -2 };
 enum recorder_state { RANK_ACTIVE, RANK_FAILED, RANK_LEFT };
 

@@ -20,7 +20,8 @@ void say_arguments(char text[ERROR_TEXT_BYTES], const struct recorder_entry *ent
     if (entry->kind < CALL_BARRIER || kind_is_transfer(entry->kind))
         say(text, " count=%" PRIu64 " %s", entry->count, element_name(entry->type));
     if (kind_reduces(entry->kind))
-        say(text, " %s", entry->op == RECORDER_PREMULSUM ? "premulsum" : op_name(entry->op));
+        say(text, " %s%s", entry->op & RECORDER_COMPRESSED ? "compressed " : "",
+            entry->op == RECORDER_PREMULSUM ? "premulsum" : op_name(entry->op & ~RECORDER_COMPRESSED));
     if (kind_has_root(entry->kind) || kind_is_transfer(entry->kind))
         say(text, " %s=%d", kind_has_root(entry->kind) ? "root" : "peer", entry->peer);
 }

@@ -1,3 +1,4 @@
+#include "base/rms_norm.h"
 #include "base/timing.h"
 #include "gpu/marks.h"
 #include "gpu/proxy/net.h"
@@ -59,6 +60,16 @@ static ncclResult_t record_event(struct engine_rank *rank, void *event, void *st
     return result;
 }
 
+static ncclResult_t rms_norm(struct engine_rank *handle, const struct rms_norm *norm, void *stream)
+{
+    enum { THREADS = 512, MOST_BLOCKS = 4096 };
+    const struct gpu_rank *rank = handle->gpu;
+    GPU_VISIT(&rank->gpu);
+    return visit.result
+               ?: runtime_launch(&rank->gpu, &rank->rms_norm, (int)MIN(norm->rows, MOST_BLOCKS),
+                                 MIN(THREADS, rank->rms_norm.max_threads), norm, stream);
+}
+
 static ncclResult_t predict(const struct engine_rank *handle, const struct team *team, const struct call *call,
                             struct prediction *prediction)
 {
@@ -80,6 +91,7 @@ const struct engine_ops gpu_engine = {
     .close = close_rank,
     .submit = gpu_submit,
     .one_sided = gpu_one_sided,
+    .rms_norm = rms_norm,
     .predict = predict,
     .memory_alloc = gpu_memory_alloc,
     .memory_free = gpu_memory_free,

@@ -1,5 +1,6 @@
 /* A GPU rank's life. A closed rank lingers until no stream or graph can use its memory. */
 #include "gpu/rank.h"
+#include "base/log.h"
 #include "gpu/resources.h"
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -115,6 +116,7 @@ static ncclResult_t load_in_order(struct gpu_rank *rank)
     TRY(runtime_kernel(&rank->gpu, "upload", "upload", &rank->upload));
     if (rank->properties.may_cache_flags)
         TRY(runtime_kernel(&rank->gpu, "handshake", "handshake", &rank->handshake));
+    TRY(runtime_kernel(&rank->gpu, "rms_norm", "add_rms_norm", &rank->rms_norm));
     for (enum kernel_id id = 0; id < KERNELS; id++)
         TRY(load_kernel(&rank->gpu, id, &rank->kernels[id]));
     return ncclSuccess;
@@ -145,6 +147,8 @@ static ncclResult_t set_up(struct gpu_rank *rank, int max_blocks)
         TRY(proxy_open(rank->team, &rank->gpu, &rank->proxy));
     else
         TRY(health_start(rank));
+    if (rank->team->settings.compress_from && !rank->proxy && rank->team->rank == 0)
+        log_notice("TUTTI_COMPRESS_FROM has no effect here, since GPU kernels do not compress");
     TRY(registrations_open(rank));
     return order_open(rank);
 }

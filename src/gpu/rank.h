@@ -50,7 +50,7 @@ struct gpu_rank {
     struct gpu_device gpu;
     struct gpu_properties properties;
     struct windows *windows; /* held, since graphs may use them after the team is gone */
-    struct gpu_kernel kernels[KERNELS], upload, handshake;
+    struct gpu_kernel kernels[KERNELS], upload, handshake, rms_norm;
     int threads, wide_threads; /* of a block, and of one with much to move */
     void *stream;              /* for set-up, and for fetching progress */
     struct region home;        /* the arena, the collectives' staging, and the FIFOs */

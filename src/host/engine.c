@@ -1,4 +1,5 @@
 #include "host/eager.h"
+#include "host/rank.h"
 #include "host/window.h"
 #include "plan/predict.h"
 
@@ -29,6 +30,26 @@ static void close_rank(struct engine_rank *rank)
         host_close(rank->host);
 }
 
+static ncclResult_t run_rms_norm(struct host_rank *rank, const void *argument)
+{
+    const struct rms_norm *norm = argument;
+    size_t row_bytes = norm->width * element_bytes(norm->type);
+    /* A sum that failed must not spoil the residual. */
+    TRY(team_check(rank->team));
+    for (size_t at = 0; at < norm->rows * row_bytes; at += row_bytes) {
+        char *data = norm->data + at, *residual = norm->residual + at;
+        rank->kernels->reduce((struct reduction){norm->type, OP_SUM, 1}, (const void *[]){data, residual}, 2, residual,
+                              NULL, norm->width, false);
+        rank->kernels->normalize_row(norm, residual, data);
+    }
+    return ncclSuccess;
+}
+
+static ncclResult_t rms_norm(struct engine_rank *rank, const struct rms_norm *norm, void *stream)
+{
+    return host_submit_function(rank->host, stream, run_rms_norm, norm, sizeof *norm);
+}
+
 static ncclResult_t memory_alloc(const struct gpu_device *device, size_t bytes, void **memory)
 {
     (void)device;
@@ -56,6 +77,7 @@ const struct engine_ops host_engine = {
     .close = close_rank,
     .submit = host_submit,
     .one_sided = host_one_sided,
+    .rms_norm = rms_norm,
     .predict = predict_on_hosts,
     .memory_alloc = memory_alloc,
     .memory_free = host_memory_free,

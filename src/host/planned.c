@@ -1,7 +1,10 @@
 /* Two segments run at a time, each on a track of its own, so that one is reduced while the other's data travels.
  *
  * Both ends of a link must put its messages in one order: by pair of segments, then by round, then by track. So the
- * tracks take turns to send, and take turns to receive. */
+ * tracks take turns to send, and take turns to receive.
+ *
+ * A compressed reduction quantizes its input and each result. Whatever travels then compresses without loss, so all
+ * ranks get the same bits, whichever of their links cross the network. */
 #include "host/planned.h"
 #include "base/log.h"
 #include "plan/predict.h"
@@ -16,6 +19,8 @@ struct flow {
     size_t posted_bytes;
     struct message message;
     struct iovec pieces[MESSAGE_PIECES];
+    uint8_t *codes; /* what travels, if it is compressed */
+    size_t codes_room;
 };
 
 /* Where one of the plan's buffers lies for a segment. */
@@ -58,6 +63,7 @@ struct planned {
     struct cut cut;
     size_t bytes;
     int headroom; /* inputs are divided by 2 to this power */
+    bool compresses, has_given_notice;
     int turn[DIRECTIONS];
 };
 
@@ -79,6 +85,10 @@ void planned_close(struct planned *planned)
     if (!planned)
         return;
     selector_close(&planned->selector);
+    for (int i = 0; planned->workspace && i < TRACKS; i++)
+        for (int direction = 0; direction < DIRECTIONS; direction++)
+            for (int flow = 0; flow < FANOUT; flow++)
+                free(planned->workspace->tracks[i].flows[direction][flow].codes);
     free(planned->workspace);
     free(planned);
 }
@@ -132,6 +142,47 @@ static void post_chunks(const struct planned *planned, const struct track *track
     flow->message.npieces = (int)(next - flow->pieces);
 }
 
+static bool is_compressed(const struct planned *planned, const struct flow *flow)
+{
+    const struct team *team = planned->team;
+    return planned->compresses && team->members[flow->transfer->peer].host != team->members[team->rank].host;
+}
+
+enum conversion { ONLY_MEASURE, COMPRESS, EXPAND };
+
+/* Between a flow's chunks and its codes. Gives the length of those. */
+static size_t convert(const struct planned *planned, const struct track *track, const struct flow *flow,
+                      enum conversion conversion)
+{
+    enum element type = planned->call->type;
+    size_t bytes = 0;
+    for (int i = 0; i < flow->transfer->span.count; i++) {
+        struct iovec chunk = locate(planned, track, &flow->transfer->span, i);
+        size_t count = chunk.iov_len / element_bytes(type);
+        if (count && conversion == COMPRESS)
+            planned->kernels->compress(type, chunk.iov_base, flow->codes + bytes, count);
+        if (count && conversion == EXPAND)
+            planned->kernels->expand(type, flow->codes + bytes, chunk.iov_base, count);
+        bytes += compressed_bytes(count);
+    }
+    return bytes;
+}
+
+static void post_codes(const struct planned *planned, const struct track *track, struct flow *flow)
+{
+    size_t bytes = convert(planned, track, flow, ONLY_MEASURE);
+    if (bytes > flow->codes_room) {
+        free(flow->codes);
+        flow->codes_room = (flow->codes = malloc(bytes)) ? bytes : 0;
+    }
+    if (bytes > flow->codes_room)
+        team_fail(planned->team, ncclSystemError, "out of host memory for %zu compressed bytes", bytes);
+    else if (flow->message.sending)
+        convert(planned, track, flow, COMPRESS);
+    flow->pieces[0] = (struct iovec){flow->codes, bytes};
+    flow->message.npieces = 1;
+}
+
 static void post_transfers(const struct planned *planned, struct track *track, enum direction direction,
                            const struct transfer *transfers, int count)
 {
@@ -147,7 +198,7 @@ static void post_transfers(const struct planned *planned, struct track *track, e
                                          .lane = LANE_COLLECTIVE,
                                          .sending = direction == SENDING,
                                          .pieces = flow->pieces};
-        post_chunks(planned, track, flow);
+        (is_compressed(planned, flow) ? post_codes : post_chunks)(planned, track, flow);
     }
 }
 
@@ -171,6 +222,8 @@ static void reduce_chunks(const struct planned *planned, const struct track *tra
         }
         planned->kernels->reduce(how, sources, reduce->nsources, out.iov_base, NULL,
                                  out.iov_len / element_bytes(call->type), false);
+        if (planned->compresses)
+            planned->kernels->quantize(call->type, out.iov_base, out.iov_base, out.iov_len / element_bytes(call->type));
     }
 }
 
@@ -185,7 +238,8 @@ static void copy_chunks(const struct planned *planned, const struct track *track
 
 static bool scales_input(const struct planned *planned)
 {
-    return kind_reduces(planned->call->kind) && (planned->call->premultiplier.present || planned->headroom);
+    return kind_reduces(planned->call->kind) &&
+           (planned->call->premultiplier.present || planned->headroom || planned->compresses);
 }
 
 /* Makes a scaled copy of the segment's input, which the plan then reads instead. */
@@ -198,11 +252,14 @@ static void scale_input(const struct planned *planned, struct track *track, stru
     for (int chunk = 0; chunk < all.count; chunk++) {
         struct iovec in = locate(planned, track, &all, chunk);
         size_t count = in.iov_len / element_bytes(call->type);
+        char *out = scaled.start + chunk * scaled.pitch;
         if (count && call->premultiplier.present)
-            planned->kernels->scale(call->type, in.iov_base, factor, scaled.start + chunk * scaled.pitch, count);
-        else if (count)
-            planned->kernels->reduce(shrink, (const void *[]){in.iov_base}, 1, scaled.start + chunk * scaled.pitch,
-                                     NULL, count, false);
+            planned->kernels->scale(call->type, in.iov_base, factor, out, count);
+        else if (count && planned->headroom)
+            planned->kernels->reduce(shrink, (const void *[]){in.iov_base}, 1, out, NULL, count, false);
+        if (count && planned->compresses)
+            planned->kernels->quantize(call->type, call->premultiplier.present || planned->headroom ? out : in.iov_base,
+                                       out, count);
     }
     track->areas[BUFFER_INPUT] = scaled;
 }
@@ -261,9 +318,29 @@ static void start_round(struct planned *planned, struct track *track)
 static ncclResult_t prepare(struct planned *planned, const struct call *call)
 {
     size_t bytes = round_up(sizeof(struct workspace) + planned->team->nranks * sizeof(void *), CACHE_LINE);
-    if (!planned->workspace && !(planned->workspace = aligned_alloc(CACHE_LINE, bytes)))
-        return fail_errno("cannot allocate %zu bytes of scratch memory", bytes);
+    if (!planned->workspace) {
+        planned->workspace = TRY_ALLOC(aligned_alloc(CACHE_LINE, bytes), "%zu bytes of scratch memory", bytes);
+        memset(planned->workspace->tracks, 0, sizeof planned->workspace->tracks);
+    }
     return selector_choose(&planned->selector, call, &planned->plan);
+}
+
+static bool decide_to_compress(struct planned *planned, const struct call *call)
+{
+    const struct team *team = planned->team;
+    size_t from = team->settings.compress_from;
+    if ((!call->compresses && !from) || team->nhosts == 1 || team->settings.reproducible)
+        return false;
+    if (call->compresses)
+        return true;
+    if (!kind_reduces(call->kind) || !element_is_common_float(call->type) ||
+        (call->op != OP_SUM && call->op != OP_AVG) ||
+        call_bytes(call) * (kind_sends_blocks(call->kind) ? team->nranks : 1) < from)
+        return false;
+    if (team->rank == 0 && !planned->has_given_notice)
+        log_notice("float sums of %zu bytes or more lose precision between hosts, since TUTTI_COMPRESS_FROM is set",
+                   from);
+    return planned->has_given_notice = true;
 }
 
 void planned_start(struct planned *planned, const struct call *call)
@@ -278,6 +355,7 @@ void planned_start(struct planned *planned, const struct call *call)
     planned->role = (struct role){planned->team->rank, call->peer, call->send == call->recv};
     planned->bytes = call->kind == CALL_BARRIER ? 0 : call_bytes(call);
     planned->headroom = plan_headroom(planned->plan, call);
+    planned->compresses = decide_to_compress(planned, call);
     planned->cut = plan_cut(planned->plan, planned->bytes, scales_input(planned) && call->kind != CALL_ALL_REDUCE);
     planned->turn[SENDING] = planned->turn[RECEIVING] = 0;
 
@@ -312,9 +390,11 @@ static enum host_progress take_turn(struct planned *planned, enum direction dire
         if (progress == PROGRESS_FAILED)
             return PROGRESS_FAILED;
         moved |= progress != PROGRESS_STALLED;
+        if (progress == PROGRESS_DONE && direction == RECEIVING && is_compressed(planned, flow))
+            convert(planned, track, flow, EXPAND);
         if (progress == PROGRESS_DONE)
             track->unfinished[direction] &= ~(1U << i);
-        else if (message_payload_moved(&flow->message) == flow->posted_bytes)
+        else if (flow->message.held_back && message_payload_moved(&flow->message) == flow->posted_bytes)
             post_chunks(planned, track, flow);
     }
     if (track->unfinished[direction])
@@ -335,7 +415,7 @@ static void finish_round(struct planned *planned, struct track *track)
 
 enum host_progress planned_advance(struct planned *planned)
 {
-    if (!planned->plan)
+    if (!planned->plan || planned->team->failure)
         return PROGRESS_FAILED;
     /* All that can be sent goes first, so that it travels during the work below. */
     enum host_progress progress;

@@ -5,6 +5,5 @@
 
 static inline bool is_common_sum(enum element type, enum reduce_op op)
 {
-    return (op == OP_SUM || op == OP_AVG) &&
-           (type == ELEMENT_FLOAT32 || type == ELEMENT_FLOAT16 || type == ELEMENT_BFLOAT16);
+    return (op == OP_SUM || op == OP_AVG) && element_is_common_float(type);
 }

@@ -38,4 +38,4 @@ INLINED void order_uncached(void)
 
 #include "reduce/loops.h"
 
-const struct reduce_kernels reduce_avx2 = {"avx2", reduce, scale, copy_uncached};
+const struct reduce_kernels reduce_avx2 = KERNELS_NAMED("avx2");

@@ -49,4 +49,4 @@ INLINED void order_uncached(void)
 
 #include "reduce/loops.h"
 
-const struct reduce_kernels reduce_avx512 = {"avx512", reduce, scale, copy_uncached};
+const struct reduce_kernels reduce_avx512 = KERNELS_NAMED("avx512");

@@ -4,6 +4,7 @@
 
 #include "base/util.h"
 #include "reduce/arithmetic.h"
+#include "reduce/block_loops.h"
 #include "reduce/levels.h"
 #include <string.h>
 #include <sys/param.h>
@@ -214,3 +215,5 @@ static void copy_uncached(void *out, const void *in, size_t bytes)
     memcpy((char *)out + at, (const char *)in + at, bytes - at);
     order_uncached();
 }
+
+#define KERNELS_NAMED(name) {name, reduce, scale, copy_uncached, compress, expand, quantize, normalize_row}

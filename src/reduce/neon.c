@@ -26,4 +26,4 @@ INLINED void order_uncached(void)
 
 #include "reduce/loops.h"
 
-const struct reduce_kernels reduce_neon = {"neon", reduce, scale, copy_uncached};
+const struct reduce_kernels reduce_neon = KERNELS_NAMED("neon");

@@ -13,7 +13,7 @@ INLINED void order_uncached(void)
 
 #include "reduce/loops.h"
 
-const struct reduce_kernels reduce_portable = {"portable", reduce, scale, copy_uncached};
+const struct reduce_kernels reduce_portable = KERNELS_NAMED("portable");
 
 uint64_t element_from_float(enum element type, float value)
 {

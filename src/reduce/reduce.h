@@ -1,8 +1,19 @@
 /* Arithmetic on host memory, with the vector instructions that the processor has. */
 #pragma once
 
+#include "base/rms_norm.h"
 #include "base/settings.h"
 #include "reduce/reduction.h"
+
+/* Compressed, a block of floats is a signed byte for each, and then the float32 exponent of the power of two that
+ * multiplies them. Three codes stand for the infinities and NaN. Every value that it can hold is exact in the element's
+ * type, and compresses again without loss. */
+enum { COMPRESSED_BLOCK = 32 };
+
+static inline size_t compressed_bytes(size_t count)
+{
+    return (count + COMPRESSED_BLOCK - 1) / COMPRESSED_BLOCK * (COMPRESSED_BLOCK + 1);
+}
 
 struct reduce_kernels {
     const char *name;
@@ -14,6 +25,14 @@ struct reduce_kernels {
     void (*scale)(enum element type, const void *in, const void *factor, void *out, size_t count);
     /* A memcpy whose stores bypass the cache, and are ordered before later ones when it returns. */
     void (*copy_uncached)(void *out, const void *in, size_t bytes);
+
+    /* The rest take the common floats only. */
+    void (*compress)(enum element type, const void *in, uint8_t *out, size_t count);
+    void (*expand)(enum element type, const uint8_t *in, void *out, size_t count);
+    /* Both in turn. `out` may be `in`. */
+    void (*quantize)(enum element type, const void *in, void *out, size_t count);
+    /* Divides a row by its root mean square, and multiplies it by the weight. */
+    void (*normalize_row)(const struct rms_norm *norm, const void *row, void *out);
 };
 
 /* Fails if the processor lacks a level that was asked for by name. */

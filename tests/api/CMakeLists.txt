@@ -1,9 +1,9 @@
 tutti_unit_test(api_settings)
 
 add_executable(api_cases main.c arguments.c calls.c children.c configs.c gpus.c groups.c lanes.c lifetime.c
-    logging.c resources.c swaps.c)
+    inference.c logging.c resources.c swaps.c)
 target_link_libraries(api_cases PRIVATE harness)
-foreach(suite arguments configs logging)
+foreach(suite arguments configs inference logging)
     tutti_test(api_${suite} COMMAND api_cases ${suite}/*)
 endforeach()
 foreach(suite calls children groups lanes lifetime swaps)
@@ -16,6 +16,7 @@ tutti_standin_test(api_cuda_shared cuda COMMAND api_cases cuda/*)
 tutti_standin_test(api_cuda_apart cuda ENVIRONMENT STANDIN_DEVICES=2 LABELS long COMMAND api_cases cuda/*)
 tutti_standin_test(api_gpu_swaps cuda LABELS threaded COMMAND api_cases -j 2 gpu_swaps/*)
 tutti_standin_test(api_gpu_lanes cuda LABELS threaded COMMAND api_cases -j 2 gpu_lanes/*)
+tutti_standin_test(api_gpu_inference cuda COMMAND api_cases -j 2 gpu_inference/*)
 tutti_standin_test(api_gfx942 gfx942 COMMAND api_cases gfx942/*)
 
 set(python ${PROJECT_SOURCE_DIR}/.venv/bin/python)

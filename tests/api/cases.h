@@ -8,7 +8,8 @@
 
 /* Each ends with an empty case. */
 extern const struct test_case arguments[], calls[], children[], configs[], groups[], lifetime[], logging[], resources[];
-extern const struct test_case swaps[], gpu_swaps[], lanes[], gpu_lanes[], cuda[], gfx942[];
+extern const struct test_case swaps[], gpu_swaps[], lanes[], gpu_lanes[], inference[], gpu_inference[], cuda[],
+    gfx942[];
 
 /* The call gives that code, and the last error contains that text. */
 #define REFUSED(call, code, text) expect_refusal(rank, __FILE__, __LINE__, #call, call, code, text)

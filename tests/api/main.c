@@ -47,9 +47,13 @@ int main(int argc, char **argv)
     static const struct {
         const char *name;
         const struct test_case *cases;
-    } suites[] = {{"arguments", arguments}, {"calls", calls},         {"children", children}, {"configs", configs},
-                  {"groups", groups},       {"lifetime", lifetime},   {"logging", logging},   {"resources", resources},
-                  {"swaps", swaps},         {"gpu_swaps", gpu_swaps}, {"lanes", lanes},       {"gpu_lanes", gpu_lanes},
+    } suites[] = {{"arguments", arguments}, {"calls", calls},
+                  {"children", children},   {"configs", configs},
+                  {"groups", groups},       {"lifetime", lifetime},
+                  {"logging", logging},     {"resources", resources},
+                  {"swaps", swaps},         {"gpu_swaps", gpu_swaps},
+                  {"lanes", lanes},         {"gpu_lanes", gpu_lanes},
+                  {"inference", inference}, {"gpu_inference", gpu_inference},
                   {"cuda", cuda},           {"gfx942", gfx942}};
     runner_parse(argc, argv, "", "");
     for (size_t i = 0; i < COUNT_OF(suites); i++) {

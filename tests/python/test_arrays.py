@@ -45,6 +45,19 @@ class Foreign:
         self.__dlpack__ = array.__dlpack__
 
 
+def test_the_fused_call():
+    def body(comm):
+        data, residual, weight = values(comm.rank, (3, 50), "f4"), values(7, (3, 50), "f4"), values(8, 50, "f4")
+        total = residual + sum(values(rank, (3, 50), "f4") for rank in range(comm.size))
+        with pytest.raises(tutti.ArgumentError, match="the input has 150 elements, but the call needs 147"):
+            comm.all_reduce_add_rms_norm(data, residual=residual, weight=weight[1:])
+        comm.all_reduce_add_rms_norm(data, residual=residual, weight=weight, epsilon=0.5, wait=False).wait()
+        equal(residual, total)
+        np.testing.assert_allclose(data, total / np.sqrt((total**2).mean(1, keepdims=True) + 0.5) * weight, rtol=1e-6)
+
+    job(2, body)
+
+
 @pytest.mark.parametrize("interruptible", [True, False])
 def test_reductions(interruptible):
     def body(comm):

@@ -59,3 +59,21 @@ dist.destroy_process_group()
     assert done.returncode == 0, done.stderr
     assert done.stderr.count("Gloo groups on Tutti") == 1
     assert "NCCL_SOCKET_IFNAME==lo" in done.stdout
+
+
+def test_the_hook_compresses_gradients_between_hosts(installed):
+    script = """
+import os, torch, torch.distributed as dist
+from tutti_ccl.pytorch.hooks import compressed_hook
+os.environ["NCCL_HOSTID"] = os.environ["RANK"]
+dist.init_process_group("tutti")
+inputs = torch.randn(2, 1, 999, generator=torch.manual_seed(0))
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(999, 1, bias=False))
+model.register_comm_hook(None, compressed_hook)
+model(inputs[dist.get_rank()]).backward()
+assert 1e-4 < (model.module.weight.grad - inputs.mean(0)).abs().max() < inputs.abs().max() / 62
+dist.destroy_process_group()
+"""
+    command = [TUTTI, "run", "-n", "2", sys.executable, "-c", script]
+    done = subprocess.run(command, env=installed, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr

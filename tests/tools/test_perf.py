@@ -55,6 +55,17 @@ class Perf(unittest.TestCase):
                 self.assertAlmostEqual(half["bus_bw"] * half["time"] * 1000 / last["size"], factor, places=5)
                 self.assertEqual(half["nwrong"], 0)
 
+    def test_compressed_and_fused_sums(self) -> None:
+        apart = "sh", "-c", 'NCCL_SOCKET_IFNAME=lo NCCL_HOSTID=$RANK exec "$0" "$@"', perf("all_reduce")
+        for op in "sum8", "norm":
+            table = rows(
+                passed(run_ranks(3, *apart, "-o", op, "-d", "all", "-b", 100, "-e", "40K", "-f", 400, *QUICK), 3)
+            )
+            self.assertEqual(
+                {(row[2], row[3]) for row in table}, {(name, op) for name in ("half", "float", "bfloat16")}
+            )
+            self.assertIn("takes -d float", run(perf("all_reduce"), "-o", op, "-d", "int8").stderr)
+
     def test_all_types_and_operators(self) -> None:
         table = rows(passed(run_ranks(3, perf("all_reduce"), "-d", "all", "-o", "all", "-u", 1, *SMALL), 3))
         self.assertEqual(len({(row[2], row[3]) for row in table}), 12 * 6)

@@ -14,7 +14,8 @@
     F(ncclAlltoAll) F(ncclAllToAll) F(ncclGather) F(ncclScatter) F(ncclSend) F(ncclRecv) F(ncclRedOpCreatePreMulSum)  \
     F(ncclRedOpDestroy) F(ncclMemAlloc) F(ncclMemFree) F(ncclCommRegister) F(ncclCommDeregister)                      \
     F(ncclCommWindowRegister) F(ncclCommWindowDeregister) F(rcclGetAlgoInfo) F(rcclGetAlgoName)                       \
-    F(rcclGetProtocolName) F(tuttiGetVersion) F(ncclDevCommCreate) F(ncclDevCommDestroy)
+    F(rcclGetProtocolName) F(tuttiGetVersion) F(ncclDevCommCreate) F(ncclDevCommDestroy)                            \
+    F(tuttiAllReduceAddRMSNorm)
 /* clang-format on */
 
 /* A function that the library lacks is NULL. */

@@ -1,4 +1,5 @@
 #include "check.h"
+#include "options.h"
 
 static void fill(const struct rank *rank, char *memory, size_t count, const char *table, size_t start)
 {
@@ -24,6 +25,10 @@ void check_fill_all(const struct rank *rank, size_t bytes)
     device_use(&rank->device);
     for (int side = SEND; side <= RECV; side++)
         fill(rank, rank->buffers[side], bytes / rank->pattern.element_bytes, rank->pattern.input, 0);
+    if (!rank->weight)
+        return;
+    fill(rank, rank->residual, bytes / rank->pattern.element_bytes, rank->pattern.residual, 0);
+    fill(rank, rank->weight, NORM_WIDTH, rank->pattern.weight, 0);
 }
 
 static size_t input_start(const struct rank *rank, int owner, size_t round)
@@ -62,6 +67,8 @@ void check_prepare(const struct test *test, const struct rank *rank, size_t roun
 {
     device_use(&rank->device);
     visit_result(test, rank, round, true);
+    if (test->op == OP_RMS_NORM)
+        fill(rank, rank->residual, test->count, rank->pattern.residual, input_start(rank, rank->number, round));
     bool has_input =
         test->root == rank->number || (collective->like != CALL_BROADCAST && collective->like != CALL_SCATTER);
     if (has_input || !test->in_place)

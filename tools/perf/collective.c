@@ -13,7 +13,12 @@ static size_t bytes_of(const struct test *test, size_t count)
 
 static void all_reduce(const struct test *test, const struct rank *rank, const struct operands *on)
 {
-    LIBRARY(ncclAllReduce, on->send, on->recv, test->count, test->type, on->op, rank->comm, rank->device.stream);
+    size_t width = MIN(test->count, NORM_WIDTH);
+    if (test->op == OP_RMS_NORM)
+        LIBRARY(tuttiAllReduceAddRMSNorm, on->send, on->recv, rank->residual, rank->weight,
+                width ? test->count / width : 0, width, 0, test->type, rank->comm, rank->device.stream);
+    else
+        LIBRARY(ncclAllReduce, on->send, on->recv, test->count, test->type, on->op, rank->comm, rank->device.stream);
 }
 
 static void all_gather(const struct test *test, const struct rank *rank, const struct operands *on)
@@ -153,6 +158,8 @@ void collective_size(struct test *test, size_t bytes, int nranks)
     size_t element = bytes_of(test, 1);
     bool blocks = kind_sends_blocks(collective->like) || kind_receives_blocks(collective->like);
     test->count = (blocks ? bytes / nranks / 16 * 16 : bytes) / element;
+    if (test->op == OP_RMS_NORM && test->count > NORM_WIDTH)
+        test->count -= test->count % NORM_WIDTH;
     test->total_count = test->count * (blocks ? nranks : 1);
     if (collective->uneven)
         test->total_count = traffic_busiest(nranks, test->total_count * element) / element;

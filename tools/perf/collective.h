@@ -11,7 +11,8 @@ struct rank {
     ncclComm_t comm;
     char *buffers[2]; /* SEND and RECV */
     void *registrations[2];
-    char *scratch; /* for the small call in which ranks meet */
+    char *residual, *weight; /* for -o norm */
+    char *scratch;           /* for the small call in which ranks meet */
     struct pattern pattern;
     void **events;
     void *graph;
@@ -22,6 +23,7 @@ struct rank {
 };
 
 enum { SEND, RECV };
+enum { NORM_WIDTH = 4096 };
 
 /* One line of the table. Counts are elements. */
 struct test {

@@ -105,7 +105,7 @@ static void sweep_roots(const struct worker *worker, struct test test)
 static void sweep(const struct worker *worker)
 {
     for (int type = 0; type < ncclNumTypes; type++) {
-        for (int op = NO_REDUCTION; op <= OP_MULSUM; op++) {
+        for (int op = NO_REDUCTION; op <= MAX(OP_MULSUM, options.op); op++) {
             bool wanted = kind_reduces(collective->like) ? op >= 0 && chosen(options.op, op) : op == NO_REDUCTION;
             if (wanted && chosen(options.type, type) && support_has_type(type) && support_has_op(op))
                 sweep_roots(worker, (struct test){(ncclDataType_t)type, op, .root = -1});

@@ -64,7 +64,7 @@ static void enqueue_step(const struct test *test, const struct rank *rank, size_
 {
     struct operands operands = collective_operands(test, rank, shift);
     operands.step = step;
-    operands.op = (ncclRedOp_t)MAX(test->op, 0);
+    operands.op = test->op == OP_COMPRESSED ? tuttiCompressedSum : (ncclRedOp_t)MAX(test->op, 0);
     if (test->op == OP_MULSUM) {
         uint64_t factor = pattern_factor(measure_element(test, rank), rank->number);
         LIBRARY(ncclRedOpCreatePreMulSum, &operands.op, &factor, test->type, ncclScalarHostImmediate, rank->comm);

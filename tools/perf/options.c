@@ -8,7 +8,7 @@
 
 const char *const type_names[] = {"int8",  "uint8",  "int32",    "uint32", "int64",  "uint64", "half",
                                   "float", "double", "bfloat16", "f8e4m3", "f8e5m2", NULL};
-const char *const op_names[] = {"sum", "prod", "max", "min", "avg", "mulsum", NULL};
+const char *const op_names[] = {"sum", "prod", "max", "min", "avg", "mulsum", "sum8", "norm", NULL};
 static const char *const memory_names[] = {"coarse", "fine", "host", "managed", NULL};
 static const char *const format_names[] = {"csv", "json", NULL};
 
@@ -41,7 +41,8 @@ static const struct flag flags[] = {
     {'e', "maxbytes", "32M", "the last size", .bytes = &options.max_bytes},
     {'i', "stepbytes", "1M", "added from one size to the next", .bytes = &options.step_bytes},
     {'f', "stepfactor", "1", "above 1, multiplies the size instead", RANGE(step_factor, 0, 1 << 20)},
-    {'o', "op", "sum", "sum, prod, max, min, avg, mulsum or all", WORDS(op, op_names), .takes_all = true},
+    {'o', "op", "sum", "sum, prod, max, min, avg, mulsum or all; sum8 is compressed, and norm fused with RMSNorm",
+     WORDS(op, op_names), .takes_all = true},
     {'d', "datatype", "float", "[u]int8, [u]int32, [u]int64, half, float, double, bfloat16, f8e4m3, f8e5m2 or all",
      WORDS(type, type_names), .takes_all = true},
     {'r', "root", "0", "a rank, or all", RANGE(root, ALL, INT_MAX), .takes_all = true},

@@ -5,7 +5,8 @@
 #include <stdint.h>
 
 enum { ALL = -1 };
-enum { OP_MULSUM = OP_AVG + 1 }; /* the suite's name for a PreMulSum */
+/* The suite's name for a PreMulSum, and two sums that only Tutti has, which "all" leaves out. */
+enum { OP_MULSUM = OP_AVG + 1, OP_COMPRESSED, OP_RMS_NORM, SUITE_OPS };
 enum { TIME_OF_RANK_0, TIME_MEAN, TIME_MIN, TIME_MAX };
 enum { BLOCK_NEVER, BLOCK_AND_MEET, BLOCK, BLOCK_AND_MEET_UNTIMED };
 enum { REGISTER_NONE, REGISTER_LOCAL, REGISTER_WINDOW };

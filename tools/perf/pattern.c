@@ -86,7 +86,8 @@ static double value_of(const struct column *column, int rank)
     int turn = (rank + column->seed % column->nranks) % column->nranks;
     /* An average's terms have one sign, or most integer results would be 0. */
     int sign = is_signed(column->type) && (column->op == OP_AVG ? column->seed : random) >> 63 ? -1 : 1;
-    int64_t limit = exact_limit(column->type);
+    /* Whole numbers up to 126 are exact in 8 bits too. */
+    int64_t limit = column->op > OP_MULSUM ? 120 : exact_limit(column->type);
     if (column->op == OP_PROD)
         return sign * (turn == 0 ? 3 + 2 * (double)(random % 3) : turn < 3 ? ldexp(1, (int)(random % 4) - 1) : 1);
     if (column->op == OP_MAX || column->op == OP_MIN) {
@@ -110,9 +111,27 @@ static uint64_t input_of(const struct column *column, int rank)
     return takes_any_bits(column) ? bits_of(column, rank) : encode(column->type, value_of(column, rank));
 }
 
+/* The residual brings each sum to 4 or -4, so any row's root mean square is 4. */
+enum { NORM_MAGNITUDE = 4, NORM_WEIGHT = 3 };
+
+static int normalized(const struct column *column)
+{
+    return column->seed >> 40 & 1 ? 1 : -1;
+}
+
+static uint64_t residual_of(const struct column *column)
+{
+    double residual = normalized(column) * NORM_MAGNITUDE;
+    for (int rank = 0; rank < column->nranks; rank++)
+        residual -= value_of(column, rank);
+    return encode(column->type, residual);
+}
+
 static uint64_t result_of(const struct column *column)
 {
     int op = column->op;
+    if (op == OP_RMS_NORM)
+        return encode(column->type, normalized(column) * NORM_WEIGHT);
     if (takes_any_bits(column)) {
         uint64_t total = op == OP_PROD;
         for (int rank = 0; rank < column->nranks; rank++) {
@@ -143,16 +162,26 @@ void pattern_create(struct pattern *pattern, enum element type, int op, int rank
     bool copies = op == NO_REDUCTION;
     struct column column = {type, op, nranks};
     size_t period = copies ? COPY_PERIOD : REDUCTION_PERIOD, bytes = 2 * period * element_bytes(type);
-    char *tables = allocate(3, bytes);
-    *pattern = (struct pattern){
-        element_bytes(type), period, copies ? 7919 : 0, average_is_inexact(&column) ? 2 : 0, tables, tables + bytes,
-        tables + 2 * bytes};
+    char *tables = allocate(5, bytes);
+    *pattern = (struct pattern){element_bytes(type),
+                                period,
+                                copies ? 7919 : 0,
+                                average_is_inexact(&column) ? 2 : 0,
+                                tables,
+                                tables + bytes,
+                                tables + 2 * bytes,
+                                tables + 3 * bytes,
+                                tables + 4 * bytes};
     for (size_t i = 0; i < period; i++) {
         column.seed = scramble(type * 8 + op, i);
         uint64_t result = copies ? column.seed : result_of(&column);
         store(pattern, pattern->input, i, copies ? result : input_of(&column, rank));
         store(pattern, pattern->result, i, result);
         store(pattern, pattern->poison, i, ~result);
+        if (op == OP_RMS_NORM) {
+            store(pattern, pattern->residual, i, residual_of(&column));
+            store(pattern, pattern->weight, i, encode(type, NORM_WEIGHT));
+        }
     }
 }
 

@@ -111,6 +111,11 @@ void ranks_allocate(const struct worker *owner)
                 rank->buffers[side] =
                     device_alloc(&rank->device, memory_kinds[options.memory_type], ranks_buffer_bytes());
         }
+        if (options.op == OP_RMS_NORM) {
+            rank->weight =
+                device_alloc(&rank->device, MEMORY_DEVICE, NORM_WIDTH * sizeof(float) + ranks_buffer_bytes());
+            rank->residual = rank->weight + NORM_WIDTH * sizeof(float);
+        }
         rank->scratch = device_alloc(&rank->device, MEMORY_DEVICE, rank->nranks);
         char *zeros = allocate(rank->nranks, 1);
         device_copy(&rank->device, rank->scratch, zeros, rank->nranks);
@@ -148,6 +153,8 @@ void ranks_close(const struct worker *owner)
                 device_free(&rank->device, memory_kinds[options.memory_type], rank->buffers[side]);
         }
         device_free(&rank->device, MEMORY_DEVICE, rank->scratch);
+        if (rank->weight)
+            device_free(&rank->device, MEMORY_DEVICE, rank->weight);
         for (long i = 0; rank->events && i < 2 * options.iterations; i++)
             runtime_event_destroy(&rank->device.gpu, rank->events[i]);
         free(rank->events);

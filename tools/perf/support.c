@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-static bool lacks_type[ncclNumTypes], lacks_op[OP_MULSUM + 1], speaking;
+static bool lacks_type[ncclNumTypes], lacks_op[SUITE_OPS], speaking;
 
 bool support_has_type(int type)
 {
@@ -60,6 +60,16 @@ void support_trim_options(const struct rank *rank, bool speaks)
         lacks_op[OP_AVG] = leave_out(recent, options.op, OP_AVG, "avg", "NCCL 2.10");
         lacks_op[OP_MULSUM] =
             leave_out(library.ncclRedOpCreatePreMulSum, options.op, OP_MULSUM, "mulsum", "ncclRedOpCreatePreMulSum");
+    }
+    if (kind_reduces(collective->like) && options.op > OP_MULSUM) {
+        leave_out(library.tuttiAllReduceAddRMSNorm, options.op, (int)options.op, op_names[options.op],
+                  "a Tutti that has it");
+        if (options.device_kernel || (options.op == OP_RMS_NORM && collective->like != CALL_ALL_REDUCE))
+            die_usage("-o norm is for all_reduce_perf, and neither it nor -o sum8 goes with -D");
+        for (int type = 0; type < ncclNumTypes; type++)
+            lacks_type[type] = !element_is_common_float((enum element)type);
+        if (options.type != ALL && lacks_type[options.type])
+            die_usage("-o %s takes -d float, half or bfloat16", op_names[options.op]);
     }
 
     if (options.registration == REGISTER_WINDOW)

@@ -1,1 +1,1 @@
-"""The torch.distributed backend "tutti". PyTorch makes its groups; nothing here is called directly."""
+"""The torch.distributed backend "tutti". PyTorch makes its groups; only hooks.py is for direct use."""

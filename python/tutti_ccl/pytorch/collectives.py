@@ -101,6 +101,11 @@ class Collectives:
         buffer = staging.buffer(tensor, read=True, written=True)
         return self._work(self._comm.all_reduce(buffer, op=op, wait=wait), staging, tensors)
 
+    def compressed_average(self, tensors: list[Tensor], opts: Any, wait: bool) -> Work:
+        staging = Staging(reduces=True)
+        buffer = staging.buffer(only(tensors), read=True, written=True)
+        return self._work(self._comm.all_reduce(buffer, op="compressed_avg", wait=wait), staging, tensors)
+
     def _allreduce_sparse(self, tensor: Tensor, op: Op) -> Work:
         """Gathers all the entries and adds them in rank order. It ends before it returns, as its sizes come first."""
         if op != "sum":

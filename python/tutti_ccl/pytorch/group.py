@@ -38,6 +38,7 @@ class Method(NamedTuple):
 
 METHODS = {
     "allreduce": Method("all_reduce", 2, 0),
+    "compressed_average": Method("all_reduce", 2, 0),  # for hooks.py
     "allreduce_coalesced": Method("all_reduce", 2, 0),
     "broadcast": Method("broadcast", 2, 0),
     "reduce": Method("reduce", 2, 0),
