@@ -42,7 +42,7 @@ struct call {
     int peer;            /* the root, the other end of a send or receive, or 0 */
     bool is_part;        /* a send or receive within the all-to-all-v whose marker came before it */
     bool compresses;     /* a sum or an average whose values may travel as 8 bits */
-    bool is_overwritten; /* a send; see base/overlap.h */
+    bool is_overwritten; /* a send, or a bias; see base/overlap.h */
     size_t count;        /* elements, as NCCL counts them: one rank's block where a buffer holds one for each rank */
     size_t stride;       /* bytes from one rank's block to the next: call_bytes(), but in a slice of a larger call */
     const void *send;

@@ -38,6 +38,8 @@ static int compare_starts(const void *left, const void *right)
 ncclResult_t overlaps_mark(struct call *calls, size_t ncalls, size_t *room)
 {
     *room = 0;
+    for (struct call *call = calls; call < calls + ncalls; *room += overlap_room(call++))
+        call->is_overwritten = call->bias && ranges_overlap(call->bias, call_bytes(call), call->recv, call_bytes(call));
     if (sends_lie_apart(calls, ncalls))
         return ncclSuccess;
     struct call **sorted =

@@ -6,8 +6,9 @@
 #include <sys/mman.h>
 
 /* Unpinning a status page waits for the whole GPU, and so for other communicators' kernels. It is put off until there
- * are no others, or until this many status pages have piled up. Closing a scattered home waits too, as does any
- * unmapping on HIP. Being large, such a home counts as several status pages, as FIFOs in host memory do. */
+ * are no others, or until an init finds that this many status pages have piled up: an abort must not wait for them.
+ * Closing a scattered home waits too, as does any unmapping on HIP. Being large, such a home counts as several status
+ * pages, as FIFOs in host memory do. */
 enum { MOST_LINGERING = 256, SCATTERED_WEIGHT = 8, PINNED_PER_WEIGHT = 4 * MIB };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -57,7 +58,7 @@ static void sweep(int newly_open)
 {
     pthread_mutex_lock(&lock);
     nopen += newly_open;
-    bool unpin = nopen == 0 || nclosed >= MOST_LINGERING;
+    bool unpin = nopen == 0 || (newly_open > 0 && nclosed >= MOST_LINGERING);
     struct gpu_rank *rank = closed;
     closed = NULL;
     nclosed = 0;

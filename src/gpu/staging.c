@@ -136,7 +136,7 @@ ncclResult_t staging_for_transfer(struct gpu_rank *rank, const struct call *call
 
 ncclResult_t staging_copy_overwritten(struct gpu_rank *rank, void *stream)
 {
-    struct call *calls = rank->share.transfers, *end = rank->share.end;
+    struct call *calls = rank->share.calls, *end = rank->share.end;
     size_t room;
     TRY(overlaps_mark(calls, end - calls, &room));
     if (!room)
@@ -152,13 +152,13 @@ ncclResult_t staging_copy_overwritten(struct gpu_rank *rank, void *stream)
     struct staging staging;
     ncclResult_t result = use_growth(rank, wanted, false, &staging);
     if (result != ncclSuccess)
-        return fail(result, "a group receives into %zu bytes that it also sends, and there is no room to copy them: %s",
+        return fail(result, "a group overwrites %zu bytes of its own inputs, and there is no room to copy them: %s",
                     room, error_text());
     for (struct call *call = calls; call < end; staging.base += overlap_room(call++)) {
         if (!call->is_overwritten)
             continue;
-        TRY(runtime_copy(&rank->gpu, staging.base, call->send, call_bytes(call), stream));
-        call->send = staging.base;
+        TRY(runtime_copy(&rank->gpu, staging.base, *overlap_input(call), call_bytes(call), stream));
+        *overlap_input(call) = staging.base;
     }
     return ncclSuccess;
 }

@@ -22,7 +22,7 @@ ncclResult_t staging_for_collective(struct gpu_rank *rank, const struct call *ca
 /* The same for a send or a receive: sets its FIFO and its slice. */
 ncclResult_t staging_for_transfer(struct gpu_rank *rank, const struct call *call, enum lane lane, bool attach,
                                   struct p2p_work *transfer);
-/* Has the sends of the rank's share go from copies, if its receives overwrite them. */
+/* Replaces the inputs that the rank's share overwrites with copies. See base/overlap.h. */
 ncclResult_t staging_copy_overwritten(struct gpu_rank *rank, void *stream);
 /* Frees what has grown, or only what no graph can use. */
 void staging_shrink(struct gpu_rank *rank, bool all);

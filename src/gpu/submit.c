@@ -120,20 +120,13 @@ static ncclResult_t start_proxy(struct gpu_rank *batch)
                         &share->proxy_steps);
 }
 
-static ncclResult_t copy_overwritten(struct gpu_rank *batch)
-{
-    FOR_BATCH(rank, batch)
-        TRY(staging_copy_overwritten(rank, batch->share.stream));
-    return ncclSuccess;
-}
-
 static ncclResult_t begin_batch(struct gpu_rank *batch)
 {
     TRY(gather_batch(batch));
     TRY(join_streams(batch, batch->share.stream, false));
     FOR_BATCH(rank, batch)
-        TRY(order_begin(rank, batch->share.stream));
-    return batch->proxy ? copy_overwritten(batch) ?: start_proxy(batch) : ncclSuccess;
+        TRY(order_begin(rank, batch->share.stream) ?: staging_copy_overwritten(rank, batch->share.stream));
+    return batch->proxy ? start_proxy(batch) : ncclSuccess;
 }
 
 static ncclResult_t end_batch(struct gpu_rank *batch)
@@ -242,7 +235,6 @@ static ncclResult_t enqueue_collective(struct gpu_rank *batch)
 
 static ncclResult_t enqueue_transfers(struct gpu_rank *batch)
 {
-    TRY(copy_overwritten(batch));
     if (batch->path == GPU_PATH_TIME_SLICED)
         return time_sliced_transfers(batch, false, batch->share.stream);
     return spin(batch, (struct selection){.transfers = true});

@@ -140,11 +140,11 @@ ncclResult_t host_abandon(const struct call *calls, size_t ncalls, ncclResult_t 
     return code;
 }
 
-static void send_from_copies(struct call *calls, size_t ncalls, char *room)
+static void copy_overwritten(struct call *calls, size_t ncalls, char *room)
 {
     for (struct call *call = calls; call < calls + ncalls; room += overlap_room(call++))
         if (call->is_overwritten)
-            call->send = memcpy(room, call->send, call_bytes(call));
+            *overlap_input(call) = memcpy(room, *overlap_input(call), call_bytes(call));
 }
 
 /* Not inlined, so that a call that skips the queues needs no large frame. */
@@ -163,10 +163,10 @@ __attribute__((noinline)) static ncclResult_t run_in_queues(struct call *calls, 
     if (!queues)
         return host_abandon(
             calls, ncalls,
-            fail_errno("cannot allocate a group of %zu calls, with %zu bytes for the sends that its receives overwrite",
-                       ncalls, room));
+            fail_errno("cannot allocate a group of %zu calls, with %zu bytes for the inputs that it overwrites", ncalls,
+                       room));
     struct host_rank **ranks = (struct host_rank **)(queues + ncalls);
-    send_from_copies(calls, ncalls, (char *)(ranks + ncalls));
+    copy_overwritten(calls, ncalls, (char *)(ranks + ncalls));
     result = run_group(calls, ncalls, queues, ranks);
     free(queues);
     return result;

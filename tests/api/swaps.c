@@ -161,6 +161,21 @@ BODY(a_replayed_swap_sends_the_latest_data)
     buffer_free(rank, &swapped);
 }
 
+BODY(the_output_may_overlap_the_bias)
+{
+    struct buffer in = numbered(rank, LONG / 8), out = numbered(rank, LONG / 8 + 1);
+    job_barrier(rank, 1);
+    OK(ncclAllReduceWithBias(in.device, out.device, LONG / 8, ncclInt, ncclSum, rank->comm, rank->stream,
+                             out.device + sizeof(int)));
+    buffer_download(rank, &out, out.bytes);
+    OK(rank_wait(rank));
+    for (int i = 0; i < LONG / 8; i++)
+        CHECK(((int *)out.host)[i] == number(rank, 0, i) + number(rank, 1, i) + number(rank, rank->rank, i + 1));
+    job_barrier(rank, 1);
+    buffer_free(rank, &in);
+    buffer_free(rank, &out);
+}
+
 BODY(a_share_may_not_overwrite_a_later_input)
 {
     int words[4] = {0};
@@ -200,6 +215,7 @@ const struct test_case swaps[] = {
     CASE(sends_carry_what_receives_overwrite, .nranks = 2),
     CASE(sends_carry_what_receives_overwrite, .nranks = 3, .hosts = "2", .host_streams = true),
     CASE(one_buffer_goes_round_a_ring, .nranks = 3),
+    CASE(the_output_may_overlap_the_bias, .nranks = 2),
     CASE(a_share_may_not_overwrite_a_later_input, .devices = "host", .nranks = 2),
     {0}};
 
@@ -211,6 +227,9 @@ const struct test_case gpu_swaps[] = {
     CASE(a_swap_waits_behind_other_sends, .nranks = 2, .devices = "cuda,host"),
     CASE(one_buffer_goes_round_a_ring, .nranks = 3, .devices = "cuda"),
     CASE(one_buffer_goes_round_a_ring, .nranks = 2, .devices = "cuda", .hosts = "1"),
+    CASE(the_output_may_overlap_the_bias, .nranks = 2, .devices = "cuda"),
+    CASE(the_output_may_overlap_the_bias, .nranks = 2, .devices = "cuda", .hosts = "1",
+         .settings = "TUTTI_GPU_PATH=spin"),
     CASE(a_replayed_swap_sends_the_latest_data, .nranks = 2, .devices = "cuda"),
     CASE(a_replayed_swap_sends_the_latest_data, .nranks = 2, .devices = "cuda", .layout = AS_THREADS),
     {0}};

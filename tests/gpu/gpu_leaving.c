@@ -176,10 +176,35 @@ BODY(sockets_serve_a_late_call)
 #define TWO_HOSTS .nranks = 2, .hosts = "1", .devices = "cuda"
 #define WITH_PLUGIN "NCCL_NET_PLUGIN=" PLUGIN
 
+/* Rank 0's kernel on the parent waits for rank 1, while rank 0 aborts enough others to pile up their pinned FIFOs. */
+BODY(aborts_wait_for_no_other_communicator)
+{
+    ncclComm_t comms[16];
+    struct buffer data = buffer_alloc(rank, BUFFER_PLAIN, 64);
+    for (size_t i = 0; i < COUNT_OF(comms); i++) {
+        OK(ncclCommSplit(rank->comm, 0, 0, &comms[i], NULL));
+        OK(ncclAllReduce(data.device, data.device, 1, ncclInt, ncclSum, comms[i], rank->stream));
+        OK(ncclSend(data.device, 1, ncclInt, !rank->rank, comms[i], rank->stream));
+        OK(ncclRecv(data.device, 1, ncclInt, !rank->rank, comms[i], rank->stream));
+        OK(rank_wait(rank));
+    }
+    job_barrier(rank, 1);
+    if (rank->rank == 0)
+        OK(ncclAllReduce(data.device, data.device, 1, ncclInt, ncclSum, rank->comm, rank->stream));
+    for (size_t i = 0; i < COUNT_OF(comms); i++)
+        OK(ncclCommAbort(comms[i]));
+    job_barrier(rank, 1);
+    OK(ncclCommAbort(rank->comm));
+    rank->comm = NULL;
+    buffer_free(rank, &data);
+}
+
 int main(int argc, char **argv)
 {
     static const struct test_case cases[] = {
         /* A link that can heal takes in all that has come when its peer closes. */
+        CASE(aborts_wait_for_no_other_communicator, .nranks = 2, .hosts = "1", .devices = "cuda",
+             .settings = "STANDIN_POSE=switch"),
         CASE(last_send_is_slow, TWO_HOSTS, .settings = "TUTTI_HEAL=0"),
         CASE(replay_misses_its_peer, TWO_HOSTS),
         CASE(plugin_goes_at_exit, TWO_HOSTS, .unjoined = true, .settings = WITH_PLUGIN),
