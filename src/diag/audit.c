@@ -21,6 +21,11 @@ static bool differs(struct team *team, const struct recorder_entry own[RECORDER_
 
 void audit_tick(struct audit *audit, struct team *team)
 {
+    /* Neighbours on one host read each other's recorders, so the one that has moved can compare them. */
+    uint64_t issued = team->recorder->issued;
+    if (issued == audit->issued && team->nhosts == 1 && !audit->round)
+        return;
+    audit->issued = issued;
     struct recorder_entry own[RECORDER_MILESTONES];
     recorder_read_milestones(team->recorder, own);
     uint64_t latest = 0;

@@ -7,6 +7,7 @@
 
 /* Starts as zeros. */
 struct audit {
+    uint64_t issued;    /* the calls that the last tick saw */
     uint64_t published; /* the latest milestone that the next rank has been told */
     /* A neighbour that differs is asked for its calls, and the watchdog goes on meanwhile. */
     int differing;

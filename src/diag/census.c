@@ -115,6 +115,8 @@ void census_tick(struct team *team)
     struct counters *counters = &team->recorder->counters;
     uint64_t wanted = counters->census_wanted;
     bool begins = wanted != counters->census_begun;
+    if (!begins && monitor->census_fd < 0)
+        return;
     LOCK_GUARD(&monitors_lock);
     if (monitor->census_fd >= 0 && (begins || now_ns() - monitor->census_at > LINGER_TIME)) {
         close(monitor->census_fd);

@@ -135,7 +135,6 @@ static void tick(struct watchdog *watchdog)
     uint64_t now = watchdog->clock.read_at, inquiries = team->recorders->host_inquiries;
     watchdog->quiet_ticks = inquiries == watchdog->inquiries ? watchdog->quiet_ticks + 1 : 0;
     watchdog->inquiries = inquiries;
-    inquiry_tick(team, elapsed);
     audit_tick(&watchdog->audit, team);
     monitor_tick(team);
     census_tick(team);
@@ -153,6 +152,9 @@ static void tick(struct watchdog *watchdog)
     } else {
         recorder->stalled_ns += elapsed;
     }
+    /* Only a rank that may inquire, or answer for its host, needs to know who is stopped. */
+    if (pending || team->nhosts > 1)
+        inquiry_tick(team, elapsed);
     if (!pending)
         return;
     unsigned departures = inquiry_departures(team);
