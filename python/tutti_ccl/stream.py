@@ -49,6 +49,10 @@ class Stream:
         result: int = library().tuttiHostStreamWait(self.handle, mark, int(seconds * 1e9))
         return result
 
+    def return_last_loan(self) -> None:
+        with self._loans_lock:
+            self.loans.pop()
+
     def return_loans(self) -> None:
         with self._loans_lock:
             while self.loans and (mark := self.loans[0].mark) is not None and self.poll(mark) != IN_PROGRESS:

@@ -63,7 +63,7 @@ class Link(Communicator):
             finally:
                 before, self._mark = self._mark, stream.mark()
                 if before == self._mark:
-                    stream.loans.pop()
+                    stream.return_last_loan()
                 loan.mark = self._mark
             if before == self._mark:
                 return None
