@@ -5,6 +5,13 @@
 #include "topo/quota.h"
 #include <sys/mman.h>
 
+/* On a large host, forcing the direct algorithm brings back what a small one does. */
+static bool may_use_shm(const struct host_rank *rank, enum call_kind kind)
+{
+    return !planned_is_forced(rank->planned, kind) ||
+           (rank->team->nranks > HOST_DIRECT_RANKS && planned_is_direct(rank->planned, &(struct call){.kind = kind}));
+}
+
 static ncclResult_t share_memory(struct host_rank *rank)
 {
     struct team *team = rank->team;
@@ -35,7 +42,7 @@ static ncclResult_t share_memory(struct host_rank *rank)
         return ncclSuccess;
 
     for (enum call_kind kind = 0; kind <= CALL_BARRIER; kind++)
-        rank->shm_kinds |= (unsigned)!planned_is_forced(rank->planned, kind) << kind;
+        rank->shm_kinds |= (unsigned)may_use_shm(rank, kind) << kind;
     if (!rank->proxied)
         TRY(zero_copy_open(rank, (void *)(memory + head - CACHE_LINE), &rank->zero_copy));
     return shm_collective_open(rank, memory + head);

@@ -266,6 +266,7 @@ int main(int argc, char **argv)
         CASE(page_tables_grow_with_the_logarithm, .nranks = 64),
         CASE(page_tables_grow_with_the_logarithm, .nranks = 128, .seconds = 120),
         CASE(rank_order_takes_every_peer, .nranks = 24, .settings = "TUTTI_REPRODUCIBLE=1"),
+        CASE(rank_order_takes_every_peer, .nranks = 24, .settings = "TUTTI_ALGO=direct,pairwise"),
         CASE(mismatch_is_found, .nranks = 24),
         CASE(mismatch_of_methods_is_found, .nranks = 24),
         CASE(abort_reaches_every_rank, .nranks = 24),
