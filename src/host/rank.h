@@ -62,6 +62,9 @@ static inline bool rank_favours_cma(const struct host_rank *rank, const struct a
 
 static inline bool rank_bypasses_cache(const struct host_rank *rank, const struct call *call)
 {
+    /* In place, an all-reduce writes lines that it has just read. */
+    if (call->kind == CALL_ALL_REDUCE && call->send == call->recv)
+        return false;
     return call_bytes(call) * (kind_receives_blocks(call->kind) ? rank->team->nranks : 1) >= rank->uncached_from;
 }
 
