@@ -139,12 +139,13 @@ def busy_neighbours() -> Iterator[None]:
 def print_busy_tables(bench: Bench) -> None:
     sizes = SIZES[:4]
     rows: dict[str, list[Point]] = {}
+    pipes: dict[str, list[Point]] = {}
     with busy_neighbours():
         for ranks in 2, 4:
             rows |= rows_of(bench, {f"{ranks} ranks": "allreduce:{}"}, sizes, ranks, peers=bench.peers_for(ranks))
-        pipes = rows_of(bench, {"2 ranks": "allreduce:{}:pipes"}, sizes[:2], peers=PEERS[:1])
+            pipes |= rows_of(bench, {f"{ranks} ranks": "allreduce:{}:pipes"}, sizes[:2], ranks, peers=PEERS[:1])
     print_table("All-reduce with a busy process on each core", sizes, rows)
-    print_table("The same, beside two pipes", sizes[:2], pipes)
+    print_table("The same, beside pipes", sizes[:2], pipes)
 
 
 def print_tables(bench: Bench, tables: Sequence[str]) -> None:

@@ -4,7 +4,7 @@
  *
  * Prints "CASE ours theirs ratio" for each: median microseconds a call, and the median of the batches' ratios.
  * The variant "rewritten" writes the input anew before each call. With "float16", "bfloat16", "odd" and "offset",
- * "theirs" is Tutti too, on aligned float32. With "pipes", it is a small all-reduce of two ranks through two pipes.
+ * "theirs" is Tutti too, on aligned float32. With "pipes", it is a small all-reduce through a pipe for each pair.
  * With "NAME=VALUE", it is Tutti with that setting.
  * The case "memory" prints the largest rank's resident staging in MiB. */
 #include <fcntl.h>
@@ -20,7 +20,7 @@
 enum operation { ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, BROADCAST, ALL_TO_ALL, SEND_RECV, OPERATIONS };
 static const char *const operation_names[] = {"allreduce", "allgather", "reducescatter",
                                               "broadcast", "alltoall",  "sendrecv"};
-enum { BATCHES = 15, PERIOD = 31 };
+enum { BATCHES = 15, PERIOD = 31, MOST_PIPED = 8, PIPED_BYTES = 4096 };
 
 struct contender {
     enum operation operation;
@@ -34,8 +34,9 @@ struct contender {
 
 static int rank, nranks;
 static ncclComm_t comm;
-static int pipe_in, pipe_out;
+static int pipes_in[MOST_PIPED], pipes_out[MOST_PIPED];
 static double batch_microseconds = 3000;
+static bool beside_neighbours;
 
 static void require(bool condition, const char *what)
 {
@@ -91,24 +92,34 @@ static ncclResult_t call_tutti(const struct contender *c)
 
 static void open_pipes(size_t bytes)
 {
-    int ends[2], own[2], theirs[2];
-    char path[64];
-    require(nranks == 2 && bytes <= 4096 && pipe(ends) == 0, "pipes take two ranks, and at most 4096 bytes");
-    own[0] = getpid();
-    own[1] = ends[1];
-    MPI_Sendrecv(own, 2, MPI_INT, !rank, 0, theirs, 2, MPI_INT, !rank, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
-    snprintf(path, sizeof path, "/proc/%d/fd/%d", theirs[0], theirs[1]);
-    pipe_in = ends[0];
-    pipe_out = open(path, O_WRONLY);
-    require(pipe_out >= 0, "cannot open the other rank's pipe");
+    int own[MOST_PIPED][2], theirs[MOST_PIPED][2]; /* a process, and its descriptor of a pipe's writing end */
+    require(nranks <= MOST_PIPED && bytes <= PIPED_BYTES, "too many ranks or bytes for pipes");
+    for (int peer = 0; peer < nranks; peer++) {
+        require(pipe(own[peer]) == 0, "cannot make a pipe");
+        pipes_in[peer] = own[peer][0];
+        own[peer][0] = getpid();
+    }
+    MPI_Alltoall(own, 2, MPI_INT, theirs, 2, MPI_INT, MPI_COMM_WORLD);
+    for (int peer = 0; peer < nranks; peer++) {
+        char path[64];
+        snprintf(path, sizeof path, "/proc/%d/fd/%d", theirs[peer][0], theirs[peer][1]);
+        pipes_out[peer] = open(path, O_WRONLY);
+        require(pipes_out[peer] >= 0, "cannot open another rank's pipe");
+    }
 }
 
 static void call_pipes(const struct contender *c)
 {
     ssize_t bytes = (ssize_t)(c->count * sizeof(float));
-    require(write(pipe_out, c->send, bytes) == bytes && read(pipe_in, c->recv, bytes) == bytes, "a pipe failed");
-    for (size_t i = 0; i < c->count; i++)
-        ((float *)c->recv)[i] += ((const float *)c->send)[i];
+    float theirs[PIPED_BYTES / sizeof(float)];
+    for (int step = 1; step < nranks; step++)
+        require(write(pipes_out[(rank + step) % nranks], c->send, bytes) == bytes, "a pipe failed");
+    memcpy(c->recv, c->send, bytes);
+    for (int step = 1; step < nranks; step++) {
+        require(read(pipes_in[(rank + step) % nranks], theirs, bytes) == bytes, "a pipe failed");
+        for (size_t i = 0; i < c->count; i++)
+            ((float *)c->recv)[i] += theirs[i];
+    }
 }
 
 static void call(const struct contender *c)
@@ -189,6 +200,8 @@ static double time_batch(const struct contender *c, int calls)
 {
     call(c);
     MPI_Barrier(MPI_COMM_WORLD);
+    if (beside_neighbours) /* ranks leave MPI's barrier whole time slices apart */
+        call(c);
     double start = microseconds();
     for (int i = 0; i < calls; i++) {
         if (c->rewritten) {
@@ -220,7 +233,8 @@ static void compare(const char *name, struct contender sides[2])
     for (int side = 0; side < 2; side++) {
         fill_and_check(&sides[side]);
         sides[side].calls = 2 + (int)(batch_microseconds / time_batch(&sides[side], 4));
-        if (getenv("BUSY_NEIGHBOURS")) /* four calls may all fall into one time slice */
+        /* A few calls may all fall into one time slice, or all wait one out. */
+        for (int again = 0; again < 3 && beside_neighbours; again++)
             sides[side].calls = 2 + (int)(batch_microseconds / time_batch(&sides[side], sides[side].calls));
     }
     for (int batch = 0; batch < BATCHES; batch++) {
@@ -320,7 +334,8 @@ int main(int argc, char **argv)
     if (getenv("PRETEND_HOSTS"))
         setenv("NCCL_HOSTID", (char[]){(char)('a' + rank), 0}, 1);
     /* Beside busy processes, a batch must span many time slices. */
-    if (getenv("BUSY_NEIGHBOURS"))
+    beside_neighbours = getenv("BUSY_NEIGHBOURS");
+    if (beside_neighbours)
         batch_microseconds = 30000;
     must(tuttiSetDeviceKind(tuttiDeviceHost));
     comm = join();

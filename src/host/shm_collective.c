@@ -177,6 +177,17 @@ static void stage(struct host_rank *rank, const struct pass *pass, int reader, u
         nontemporal_copy(&shm->nontemporal[reader], to, input_for(call, reader, range), range.bytes);
 }
 
+/* A reader needs every rank's post, unless only a root writes. So only the last rank to post wakes those that sleep. */
+static bool completes_step(const struct shm_collective *shm, uint64_t step)
+{
+    /* Our post comes before these loads, so of two ranks that post at once, one sees the other. */
+    atomic_thread_fence(memory_order_seq_cst);
+    for (int peer = 0; peer < shm->nranks; peer++)
+        if (atomic_load_explicit(&ring_cell(ring_of(shm, peer), step)->step, memory_order_relaxed) < step)
+            return false;
+    return true;
+}
+
 static bool post(struct host_rank *rank, struct pass *pass)
 {
     struct shm_collective *shm = &rank->shm;
@@ -205,7 +216,8 @@ static bool post(struct host_rank *rank, struct pass *pass)
     /* Release: the data and the signature come before the step. */
     atomic_store_explicit(&cell->step, step, memory_order_release);
     pass->posted++;
-    wake_all(rank);
+    if (sleepers_exist(rank->sleepers) && (kind_is_from_root(call->kind) || completes_step(shm, step)))
+        wake_all(rank);
 
     /* The next call is likely to be like this one. */
     ring_claim(ring_cell(ring_of(shm, me), step + 1), CACHE_LINE);

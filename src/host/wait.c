@@ -1,9 +1,10 @@
 #include "host/wait.h"
 #include <sched.h>
 
-enum { SPINS = 200, RETRY_SPIN_EVERY = 256, MOST_EVENTS = 1024 };
+enum { SPINS = 200, RETRY_SPIN_EVERY = 256, TIME_EVERY = 16, WARY_YIELDS = 64, MOST_EVENTS = 1024 };
 #define YIELD_FOR MILLISECOND
 #define SLOW_YIELD (500 * MICROSECOND) /* less than any scheduler's time slice */
+#define PEERS_TURN (50 * MICROSECOND)  /* what a peer may take even while this rank has nothing to do */
 #define LONGEST_ABSTENTION SECOND
 #define LONGEST_SPIN (64 * MICROSECOND) /* more than a sleeping peer takes to wake */
 #define BRIEF_SLEEP MILLISECOND
@@ -14,7 +15,9 @@ enum { SPINS = 200, RETRY_SPIN_EVERY = 256, MOST_EVENTS = 1024 };
 static _Thread_local struct {
     uint64_t until, length;
     uint64_t spin;
+    uint64_t used_ns; /* the thread's processor time at its last slow yield */
     unsigned waits;
+    unsigned wary; /* so many more yields are all timed */
     bool spun_in_vain, gave_up_spinning;
 } abstention;
 
@@ -123,17 +126,30 @@ static void count_wait(const struct waiter *waiter, uint64_t now)
     }
 }
 
+/* Where ranks outnumber processors, a slow yield may have gone to a peer. But ranks have about equal work, so this one
+ * would then have run for a fair part of that time since its last slow yield. */
+static bool lost_to_neighbour(const struct team *team, uint64_t lost)
+{
+    if (!team->oversubscribed)
+        return true;
+    struct timespec used;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &used);
+    uint64_t before = abstention.used_ns;
+    abstention.used_ns = used.tv_sec * SECOND + used.tv_nsec;
+    return (abstention.used_ns - before + PEERS_TURN) * 2 * team->nlocal < lost;
+}
+
 static void yield(const struct waiter *waiter, uint64_t now)
 {
     abstention.gave_up_spinning = false;
     sched_yield();
     uint64_t after = now_ns(), lost = after - now;
     count_wait(waiter, after);
-    /* Where ranks outnumber processors, a slow yield usually went to a peer. */
-    if (lost < SLOW_YIELD || waiter->ranks[0]->team->oversubscribed)
+    abstention.wary = lost < SLOW_YIELD ? abstention.wary - (abstention.wary > 0) : WARY_YIELDS;
+    if (lost < SLOW_YIELD || !lost_to_neighbour(waiter->ranks[0]->team, lost))
         return;
     /* Finding that the neighbour is still there costs another slice, so it is tried less and less often. */
-    bool again = now < abstention.until + abstention.length;
+    bool again = now < abstention.until + LONGEST_ABSTENTION / 4;
     abstention.length = MIN(again ? 4 * abstention.length : 4 * MIN(lost, 4 * MILLISECOND), LONGEST_ABSTENTION);
     abstention.until = after + abstention.length;
     abstention.spin = LONGEST_SPIN;
@@ -176,8 +192,8 @@ void wait_idle(struct waiter *waiter)
         return;
     }
     /* With no spin before it, the first yield usually ends the wait, and reading the clock would be a good part of it.
-     */
-    if (!waiter->stalls++ && !waiter->ranks[0]->short_of_quota) {
+     * So only some are timed. */
+    if (!waiter->stalls++ && !waiter->ranks[0]->short_of_quota && !abstention.wary && ++abstention.waits % TIME_EVERY) {
         waiter->since = 0;
         sched_yield();
         return;

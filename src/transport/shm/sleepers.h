@@ -31,12 +31,17 @@ static inline void sleepers_leave(struct sleepers *sleepers, int local_rank)
     atomic_fetch_sub(&sleepers->count, 1);
 }
 
-/* Wakes whoever sleeps among `count` local ranks from `first`. */
-static inline void sleepers_wake(struct sleepers *sleepers, int first, int count, const struct doorbell *from)
+static inline bool sleepers_exist(const struct sleepers *sleepers)
 {
     /* Keeps the compiler, if not the processor, from reading the table before the data is stored. */
     atomic_signal_fence(memory_order_seq_cst);
-    if (!atomic_load_explicit(&sleepers->count, memory_order_relaxed))
+    return atomic_load_explicit(&sleepers->count, memory_order_relaxed);
+}
+
+/* Wakes whoever sleeps among `count` local ranks from `first`. */
+static inline void sleepers_wake(struct sleepers *sleepers, int first, int count, const struct doorbell *from)
+{
+    if (!sleepers_exist(sleepers))
         return;
     for (int rank = first; rank < first + count; rank++) {
         uint64_t name = atomic_load(&sleepers->doorbells[rank]) ? atomic_exchange(&sleepers->doorbells[rank], 0) : 0;
