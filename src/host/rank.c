@@ -105,3 +105,8 @@ void host_close(struct host_rank *rank)
     free(rank->fifos);
     free(rank);
 }
+
+bool host_is_idle(const struct host_rank *rank)
+{
+    return rank->groups.finished == rank->groups.submitted;
+}

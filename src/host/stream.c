@@ -233,11 +233,6 @@ static void end_started_job(const struct host_job *job, const struct host_rank *
                       team_failure_text(rank->team));
 }
 
-bool host_is_idle(const struct host_rank *rank)
-{
-    return rank->groups.finished == rank->groups.submitted;
-}
-
 void host_drain(struct host_rank *rank)
 {
     LOCK_GUARD(&lock);
