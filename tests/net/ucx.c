@@ -1,4 +1,5 @@
 /* Jobs over UCX. They run on its TCP transport here, and on verbs in tests/guest. */
+#include "base/timing.h"
 #include "net/census.h"
 #include "net/lab.h"
 #include <signal.h>
@@ -141,14 +142,19 @@ static void abort_midway(int rank, int nranks)
 }
 
 /* A busy machine may keep the peer from answering in time, but not in every job. */
-static void failure_spares_other_communicators(void)
+static void spare_other_communicator(void (*body)(int rank, int nranks))
 {
     setenv("NCCL_NET", "UCX", 1);
     int jobs = 0;
     do {
         REQUIRE(NULL, jobs++ < 8, "the other communicator lost its UCX link every time");
-        lab_run(2, abort_midway);
+        lab_run(2, body);
     } while (board->figures[0][0] > 0);
+}
+
+static void failure_spares_other_communicators(void)
+{
+    spare_other_communicator(abort_midway);
 }
 
 /* Closing the endpoint may cost the other communicator its UCX link. */
@@ -159,6 +165,52 @@ static void failure_needs_no_answer(void)
     lab_keep_notices();
     lab_run(2, abort_midway);
     lab_expect_notice("going on without", 0);
+}
+
+static void *send_until_failure(void *argument)
+{
+    struct exchange *exchange = argument;
+    board->stage = 1;
+    REQUIRE(NULL, ncclSend(exchange->out, LONG_BYTES, ncclChar, 1, exchange->comm, NULL), "nobody received it");
+    return NULL;
+}
+
+static void *revoke_comm(void *comm)
+{
+    MUST(NULL, ncclCommRevoke(comm, NCCL_REVOKE_DEFAULT));
+    return NULL;
+}
+
+/* The trial's links closed more than GRACE_TIME before the failure, and the peer helps after half of that time. */
+static void abort_beside_slow_peer(int rank, int nranks)
+{
+    struct exchange exchange = start_exchange(rank, nranks);
+    ncclComm_t other = copy_of(exchange.comm);
+    MUST(NULL, exchange_once(&exchange));
+    lab_barrier(nranks);
+    if (rank == 0) {
+        pthread_t sender, revoker;
+        pthread_create(&sender, NULL, send_until_failure, &exchange);
+        lab_await(&board->stage, 1);
+        usleep(GRACE_TIME / MICROSECOND);
+        kill(board->pids[1], SIGSTOP);
+        pthread_create(&revoker, NULL, revoke_comm, exchange.comm);
+        usleep(GRACE_TIME / 2 / MICROSECOND);
+        kill(board->pids[1], SIGCONT);
+        pthread_join(sender, NULL);
+        pthread_join(revoker, NULL);
+    }
+    MUST(NULL, lab_sum(other, 1000000));
+    tuttiLinkCounters_t link;
+    MUST(NULL, tuttiCommGetLinkCounters(other, !rank, &link, sizeof link));
+    board->figures[rank][0] = (double)link.repairs;
+    MUST(NULL, ncclCommAbort(exchange.comm));
+    MUST(NULL, ncclCommDestroy(other));
+}
+
+static void failure_waits_for_a_slow_peer(void)
+{
+    spare_other_communicator(abort_beside_slow_peer);
 }
 
 static void fork_between_exchanges(int rank, int nranks)
@@ -221,6 +273,7 @@ static void data_outlives_its_sender(void)
 /* An emulated adapter is too slow for these. */
 const struct scenario ucx_tcp_scenarios[] = {
     {"ucx_failure_spares_other_communicators", failure_spares_other_communicators},
+    {"ucx_failure_waits_for_a_slow_peer", failure_waits_for_a_slow_peer},
     {0},
 };
 

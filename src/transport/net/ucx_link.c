@@ -514,16 +514,21 @@ void ucx_flush_links(struct ucx_worker *worker)
 /* What has been received into copies can still be read. */
 static void stop(struct ucx_link *link, bool sending)
 {
-    uint64_t now = now_ns(), *grace_ends = &link->port->grace_ends;
-    *grace_ends = now > *grace_ends + STALL_TIME ? now + GRACE_TIME : *grace_ends;
+    struct ucx_port *port = link->port;
+    uint64_t now = now_ns();
+    if (now > port->stopped_at + STALL_TIME)
+        port->grace_left = GRACE_TIME;
+    uint64_t grace_ends = now + port->grace_left;
     link->own.stopped[sending] = link->own.is_leaving = true;
     tell(link, awaits_answer(link, sending));
     tend(link);
-    if (!wait_while(holds_memory, link, sending, MAX(*grace_ends, now + SETTLE_TIME))) {
+    if (!wait_while(holds_memory, link, sending, MAX(grace_ends, now + SETTLE_TIME))) {
         ucx_peer_close(link->peer);
         wait_while(holds_memory, link, sending, now_ns() + STALL_TIME);
     }
-    wait_while(awaits_answer, link, sending, *grace_ends);
+    wait_while(awaits_answer, link, sending, grace_ends);
+    port->stopped_at = now_ns();
+    port->grace_left = grace_ends - MIN(grace_ends, port->stopped_at);
     FOR_EACH_MESSAGE(&link->messages[sending]) {
         if (!message->copy)
             drop(link, sending, message);

@@ -72,7 +72,7 @@ struct ucx_port {
     struct ucx_worker *worker;
     struct ucx_address *address;
     size_t address_bytes;
-    uint64_t grace_ends; /* links that stop together share one wait for their peers */
+    uint64_t stopped_at, grace_left; /* links that stop together share one GRACE_TIME of waiting for their peers */
     uint32_t nlinks;
     struct ucx_link *links[]; /* made when either end first needs one */
 };
