@@ -9,6 +9,7 @@
 #include "transport/net/tcp.h"
 
 #define BETWEEN_LOOKS (50 * MILLISECOND)
+#define BETWEEN_TRIES_TO_PARK (5 * MILLISECOND)
 /* More than a new link, or a new team, takes. */
 enum { PARKED_AT_ONCE = 3 };
 
@@ -56,6 +57,7 @@ static struct {
 } parkable = {TAILQ_HEAD_INITIALIZER(parkable.slots)};
 
 static const struct connection_events link_events;
+static void look(struct timer *timer);
 
 struct links *links_create(int nranks)
 {
@@ -90,7 +92,8 @@ void links_make_room(int fd)
         struct link_slot *slot = TAILQ_FIRST(&parkable.slots);
         struct connection *connection = slot->connection;
         set_connection(slot, connection);
-        if (!connection->events || !resumable_retire(slot->resumable))
+        /* Behind unsent bytes, the peer would not see the half close, and might send without end. */
+        if (!connection->events || connection_count_pending(connection, true) || !resumable_retire(slot->resumable))
             continue;
         wanted--;
         slot->is_retiring = true;
@@ -104,7 +107,7 @@ static struct link_slot *make_slot(struct team_control *control, int peer, union
 {
     struct link_slot *slot = malloc(sizeof *slot);
     if (slot)
-        *slot = (struct link_slot){control, {control->gossip, peer}, call.lane, call};
+        *slot = (struct link_slot){control, {control->gossip, peer}, call.lane, call, .look.run = look};
     else
         control_fail(control, ncclSystemError, "out of host memory for a link");
     *place = slot;
@@ -213,14 +216,21 @@ static void fail_link(const struct link_slot *slot, const char *what, const char
                  team_describe(team, slot->suspicion.peer, who), team_describe(team, team->rank, self), what, detail);
 }
 
-/* A reset leaves neither host in TIME_WAIT, where busy links would use up its ports. */
+/* It waits until the peer's host has all that was sent, since this rank may leave before it could send that again.
+ * A reset leaves neither host in TIME_WAIT, where busy links would use up its ports. */
 static void park(struct link_slot *slot)
 {
-    bool is_settled;
-    if (resumable_park(slot->resumable, &is_settled) != ncclSuccess)
+    if (connection_count_pending(slot->connection, false) && !connection_is_reset(slot->connection)) {
+        if (!slot->is_retiring)
+            resumable_pause(slot->resumable);
+        timer_schedule(&slot->look, now_ns() + BETWEEN_TRIES_TO_PARK);
+        connection_want(slot->connection, 0);
+        return;
+    }
+    if (resumable_park(slot->resumable) != ncclSuccess)
         control_fail(slot->control, ncclSystemError, "%s", error_text());
     slot->parked_address = slot->connection->peer_address;
-    (is_settled ? connection_abort : connection_close)(slot->connection);
+    connection_abort(slot->connection);
     set_connection(slot, NULL);
 }
 
@@ -272,7 +282,6 @@ static void on_changed(void *owner)
     struct link_slot *slot = owner;
     LOOP_GUARD();
     judge_break(slot);
-    slot->look.run = look;
     if (control_is_served(slot->control))
         timer_schedule(&slot->look, 0);
 }

@@ -216,12 +216,120 @@ static void outage(void)
     lab_finish(2);
 }
 
+/* A new communicator finds the process short of descriptors, so its idle links are parked. */
+static void park_links(void)
+{
+    ncclComm_t comm;
+    REQUIRE(NULL, setrlimit(RLIMIT_NOFILE, &(struct rlimit){128, 128}) == 0, "cannot set the limit: %m");
+    while (count_descriptors("") < 100)
+        dup(STDERR_FILENO);
+    MUST(NULL, ncclCommInitAll(&comm, 1, NULL));
+    MUST(NULL, ncclCommDestroy(comm));
+}
+
+enum { SHORT_COUNT = 8 << 10, LONG_COUNT = 256 << 10, MESSAGES = 768 };
+static int message[LONG_COUNT];
+
+static void send_filled(size_t count, int seed, int peer, ncclComm_t comm)
+{
+    fill(message, count, seed);
+    MUST(NULL, ncclSend(message, count, ncclInt, peer, comm, NULL));
+}
+
+static void receive_once_sender_waits(int peer, ncclComm_t comm)
+{
+    lab_await(&board->rounds, 1);
+    for (int seen = 0; seen != board->rounds; sleep_seconds(0.3))
+        seen = board->rounds;
+    REQUIRE(NULL, board->rounds < MESSAGES, "the receiver has stored all that was sent");
+    for (int i = 0; i < MESSAGES; i++)
+        receive_checked(message, SHORT_COUNT, i, peer, comm);
+}
+
+static void park_after_each_send(int rank, int nranks)
+{
+    ncclComm_t comm = lab_join_as_own_host(rank, nranks);
+    for (; rank == 0 && board->rounds < MESSAGES; board->rounds++) {
+        send_filled(SHORT_COUNT, board->rounds, 1, comm);
+        park_links();
+    }
+    if (rank == 1)
+        receive_once_sender_waits(0, comm);
+    MUST(NULL, ncclCommDestroy(comm));
+}
+
+static void sender_that_parks(void)
+{
+    lab_run(2, park_after_each_send);
+}
+
+/* Rank 1 would not see rank 0 close its half of the connection. */
+static void park_behind_unread_message(int rank, int nranks)
+{
+    ncclComm_t comm = lab_join_as_own_host(rank, nranks);
+    if (rank == 0) {
+        send_filled(LONG_COUNT, 7, 1, comm);
+        park_links();
+        board->stage = 1;
+        receive_once_sender_waits(1, comm);
+    } else {
+        lab_await(&board->stage, 1);
+        for (; board->rounds < MESSAGES; board->rounds++)
+            send_filled(SHORT_COUNT, board->rounds, 0, comm);
+        receive_checked(message, LONG_COUNT, 7, 0, comm);
+    }
+    MUST(NULL, ncclCommDestroy(comm));
+}
+
+/* A long message fits in its sender's socket, but not in its receiver's. */
+static void size_sockets(void)
+{
+    setenv("NCCL_SOCKET_NTHREADS", "0", 1);
+    lab_shell("cd /proc/sys/net/ipv4; echo 4096 131072 131072 >tcp_rmem; echo 4096 4194304 4194304 >tcp_wmem");
+}
+
+static void receiver_that_parks(void)
+{
+    size_sockets();
+    lab_run(2, park_behind_unread_message);
+}
+
+/* Rank 1 needs the link again while its long message is still on the way, and leaves before that is read. */
+static void park_under_message(int rank, int nranks)
+{
+    ncclComm_t comm = lab_join_as_own_host(rank, nranks);
+    if (rank == 1) {
+        send_filled(LONG_COUNT, 7, 0, comm);
+        board->stage = 1;
+        receive_checked(message, 1, 8, 0, comm);
+    } else {
+        lab_await(&board->stage, 1);
+        lab_shell("echo 4096 65536 65536 >/proc/sys/net/ipv4/tcp_wmem"); /* a new socket starts small */
+        park_links();
+        send_filled(1, 8, 1, comm);
+        lab_await(&board->stage, 2);
+        receive_checked(message, LONG_COUNT, 7, 1, comm);
+    }
+    MUST(NULL, ncclCommDestroy(comm));
+    board->stage = 2;
+}
+
+static void message_on_slow_network(void)
+{
+    size_sockets();
+    lab_shell("ip link set lo mtu 1500; tc qdisc add dev lo root tbf rate 20mbit burst 8k limit 1m");
+    lab_run(2, park_under_message);
+}
+
 const struct scenario sharing_scenarios[] = {
     {"sharing_unread_messages", unread_messages},
     {"sharing_unread_messages_in_stripes", unread_messages_in_stripes},
     {"sharing_unread_messages_in_tls", unread_messages_in_tls},
     {"sharing_stall_and_death", stall_and_death},
     {"sharing_outage", outage},
+    {"sharing_parked_by_sender", sender_that_parks},
+    {"sharing_parked_by_receiver", receiver_that_parks},
+    {"sharing_parked_on_slow_network", message_on_slow_network},
     {"scale_500_communicators", five_hundred},
     {0},
 };

@@ -100,6 +100,14 @@ bool connection_is_half_closed(const struct connection *connection)
     return kernel_state(connection) == KERNEL_STATE_CLOSE_WAIT;
 }
 
+int connection_count_pending(const struct connection *connection, bool only_unsent)
+{
+    int bytes = 0;
+    if (connection->over_tcp && !connection->carrier)
+        ioctl(connection->watcher.fd, only_unsent ? SIOCOUTQNSD : SIOCOUTQ, &bytes);
+    return bytes;
+}
+
 void connection_replaces(struct connection *connection, struct address peer_address, uint64_t silent_since)
 {
     connection->replaces = true;
@@ -309,9 +317,7 @@ static void linger(struct connection *connection)
     if (connection->state != STATE_OPEN)
         return;
     flush(connection);
-    int unacknowledged = 0;
-    if (connection->over_tcp && !connection->carrier)
-        ioctl(connection->watcher.fd, SIOCOUTQ, &unacknowledged);
+    int unacknowledged = connection_count_pending(connection, false);
     uint64_t waited = now_ns() - connection->closed_at, silence = connection->credentials.silence;
     if ((!queue_size(&connection->out) && !unacknowledged) ||
         (!connection->hello.raw && silence && waited > MAX(silence, LINGER_TIME))) {

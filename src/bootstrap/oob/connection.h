@@ -98,6 +98,8 @@ void connection_disown(struct connection *connection);
 bool connection_is_reset(const struct connection *connection);
 /* The peer will send no more, and all that it sent has come. */
 bool connection_is_half_closed(const struct connection *connection);
+/* The bytes in its TCP socket that the peer's host has not acknowledged, or only those that have not been sent. */
+int connection_count_pending(const struct connection *connection, bool only_unsent);
 /* Has the kernel probe a raw connection while it is idle, so that its silence shows. */
 void connection_keep_alive(const struct connection *connection);
 void connections_close(struct connections *list);

@@ -8,6 +8,8 @@
 
 /* The end of an offer is copied at once if it is this short. Confirmations are asked for once in so many bytes. */
 static const size_t COPIED_AT_ONCE = 128 * KIB, CONFIRM_EVERY = 64 * KIB, SALVAGED_AT_ONCE = 64 * KIB;
+/* A parked link that holds this much unread resumes only to send, or its peer could get ever further ahead. */
+static const size_t MOST_SALVAGED = 4 * MIB;
 enum { BYTES_COPIED_IN_NANOSECOND = 8, MOVES_OF_BUSY_LINK = 100 };
 
 struct greeting {
@@ -36,6 +38,7 @@ struct resumable_link {
     bool is_new, was_used; /* nothing has moved on this carrier; something has since resumable_retire */
     bool stalled[2];       /* by `sending`: the last call moved nothing */
     bool is_busy;
+    bool is_full;   /* it withholds its greeting: see MOST_SALVAGED */
     unsigned moves; /* since resumable_is_busy */
     char why[256];
     struct greeting greetings[2]; /* these two by `sending` */
@@ -167,6 +170,10 @@ static ncclResult_t move(struct link *base, bool sending, const struct iovec *pi
     } else if (link->state == CARRIER_ENDED &&
                (sending || !link->carrier || take(link, pieces, npieces, moved) || !*moved)) {
         result = fail(ncclRemoteError, "%s", link->why);
+    }
+    if (link->is_full && (sending || queue_size(salvaged) < MOST_SALVAGED)) {
+        link->is_full = false;
+        changed = true;
     }
     link->stalled[sending] = !*moved;
     link->was_used = true;
@@ -302,13 +309,12 @@ bool resumable_retire(struct link *base)
     return true;
 }
 
-ncclResult_t resumable_park(struct link *base, bool *is_settled)
+ncclResult_t resumable_park(struct link *base)
 {
     struct resumable_link *link = (struct resumable_link *)base;
     LOCK_GUARD(&link->lock);
     if (has_greeted(link))
         ask_carrier(link);
-    *is_settled = !link->carrier->methods->unconfirmed(link->carrier);
     ncclResult_t result = close_carrier(link);
     if (link->state != CARRIER_ENDED)
         link->state = result == ncclSuccess ? CARRIER_PARKED : CARRIER_PAUSED;
@@ -320,6 +326,8 @@ ncclResult_t resumable_adopt(struct link *base, struct link *carrier)
     struct resumable_link *link = (struct resumable_link *)base;
     ncclResult_t result = ncclSuccess;
     LOCK_GUARD(&link->lock);
+    link->is_full = !link->carrier && queue_size(&link->salvaged) >= MOST_SALVAGED && !link->stalled[true] &&
+                    link->confirmed >= link->reported;
     if (link->carrier) {
         result = close_carrier(link);
     } else if (!link->methods.name) {
@@ -357,6 +365,9 @@ ncclResult_t resumable_advance(struct link *base, short *events)
     struct resumable_link *link = (struct resumable_link *)base;
     ncclResult_t result = ncclSuccess;
     LOCK_GUARD(&link->lock);
+    *events = 0;
+    if (link->is_full)
+        return ncclSuccess;
     if (link->state == CARRIER_GREETING && !breaks(link, greet(link, true) ?: greet(link, false)) && has_greeted(link))
         result = resume(link);
     bool has_ended = false;

@@ -5,8 +5,8 @@
 
 #include "transport/link.h"
 
-/* `changed` is called on a thread that has found the carrier broken, or the link parked or busy. NULL if memory has run
- * out. */
+/* `changed` is called on a thread that has found the carrier broken, or the link parked, busy or ready to resume. NULL
+ * if memory has run out. */
 struct link *resumable_link_open(void (*changed)(void *owner), void *owner);
 /* Whether the carrier has broken, and the owner has yet to answer with resumable_pause or resumable_end. */
 bool resumable_is_broken(struct link *link);
@@ -26,7 +26,7 @@ ncclResult_t resumable_advance(struct link *link, short *events);
  * the carrier. resumable_advance then saves what still comes, until the carrier breaks. */
 bool resumable_retire(struct link *link);
 /* Saves the last bytes of a carrier that the peer has closed, and closes it. The link counts as broken when it next
- * needs one. `is_settled` means that the peer's host has all that was sent. */
-ncclResult_t resumable_park(struct link *link, bool *is_settled);
+ * needs one. */
+ncclResult_t resumable_park(struct link *link);
 /* No carrier will follow. What has arrived can still be received, and all else fails: with `why`, if that is given. */
 void resumable_end(struct link *link, const char *why);
