@@ -4,7 +4,8 @@
 #include <limits.h>
 #include <sched.h>
 
-enum { MOST_ADAPTERS = 64 };
+/* PATH_MAX would overflow a small stack. */
+enum { MOST_ADAPTERS = 64, SYSFS_PATH_BYTES = 256 };
 
 /* NCCL_IB_HCA lists NAME or NAME:PORT. Names are prefixes, unless it starts with "=" or "^=". */
 static bool is_admitted(const char *filter, const char *name, int port)
@@ -37,12 +38,17 @@ static bool may_run_on_any(const char *list)
     return false;
 }
 
-static enum distance distance_of(const char *directory, const char *name, pci_address gpu)
+/* Not inlined, so that its buffers are off a small stack while glob runs. */
+__attribute__((noinline)) static enum distance distance_of(const char *directory, const char *name, pci_address gpu)
 {
-    char device[PATH_MAX], real[PATH_MAX], processors[1024] = "";
+    char device[SYSFS_PATH_BYTES], processors[1024] = "";
     snprintf(device, sizeof device, "%s/%s/device", directory, name);
-    if (gpu)
-        return realpath(device, real) ? pci_distance(gpu, pci_address_of(strrchr(real, '/') + 1)) : DISTANCE_UNKNOWN;
+    if (gpu) {
+        char *real = realpath(device, NULL);
+        enum distance distance = real ? pci_distance(gpu, pci_address_of(strrchr(real, '/') + 1)) : DISTANCE_UNKNOWN;
+        free(real);
+        return distance;
+    }
     read_first_line(device, "local_cpulist", processors, sizeof processors);
     return may_run_on_any(processors) ? DISTANCE_PHB : DISTANCE_SYS;
 }
@@ -50,7 +56,7 @@ static enum distance distance_of(const char *directory, const char *name, pci_ad
 int adapters_choose(const char *directory, const struct settings *settings, struct adapter_user user,
                     char names[MOST_RAILS * ADAPTER_NAME_BYTES])
 {
-    char pattern[PATH_MAX], nearest[MOST_ADAPTERS][ADAPTER_NAME_BYTES];
+    char pattern[SYSFS_PATH_BYTES], *nearest[MOST_ADAPTERS];
     int usable = 0, count = 0;
     enum distance least = DISTANCE_UNKNOWN;
     glob_t ports = {0};
@@ -67,14 +73,15 @@ int adapters_choose(const char *directory, const struct settings *settings, stru
         usable++;
         count = distance < least ? 0 : count;
         least = MIN(least, distance);
+        /* The name is shorter than the path that it replaces. */
         if (distance == least)
-            snprintf(nearest[count++], sizeof *nearest, "%s:%hu", name, (unsigned short)port);
+            snprintf(nearest[count++] = ports.gl_pathv[i], strlen(ports.gl_pathv[i]), "%s:%d", name, port);
     }
-    globfree(&ports);
     int share = MIN(MAX(usable / MAX(user.nlocal, 1), 1), MIN(count, MOST_RAILS));
     names[0] = 0;
     for (int i = 0; i < share; i++)
         APPEND(names, (size_t)MOST_RAILS * ADAPTER_NAME_BYTES, "%s%s", i ? "," : "",
                nearest[(user.local_rank * share + i) % count]);
+    globfree(&ports);
     return share;
 }
