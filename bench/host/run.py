@@ -148,6 +148,19 @@ def print_busy_tables(bench: Bench) -> None:
     print_table("The same, beside pipes", sizes[:2], pipes)
 
 
+def print_ucx_table(bench: Bench) -> None:
+    sizes = (MIB, 16 * MIB, 64 * MIB)
+    # Tutti takes only those of UCX's transports that report errors.
+    settings = {"NCCL_NET": "UCX", "PRETEND_HOSTS": "1", "UCX_MM_ERROR_HANDLING": "y"}
+    os.environ.update(settings)
+    rows: dict[str, list[Point]] = {}
+    for name, tcp in ("TCP", True), ("Shared memory", False):
+        rows |= rows_of(bench, {name: "allreduce:{}"}, sizes, tcp=tcp, peers=["UCC"])
+    for name in settings:
+        del os.environ[name]
+    print_table("All-reduce over UCX, beside UCC", sizes, rows)
+
+
 def print_tables(bench: Bench, tables: Sequence[str]) -> None:
     six = {operation: operation + ":{}" for operation in OPERATIONS}
     if "shared" in tables:
@@ -171,6 +184,8 @@ def print_tables(bench: Bench, tables: Sequence[str]) -> None:
         for setting in "TUTTI_HEAL=0", "TUTTI_CHECKSUM=1":
             patterns = {operation: f"{pattern}:{setting}" for operation, pattern in six.items()}
             print_table(f"Loopback TCP beside {setting}", SIZES, rows_of(bench, patterns, SIZES, 2, True, PEERS[:1]))
+    if "ucx" in tables:
+        print_ucx_table(bench)
     if "types" in tables:
         variants = {variant: "allreduce:{}:" + variant for variant in ("float16", "bfloat16", "odd", "offset")}
         print_table(
@@ -182,7 +197,7 @@ def print_tables(bench: Bench, tables: Sequence[str]) -> None:
 
 
 def main() -> None:
-    tables = ["shared", "rewritten", "sweep", "crowded", "busy", "tcp", "safety", "types", "memory"]
+    tables = ["shared", "rewritten", "sweep", "crowded", "busy", "tcp", "ucx", "safety", "types", "memory"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", type=Path, default=Path("build"))
     parser.add_argument("--peers", type=Path, help="where the peers are installed (default: BUILD/peers)")
