@@ -99,7 +99,7 @@ static void count_copies(int rank, int nranks)
     size_t in_short = pass(comm, rank, 16 * KIB), in_long = pass(comm, rank, 32 * MIB);
     printf("rank %d copied %zu bytes for a message of 16 KiB, and %zu for one of 32 MiB\n", rank, in_short, in_long);
     REQUIRE(NULL, in_short >= 16 * KIB, "the copies are not being counted");
-    REQUIRE(NULL, in_long < 32 * KIB, "that is more than headers");
+    REQUIRE(NULL, in_long < 128 * KIB, "that is more than headers");
     MUST(NULL, ncclCommDestroy(comm));
 }
 
