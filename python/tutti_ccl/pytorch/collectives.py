@@ -94,7 +94,7 @@ class Collectives:
             element = element_of(dtype)
             count = tensor.numel() * element.lanes
             self._comm.all_reduce_in_place(tensor.data_ptr(), count, element.code, element.operator(op))
-            return Ended(tensors)
+            return Ended(tensors, self._completer.run)
         if tensor.is_sparse:
             return self._allreduce_sparse(tensor, op)
         staging = Staging(reduces=True)
@@ -274,7 +274,9 @@ class Collectives:
     def send(self, tensors: list[Tensor], peer: int, tag: int) -> Work:
         data, staging = bytes_of(only(tensors), False)
         transfer = self._post.send(data, checked("the peer", peer, self._comm.size), checked("the tag", tag))
-        return Work(transfer, staging, tensors, transfer.when_done) if transfer else Ended(tensors)
+        if not transfer:
+            return Ended(tensors, self._post.notifier.run)
+        return Work(transfer, staging, tensors, transfer.when_done)
 
     def recv(self, tensors: list[Tensor], peer: int | None, tag: int) -> Work:
         data, staging = bytes_of(only(tensors), True)

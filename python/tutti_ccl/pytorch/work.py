@@ -152,11 +152,14 @@ class Nothing:
 class Ended(Work):
     """A call that succeeded before it returned."""
 
-    pending, _staging, _later = Nothing(), NO_COPIES, staticmethod(lambda job: job())
+    pending, _staging = Nothing(), NO_COPIES
 
-    def __init__(self, outputs: list[Tensor]) -> None:
+    def __init__(self, outputs: list[Tensor], later: Callable[[Job], None]) -> None:
+        """Its future still completes on another thread, since the profiler takes that as the mark of a collective."""
         dist.Work.__init__(self)
-        self._outputs = outputs
+        self._outputs, self._later = outputs, later
 
     def wait(self, timeout: timedelta | None = None) -> bool:
+        self._waited = True
+        self._await_future()
         return True
