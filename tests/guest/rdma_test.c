@@ -162,7 +162,7 @@ static void sum_until_told(int rank, int nranks)
 
 static void survive(const char *fault)
 {
-    setenv("TUTTI_LINK_TIMEOUT", "8", 1);
+    setenv("TUTTI_LINK_TIMEOUT", "12", 1);
     lab_keep_notices();
     lab_start(2, sum_until_told);
     lab_await(&board->arrived, 4);
@@ -178,12 +178,20 @@ static void dies_midway(void)
     survive("ip link set wire0 down");
 }
 
-/* UCX would take minutes to notice. */
+static long retries_exceeded(void)
+{
+    return counter_of(0, "retry_exceeded_err") + counter_of(1, "retry_exceeded_err");
+}
+
+/* The adapter gives up after seven timeouts, so the library must notice first. A longer timeout would fail the trial,
+ * since a new connection's first packet is sometimes lost. */
 static void dies_silently(void)
 {
-    setenv("UCX_RC_TIMEOUT", "60s", 1);
+    long before = retries_exceeded();
+    setenv("UCX_RC_TIMEOUT", "2s", 1);
     survive("tc qdisc replace dev wire0 root netem loss 100%");
     lose_packets("0%");
+    REQUIRE(NULL, retries_exceeded() == before, "the adapter noticed first");
 }
 
 static void dead_at_init(void)
