@@ -105,8 +105,8 @@ static void a_refusal_ends_only_its_own_channel(void **state)
     endpoint.addresses[0].port = 0;
     socklen_t length = address_to_socket(&endpoint.addresses[0], &address);
     int full = socket(AF_INET, SOCK_STREAM, 0), filler = socket(AF_INET, SOCK_STREAM, 0);
-    assert_true(!bind(full, &address.any, length) && !listen(full, 0) && !getsockname(full, &address.any, &length) &&
-                !connect(filler, &address.any, length));
+    assert_true(full >= 0 && filler >= 0 && !bind(full, &address.any, length) && !listen(full, 0) &&
+                !getsockname(full, &address.any, &length) && !connect(filler, &address.any, length));
     endpoint.addresses[0].port = ntohs(address.v4.sin_port);
 
     static _Atomic int outcomes[3];
