@@ -87,8 +87,11 @@ static ncclResult_t check_and_count(const struct ncclComm *comm, struct call *ca
 /* Flattened, since calls between its parts would be a good share of a small collective's time. */
 __attribute__((flatten)) ncclResult_t issue_call(struct ncclComm *comm, struct call *call, const char *function)
 {
-    if (group_depth())
-        return group_note(group_enlist(comm, function) ?: check_and_count(comm, call, function) ?: group_add(comm, call));
+    struct group *group = group_if_open();
+    if (group) {
+        ncclResult_t result = group_enlist_in(group, comm, function) ?: check_and_count(comm, call, function) ?: group_add(comm, call);
+        return result ? group_note(result) : ncclSuccess;
+    }
     TRY(comm_hold(comm, HOLD_ISSUER, function));
     ncclResult_t result = comm_ready(comm, function) ?: check_and_count(comm, call, function) ?: group_run_alone(comm, call);
     comm_release(comm, HOLD_ISSUER);

@@ -119,9 +119,8 @@ ncclResult_t group_add_launch_event(struct ncclComm *comm, void *event, void *st
     return ncclSuccess;
 }
 
-ncclResult_t group_enlist(struct ncclComm *comm, const char *function)
+ncclResult_t group_enlist_in(struct group *group, struct ncclComm *comm, const char *function)
 {
-    struct group *group = current_group();
     if (!comm || comm->magic != comm_magic ||
         atomic_load_explicit(&comm->member.group, memory_order_relaxed) != group) {
         TRY(comm_hold(comm, HOLD_ISSUER, function));
@@ -130,6 +129,17 @@ ncclResult_t group_enlist(struct ncclComm *comm, const char *function)
         group->enlisted = comm;
     }
     return comm_ready(comm, function);
+}
+
+ncclResult_t group_enlist(struct ncclComm *comm, const char *function)
+{
+    return group_enlist_in(current_group(), comm, function);
+}
+
+struct group *group_if_open(void)
+{
+    struct group *group = current_group();
+    return group->depth ? group : NULL;
 }
 
 static size_t next_to_self(const struct call_list *list, const struct ncclComm *comm, enum call_kind kind,

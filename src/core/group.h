@@ -26,6 +26,9 @@ ncclResult_t group_run_alone(struct ncclComm *comm, struct call *call);
 
 /* Has the open group hold a communicator, as what follows needs, and tells whether it can take a call. */
 ncclResult_t group_enlist(struct ncclComm *comm, const char *function);
+/* The same in two steps, which look up the thread's state once. */
+struct group *group_if_open(void);
+ncclResult_t group_enlist_in(struct group *group, struct ncclComm *comm, const char *function);
 ncclResult_t group_add(struct ncclComm *comm, const struct call *call);
 ncclResult_t group_add_launch_event(struct ncclComm *comm, void *event, void *stream, const char *function);
 

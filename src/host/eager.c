@@ -62,7 +62,8 @@ static bool try_collective(const struct call *call)
            may_skip_queue(call) && shm_collective_run(call->host, call);
 }
 
-size_t eager_run(struct call *calls, size_t ncalls)
+/* Flattened, since a call to eager_send would be a good share of a short exchange. */
+__attribute__((flatten)) size_t eager_run(struct call *calls, size_t ncalls)
 {
     struct call *next = calls, *end = calls + ncalls;
     for (struct call *call = calls; call < end; call++) {

@@ -288,15 +288,19 @@ static bool send_at_once(const struct call *call)
            host_is_idle(call->host) && eager_send(call);
 }
 
+__attribute__((noinline)) static ncclResult_t submit_in_turn(const struct call *calls, size_t ncalls)
+{
+    if (ncalls > 1 || !send_at_once(calls))
+        return submit_job(calls, ncalls, NULL, 0);
+    calls_complete(calls, 1);
+    return ncclSuccess;
+}
+
 ncclResult_t host_submit(struct call *calls, size_t ncalls)
 {
-    if (ncalls == 1 && send_at_once(calls)) {
-        calls_complete(calls, 1);
-        return ncclSuccess;
-    }
     for (size_t i = 0; i < ncalls; i++)
         if (calls[i].stream || !host_is_idle(calls[i].host))
-            return submit_job(calls, ncalls, NULL, 0);
+            return submit_in_turn(calls, ncalls);
     return host_run(calls, ncalls);
 }
 
