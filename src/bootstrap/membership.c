@@ -91,6 +91,18 @@ bool membership_has_moved(const struct team *team)
     return agreement_has_moved(team->control->agreement);
 }
 
+int membership_find_recovering(const struct team *team, const int *ranks, int nranks)
+{
+    LOOP_GUARD();
+    const struct voter *voters = team->control->agreement->voters;
+    for (int i = 0; i < (ranks ? nranks : team->nranks) && voters[team->rank].vote.stage == VOTE_NONE; i++) {
+        int rank = ranks ? ranks[i] : i;
+        if (voters[rank].vote.stage == VOTE_PROPOSED)
+            return rank;
+    }
+    return -1;
+}
+
 bool membership_report(struct team *team, bool built)
 {
     LOOP_GUARD();

@@ -1,4 +1,5 @@
 #include "base/timing.h"
+#include "bootstrap/membership.h"
 #include "core/init.h"
 #include "core/state.h"
 
@@ -34,6 +35,11 @@ static void watch_parent(void *context, struct ncclComm *child)
                   team_describe(parent->team, gone, who));
     if (!parent->team->failure)
         return;
+    int away =
+        child->joined ? -1 : membership_find_recovering(parent->team, request->place.ranks, request->place.nranks);
+    if (away >= 0)
+        team_fail(child->team, ncclRemoteError, "%s has called tuttiCommRecover instead, so this rank must too: %s",
+                  team_describe(parent->team, away, who), team_failure_text(parent->team));
     request->failed_for += request->kind != SALT_SHRINK && !request->revoked ? LOOK_EVERY : 0;
     if (!(parent->holds & HOLD_OPEN))
         comm_abandon(child, "aborted");

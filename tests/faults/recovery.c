@@ -154,6 +154,22 @@ static void die_in_shrink(struct rank *rank)
     EXPECT_FAILURE(rank, result, ncclRemoteError, named(rank->job, 3), "!rank 2", "!ncclCommInitRank");
 }
 
+/* Rank 0 has noticed the death, and rank 1 is already on its way into a shrink that leaves the dead rank out. */
+static void recover_instead_of_shrink(struct rank *rank)
+{
+    ncclComm_t child;
+    job_barrier(rank, 1);
+    if (rank->rank == 2)
+        job_signal(rank->job, 2, SIGKILL);
+    CHECK(all_reduce(rank, SMALL) == ncclRemoteError);
+    if (rank->rank == 1)
+        EXPECT_FAILURE(rank, ncclCommShrink(rank->comm, (int[]){2}, 1, &child, NULL, NCCL_SHRINK_DEFAULT),
+                       ncclRemoteError, named(rank->job, 0), "tuttiCommRecover instead", named(rank->job, 2));
+    OK(tuttiCommRecover(rank->comm, &child, NULL, NULL));
+    expect_working(rank, child);
+    OK(ncclCommDestroy(child));
+}
+
 static void miss_shrink(struct rank *rank)
 {
     ncclComm_t child;
@@ -231,6 +247,7 @@ const struct scenario recovery_scenarios[] = {
     {"recover_among_threads", 3, ON_ANY | THREADS, recover_all},
     {"recover_aborted", 2, ON_ANY, abort_recovery},
     {"shrink_names_the_dead", 5, ANYWHERE, die_in_shrink},
+    {"recover_instead_of_shrink", 3, ANYWHERE, recover_instead_of_shrink},
     {"shrink_names_the_late", 4, ON_ANY, miss_shrink, 0, "TUTTI_TIMEOUT=3"},
     {"dropped_group", 3, ON_ANY, drop_children},
     {0},
