@@ -162,9 +162,10 @@ static void recover_instead_of_shrink(struct rank *rank)
     if (rank->rank == 2)
         job_signal(rank->job, 2, SIGKILL);
     CHECK(all_reduce(rank, SMALL) == ncclRemoteError);
-    if (rank->rank == 1)
-        EXPECT_FAILURE(rank, ncclCommShrink(rank->comm, (int[]){2}, 1, &child, NULL, NCCL_SHRINK_DEFAULT),
-                       ncclRemoteError, named(rank->job, 0), "tuttiCommRecover instead", named(rank->job, 2));
+    if (rank->rank == 1) {
+        CHECK(ncclCommShrink(rank->comm, (int[]){2}, 1, &child, NULL, NCCL_SHRINK_DEFAULT) == ncclRemoteError);
+        EXPECT_TEXT(rank, ncclGetLastError(NULL), named(rank->job, 0), "tuttiCommRecover instead", named(rank->job, 2));
+    }
     OK(tuttiCommRecover(rank->comm, &child, NULL, NULL));
     expect_working(rank, child);
     OK(ncclCommDestroy(child));
