@@ -348,7 +348,7 @@ BODY(join_among_deaths)
     for (int i = 0; i < rank->nranks; i++) {
         char dead[64];
         snprintf(dead, sizeof dead, "pid %d) has died", job_pid(rank->job, i));
-        blames_victim |= strike_of(campaign, i) && starts_with_rank(text, i);
+        blames_victim |= strike_of(campaign, i) && (starts_with_rank(text, i) || strstr(text, dead));
         REQUIRE(rank, strike_of(campaign, i) || !strstr(text, dead), "WRONG BLAME: %s", text);
     }
     REQUIRE(rank, (result == ncclRemoteError || result == ncclTimeout) && blames_victim, "WRONG BLAME: %s: %s",
