@@ -4,6 +4,7 @@
 #define TUTTI_NCCL_DEVICE_WRAPPER_H_
 
 #include "tutti_device.h"
+#include "tutti_device/gin_queue.h"
 
 #if defined(__CUDACC__) || defined(__CUDA__) || defined(__HIP__) || defined(TUTTI_DEVICE_IN_C)
 
@@ -102,6 +103,91 @@ TUTTI_DEVICE_CALL void ncclLsaBarrierSessionArrive(ncclLsaBarrierSession_C *sess
 TUTTI_DEVICE_CALL void ncclLsaBarrierSessionWait(ncclLsaBarrierSession_C *session, ncclCoopAny coop, int order);
 TUTTI_DEVICE_CALL void ncclLsaBarrierSessionSync(ncclLsaBarrierSession_C *session, ncclCoopAny coop, int order);
 TUTTI_DEVICE_CALL void ncclLsaBarrierSessionDestroy(ncclLsaBarrierSession_C *session);
+
+/* Networking from kernels (GIN). The fields of the three structs are private. */
+typedef struct ncclGin_C {
+    const ncclDevComm *comm;
+    const tuttiGinContext *context;
+    uint64_t *shadows;
+} ncclGin_C;
+
+typedef struct ncclGinBarrierSession_C {
+    ncclCoopAny coop;
+    ncclGin_C net;
+    ncclTeam team;
+    ncclGinSignal_t firstSignal;
+} ncclGinBarrierSession_C;
+
+typedef struct ncclBarrierSession_C {
+    ncclLsaBarrierSession_C inner;
+    ncclGinBarrierSession_C outer;
+} ncclBarrierSession_C;
+
+typedef enum { ncclGinSignalInc, ncclGinSignalAdd } ncclGinSignalOp_t;
+/* What has ended when a barrier returns: the team's earlier puts to this rank, and this rank's earlier gets. */
+enum { ncclGinFenceNone, ncclGinFencePut, ncclGinFenceGet };
+
+TUTTI_DEVICE_CALL ncclGinBarrierHandle ncclDevComm_RailGinBarrier(const ncclDevComm *comm);
+TUTTI_DEVICE_CALL ncclGinBarrierHandle ncclDevComm_WorldGinBarrier(const ncclDevComm *comm);
+TUTTI_DEVICE_CALL ncclLsaBarrierHandle ncclDevComm_HybridLsaBarrier(const ncclDevComm *comm);
+TUTTI_DEVICE_CALL ncclGinBarrierHandle ncclDevComm_HybridRailGinBarrier(const ncclDevComm *comm);
+
+/* Each context has its own signals and counters. What one context sends to one peer takes effect in order. */
+TUTTI_DEVICE_CALL void ncclGin_C_init(ncclGin_C *net, unsigned backendMask, tuttiDevCommRef comm, int contextIndex);
+
+/* The whole group makes each call, with the same arguments, and its earlier writes are sent. The signal is the peer's,
+ * and changes once the data is in place. The counter is this rank's, and goes up by 1 once the source may be reused.
+ * `backendMask` above, and all that follows `coop` here, is only for NCCL's sake: pass zeros. */
+TUTTI_DEVICE_CALL void ncclGinPut(ncclGin_C *net, ncclTeam team, int peer, ncclWindow_t to, size_t toOffset,
+                                  ncclWindow_t from, size_t fromOffset, size_t bytes, bool isSignal,
+                                  ncclGinSignal_t signal, ncclGinSignalOp_t operation, uint64_t amount, bool isCounter,
+                                  ncclGinCounter_t counter, ncclCoopAny coop, bool isDescriptor, void *descriptor,
+                                  int givenRelease, int requiredRelease);
+/* Puts the value's low bytes, at most 8. */
+TUTTI_DEVICE_CALL void ncclGinPutValue(ncclGin_C *net, ncclTeam team, int peer, ncclWindow_t to, size_t toOffset,
+                                       uint64_t value, size_t bytes, bool isSignal, ncclGinSignal_t signal,
+                                       ncclGinSignalOp_t operation, uint64_t amount, ncclCoopAny coop,
+                                       bool isDescriptor, void *descriptor, int givenRelease, int requiredRelease);
+TUTTI_DEVICE_CALL void ncclGinSignal(ncclGin_C *net, ncclTeam team, int peer, bool isSignal, ncclGinSignal_t signal,
+                                     ncclGinSignalOp_t operation, uint64_t amount, ncclCoopAny coop, bool isDescriptor,
+                                     void *descriptor, int givenRelease, int requiredRelease);
+/* Copies from the peer's window to this rank's. The data is there after the next flush. */
+TUTTI_DEVICE_CALL void ncclGinGet(ncclGin_C *net, ncclTeam team, int peer, ncclWindow_t from, size_t fromOffset,
+                                  ncclWindow_t to, size_t toOffset, size_t bytes, ncclCoopAny coop, bool isDescriptor,
+                                  void *descriptor, uint32_t flags);
+/* Waits until the sources of the context's earlier puts may be reused, and its earlier gets have ended. */
+TUTTI_DEVICE_CALL void ncclGinFlush(ncclGin_C *net, ncclCoopAny coop, int order);
+
+/* Only the low `bits` count, from 1 to 64, and they may wrap. A wait ends early if the communicator fails. Nothing may
+ * be on its way to a counter or a signal that is being reset. */
+TUTTI_DEVICE_CALL uint64_t ncclGinReadCounter(ncclGin_C *net, ncclGinCounter_t counter, int bits, int order);
+TUTTI_DEVICE_CALL void ncclGinWaitCounter(ncclGin_C *net, ncclCoopAny coop, ncclGinCounter_t counter, uint64_t least,
+                                          int bits, int order);
+TUTTI_DEVICE_CALL void ncclGinResetCounter(ncclGin_C *net, ncclGinCounter_t counter);
+TUTTI_DEVICE_CALL uint64_t ncclGinReadSignal(ncclGin_C *net, ncclGinSignal_t signal, int bits, int order);
+TUTTI_DEVICE_CALL void ncclGinWaitSignal(ncclGin_C *net, ncclCoopAny coop, ncclGinSignal_t signal, uint64_t least,
+                                         int bits, int order);
+TUTTI_DEVICE_CALL void ncclGinResetSignal(ncclGin_C *net, ncclGinSignal_t signal);
+/* A word that goes with the signal, in which a kernel may note how much of it has been seen. Resetting clears it. */
+TUTTI_DEVICE_CALL uint64_t *ncclGinGetSignalShadowPtr(ncclGin_C *net, ncclGinSignal_t signal);
+
+/* A barrier made of signals, for any team. Its ranks all use the same context. `fence` is a set of ncclGinFence bits.
+ */
+TUTTI_DEVICE_CALL size_t ncclGinBarrierSession_C_size(void);
+TUTTI_DEVICE_CALL void ncclGinBarrierSessionInit(ncclGinBarrierSession_C *session, ncclCoopAny coop, ncclGin_C net,
+                                                 ncclTeam team, ncclGinBarrierHandle handle, uint32_t index);
+TUTTI_DEVICE_CALL void ncclGinBarrierSessionSync(ncclGinBarrierSession_C *session, ncclCoopAny coop, int order,
+                                                 unsigned fence TUTTI_DEFAULT(ncclGinFencePut | ncclGinFenceGet));
+
+/* A hybrid barrier: that of the LSA team, and then that of the rail. */
+TUTTI_DEVICE_CALL size_t ncclBarrierSession_C_size(void);
+TUTTI_DEVICE_CALL void ncclBarrierSessionInit(ncclBarrierSession_C *session, ncclCoopAny coop, ncclTeam innerTeam,
+                                              ncclTeam outerTeam, ncclGin_C net, ncclLsaBarrierHandle innerHandle,
+                                              ncclGinBarrierHandle outerHandle, uint32_t index,
+                                              bool multimem TUTTI_DEFAULT(false),
+                                              ncclMultimemHandle multimemHandle TUTTI_DEFAULT({}));
+TUTTI_DEVICE_CALL void ncclBarrierSessionSync(ncclBarrierSession_C *session, ncclCoopAny coop, int order,
+                                              unsigned fence TUTTI_DEFAULT(ncclGinFencePut | ncclGinFenceGet));
 
 /* The memory_order enumerations of C++ and CUDA have the same values. */
 #ifdef __cplusplus

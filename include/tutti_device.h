@@ -26,7 +26,10 @@ typedef struct ncclWindow_vidmem {
     char *lsaFlatBase;
     int lsaRank, worldRank;
     uint32_t stride4G, mcOffset4K, ginOffset4K, winFlags;
-    uint64_t reserved[7];
+    uint64_t ginWins[4];
+    void *ginMultiSegmentWins;
+    int numSegments;
+    uint32_t reserved[3];
 } ncclWindow_vidmem, ncclWindow_vidmem_t;
 
 /* A communicator's windows, for NVIDIA's ncclFindWindow. An unused entry is zeros. */
@@ -45,6 +48,22 @@ typedef struct ncclLsaBarrierHandle {
     ncclDevResourceHandle bufHandle;
     int nBarriers;
 } ncclLsaBarrierHandle, ncclLsaBarrierHandle_t;
+
+typedef uint32_t ncclGinSignal_t, ncclGinCounter_t;
+
+typedef struct ncclGinBarrierHandle {
+    ncclGinSignal_t signal0;
+    ncclDevResourceHandle bufHandle; /* for NVIDIA's older headers */
+} ncclGinBarrierHandle, ncclGinBarrierHandle_t;
+
+/* Tutti connects every two ranks, whichever kind of connection is asked for. */
+enum {
+    NCCL_GIN_CONNECTION_NONE,
+    NCCL_GIN_CONNECTION_FULL,
+    NCCL_GIN_CONNECTION_RAIL,
+    NCCL_GIN_CONNECTION_CUSTOM_STRIDE
+};
+enum { NCCL_GIN_TYPE_NONE, NCCL_GIN_TYPE_PROXY = 2 };
 
 typedef struct ncclLLA2AHandle {
     ncclDevResourceHandle bufHandle;
@@ -68,13 +87,21 @@ typedef struct ncclDevComm {
         char *lsaFlatBase;
         uint32_t stride4G, mcOffset4K;
     } resourceWindow_inlined;
-    uint64_t reserved1;
+    ncclGinBarrierHandle hybridDenseGinBarrier;
     ncclMultimemHandle lsaMultimem;
     ncclLsaBarrierHandle lsaBarrier;
-    uint64_t reserved2[10];
+    ncclGinBarrierHandle railGinBarrier;
+    uint8_t ginConnectionCount, backendIndex, ginNetDeviceTypes[4];
+    void *ginHandles[4];
+    int ginSignalCount, ginCounterCount;
+    uint64_t *ginSignalShadows;
+    uint32_t ginContextCount;
+    int ginConnectionStride, ginContextStride;
+    bool ginStrongLegacySignals;
     uint32_t *abortFlag; /* not 0 once the communicator has failed or been aborted */
     ncclLsaBarrierHandle hybridLsaBarrier;
-    uint64_t reserved3[8];
+    ncclGinBarrierHandle hybridRailGinBarrier, worldGinBarrier;
+    uint64_t reserved[6];
 } ncclDevComm, ncclDevComm_t;
 
 /* A zeroed buffer that every rank gets, and that its LSA team can reach. */
@@ -93,19 +120,20 @@ typedef struct ncclTeamRequirements {
     ncclMultimemHandle *outMultimemHandle;
 } ncclTeamRequirements, ncclTeamRequirements_t;
 
-/* Asking for multimem, GIN or CFT is an error. */
+/* Asking for multimem or CFT is an error. GIN's signals, counters and barriers need a ginConnectionType. */
 typedef struct ncclDevCommRequirements {
     size_t size;
     unsigned magic, version;
     ncclDevResourceRequirements *resourceRequirementsList;
     ncclTeamRequirements *teamRequirementsList;
     bool lsaMultimem;
-    int barrierCount;    /* for hybridLsaBarrier */
+    int barrierCount;    /* for the hybrid barriers */
     int lsaBarrierCount; /* for lsaBarrier */
     int railGinBarrierCount;
     int lsaLLA2ABlockCount, lsaLLA2ASlotCount;
     bool ginForceEnable;
-    int ginContextCount, ginSignalCount, ginCounterCount, ginConnectionType;
+    int ginContextCount; /* 0 means 4 */
+    int ginSignalCount, ginCounterCount, ginConnectionType;
     bool ginExclusiveContexts;
     int ginQueueDepth, ginTrafficClass, worldGinBarrierCount;
     bool ginStrongSignalsRequired, ginVaSignalsRequired;
@@ -158,6 +186,8 @@ ncclResult_t ncclGetPeerDevicePointer(ncclWindow_t window, size_t offset, int pe
 /* Each fills a requirement for ncclDevCommCreate, which then completes the handle. */
 ncclResult_t ncclLsaBarrierCreateRequirement(ncclTeam team, int nBarriers, ncclLsaBarrierHandle *handle,
                                              ncclDevResourceRequirements *requirement);
+ncclResult_t ncclGinBarrierCreateRequirement(ncclComm_t comm, ncclTeam team, int nBarriers,
+                                             ncclGinBarrierHandle *handle, ncclDevResourceRequirements *requirement);
 ncclResult_t ncclLLA2ACreateRequirement(int nBlocks, int nSlots, ncclLLA2AHandle *handle,
                                         ncclDevResourceRequirements *requirement);
 int ncclLLA2ACalcSlots(int maxElements, int maxElementBytes);

@@ -11,8 +11,10 @@
 
 #ifdef __cplusplus
 #define TUTTI_COMM (&comm)
+#define TUTTI_COMM_AT(address) (*(address))
 #else
 #define TUTTI_COMM comm
+#define TUTTI_COMM_AT(address) (address)
 #endif
 
 TUTTI_DEVICE_CALL ncclTeam ncclTeamWorld(tuttiDevCommRef comm)
@@ -216,6 +218,20 @@ TUTTI_DEVICE_CALL void ncclCoopSync(const ncclCoopAny *coop)
         tuttiBlockSync();
 }
 
+/* Pauses, and says whether a wait goes on. The flag is in host memory, which is slow to read. */
+TUTTI_DEVICE_HELPER bool tuttiMayWait(const uint32_t *abortFlag, uint32_t polls)
+{
+    tuttiPause();
+    return polls % 64 || !abortFlag || !tuttiLoad(abortFlag);
+}
+
+/* What a wait has seen, before the group's later accesses. */
+TUTTI_DEVICE_HELPER void tuttiAcquireFor(int order)
+{
+    if (order != __ATOMIC_RELAXED && order != __ATOMIC_RELEASE)
+        tuttiAcquire();
+}
+
 TUTTI_DEVICE_CALL size_t ncclLsaBarrierSession_C_size(void)
 {
     return sizeof(ncclLsaBarrierSession_C);
@@ -260,15 +276,10 @@ TUTTI_DEVICE_CALL void ncclLsaBarrierSessionWait(ncclLsaBarrierSession_C *sessio
     session->epoch++;
     for (int i = session->coop.rank; i < session->nRanks - 1; i += session->coop.size) {
         const uint32_t *inbox = session->inboxes + i + (i >= session->rank);
-        /* The flag is in host memory, which is slow to read. */
-        for (uint32_t polls = 1; (int32_t)(tuttiLoad(inbox) - session->epoch) < 0; polls++) {
-            if (polls % 64 == 0 && session->abortFlag && tuttiLoad(session->abortFlag))
+        for (uint32_t polls = 1; (int32_t)(tuttiLoad(inbox) - session->epoch) < 0; polls++)
+            if (!tuttiMayWait(session->abortFlag, polls))
                 break;
-            tuttiPause();
-        }
-        /* The peer's arrival, before the group's later accesses. */
-        if (order != __ATOMIC_RELAXED && order != __ATOMIC_RELEASE)
-            tuttiAcquire();
+        tuttiAcquireFor(order);
     }
     /* Every thread read the old value before Arrive's barrier. */
     if (session->coop.rank == 0)
@@ -286,5 +297,7 @@ TUTTI_DEVICE_CALL void ncclLsaBarrierSessionDestroy(ncclLsaBarrierSession_C *ses
 {
     ncclCoopSync(&session->coop);
 }
+
+#include "gin.h"
 
 #endif

@@ -13,6 +13,9 @@
 #define tuttiPause() __builtin_amdgcn_s_sleep(1)
 #define tuttiLoad(address) __atomic_load_n(address, __ATOMIC_RELAXED)
 #define tuttiStore(address, value) __atomic_store_n(address, value, __ATOMIC_RELAXED)
+#define tuttiLoad64 tuttiLoad
+#define tuttiStore64 tuttiStore
+#define tuttiIncrement(address) __atomic_fetch_add(address, 1, __ATOMIC_RELAXED)
 #define tuttiAcquire() __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "")
 
 #ifdef __cplusplus
@@ -91,6 +94,26 @@ TUTTI_DEVICE_HELPER uint32_t tuttiLoad(const uint32_t *address)
 TUTTI_DEVICE_HELPER void tuttiStore(uint32_t *address, uint32_t value)
 {
     __asm__ volatile("st.relaxed.sys.u32 [%0], %1;" ::"l"(address), "r"(value) : "memory");
+}
+
+TUTTI_DEVICE_HELPER uint64_t tuttiLoad64(const uint64_t *address)
+{
+    uint64_t value;
+    __asm__ volatile("ld.relaxed.sys.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+    return value;
+}
+
+TUTTI_DEVICE_HELPER void tuttiStore64(uint64_t *address, uint64_t value)
+{
+    __asm__ volatile("st.relaxed.sys.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
+}
+
+/* Gives the old value. */
+TUTTI_DEVICE_HELPER uint32_t tuttiIncrement(uint32_t *address)
+{
+    uint32_t value;
+    __asm__ volatile("atom.relaxed.sys.add.u32 %0, [%1], 1;" : "=r"(value) : "l"(address) : "memory");
+    return value;
 }
 
 TUTTI_DEVICE_HELPER void tuttiRelease(void)

@@ -25,21 +25,27 @@ ncclResult_t ncclCommQueryProperties(ncclComm_t comm, ncclCommProperties *proper
     answer.nRanks = team->nranks;
     answer.cudaDev = answer.nvmlDev = comm->device.ordinal;
     answer.deviceApiSupport = supported;
-    answer.nLsaTeams = supported ? 1 : team->nranks;
-    answer.hostRmaSupport = team->nhosts == 1 && windows_mapper(team);
+    answer.nLsaTeams = supported ? team->nhosts : team->nranks;
+    answer.hostRmaSupport = windows_mapper(team) && windows_signals(team->windows)->memory;
+    if (supported && given.version >= FIRST_VERSION_WITH_GIN) {
+        answer.ginType = answer.railedGinType = NCCL_GIN_TYPE_PROXY;
+        answer.ginSupport[NCCL_GIN_TYPE_PROXY] = true;
+        answer.ginConnectionType = NCCL_GIN_CONNECTION_FULL;
+        answer.ginMinStride = 1;
+    }
     answer.commHash = team->job;
     answer.devCommRuntimeVersionSize = sizeof(ncclDevComm);
     memcpy(properties, &answer, MIN(given.size, sizeof answer));
     return ncclSuccess;
 }
 
-/* A rank's kernels reach either all ranks, or none but their own. */
+/* A rank's kernels map either all ranks of its host, or none but their own. */
 static ncclResult_t find_teams(ncclComm_t comm, ncclTeam *world, ncclTeam *lsa, const char *function)
 {
     HOLD_FOR(comm, function);
     TRY(comm_ready(comm, function));
     *world = (ncclTeam){comm->team->nranks, comm->team->rank, 1};
-    *lsa = device_api_obstacle(comm) ? (ncclTeam){1, 0, 1} : *world;
+    *lsa = device_api_obstacle(comm) ? (ncclTeam){1, 0, 1} : (ncclTeam){comm->team->nlocal, comm->team->local_rank, 1};
     return ncclSuccess;
 }
 
@@ -90,6 +96,24 @@ ncclResult_t ncclLsaBarrierCreateRequirement(ncclTeam team, int nBarriers, ncclL
     return ncclSuccess;
 }
 
+/* tutti_device/gin.h describes the signals. NVIDIA's headers before 2.30 keep a barrier's count in the buffer. */
+ncclResult_t ncclGinBarrierCreateRequirement(ncclComm_t comm, ncclTeam team, int nBarriers,
+                                             ncclGinBarrierHandle *handle, ncclDevResourceRequirements *requirement)
+{
+    (void)comm;
+    REQUIRE(handle);
+    REQUIRE(requirement);
+    int signals;
+    REJECT(nBarriers < 0 || team.nRanks < 1 || __builtin_mul_overflow(nBarriers, team.nRanks, &signals),
+           "there cannot be %d barriers for a team of %d ranks", nBarriers, team.nRanks);
+    *requirement = (ncclDevResourceRequirements){.bufferSize = nBarriers * sizeof(uint32_t),
+                                                 .bufferAlign = sizeof(uint32_t),
+                                                 .outBufferHandle = &handle->bufHandle,
+                                                 .ginSignalCount = signals,
+                                                 .outGinSignalStart = &handle->signal0};
+    return ncclSuccess;
+}
+
 /* For NVIDIA's low-latency all-to-all. A slot has 16 bytes and carries 8; a block has an epoch and two sets of slots.
  */
 int ncclLLA2ACalcSlots(int maxElements, int maxElementBytes)
@@ -115,7 +139,8 @@ ncclResult_t ncclLLA2ACreateRequirement(int nBlocks, int nSlots, ncclLLA2AHandle
     return ncclSuccess;
 }
 
-/* Features of NVIDIA's switches and network cards. No argument is read, so none is declared. */
+/* Features of NVIDIA's switches, and buffers that no public header can use. No argument is read, so none is declared.
+ */
 #define UNSUPPORTED(name, feature)                                             \
     ncclResult_t name(void)                                                    \
     {                                                                          \
@@ -124,9 +149,8 @@ ncclResult_t ncclLLA2ACreateRequirement(int nBlocks, int nSlots, ncclLLA2AHandle
 UNSUPPORTED(ncclGetCftDeviceLeInfo, "CFT")
 UNSUPPORTED(ncclGetMultimemDeviceLeInfo, "CFT")
 UNSUPPORTED(ncclGetPeerDeviceLeInfo, "CFT")
-UNSUPPORTED(ncclGinBarrierCreateRequirement, "networking from kernels (GIN)")
-UNSUPPORTED(ncclGinInboxA2ACreateRequirement, "networking from kernels (GIN)")
-UNSUPPORTED(ncclGinOutboxCreateRequirement, "networking from kernels (GIN)")
+UNSUPPORTED(ncclGinInboxA2ACreateRequirement, "the scratch memory of NCCL's own kernels")
+UNSUPPORTED(ncclGinOutboxCreateRequirement, "the scratch memory of NCCL's own kernels")
 
 ncclTeam ncclTeamCft(void)
 {

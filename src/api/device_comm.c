@@ -1,12 +1,14 @@
 /* ncclDevCommCreate. A kernel has its header's layout of ncclDevComm compiled in, so each version gets its own. */
 #include "api/checks.h"
 #include <tutti_device.h>
+#include <tutti_device/gin_queue.h>
 
 static const char function[] = "ncclDevCommCreate";
 static const size_t MOST_BYTES = 256 * GIB;
-enum { MOST_ALIGNMENT = 4096, MOST_REQUIREMENTS = 65536 };
+enum { MOST_ALIGNMENT = 4096, MOST_REQUIREMENTS = 65536, USUAL_CONTEXTS = 4, MOST_CONTEXTS = 1024 };
 
-/* Offsets in ncclDevComm, or 0 for a field that is absent. The fields from `rank` to `resourceWindow` stay together. */
+/* Offsets in ncclDevComm, or 0 for a field that is absent. The fields from `rank` to `resourceWindow` stay together,
+ * as do the barriers that follow `lsaBarrier` and `hybridLsaBarrier`. */
 static const struct dev_comm_layout {
     unsigned since, bytes, rank, flat_base, stride, barrier, abort_flag, hybrid_barrier;
 } layouts[] = {
@@ -19,7 +21,7 @@ static const struct dev_comm_layout {
 struct create_job {
     struct async_job job;
     const struct dev_comm_layout *layout;
-    size_t bytes;
+    struct dev_comm_needs needs;
     ncclDevComm value;
     char *out;
 };
@@ -39,25 +41,18 @@ static ncclResult_t read_requirements(const ncclDevCommRequirements *given, nccl
 
 static ncclResult_t check_features(const ncclDevCommRequirements *wanted)
 {
-    /* Before 2.29.5, the place of the connection type is padding. */
-    bool network = wanted->ginForceEnable || wanted->ginSignalCount || wanted->ginCounterCount ||
-                   wanted->railGinBarrierCount || wanted->worldGinBarrierCount ||
-                   (wanted->version >= NCCL_VERSION(2, 29, 5) && wanted->ginConnectionType);
     bool multimem = wanted->lsaMultimem;
     int count = 0;
     for (const ncclTeamRequirements *team = wanted->teamRequirementsList; team && ++count <= MOST_REQUIREMENTS;
          team = team->next)
         multimem |= team->multimem;
-    for (const ncclDevResourceRequirements *buffer = wanted->resourceRequirementsList;
-         buffer && ++count <= MOST_REQUIREMENTS; buffer = buffer->next)
-        network |= buffer->ginSignalCount || buffer->ginCounterCount;
+    const ncclDevResourceRequirements *buffer = wanted->resourceRequirementsList;
+    while (buffer && ++count <= MOST_REQUIREMENTS)
+        buffer = buffer->next;
     REJECT_FOR(function, count > MOST_REQUIREMENTS, "there are over %d requirements, or a list has a loop",
                MOST_REQUIREMENTS);
-    REJECT_FOR(function, network || multimem || wanted->cftCaps || wanted->cftBarrierCount,
-               "%s is not supported; peer pointers and LSA barriers are",
-               network    ? "networking from kernels (GIN)"
-               : multimem ? "multimem"
-                          : "CFT");
+    REJECT_FOR(function, multimem || wanted->cftCaps || wanted->cftBarrierCount,
+               "%s is not supported; peer pointers, barriers and GIN are", multimem ? "multimem" : "CFT");
     if (wanted->version / 100 > NCCL_VERSION_CODE / 100 && !wanted->useRuntimeVersion)
         return fail(
             ncclInvalidUsage,
@@ -66,37 +61,112 @@ static ncclResult_t check_features(const ncclDevCommRequirements *wanted)
     return ncclSuccess;
 }
 
-/* Places the buffers one after another. */
-static ncclResult_t lay_out(const ncclDevResourceRequirements *list, bool assign, size_t *bytes)
+/* Gives the number of GIN's contexts, or 0 if GIN is not wanted. */
+static ncclResult_t count_contexts(const ncclDevCommRequirements *wanted, unsigned version, bool has_rails,
+                                   size_t *contexts)
 {
-    *bytes = RESOURCES_START;
+    /* Before 2.29.5, the place of the connection type is padding, and asking for a signal is enough. */
+    bool has_type = wanted->version >= NCCL_VERSION(2, 29, 5);
+    bool is_enabled = wanted->ginForceEnable || (has_type && wanted->ginConnectionType);
+    bool is_used = wanted->ginSignalCount || wanted->ginCounterCount || wanted->worldGinBarrierCount ||
+                   (has_rails && (wanted->railGinBarrierCount || wanted->barrierCount));
+    for (const ncclDevResourceRequirements *buffer = wanted->resourceRequirementsList; buffer; buffer = buffer->next)
+        is_used |= buffer->ginSignalCount || buffer->ginCounterCount;
+    REJECT_FOR(function, (is_enabled || is_used) && version < FIRST_VERSION_WITH_GIN,
+               "networking from kernels (GIN) needs headers of NCCL 2.30.7 or newer, and the program was built with %u",
+               version);
+    REJECT_FOR(function, is_used && !is_enabled, "GIN's signals, counters and barriers need a ginConnectionType");
+    REJECT_FOR(function, is_enabled && wanted->ginType && wanted->ginType != NCCL_GIN_TYPE_PROXY,
+               "ginType is %d, but the only type of GIN is NCCL_GIN_TYPE_PROXY", wanted->ginType);
+    REJECT_FOR(function, is_enabled && (unsigned)wanted->ginContextCount > MOST_CONTEXTS,
+               "ginContextCount is %d, and must be from 0 to %d", wanted->ginContextCount, MOST_CONTEXTS);
+    *contexts = is_enabled ? wanted->ginContextCount ?: USUAL_CONTEXTS : 0;
+    return ncclSuccess;
+}
+
+/* Places the buffers one after another, and so too the signals and the counters. */
+static ncclResult_t lay_out(const ncclDevResourceRequirements *list, bool assign, struct dev_comm_needs *needs)
+{
+    needs->bytes = RESOURCES_START;
+    needs->signals = needs->counters = 0;
     for (const ncclDevResourceRequirements *buffer = list; buffer; buffer = buffer->next) {
         size_t alignment = buffer->bufferAlign;
         REJECT_FOR(function, alignment > MOST_ALIGNMENT || (alignment & (alignment - 1)),
                    "bufferAlign is %zu, and must be a power of two up to %d", alignment, MOST_ALIGNMENT);
-        *bytes = round_up(*bytes, MAX(alignment, (size_t)RESOURCE_UNIT));
-        REJECT_FOR(function, buffer->bufferSize > MOST_BYTES - *bytes, "the buffers come to over %zu GiB",
+        needs->bytes = round_up(needs->bytes, MAX(alignment, (size_t)RESOURCE_UNIT));
+        REJECT_FOR(function, buffer->bufferSize > MOST_BYTES - needs->bytes, "the buffers come to over %zu GiB",
                    MOST_BYTES / GIB);
         if (assign && buffer->outBufferHandle)
-            *buffer->outBufferHandle = *bytes / RESOURCE_UNIT;
-        *bytes += buffer->bufferSize;
+            *buffer->outBufferHandle = needs->bytes / RESOURCE_UNIT;
+        if (assign && buffer->outGinSignalStart)
+            *buffer->outGinSignalStart = needs->signals;
+        if (assign && buffer->outGinCounterStart)
+            *buffer->outGinCounterStart = needs->counters;
+        needs->bytes += buffer->bufferSize;
+        needs->signals += (unsigned)buffer->ginSignalCount;
+        needs->counters += (unsigned)buffer->ginCounterCount;
+        REJECT_FOR(function, needs->signals > TUTTI_GIN_SIGNALS || needs->counters > TUTTI_GIN_COUNTERS,
+                   "GIN has from 0 to %d signals, and from 0 to %d counters", TUTTI_GIN_SIGNALS, TUTTI_GIN_COUNTERS);
     }
     return ncclSuccess;
 }
 
+/* Lists what the communicator itself needs, and then the caller's buffers. */
+static ncclResult_t lay_out_all(ncclComm_t comm, const ncclDevCommRequirements *wanted, struct create_job *create)
+{
+    ncclDevComm *value = &create->value;
+    ncclTeam world = ncclTeamWorld(comm), lsa = ncclTeamLsa(comm), rail = ncclTeamRail(comm);
+    TRY(count_contexts(wanted, value->version, rail.nRanks > 1, &create->needs.contexts));
+    /* Before there were hybrid barriers, both kinds drew on the others. */
+    int hybrid = create->layout->hybrid_barrier ? wanted->barrierCount : 0, shared = wanted->barrierCount - hybrid;
+    ncclDevResourceRequirements list[7] = {
+        {.ginSignalCount = wanted->ginSignalCount, .ginCounterCount = wanted->ginCounterCount}};
+    TRY(ncclLsaBarrierCreateRequirement(lsa, shared ? MAX(wanted->lsaBarrierCount, shared) : wanted->lsaBarrierCount,
+                                        &value->lsaBarrier, &list[1]));
+    TRY(ncclLsaBarrierCreateRequirement(lsa, hybrid, &value->hybridLsaBarrier, &list[2]));
+    TRY(ncclGinBarrierCreateRequirement(comm, rail,
+                                        shared ? MAX(wanted->railGinBarrierCount, shared) : wanted->railGinBarrierCount,
+                                        &value->railGinBarrier, &list[3]));
+    TRY(ncclGinBarrierCreateRequirement(comm, rail, hybrid, &value->hybridRailGinBarrier, &list[4]));
+    TRY(ncclGinBarrierCreateRequirement(comm, world, hybrid, &value->hybridDenseGinBarrier, &list[5]));
+    TRY(ncclGinBarrierCreateRequirement(comm, world, wanted->worldGinBarrierCount, &value->worldGinBarrier, &list[6]));
+    for (size_t i = 0; i < COUNT_OF(list); i++)
+        list[i].next = i + 1 < COUNT_OF(list) ? &list[i + 1] : wanted->resourceRequirementsList;
+    return lay_out(list, false, &create->needs) ?: lay_out(list, true, &create->needs);
+}
+
+/* 2.30 has flags for rails where later versions have strides. Both are left to say that all ranks are connected. */
+static void write_gin_as_2_30(const ncclDevComm *value, char *out)
+{
+    enum { DENSE_BARRIER = 112, CONNECTIONS = 144, HANDLES = 152, STRONG_SIGNALS = 205 };
+    memcpy(out + DENSE_BARRIER, &value->hybridDenseGinBarrier, sizeof value->hybridDenseGinBarrier);
+    out[CONNECTIONS] = (char)value->ginConnectionCount;
+    out[CONNECTIONS + 1] = (char)value->ginNetDeviceTypes[0];
+    memcpy(out + HANDLES, (const void *)value->ginHandles,
+           offsetof(ncclDevComm, ginConnectionStride) - offsetof(ncclDevComm, ginHandles));
+    out[STRONG_SIGNALS] = 1;
+}
+
 static void write_as(const struct dev_comm_layout *layout, const ncclDevComm *value, char *out)
 {
+    if (layout == layouts) {
+        memcpy(out, value, sizeof *value);
+        return;
+    }
     memset(out, 0, layout->bytes);
     memcpy(out, value, layout->rank);
     memcpy(out + layout->rank, &value->rank,
            offsetof(ncclDevComm, resourceWindow_inlined) - offsetof(ncclDevComm, rank));
     memcpy(out + layout->flat_base, &value->resourceWindow_inlined.lsaFlatBase, sizeof(void *));
     memcpy(out + layout->stride, &value->resourceWindow_inlined.stride4G, sizeof(uint32_t));
-    memcpy(out + layout->barrier, &value->lsaBarrier, sizeof value->lsaBarrier);
+    memcpy(out + layout->barrier, (const char *)value + layouts->barrier, 2 * sizeof value->lsaBarrier);
     if (layout->abort_flag)
         memcpy(out + layout->abort_flag, &value->abortFlag, sizeof value->abortFlag);
     if (layout->hybrid_barrier)
-        memcpy(out + layout->hybrid_barrier, &value->hybridLsaBarrier, sizeof value->hybridLsaBarrier);
+        memcpy(out + layout->hybrid_barrier, (const char *)value + layouts->hybrid_barrier,
+               3 * sizeof value->lsaBarrier);
+    if (value->ginContextCount)
+        write_gin_as_2_30(value, out);
 }
 
 /* NVIDIA's device code divides by multiplying with this. */
@@ -110,10 +180,14 @@ static ncclResult_t run_create(struct async_job *job)
     struct create_job *create = (struct create_job *)job;
     struct team *team = job->comm->team;
     ncclDevComm *value = &create->value;
-    TRY(job->comm->engine->dev_comm_create(&job->comm->engine_rank, create->bytes, value));
-    value->rank = value->lsaRank = team->rank;
-    value->nRanks = value->lsaSize = team->nranks;
-    value->nRanks_rcp32 = value->lsaSize_rcp32 = reciprocal(team->nranks);
+    TRY(job->comm->engine->dev_comm_create(&job->comm->engine_rank, &create->needs, value));
+    value->rank = team->rank;
+    value->nRanks = team->nranks;
+    value->nRanks_rcp32 = reciprocal(team->nranks);
+    value->lsaRank = team->local_rank;
+    value->lsaSize = team->nlocal;
+    value->lsaSize_rcp32 = reciprocal(team->nlocal);
+    value->ginConnectionStride = value->ginContextStride = 1;
     write_as(create->layout, value, create->out);
     return ncclSuccess;
 }
@@ -137,18 +211,9 @@ ncclResult_t ncclDevCommCreate(ncclComm_t comm, const ncclDevCommRequirements *r
                                 .out = (char *)devComm};
     while (create.layout->since > version)
         create.layout++;
-    /* Before there were hybrid barriers, both counts drew on the LSA barriers. */
-    int barriers =
-        create.layout->hybrid_barrier ? wanted.lsaBarrierCount : MAX(wanted.lsaBarrierCount, wanted.barrierCount);
-    ncclTeam world = ncclTeamWorld(comm);
-    ncclDevResourceRequirements plain, hybrid;
-    TRY(ncclLsaBarrierCreateRequirement(world, barriers, &create.value.lsaBarrier, &plain));
-    TRY(ncclLsaBarrierCreateRequirement(world, create.layout->hybrid_barrier ? wanted.barrierCount : 0,
-                                        &create.value.hybridLsaBarrier, &hybrid));
-    plain.next = &hybrid;
-    hybrid.next = wanted.resourceRequirementsList;
-    TRY(lay_out(&plain, false, &create.bytes));
-    lay_out(&plain, true, &create.bytes);
+    create.needs.context_bytes =
+        version >= NCCL_VERSION(2, 32, 0) ? sizeof(tuttiGinContext) : offsetof(tuttiGinContext, flushesOnSignal);
+    TRY(lay_out_all(comm, &wanted, &create));
     return group_submit_job(&create.job, sizeof create);
 }
 

@@ -26,13 +26,13 @@ static ncclResult_t add_call(struct ncclComm *comm, struct one_sided call, int p
                index, context);
     REJECT_FOR(function, !windows_signals(team->windows)->memory,
                "one-sided calls need shared memory, which NCCL_SHM_DISABLE forbids");
-    REJECT_FOR(function, local_rank_of(team, peer) < 0,
-               "rank %d is on another host, which one-sided calls do not reach. Use ncclSend and ncclRecv", peer);
     REJECT_FOR(function, stream_is_foreign(comm, call.stream),
                "the stream must be NULL or come from tuttiHostStreamCreate");
-    call.peer = local_rank_of(team, peer);
+    call.peer = peer;
     call.channel = context * SIGNAL_INDICES + index;
     TRY(one_sided_begin(team->windows, &call, false));
+    if (local_rank_of(team, peer) < 0)
+        TRY(windows_start_proxy(team->windows, &windows_signals(team->windows)->queues));
     struct one_sided_step step = {{comm, run_step, .last = call.awaited}, call};
     return group_add_step(&step.step, sizeof step);
 }

@@ -79,8 +79,8 @@ static ncclResult_t address_in(ncclWindow_t handle, size_t offset, enum whose wh
     int ranks = whose == OF_RANK ? team->nranks : team->nlocal;
     REJECT_FOR(function, rank < 0 || rank >= ranks, "the rank is %d, but must be 0 to %d", rank, ranks - 1);
     int peer = whose == OF_MULTICAST ? -1 : whose == OF_RANK ? local_rank_of(team, rank) : rank;
-    REJECT_FOR(function, peer >= 0 && offset >= window->sizes[peer], "offset %zu is beyond the window's %zu bytes",
-               offset, window->sizes[peer]);
+    size_t size = peer < 0 ? 0 : window->sizes[team->local_ranks[peer]];
+    REJECT_FOR(function, peer >= 0 && offset >= size, "offset %zu is beyond the window's %zu bytes", offset, size);
     *address = peer < 0 ? NULL : window->flat + peer * window->stride + offset;
     return ncclSuccess;
 }

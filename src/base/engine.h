@@ -25,6 +25,15 @@ enum { CURRENT_DEVICE = -1, ENGINE_COUNT = 2 };
 /* A device communicator's buffers start at or after RESOURCES_START, since its window's description comes first. */
 enum { RESOURCE_UNIT = 128, RESOURCES_START = 128 };
 
+/* NVIDIA's earlier headers have other queues. */
+enum { FIRST_VERSION_WITH_GIN = 23007 };
+
+/* What a device communicator's requirements come to. It has no GIN if it has no contexts. */
+struct dev_comm_needs {
+    size_t bytes, contexts, signals, counters;
+    size_t context_bytes; /* the caller's version of tuttiGinContext may be shorter */
+};
+
 /* Only engines look inside. It is zeroes until `open` succeeds: drain, close, deregister and destroy accept that. */
 struct engine_rank {
     struct host_rank *host;
@@ -90,7 +99,8 @@ struct engine_ops {
     /* NULL if the rank has the device API, or else why not. */
     const char *(*dev_comm_obstacle)(const struct engine_rank *rank);
     /* Collective. Sets the fields of `comm` that point to the device's memory. */
-    ncclResult_t (*dev_comm_create)(struct engine_rank *rank, size_t bytes, struct ncclDevComm *comm);
+    ncclResult_t (*dev_comm_create)(struct engine_rank *rank, const struct dev_comm_needs *needs,
+                                    struct ncclDevComm *comm);
     ncclResult_t (*dev_comm_destroy)(struct engine_rank *rank, ncclWindow_t window);
 
     /* For an engine that has several devices. */

@@ -33,3 +33,16 @@ static inline uint64_t stopwatch_read(struct stopwatch *stopwatch)
     stopwatch->read_at = now;
     return stopwatch->elapsed;
 }
+
+/* Sleeps for a small part of the time that has passed. */
+static inline void back_off(uint64_t since)
+{
+    uint64_t passed = now_ns() - since;
+    nanosleep(&(struct timespec){.tv_nsec = (long)MIN(passed / 8 + MICROSECOND, MILLISECOND)}, NULL);
+}
+
+/* How long a proxy that has been idle for that long may sleep, although a kernel's messages cannot wake it. */
+static inline uint64_t polling_sleep(uint64_t idle_ns)
+{
+    return idle_ns / 64 < 25 * MICROSECOND ? 0 : MIN(idle_ns / 64, MILLISECOND);
+}

@@ -123,7 +123,7 @@ void allgather_send_again(struct team_control *control, struct connection *conne
 void allgather_free(struct allgather *allgather);
 
 /* providers.c: the links that each transport makes. */
-enum { TRIAL_LANE = LANES, LINK_LANES };
+enum { TRIAL_LANE = ONE_SIDED_LANE + 1, LINK_LANES };
 /* A transport other than TCP, or else zeros. */
 struct network {
     const struct plugin *plugin;

@@ -143,6 +143,11 @@ ncclResult_t team_link(struct team *team, int peer, enum lane lane, struct link 
     return *link ? ncclSuccess : team_check(team);
 }
 
+bool team_has_link(const struct team *team, int peer, enum lane lane)
+{
+    return team->control->links->slots[peer * LINK_LANES + lane];
+}
+
 ncclResult_t links_trial(struct team_control *control, int peer, struct link **link)
 {
     struct link_slot *_Atomic *place = &control->links->slots[peer * LINK_LANES + TRIAL_LANE];

@@ -1,5 +1,6 @@
 #include "base/rms_norm.h"
 #include "base/timing.h"
+#include "gpu/copier.h"
 #include "gpu/marks.h"
 #include "gpu/proxy/net.h"
 #include "gpu/rank.h"
@@ -9,8 +10,10 @@
 static ncclResult_t open_rank(struct engine_rank *rank, struct team *team, const struct gpu_device *device, int blocks)
 {
     struct window_mapper *mapper;
+    struct rma_copier *copier;
+    TRY(gpu_copier(device, &copier));
     TRY(gpu_window_mapper(device, &team->settings, &rank->gpu, &mapper));
-    return windows_open(team, mapper) ?: gpu_open(team, device, blocks, &rank->gpu);
+    return windows_open(team, mapper, copier) ?: gpu_open(team, device, blocks, &rank->gpu);
 }
 
 static ncclResult_t drain(struct engine_rank *rank)
@@ -18,7 +21,9 @@ static ncclResult_t drain(struct engine_rank *rank)
     if (!rank->gpu)
         return ncclSuccess;
     gpu_signals_drain(rank->gpu->team, rank->gpu->signals);
-    return gpu_drain(rank->gpu);
+    TRY(gpu_drain(rank->gpu));
+    rma_flush(windows_signals(rank->gpu->windows)->rma);
+    return ncclSuccess;
 }
 
 static bool is_idle(const struct engine_rank *rank)

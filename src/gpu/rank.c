@@ -37,9 +37,9 @@ static bool release_unused(struct gpu_rank *rank, bool unpin)
     }
     if (idle && unpin && rank->blank.page) {
         runtime_unregister_host(&rank->gpu, rank->page);
-        pinned_close(&rank->pinned, &rank->gpu);
         /* That has waited for the application's own kernels too. */
         resources_destroy_all(rank);
+        pinned_close(&rank->pinned, &rank->gpu);
     }
     visit_end(&rank->gpu, visit);
     return idle && (unpin || !rank->blank.page);

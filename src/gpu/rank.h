@@ -1,6 +1,7 @@
 /* A GPU rank: what its team has agreed on, and the state of each part of the engine. */
 #pragma once
 
+#include "base/timing.h"
 #include "gpu/driver/visit.h"
 #include "gpu/fifo.h"
 #include "gpu/health.h"
@@ -124,13 +125,6 @@ static inline uint64_t rank_completed(const struct gpu_rank *rank)
     uint64_t told = __atomic_load_n(&status->completed, __ATOMIC_ACQUIRE),
              fetched = __atomic_load_n(&status->fetched, __ATOMIC_ACQUIRE);
     return MAX(told, fetched);
-}
-
-/* Sleeps for a small part of the time that has passed. */
-static inline void back_off(uint64_t since)
-{
-    uint64_t passed = now_ns() - since;
-    nanosleep(&(struct timespec){.tv_nsec = (long)MIN(passed / 8 + MICROSECOND, MILLISECOND)}, NULL);
 }
 
 /* Collective. Chooses the path and, unless that is the proxy, maps the peers. */

@@ -1,31 +1,13 @@
 #include "gpu/window.h"
 #include "gpu/rank.h"
 #include "topo/pair.h"
+#include <tutti_device.h>
 
-/* The next two are NCCL's layouts, which applications' kernels read. */
-struct device_window {
-    _Alignas(128) const void *host_window;
-    char *flat;
-    int local_rank, rank;
-    uint32_t stride_4g, multicast_offset_4k, network_offset_4k, flags;
-    void *network_windows[4], *network_segments;
-    int segments;
-};
-
-enum { TABLE_ENTRIES = 32, TABLES = MAX_WINDOWS / TABLE_ENTRIES };
-
-struct device_table {
-    struct device_entry {
-        void *base;
-        size_t bytes;
-        ncclWindow_t handle;
-    } entries[TABLE_ENTRIES];
-    struct device_table *next;
-};
+enum { TABLE_ENTRIES = COUNT_OF((struct ncclDevCommWindowTable){0}.entries), TABLES = MAX_WINDOWS / TABLE_ENTRIES };
 
 struct directory {
-    struct device_window windows[MAX_WINDOWS];
-    struct device_table tables[TABLES];
+    ncclWindow_vidmem windows[MAX_WINDOWS];
+    struct ncclDevCommWindowTable tables[TABLES];
 };
 
 struct gpu_mapper {
@@ -41,7 +23,7 @@ struct gpu_mapper {
 /* All of them are written afresh, which also drops the windows that have been deregistered since. */
 static ncclResult_t write_tables(const struct gpu_mapper *mapper, const struct team *team, const struct window *added)
 {
-    struct device_table *tables = TRY_ALLOC(calloc(TABLES, sizeof *tables), "a table of windows");
+    struct ncclDevCommWindowTable *tables = TRY_ALLOC(calloc(TABLES, sizeof *tables), "a table of windows");
     int last = 0;
     for (int slot = 0; slot < MAX_WINDOWS; slot++) {
         const struct window *window = slot == added->slot ? added : window_at(team, slot);
@@ -49,7 +31,8 @@ static ncclResult_t write_tables(const struct gpu_mapper *mapper, const struct t
             continue;
         for (; last < slot / TABLE_ENTRIES; last++)
             tables[last].next = &mapper->directory->tables[last + 1];
-        tables[last].entries[slot % TABLE_ENTRIES] = (struct device_entry){window->base, window->bytes, window->handle};
+        tables[last].entries[slot % TABLE_ENTRIES] =
+            (typeof(*tables->entries)){(uintptr_t)window->base, window->bytes, window->handle};
     }
     ncclResult_t result =
         runtime_copy(&mapper->gpu, mapper->directory->tables, tables, (last + 1) * sizeof *tables, mapper->stream)
@@ -78,10 +61,15 @@ static ncclResult_t publish(struct window_mapper *methods, struct team *team, st
         return fail(ncclUnhandledCudaError, "These GPUs' caches would hide what peers write to a window");
     TRY(open_directory(mapper));
 
-    struct device_window described = {window,       window->flat,         team->local_rank,
-                                      team->rank,   window->stride >> 32, .flags = window->flags,
-                                      .segments = 1};
-    window->handle = (ncclWindow_t)&mapper->directory->windows[window->slot];
+    ncclWindow_vidmem described = {window,
+                                   window->flat,
+                                   team->local_rank,
+                                   team->rank,
+                                   window->stride >> 32,
+                                   .winFlags = window->flags,
+                                   .ginWins = {window->region.key},
+                                   .numSegments = 1};
+    window->handle = &mapper->directory->windows[window->slot];
     TRY(runtime_copy(visit.gpu, window->handle, &described, sizeof described, mapper->stream));
     const struct gpu_rank *engine = *mapper->engine;
     struct window_view view = {window->flat, window->stride};

@@ -2,7 +2,7 @@
  *
  * Stream writes and waits need no kernel, so they cost processes that share a GPU no turn on it. But a graph freezes
  * their values. Once a rank has captured a call, the host no longer knows the counts, and a kernel does the counting.
- */
+ * That kernel also posts what goes to another host. */
 #include "base/timing.h"
 #include "gpu/rank.h"
 #include "gpu/window.h"
@@ -13,8 +13,10 @@ struct gpu_signals {
     struct windows *windows;
     struct signals *shared; /* the windows' */
     char *device_memory;
-    void *latest;             /* an event after the last eager call */
-    struct gpu_kernel kernel; /* loaded when first needed */
+    void *latest; /* an event after the last eager call */
+    struct gpu_kernel kernel;
+    bool kernel_counts;
+    uint32_t *produced; /* of the queues to other hosts */
 
     /* A thread watches while any call may be waiting, and frees all this in the end. */
     pthread_t watcher;
@@ -25,7 +27,7 @@ struct gpu_signals {
 
     struct signal_totals {
         uint64_t sent, awaited;
-    } totals[][SIGNAL_CHANNELS]; /* by local rank, until the kernel takes over */
+    } totals[][SIGNAL_CHANNELS]; /* by rank, until the kernel takes over */
 };
 
 static void destroy(struct gpu_signals *signals)
@@ -34,6 +36,8 @@ static void destroy(struct gpu_signals *signals)
         GPU_VISIT(&signals->gpu);
         if (visit.result == ncclSuccess)
             runtime_event_destroy(visit.gpu, signals->latest);
+        if (visit.result == ncclSuccess)
+            runtime_free(visit.gpu, MEMORY_DEVICE, signals->produced);
         if (visit.result == ncclSuccess && signals->device_memory)
             runtime_unregister_host(visit.gpu, signals->shared->memory);
     }
@@ -77,12 +81,27 @@ static void graph_gone(void *signals)
     tell_watcher(signals, -1);
 }
 
+static ncclResult_t make_counts(struct gpu_signals *signals)
+{
+    const struct gpu_device *gpu = &signals->gpu;
+    size_t bytes = signals->shared->nranks * sizeof *signals->produced;
+    void *stream;
+    TRY(runtime_alloc(gpu, MEMORY_DEVICE, bytes, (void **)&signals->produced));
+    TRY(runtime_stream_create(gpu, &stream));
+    ncclResult_t result =
+        runtime_fill(gpu, signals->produced, 0, bytes, stream) ?: runtime_stream_synchronize(gpu, stream);
+    runtime_stream_destroy(gpu, stream);
+    return result;
+}
+
 static ncclResult_t set_up(struct gpu_signals *signals)
 {
     struct gpu_properties properties;
     TRY(runtime_properties(&signals->gpu, &properties));
-    if (!properties.stream_values)
-        TRY(runtime_kernel(&signals->gpu, "signals", "step_signal", &signals->kernel));
+    signals->kernel_counts = !properties.stream_values;
+    TRY(runtime_kernel(&signals->gpu, "signals", "step_signal", &signals->kernel));
+    if (signals->shared->nlocal < signals->shared->nranks)
+        TRY(make_counts(signals));
     TRY(runtime_event_create(&signals->gpu, false, &signals->latest));
     TRY(runtime_register_host(&signals->gpu, signals->shared->memory, signals->shared->bytes,
                               (void **)&signals->device_memory));
@@ -92,7 +111,7 @@ static ncclResult_t set_up(struct gpu_signals *signals)
 static ncclResult_t open_signals(struct team *team, const struct gpu_device *gpu, struct gpu_signals **opened)
 {
     struct gpu_signals *signals =
-        TRY_ALLOC(calloc(1, sizeof *signals + team->nlocal * sizeof *signals->totals), "a rank's signals");
+        TRY_ALLOC(calloc(1, sizeof *signals + team->nranks * sizeof *signals->totals), "a rank's signals");
     signals->gpu = *gpu;
     signals->windows = windows_hold(team);
     signals->shared = windows_signals(signals->windows);
@@ -106,18 +125,34 @@ static ncclResult_t open_signals(struct team *team, const struct gpu_device *gpu
     return result;
 }
 
-static void *on_device(const struct gpu_signals *signals, const _Atomic uint64_t *word)
+static void *on_device(const struct gpu_signals *signals, const void *word)
 {
     return signals->device_memory + ((const char *)word - signals->shared->memory);
 }
 
+static ncclResult_t enqueue_post(const struct gpu_signals *signals, const struct one_sided *call, void *done)
+{
+    const struct rma_queues *queues = &signals->shared->queues;
+    struct signal_step step = {.done = done,
+                               .number = call->number,
+                               .proxy = {signals->shared->nranks, queues->depth,
+                                         on_device(signals, queues->descriptors), signals->produced,
+                                         on_device(signals, queues->consumed)},
+                               .peer = call->peer,
+                               .descriptor = call->descriptor};
+    rma_wake(signals->shared->rma);
+    return runtime_launch(&signals->gpu, &signals->kernel, 1, 1, &step, call->stream);
+}
+
 static ncclResult_t enqueue(struct gpu_signals *signals, const struct one_sided *call)
 {
-    void *count = on_device(signals, &call->signal->count), *wanted = on_device(signals, &call->signal->wanted);
     void *done = call->number ? on_device(signals, call->done) : NULL;
+    if (!call->signal)
+        return enqueue_post(signals, call, done);
+    void *count = on_device(signals, &call->signal->count), *wanted = on_device(signals, &call->signal->wanted);
     if (call->bytes)
         TRY(runtime_copy(&signals->gpu, call->to, call->from, call->bytes, call->stream));
-    if (signals->kernel.function)
+    if (signals->kernel_counts)
         return runtime_launch(&signals->gpu, &signals->kernel, 1, 1,
                               &(struct signal_step){count, wanted, call->awaited, done, call->number}, call->stream);
 
@@ -136,8 +171,7 @@ static ncclResult_t enqueue(struct gpu_signals *signals, const struct one_sided 
 
 static ncclResult_t capture_call(struct gpu_signals *signals, const struct one_sided *call, void *graph)
 {
-    if (!signals->kernel.function)
-        TRY(runtime_kernel(&signals->gpu, "signals", "step_signal", &signals->kernel));
+    signals->kernel_counts = true;
     tell_watcher(signals, 1);
     ncclResult_t result = runtime_graph_attach(&signals->gpu, graph, graph_gone, signals);
     if (result != ncclSuccess)

@@ -9,7 +9,7 @@ static ncclResult_t open_rank(struct engine_rank *rank, struct team *team, const
     bool proxied = false;
     for (int peer = 0; peer < team->nranks; peer++)
         proxied |= team->members[peer].device != DEVICE_HOST;
-    return windows_open(team, host_window_mapper()) ?: host_open(team, proxied, &rank->host);
+    return windows_open(team, host_window_mapper(), NULL) ?: host_open(team, proxied, &rank->host);
 }
 
 static ncclResult_t drain(struct engine_rank *rank)

@@ -1,10 +1,15 @@
-/* Sends or awaits a signal, with one thread, where the counts cannot be known when the call is enqueued. */
+/* Sends or awaits a signal, with one thread, where the counts cannot be known when the call is enqueued, or
+ * where the peer is on another host. */
+#define TUTTI_DEVICE_INLINE
 #include "kernels/signals.h"
 #include "kernels/intrinsics.h"
+#include <nccl_device_wrapper.h>
 
 KERNEL(step_signal, struct signal_step, step)
 {
-    if (step->awaited) {
+    if (!step->count) {
+        tuttiGinAwaitProxy(&step->proxy, step->peer, tuttiGinPost(&step->proxy, step->peer, &step->descriptor));
+    } else if (step->awaited) {
         uint64_t wanted = load_relaxed(step->wanted, system) + step->awaited;
         store_relaxed(step->wanted, wanted, system);
         /* Acquire: the sender's data comes before its count. If the team fails, the host raises the count. */

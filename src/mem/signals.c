@@ -1,16 +1,21 @@
 #include "mem/signals.h"
 #include "base/log.h"
 
-/* A rank's part of the shared memory. */
+/* A rank's part of the shared memory. Its queue to each rank follows, and then how much of each is consumed. */
 struct receiver {
     _Atomic uint64_t done;
-    _Alignas(CACHE_LINE) struct signal signals[]; /* by the local rank that sends them, then by channel */
+    _Alignas(CACHE_LINE) struct signal signals[]; /* by sender, then by channel */
 };
 
-size_t signals_bytes(int nlocal)
+enum {
+    SENDER_BYTES = SIGNAL_CHANNELS * sizeof(struct signal),
+    SIGNAL_WORDS = sizeof(struct signal) / sizeof(uint64_t)
+};
+
+size_t signals_bytes(const struct team *team)
 {
-    return nlocal *
-           round_up(sizeof(struct receiver) + (size_t)nlocal * SIGNAL_CHANNELS * sizeof(struct signal), 4 * KIB);
+    size_t each = SENDER_BYTES + sizeof(tuttiGinDescriptor) + sizeof(uint32_t);
+    return team->nlocal * round_up(sizeof(struct receiver) + team->nranks * each, 4 * KIB);
 }
 
 static struct receiver *receiver_at(const struct signals *signals, int local_rank)
@@ -18,11 +23,33 @@ static struct receiver *receiver_at(const struct signals *signals, int local_ran
     return (struct receiver *)(signals->memory + local_rank * (signals->bytes / signals->nlocal));
 }
 
-void signals_begin(struct signals *signals, struct one_sided *call, bool counted)
+void signals_expose(struct signals *signals, const struct team *team)
 {
-    int receiver = call->awaited ? signals->local_rank : call->peer;
-    int sender = call->awaited ? call->peer : signals->local_rank;
-    call->signal = &receiver_at(signals, receiver)->signals[sender * SIGNAL_CHANNELS + call->channel];
+    struct rma_region *region = &signals->region;
+    *region = (struct rma_region){rma_key(RMA_SIGNALS, 0), (char *)receiver_at(signals, team->local_rank)->signals,
+                                  (size_t)team->nranks * SENDER_BYTES};
+    tuttiGinDescriptor *descriptors = (tuttiGinDescriptor *)(region->base + region->bytes);
+    signals->queues = (struct rma_queues){.contexts = 1,
+                                          .depth = 1,
+                                          .nsignals = SIGNAL_CHANNELS * SIGNAL_WORDS,
+                                          .descriptors = descriptors,
+                                          .consumed = (_Atomic uint32_t *)(descriptors + team->nranks),
+                                          .signal_key = region->key,
+                                          .signal_offset = (size_t)team->rank * SENDER_BYTES};
+    rma_expose(signals->rma, region);
+}
+
+void signals_begin(struct signals *signals, const struct team *team, struct one_sided *call, bool counted)
+{
+    int receiver = call->awaited ? team->local_rank : local_rank_of(team, call->peer);
+    int sender = call->awaited ? call->peer : team->rank;
+    call->signal =
+        receiver < 0 ? NULL : &receiver_at(signals, receiver)->signals[sender * SIGNAL_CHANNELS + call->channel];
+    call->descriptor.kind = TUTTI_GIN_PUT | TUTTI_GIN_SIGNAL_INC;
+    call->descriptor.signal = call->channel * SIGNAL_WORDS;
+    call->descriptor.fromOffset = (uintptr_t)call->from;
+    call->descriptor.toOffset = call->offset;
+    call->descriptor.bytes = call->bytes;
     call->done = &receiver_at(signals, signals->local_rank)->done;
     if (counted)
         call->number = ++signals->issued;
@@ -43,13 +70,15 @@ bool signals_pending(const struct signals *signals)
     return signals_done(signals) < signals->issued;
 }
 
-static void report_wait(struct team *team, int sender, int channel, const struct signal *signal,
-                        struct signal_watch *watch)
+static void report_wait(const struct signals *signals, struct team *team, int sender, int channel,
+                        const struct signal *signal, struct signal_watch *watch)
 {
     char who[RANK_TEXT_BYTES];
-    team_describe(team, team->local_ranks[sender], who);
+    team_describe(team, sender, who);
+    int local_rank = local_rank_of(team, sender);
     /* Read before the count: a rank's signals all come before its leaving. */
-    bool left = recorder_at(team->recorders, team->nranks, sender)->state == RANK_LEFT;
+    bool left = local_rank < 0 ? rma_peer_has_ended(signals->rma, team, sender)
+                               : recorder_at(team->recorders, team->nranks, local_rank)->state == RANK_LEFT;
     uint64_t wanted = signal->wanted, count = signal->count;
     if (count >= wanted)
         return;
@@ -74,9 +103,9 @@ static void report_wait(struct team *team, int sender, int channel, const struct
 void signals_watch(const struct signals *signals, struct team *team, struct signal_watch *watch)
 {
     const struct signal *own = receiver_at(signals, signals->local_rank)->signals;
-    for (int i = 0; !team->failure && i < signals->nlocal * SIGNAL_CHANNELS; i++) {
+    for (int i = 0; !team->failure && i < signals->nranks * SIGNAL_CHANNELS; i++) {
         if (own[i].wanted > own[i].count) {
-            report_wait(team, i / SIGNAL_CHANNELS, i % SIGNAL_CHANNELS, &own[i], watch);
+            report_wait(signals, team, i / SIGNAL_CHANNELS, i % SIGNAL_CHANNELS, &own[i], watch);
             break;
         }
     }
@@ -85,6 +114,6 @@ void signals_watch(const struct signals *signals, struct team *team, struct sign
 void signals_break(const struct signals *signals)
 {
     struct signal *own = receiver_at(signals, signals->local_rank)->signals;
-    for (int i = 0; i < signals->nlocal * SIGNAL_CHANNELS; i++)
+    for (int i = 0; i < signals->nranks * SIGNAL_CHANNELS; i++)
         own[i].count = UINT64_C(1) << 62; /* CUDA compares by the sign of a difference */
 }

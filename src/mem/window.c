@@ -66,10 +66,12 @@ static size_t shared_bytes(const struct windows *windows)
     return windows->signals.bytes + windows->signals.nlocal * sizeof *windows->released;
 }
 
-ncclResult_t windows_open(struct team *team, struct window_mapper *mapper)
+ncclResult_t windows_open(struct team *team, struct window_mapper *mapper, struct rma_copier *copier)
 {
     struct windows *windows = calloc(1, sizeof *windows);
-    if (!windows) {
+    struct rma *rma = windows ? rma_create(team, copier) : NULL;
+    if (!rma) {
+        free(windows);
         if (mapper && mapper->close)
             mapper->close(mapper);
         return fail_errno("cannot allocate a rank's windows");
@@ -78,7 +80,8 @@ ncclResult_t windows_open(struct team *team, struct window_mapper *mapper)
     windows->space =
         (struct flat_space){mapper ? *mapper->memory : (struct mapper){0}, team->nlocal, PTHREAD_MUTEX_INITIALIZER};
     windows->space.apart = mapper && mapper->apart;
-    windows->signals = (struct signals){NULL, signals_bytes(team->nlocal), team->nlocal, team->local_rank};
+    windows->signals =
+        (struct signals){NULL, signals_bytes(team), team->nranks, team->nlocal, team->local_rank, .rma = rma};
     windows->first_made_at = UINT64_MAX;
     pthread_mutex_init(&windows->lock, NULL);
     pthread_cond_init(&windows->changed, NULL);
@@ -92,12 +95,34 @@ ncclResult_t windows_open(struct team *team, struct window_mapper *mapper)
         return ncclSuccess;
     TRY(shared_memory_map(team, "tutti-windows", shared_bytes(windows), (void **)&windows->signals.memory, NULL));
     windows->released = (void *)(windows->signals.memory + windows->signals.bytes);
+    signals_expose(&windows->signals, team);
     return ncclSuccess;
+}
+
+/* A proxy would not survive the destructors of UCX, of a plug-in or of a GPU's driver. */
+static void stop_proxies(void)
+{
+    LOCK_GUARD(&list_lock);
+    for (const struct windows *windows = list; windows; windows = windows->next)
+        rma_stop(windows->signals.rma);
+}
+
+static void stop_proxies_at_exit(void)
+{
+    atexit(stop_proxies);
+}
+
+ncclResult_t windows_start_proxy(struct windows *windows, struct rma_queues *queues)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, stop_proxies_at_exit);
+    return rma_start(windows->signals.rma, queues);
 }
 
 /* Unmaps whatever a slot has mapped, and frees it. Called without the lock. */
 static void clear_slot(struct windows *windows, struct window_slot *slot)
 {
+    rma_conceal(windows->signals.rma, &slot->window.region);
     flat_map_close(&windows->space, slot->map);
     free(slot->window.sizes);
     LOCK_GUARD(&windows->lock);
@@ -108,6 +133,7 @@ static void destroy(struct windows *windows)
 {
     for (int slot = 0; slot < windows->slots_used; slot++)
         clear_slot(windows, &windows->slots[slot]);
+    rma_destroy(windows->signals.rma);
     if (windows->mapper && windows->mapper->close)
         windows->mapper->close(windows->mapper);
     if (windows->signals.memory)
@@ -206,6 +232,7 @@ void windows_close(struct team *team)
     if (*link)
         *link = windows->next;
     pthread_mutex_unlock(&list_lock);
+    rma_stop(windows->signals.rma);
     for (int slot = 0; slot < windows->slots_used; slot++)
         windows_deregister(team, window_at(team, slot));
 
@@ -305,8 +332,10 @@ static ncclResult_t find_target(const struct windows *windows, struct one_sided 
     if (call->offset > size || call->bytes > size - call->offset)
         return fail(ncclInvalidArgument,
                     "ncclPutSignal: %zu bytes at offset %zu do not fit the %zu of rank %d's window", call->bytes,
-                    call->offset, size, windows->team->local_ranks[call->peer]);
-    call->to = window->flat + call->peer * window->stride + call->offset;
+                    call->offset, size, call->peer);
+    int local_rank = local_rank_of(windows->team, call->peer);
+    call->to = local_rank < 0 ? NULL : window->flat + local_rank * window->stride + call->offset;
+    call->descriptor.toWindow = window->region.key;
     return ncclSuccess;
 }
 
@@ -315,7 +344,7 @@ ncclResult_t one_sided_begin(struct windows *windows, struct one_sided *call, bo
     LOCK_GUARD(&windows->lock);
     ncclResult_t result = call->window ? find_target(windows, call) : ncclSuccess;
     if (result == ncclSuccess)
-        signals_begin(&windows->signals, call, counted);
+        signals_begin(&windows->signals, windows->team, call, counted);
     return result;
 }
 
@@ -362,6 +391,8 @@ static ncclResult_t propose(struct windows *windows, struct registration *regist
         mine->slots_taken[slot / 8] |= (windows->slots[slot].state != SLOT_FREE) << slot % 8;
     pthread_mutex_unlock(&windows->lock);
     TRY(started);
+    if (registration->team->nhosts > 1)
+        TRY(windows_start_proxy(windows, NULL));
     TRY(memory.methods->export(memory.context, buffer, mine->bytes, &registration->handle, &mine->extent));
     registration->exported = true;
     return memory_offer(memory, registration->team, WINDOW_KEY(windows->registrations), &registration->handle);
@@ -415,15 +446,19 @@ static ncclResult_t map_window(struct windows *windows, struct registration *reg
 {
     struct team *team = registration->team;
     struct window_slot *slot = registration->slot;
-    slot->window.sizes = TRY_ALLOC(calloc(team->nlocal, sizeof *slot->window.sizes), "a window");
-    for (int peer = 0; peer < team->nlocal; peer++) {
-        slot->window.sizes[peer] = registration->proposals[team->local_ranks[peer]].bytes;
+    slot->window.sizes = TRY_ALLOC(calloc(team->nranks, sizeof *slot->window.sizes), "a window");
+    for (int rank = 0; rank < team->nranks; rank++)
+        slot->window.sizes[rank] = registration->proposals[rank].bytes;
+    for (int peer = 0; peer < team->nlocal; peer++)
         registration->extents[peer] = registration->proposals[team->local_ranks[peer]].extent;
-    }
     TRY(flat_map_open(&windows->space, team, WINDOW_KEY(slot->serial), &registration->handle, registration->extents,
                       &slot->map));
     slot->window.flat = slot->map->flat;
     slot->window.stride = slot->map->stride;
+    /* By this mapping, which outlasts an application's early ncclMemFree. */
+    slot->window.region = (struct rma_region){
+        rma_key(RMA_WINDOW, slot->serial), slot->map->flat + team->local_rank * slot->map->stride, slot->window.bytes};
+    rma_expose(windows->signals.rma, &slot->window.region);
     return windows->mapper->publish ? windows->mapper->publish(windows->mapper, team, &slot->window) : ncclSuccess;
 }
 

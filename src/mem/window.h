@@ -1,4 +1,5 @@
-/* Windows: buffers that all ranks register together, and that each rank then has mapped for every rank of its host. */
+/* Windows: buffers that all ranks register together, and that each rank then has mapped for every rank of its host.
+ * Other hosts reach them through the RMA proxy. */
 #pragma once
 
 #include "mem/handle.h"
@@ -12,7 +13,8 @@ struct window {
     size_t bytes;
     char *flat;    /* local rank r's buffer is mapped at flat + r * stride */
     size_t stride; /* a multiple of 4 GiB */
-    size_t *sizes; /* by local rank */
+    size_t *sizes; /* by rank */
+    struct rma_region region;
     int flags;
     uint64_t allocation; /* its id, if the buffer is from ncclMemAlloc */
     ncclWindow_t handle;
@@ -28,8 +30,9 @@ struct window_mapper {
     bool apart; /* windows cannot share a reservation of addresses */
 };
 
-/* Collective. It takes the mapper, even on failure. Without one on every rank, registration gives no window. */
-ncclResult_t windows_open(struct team *team, struct window_mapper *mapper);
+/* Collective. It takes the mapper, even on failure. Without one on every rank, registration gives no window.
+ * The copier is NULL on the host. */
+ncclResult_t windows_open(struct team *team, struct window_mapper *mapper, struct rma_copier *copier);
 /* Before team_destroy. The windows are unmapped, here or in the background, once nothing holds them. */
 void windows_close(struct team *team);
 /* For whatever may use windows after windows_close. Both take NULL, and neither calls a GPU's driver. */
@@ -55,13 +58,9 @@ const struct window *window_with_handle(const struct windows *windows, ncclWindo
 const struct window *window_find(ncclWindow_t handle, struct team **team);
 
 struct signals *windows_signals(struct windows *windows);
+/* Starts the RMA proxy, with these queues unless they are NULL. It may be repeated. */
+ncclResult_t windows_start_proxy(struct windows *windows, struct rma_queues *queues);
 /* Finds a call's addresses. With `counted`, it numbers the call too, and windows stay mapped until that has ended. */
 ncclResult_t one_sided_begin(struct windows *windows, struct one_sided *call, bool counted);
 /* To be called every so often while a wait may be running. False if waits must end: the team has failed or is gone. */
 bool windows_watch_signals(struct windows *windows, struct signal_watch *watch);
-
-/* A rank's place on this host, or -1 if it is on another. */
-static inline int local_rank_of(const struct team *team, int rank)
-{
-    return team->members[rank].host == team->members[team->rank].host ? team->members[rank].local_rank : -1;
-}

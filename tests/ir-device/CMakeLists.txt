@@ -26,7 +26,7 @@ add_dependencies(device_test device_test_linked)
 tutti_test(device_api_on_host COMMAND device_test)
 foreach(gpu cuda gfx942 gfx1100)
     string(REGEX REPLACE gfx.* hip vendor ${gpu})
-    foreach(case peer_pointer/3_processes coop/1_threads lsa_barrier/4_threads host_calls/2_threads)
+    foreach(case peer_pointer/3_processes coop/1_threads lsa_barrier/4_threads gin/* host_calls/2_threads)
         cmake_path(GET case PARENT_PATH group)
         tutti_standin_test(device_api_${group}_${gpu} ${gpu} ENVIRONMENT STANDIN_THREADS=256
             COMMAND device_test -d ${vendor} ${case})

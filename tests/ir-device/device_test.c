@@ -236,6 +236,187 @@ static void lsa_barrier(struct rank *rank, int driven)
     MUST(rank, runtime_stream_synchronize(&rank->gpu, rank->stream));
 }
 
+static ncclWindow_t zeroed_window(const struct rank *rank, size_t bytes, char **memory)
+{
+    ncclWindow_t window;
+    MUST(rank, ncclMemAlloc((void **)memory, bytes));
+    MUST(rank, runtime_fill(&rank->gpu, *memory, 0, bytes, rank->stream)
+                   ?: runtime_stream_synchronize(&rank->gpu, rank->stream));
+    MUST(rank, ncclCommWindowRegister(rank->comm, *memory, bytes, &window, 0));
+    return window;
+}
+
+static void create_with_gin(const struct rank *rank, ncclDevComm *comm)
+{
+    ncclDevCommRequirements requirements = NCCL_DEV_COMM_REQUIREMENTS_INITIALIZER;
+    requirements.ginConnectionType = NCCL_GIN_CONNECTION_FULL;
+    requirements.ginSignalCount = GIN_SIGNALS;
+    requirements.ginCounterCount = GIN_COUNTERS;
+    requirements.barrierCount = requirements.worldGinBarrierCount = GIN_BLOCKS;
+    MUST(rank, ncclDevCommCreate(rank->comm, &requirements, comm));
+}
+
+static void gin(struct rank *rank, int driven)
+{
+    int lanes = warp_size(rank), nlocal = rank->job->hosts ? (int)strtol(rank->job->hosts, NULL, 10) : rank->nranks;
+    ncclCommProperties properties = NCCL_COMM_PROPERTIES_INITIALIZER;
+    MUST(rank, ncclCommQueryProperties(rank->comm, &properties));
+    CHECK(properties.deviceApiSupport && properties.hostRmaSupport && properties.ginType == NCCL_GIN_TYPE_PROXY);
+    CHECK(properties.nLsaTeams == rank->nranks / nlocal &&
+          same_team(ncclTeamLsa(rank->comm), (ncclTeam){nlocal, rank->rank % nlocal, 1}));
+    char *memory;
+    struct gin_arguments arguments = {.window = zeroed_window(rank, GIN_BLOCKS * sizeof(struct gin_mail), &memory),
+                                      .good = pinned(rank, GIN_BLOCKS * sizeof(uint32_t))};
+    create_with_gin(rank, &arguments.comm);
+    run(rank, "use_gin", GIN_BLOCKS, WARPS * lanes, &arguments, true);
+    job_barrier(rank, driven);
+    static const enum coop_kind kinds[] = {COOP_THREAD, COOP_WARP, COOP_THREAD};
+    for (size_t i = 0; i < COUNT_OF(kinds); i++) {
+        rank_doing(rank, "GIN with groups of kind %d", kinds[i]);
+        arguments.kind = kinds[i];
+        arguments.rounds = 2;
+        run(rank, "use_gin", GIN_BLOCKS, WARPS * lanes, &arguments, true);
+        MUST(rank, rank_wait(rank));
+        arguments.first_round += arguments.rounds;
+        for (int block = 0; block < GIN_BLOCKS; block++)
+            CHECK(arguments.good[block] == arguments.first_round * (2 + rank->nranks * (2 + 2 * LETTER_WORDS)));
+    }
+    MUST(rank, ncclDevCommDestroy(rank->comm, &arguments.comm));
+    job_barrier(rank, driven);
+    MUST(rank, ncclCommWindowDeregister(rank->comm, arguments.window));
+    MUST(rank, ncclMemFree(memory));
+}
+
+/* A descriptor for the other of two ranks, whose unused fields are garbage, and the key of a window of 2 MiB. */
+static struct post_arguments prepare_post(const struct rank *rank, char **memory, uint64_t *key)
+{
+    struct post_arguments post = {.peer = 1 - rank->rank};
+    *key = read_word(rank, zeroed_window(rank, 2 * MIB, memory)->ginWins);
+    create_with_gin(rank, &post.comm);
+    memset(&post.descriptor, 0xb7, sizeof post.descriptor);
+    run(rank, "post_descriptor", 1, 1, &post, true);
+    post.count = 1;
+    return post;
+}
+
+static void post_as(const struct rank *rank, struct post_arguments *post, unsigned kind, size_t bytes,
+                    uint64_t from_key, size_t from, uint64_t to_key, size_t to)
+{
+    tuttiGinDescriptor *descriptor = &post->descriptor;
+    descriptor->kind = kind;
+    descriptor->bytes = bytes;
+    descriptor->fromWindow = from_key;
+    descriptor->fromOffset = from;
+    descriptor->toWindow = to_key;
+    descriptor->toOffset = to;
+    run(rank, "post_descriptor", 1, 1, post, true);
+}
+
+/* What only NVIDIA's headers post, and transfers of more than one batch. */
+static void gin_descriptors(struct rank *rank, int driven)
+{
+    const size_t half = MIB - 4;
+    char *memory;
+    uint64_t key;
+    struct post_arguments post = prepare_post(rank, &memory, &key);
+    MUST(rank, runtime_fill(&rank->gpu, memory, 1 + rank->rank, half, rank->stream) ?: rank_wait(rank));
+    job_barrier(rank, driven);
+    post_as(rank, &post, TUTTI_GIN_GET, half, key, 0, key, half);
+    post_as(rank, &post, TUTTI_GIN_FLUSH, 0, 0, 0, 0, 0);
+    for (size_t at = half; at < 2 * half; at += (half - 4) / 2)
+        CHECK(read_word(rank, memory + at) == (1 + post.peer) * 0x01010101U);
+    job_barrier(rank, driven);
+
+    post.descriptor.amountLow = 3;
+    post.descriptor.amountHigh = 1 << 16;
+    post.count = 100;
+    post_as(rank, &post, TUTTI_GIN_WINDOW_SIGNAL | TUTTI_GIN_SIGNAL_ADD, 0, key, 2 * half, 0, 0);
+    post.descriptor.signal = 0;
+    post.count = (int)(post.awaited = 1);
+    post_as(rank, &post, TUTTI_GIN_PUT | TUTTI_GIN_SIGNAL_INC, half, key, half, key, 0);
+    CHECK(read_word(rank, memory + 2 * half) == 300 && read_word(rank, memory + 2 * half + 4) == 100);
+    CHECK(read_word(rank, memory + half - 4) == (1 + rank->rank) * 0x01010101U);
+    MUST(rank, rank_wait(rank));
+    job_barrier(rank, driven);
+}
+
+/* Rank 0 posts far more than a queue holds. Both ranks wait for a signal that never comes. */
+static void expect_refusal(struct rank *rank, unsigned kind, size_t bytes, size_t to, const char *words)
+{
+    char *memory;
+    uint64_t key;
+    struct post_arguments post = prepare_post(rank, &memory, &key);
+    job_barrier(rank, 1);
+    post.count = rank->rank ? 0 : 1000;
+    post.awaited = 1;
+    post_as(rank, &post, kind, bytes, key, 0, key, to);
+    REFUSED(ncclInvalidUsage, words, rank_wait(rank));
+    job_barrier(rank, 1);
+    MUST(rank, ncclCommAbort(rank->comm));
+    rank->comm = NULL;
+}
+
+BODY(gin_past_the_window)
+{
+    expect_refusal(rank, TUTTI_GIN_PUT, 8, 2 * MIB - 7, "reaches byte 2097153");
+}
+
+BODY(gin_past_the_signals)
+{
+    expect_refusal(rank, TUTTI_GIN_PUT | TUTTI_GIN_SIGNAL_INC, 0, 0, "uses signal");
+}
+
+BODY(gin_past_the_counters)
+{
+    expect_refusal(rank, TUTTI_GIN_PUT | TUTTI_GIN_COUNTER, 0, 0, "uses counter");
+}
+
+/* The kernel goes on posting after its communicator has gone. */
+BODY(gin_abort)
+{
+    char *memory;
+    uint64_t key;
+    struct post_arguments post = prepare_post(rank, &memory, &key);
+    job_barrier(rank, 1);
+    post = (struct post_arguments){post.comm, post.peer, 20000, {.kind = TUTTI_GIN_GET}, 1};
+    run(rank, "post_descriptor", 1, 1, &post, false);
+    job_barrier(rank, 1);
+    CHECK(runtime_stream_query(&rank->gpu, rank->stream) == ncclInProgress);
+    job_barrier(rank, 1);
+    MUST(rank, ncclCommAbort(rank->comm));
+    rank->comm = NULL;
+    MUST(rank, runtime_stream_synchronize(&rank->gpu, rank->stream));
+}
+
+/* The offsets are those of NVIDIA's headers. */
+static void check_gin_layouts(const struct rank *rank)
+{
+    static const struct {
+        unsigned version, dense, connections, type, world, context_bytes;
+    } layouts[] = {{23007, 112, 144, 145, 232, 72}, {23102, 64, 96, 98, 192, 72}, {23203, 64, 96, 98, 192, 80}};
+    for (size_t i = 0; i < COUNT_OF(layouts); i++) {
+        rank_doing(rank, "GIN in the layout of %u", layouts[i].version);
+        union {
+            ncclDevComm comm;
+            uint8_t bytes[256];
+            int numbers[64];
+            char *pointers[32];
+        } out;
+        ncclDevCommRequirements requirements = {
+            sizeof requirements,  NCCL_API_MAGIC,         layouts[i].version,
+            .barrierCount = 1,    .ginForceEnable = true, .ginContextCount = 3,
+            .ginSignalCount = 10, .ginCounterCount = 7,   .worldGinBarrierCount = 1};
+        MUST(rank, ncclDevCommCreate(rank->comm, &requirements, &out.comm));
+        const int *counts = &out.numbers[layouts[i].connections / 4 + 10];
+        CHECK(out.bytes[layouts[i].connections] == 1 && out.bytes[layouts[i].type] == NCCL_GIN_TYPE_PROXY);
+        CHECK(counts[0] == 11 + 2 * rank->nranks && counts[1] == 7 && counts[4] == 3);
+        CHECK(out.numbers[layouts[i].dense / 4] == 11 && out.numbers[layouts[i].world / 4] == 11 + rank->nranks);
+        const char *last_context = out.pointers[layouts[i].connections / 8 + 1] + 2 * layouts[i].context_bytes;
+        CHECK(read_word(rank, last_context) == (uint32_t)rank->nranks);
+        MUST(rank, ncclDevCommDestroy(rank->comm, &out.comm));
+    }
+}
+
 /* The offsets are those of NVIDIA's headers. 2.28's requirements have no version. */
 static void check_layouts(const struct rank *rank)
 {
@@ -257,7 +438,8 @@ static void check_layouts(const struct rank *rank)
         ncclDevCommRequirements requirements = NCCL_DEV_COMM_REQUIREMENTS_INITIALIZER;
         requirements.version = layouts[i].version;
         requirements.lsaBarrierCount = 5;
-        _Alignas(8) int unversioned[14] = {[6] = 5};
+        /* With a rail's barriers, as PyTorch asks for. */
+        _Alignas(8) int unversioned[14] = {[6] = 5, [7] = 5};
         MUST(rank, ncclDevCommCreate(rank->comm, i ? &requirements : (void *)unversioned, &out.comm));
         const int *numbers = out.numbers + layouts[i].rank / 4;
         CHECK(numbers[0] == rank->rank && numbers[1] == rank->nranks && numbers[3] == rank->rank &&
@@ -298,7 +480,16 @@ static void host_calls(struct rank *rank, int driven)
     ncclDevResourceRequirements crooked = {.bufferAlign = 24}, loop = {&loop},
                                 too_much = {.bufferSize = rank->rank ? 8 : 255 * GIB};
     REFUSED(ncclInvalidArgument, "multimem", CREATE_WITH(.lsaMultimem = true));
-    REFUSED(ncclInvalidArgument, "GIN", CREATE_WITH(.ginSignalCount = 1));
+    REFUSED(ncclInvalidArgument, "need a ginConnectionType", CREATE_WITH(.ginSignalCount = 1));
+    REFUSED(ncclInvalidArgument, "only type", CREATE_WITH(.ginForceEnable = true, .ginType = 3));
+    REFUSED(ncclInvalidArgument, "ginContextCount is -1", CREATE_WITH(.ginForceEnable = true, .ginContextCount = -1));
+    REFUSED(ncclInvalidArgument, "16777216 signals", CREATE_WITH(.ginForceEnable = true, .ginSignalCount = -1));
+    REFUSED(ncclInvalidUsage, "the same", CREATE_WITH(.ginForceEnable = true, .ginSignalCount = rank->rank));
+    REFUSED(ncclInvalidArgument, "2.30.7 or newer",
+            ncclDevCommCreate(rank->comm,
+                              &(ncclDevCommRequirements){sizeof(ncclDevCommRequirements), NCCL_API_MAGIC, 22907,
+                                                         .ginForceEnable = true},
+                              &made));
     REFUSED(ncclInvalidArgument, "-1 barriers", CREATE_WITH(.lsaBarrierCount = -1));
     REFUSED(ncclInvalidArgument, "256 GiB", CREATE_WITH(.resourceRequirementsList = &first));
     REFUSED(ncclInvalidArgument, "power of two", CREATE_WITH(.resourceRequirementsList = &crooked));
@@ -308,7 +499,13 @@ static void host_calls(struct rank *rank, int driven)
             CREATE_WITH(.resourceRequirementsList = &too_much));
     CHECK(handle == 99 && !made.magic);
     check_layouts(rank);
+    check_gin_layouts(rank);
 }
+
+/* Processes that share a GPU would otherwise take the relay. */
+#define ON_HOSTS(count, each, function)                                                                                \
+    {count, AS_THREADS, .hosts = (each), .settings = "TUTTI_GPU_PATH=spin NCCL_SOCKET_IFNAME=lo", .body = (function)}, \
+        ON_GPU
 
 int main(int argc, char **argv)
 {
@@ -320,6 +517,14 @@ int main(int argc, char **argv)
         {"lsa_barrier/2_processes", {2, AS_PROCESSES, .body = lsa_barrier}, ON_GPU},
         {"lsa_barrier/2_threads", {2, AS_THREADS, .body = lsa_barrier}, ON_GPU},
         {"lsa_barrier/4_threads", {4, AS_THREADS, .body = lsa_barrier}, ON_GPU},
+        {"gin/2_threads", {2, AS_THREADS, .body = gin}, ON_GPU},
+        {"gin/3_hosts", ON_HOSTS(3, "1", gin)},
+        {"gin/2_hosts_of_2", ON_HOSTS(4, "2", gin)},
+        {"gin/descriptors", ON_HOSTS(2, "1", gin_descriptors)},
+        {"gin/past_the_window", ON_HOSTS(2, "1", gin_past_the_window)},
+        {"gin/past_the_signals", ON_HOSTS(2, "1", gin_past_the_signals)},
+        {"gin/past_the_counters", ON_HOSTS(2, "1", gin_past_the_counters)},
+        {"gin/abort", ON_HOSTS(2, "1", gin_abort)},
         {"host_calls/2_threads", {2, AS_THREADS, .body = host_calls}, ON_ANY},
     };
     const char *image = runner_parse(

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <tutti_device.h>
+#include <tutti_device/gin_queue.h>
 
 enum { WARPS = 4, MOST_THREADS = WARPS * 64, BARRIER_BLOCKS = 3, MOST_RANKS = 8 };
 
@@ -49,3 +50,27 @@ struct barrier_arguments {
 };
 
 typedef uint32_t mailboxes[BARRIER_BLOCKS][MOST_RANKS][MOST_THREADS];
+
+/* In each round, each block sends every rank a letter in each of the ways that GIN has, on a context of its own. */
+enum { GIN_BLOCKS = 2, LETTER_WORDS = 37, GIN_SIGNALS = 2, GIN_COUNTERS = 1, BURST = 150 };
+
+struct gin_mail {
+    uint32_t outbox[MOST_RANKS][LETTER_WORDS], inbox[MOST_RANKS][LETTER_WORDS], fetched[MOST_RANKS][LETTER_WORDS];
+    uint64_t values[MOST_RANKS], fenced[MOST_RANKS];
+};
+
+struct gin_arguments {
+    ncclDevComm comm;
+    ncclWindow_t window; /* has a gin_mail for each block */
+    enum coop_kind kind;
+    uint32_t first_round, rounds;
+    uint32_t *good; /* counts each block's right answers */
+};
+
+/* One thread posts a descriptor as it is given, `count` times, and then waits for its own signal 0. */
+struct post_arguments {
+    ncclDevComm comm;
+    int peer, count;
+    tuttiGinDescriptor descriptor;
+    uint64_t awaited;
+};

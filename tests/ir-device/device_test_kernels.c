@@ -104,3 +104,108 @@ KERNEL(use_barrier, struct barrier_arguments, args)
     if (args->first_round % 2)
         ncclLsaBarrierSessionDestroy(&session);
 }
+
+DEVICE uint64_t long_letter(uint32_t round, int from)
+{
+    return UINT64_C(0xfedc) << 48 | (uint64_t)letter(round, from, 0) << 20 | 0xabcde;
+}
+
+/* A few of these wrap in 64 bits, but not in their low 16. */
+#define AMOUNT UINT64_C(0xfedcba9876540321)
+#define MAIL_AT(field) (block_index() * sizeof(struct gin_mail) + __builtin_offsetof(struct gin_mail, field))
+
+DEVICE void send_by_gin(const struct gin_arguments *args, ncclGin_C *net, ncclCoopAny coop, uint32_t round)
+{
+    ncclTeam world = ncclTeamWorld(&args->comm);
+    struct gin_mail *mail = ncclGetLocalPointer(args->window, MAIL_AT(outbox));
+    for (int peer = 0; peer < world.nRanks; peer++) {
+        for (int i = ncclCoopThreadRank(&coop); i < LETTER_WORDS; i += ncclCoopSize(&coop))
+            mail->outbox[peer][i] = letter(round, world.rank, i + peer);
+        ncclGinPut(net, world, peer, args->window, MAIL_AT(inbox[world.rank]), args->window, MAIL_AT(outbox[peer]),
+                   sizeof *mail->outbox, true, 0, ncclGinSignalInc, 0, true, 0, coop, false, NULL, 0, 0);
+        ncclGinPutValue(net, world, peer, args->window, MAIL_AT(values[world.rank]), long_letter(round, world.rank), 8,
+                        false, 0, ncclGinSignalInc, 0, coop, false, NULL, 0, 0);
+        ncclGinSignal(net, world, peer, true, 1, ncclGinSignalAdd, AMOUNT, coop, false, NULL, 0, 0);
+    }
+}
+
+DEVICE uint32_t count_letters(const uint32_t (*letters)[LETTER_WORDS], ncclTeam world, uint32_t round)
+{
+    uint32_t good = 0;
+    for (int peer = 0; peer < world.nRanks; peer++)
+        for (int i = 0; i < LETTER_WORDS; i++)
+            good += letters[peer][i] == letter(round, peer, i + world.rank);
+    return good;
+}
+
+KERNEL(use_gin, struct gin_arguments, args)
+{
+    ncclCoopAny coop;
+    if (join(args->kind, &coop) != 0)
+        return;
+    const ncclDevComm *comm = &args->comm;
+    ncclTeam world = ncclTeamWorld(comm);
+    const struct gin_mail *mail = ncclGetLocalPointer(args->window, MAIL_AT(outbox));
+    bool checks = ncclCoopThreadRank(&coop) == ncclCoopSize(&coop) - 1;
+    ncclGin_C net;
+    ncclGinBarrierSession_C barrier;
+    ncclBarrierSession_C hybrid;
+    ncclGin_C_init(&net, 0, comm, block_index() + 1);
+    ncclGinBarrierSessionInit(&barrier, coop, net, world, ncclDevComm_WorldGinBarrier(comm), block_index());
+    ncclBarrierSessionInit(&hybrid, coop, ncclTeamLsa(comm), ncclTeamRail(comm), net,
+                           ncclDevComm_HybridLsaBarrier(comm), ncclDevComm_HybridRailGinBarrier(comm), block_index(),
+                           false, (ncclMultimemHandle){0});
+    for (uint32_t round = args->first_round, good = 0; round < args->first_round + args->rounds; round++, good = 0) {
+        send_by_gin(args, &net, coop, round);
+        ncclGinWaitSignal(&net, coop, 0, world.nRanks, 64, __ATOMIC_ACQUIRE);
+        good += checks ? count_letters(mail->inbox, world, round) : 0;
+        ncclGinWaitSignal(&net, coop, 1, world.nRanks * AMOUNT, 16, __ATOMIC_RELAXED);
+        ncclGinWaitCounter(&net, coop, 0, world.nRanks, 56, __ATOMIC_ACQUIRE);
+        ncclGinBarrierSessionSync(&barrier, coop, __ATOMIC_ACQ_REL, ncclGinFencePut);
+        for (int peer = 0; checks && peer < world.nRanks; peer++)
+            good += mail->values[peer] == long_letter(round, peer);
+        if (checks) {
+            good += ncclGinReadSignal(&net, 1, 64, __ATOMIC_RELAXED) == world.nRanks * AMOUNT;
+            good += ncclGinReadCounter(&net, 0, 56, __ATOMIC_RELAXED) == (uint64_t)world.nRanks;
+            ncclGinResetSignal(&net, 0);
+            ncclGinResetSignal(&net, 1);
+            ncclGinResetCounter(&net, 0);
+        }
+
+        for (int peer = 0; peer < world.nRanks; peer++)
+            ncclGinGet(&net, world, peer, args->window, MAIL_AT(outbox[world.rank]), args->window,
+                       MAIL_AT(fetched[peer]), sizeof *mail->outbox, coop, false, NULL, 0);
+        ncclGinFlush(&net, coop, __ATOMIC_ACQUIRE);
+        good += checks ? count_letters(mail->fetched, world, round) : 0;
+
+        /* More than a queue holds, of which only the last value stays. */
+        for (int i = BURST * world.nRanks - 1; i >= 0; i--)
+            ncclGinPutValue(&net, world, i % world.nRanks, args->window, MAIL_AT(fenced[world.rank]),
+                            round + i / world.nRanks, 4, false, 0, ncclGinSignalInc, 0, coop, false, NULL, 0, 0);
+        ncclBarrierSessionSync(&hybrid, coop, __ATOMIC_ACQ_REL, ncclGinFencePut);
+        for (int peer = 0; checks && peer < world.nRanks; peer++)
+            good += mail->fenced[peer] == round;
+        if (checks)
+            args->good[block_index()] += good;
+    }
+}
+
+/* It posts as NVIDIA's headers do, which the bitcode has no call for. */
+KERNEL(post_descriptor, struct post_arguments, args)
+{
+    const tuttiGinContext *context = args->comm.ginHandles[0];
+    for (int posted = 0; posted < args->count; posted++) {
+        uint32_t number = fetch_add(&context->produced[args->peer], 1, system);
+        while (number - load_relaxed(&context->consumed[args->peer], system) >= context->depth)
+            spin_pause();
+        for (int i = 0; i < TUTTI_GIN_WORDS; i++)
+            store_relaxed(&context->queues[args->peer * context->depth + number % context->depth].words[i],
+                          args->descriptor.words[i] | 1, system);
+    }
+    ncclGin_C net;
+    ncclCoopAny thread;
+    ncclCoopAnyInitThread(&thread);
+    ncclGin_C_init(&net, 0, &args->comm, 0);
+    ncclGinFlush(&net, thread, __ATOMIC_ACQUIRE);
+    ncclGinWaitSignal(&net, thread, 0, args->awaited, 64, __ATOMIC_ACQUIRE);
+}

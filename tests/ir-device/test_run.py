@@ -13,6 +13,7 @@ JOBS = [
         ("coop", "1", "threads"),
         ("lsa_barrier", "2", "processes"),
         ("lsa_barrier", "4", "threads"),
+        ("gin", "2", "threads"),
     ]
 ]
 

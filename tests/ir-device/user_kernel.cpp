@@ -29,6 +29,16 @@ extern "C" __attribute__((global)) void user_kernel(ncclDevComm comm, ncclWindow
     ncclLsaBarrierSessionArrive(&session, coop, Order::release);
     ncclLsaBarrierSessionWait(&session, coop, __ATOMIC_ACQUIRE);
     ncclCoopSync(&coop);
+
+    ncclGin_C net;
+    ncclBarrierSession_C hybrid;
+    ncclGin_C_init(&net, 0, comm, 0);
+    ncclGinPut(&net, team, 1, window, 0, window, 64, 64, true, 0, ncclGinSignalInc, 0, false, 0, coop, false, nullptr,
+               0, 0);
+    ncclGinWaitSignal(&net, coop, 0, 1, 64, __ATOMIC_ACQUIRE);
+    ncclBarrierSessionInit(&hybrid, coop, team, ncclTeamRail(comm), net, comm.hybridLsaBarrier,
+                           comm.hybridRailGinBarrier, 0);
+    ncclBarrierSessionSync(&hybrid, coop, __ATOMIC_ACQ_REL);
 }
 
 /* The host's call of the same name. */

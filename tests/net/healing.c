@@ -45,6 +45,16 @@ static bool reset_connection(uint64_t random)
 
 static int ncomms = 1;
 
+/* Each rank puts its first word into the next one's second. */
+static void put_and_check(ncclComm_t comm, int rank, int nranks, ncclWindow_t window, int *words, int round)
+{
+    ncclWaitSignalDesc_t from_previous = {1, (rank + nranks - 1) % nranks};
+    words[0] = round * nranks + rank;
+    MUST(NULL, ncclPutSignal(words, 1, ncclInt, (rank + 1) % nranks, window, sizeof *words, 0, 0, 0, comm, NULL));
+    MUST(NULL, ncclWaitSignal(1, &from_previous, comm, NULL));
+    REQUIRE(NULL, words[1] == round * nranks + from_previous.peer, "the put of round %d left %d", round, words[1]);
+}
+
 /* Registering a window is a set-up call, so it crosses the control connections. */
 static void work_until_told(int rank, int nranks)
 {
@@ -59,6 +69,8 @@ static void work_until_told(int rank, int nranks)
         MUST(NULL, lab_sum(comm, 1 + (random >> 8) % (1 << random % 20)));
         ncclWindow_t window;
         MUST(NULL, ncclCommWindowRegister(comm, memory, 4096, &window, NCCL_WIN_DEFAULT));
+        if (ncomms == 1) /* the links of puts are never parked */
+            put_and_check(comm, rank, nranks, window, memory, round);
         MUST(NULL, ncclCommWindowDeregister(comm, window));
         board->rounds += rank == 0;
         stop = board->stage;

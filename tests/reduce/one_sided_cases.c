@@ -80,6 +80,119 @@ void graphs(struct rank *rank, int nranks)
     unshare_all(rank, &shared);
 }
 
+static ncclResult_t put_bytes(const struct rank *rank, const void *from, size_t bytes, int peer,
+                              const struct shared *to, size_t offset)
+{
+    return ncclPutSignal(from, bytes, ncclUint8, peer, to->window, offset, 0, 0, 0, rank->comm, rank->stream);
+}
+
+static ncclResult_t await_signals(const struct rank *rank, int count, int peer)
+{
+    return ncclWaitSignal(1, &(ncclWaitSignalDesc_t){count, peer}, rank->comm, rank->stream) ?: rank_wait(rank);
+}
+
+/* Every rank puts more than the network holds before it waits, and goes through a collective in between. The puts start
+ * and end anywhere, and each overwrites the end of the one before. */
+void long_puts(struct rank *rank, int nranks)
+{
+    static const size_t sizes[] = {1, 9 * MIB + 3, 0, 512 * KIB - 112, 512 * KIB - 111, 77, MIB};
+    const size_t bytes = 12 * MIB;
+    int next = (rank->rank + 1) % rank->nranks, previous = (rank->rank + rank->nranks - 1) % rank->nranks;
+    struct shared shared = share(rank, bytes);
+    struct buffer source = buffer_alloc(rank, BUFFER_PLAIN, bytes), sum = buffer_alloc(rank, BUFFER_PLAIN, 4);
+    char *expected = malloc(bytes), *found = malloc(bytes);
+    CHECK(expected && found);
+    fetch(rank, expected, shared.buffer.device, bytes);
+    for (size_t i = 0; i < bytes; i++)
+        source.host[i] = (char)hash_mix(rank->rank, i);
+    buffer_upload(rank, &source, bytes);
+    job_barrier(rank, nranks);
+    for (size_t put = 0, at = 5; put < COUNT_OF(sizes); at += sizes[put++] - 1) {
+        OK(put_bytes(rank, source.device + put, sizes[put], next, &shared, at));
+        for (size_t i = 0; i < sizes[put]; i++)
+            expected[at + i] = (char)hash_mix(previous, put + i);
+    }
+    OK(ncclAllReduce(source.device, sum.device, 1, ncclUint8, ncclSum, rank->comm, rank->stream));
+    OK(await_signals(rank, COUNT_OF(sizes), previous));
+    fetch(rank, found, shared.buffer.device, bytes);
+    CHECK(memcmp(found, expected, bytes) == 0);
+    free(expected);
+    free(found);
+    unshare_all(rank, &shared);
+    buffer_free(rank, &source);
+    buffer_free(rank, &sum);
+}
+
+static void leave_before_rank_0(struct rank *rank, int nranks)
+{
+    if (rank->rank) {
+        OK(ncclCommDestroy(rank->comm));
+        rank->comm = NULL;
+    }
+    job_barrier(rank, nranks);
+}
+
+/* With no window, the receiver has no proxy until it waits. */
+void signals_outlast_their_sender(struct rank *rank, int nranks)
+{
+    for (int i = 0; i < 50 * rank->rank; i++)
+        OK(ncclSignal(0, 0, 0, 0, rank->comm, rank->stream));
+    leave_before_rank_0(rank, nranks);
+    if (rank->rank)
+        return;
+    sleep_seconds(0.1);
+    OK(await_signals(rank, 50, 1));
+    REFUSED(rank, await_signals(rank, 1, 1), ncclInvalidUsage, "sent 50 and then destroyed");
+    OK(ncclCommAbort(rank->comm));
+    rank->comm = NULL;
+}
+
+void receiver_leaves(struct rank *rank, int nranks)
+{
+    struct shared shared = share(rank, 8 * MIB);
+    OK(rank->rank ? await_signals(rank, 1, 0) : ncclSignal(1, 0, 0, 0, rank->comm, rank->stream));
+    leave_before_rank_0(rank, nranks);
+    for (int i = 0; i < 3 && !rank->rank; i++)
+        OK(put_bytes(rank, shared.buffer.device, 8 * MIB, 1, &shared, 0) ?: rank_wait(rank));
+    buffer_free(rank, &shared.buffer);
+}
+
+/* The window goes in the background, so the first puts may still find it. */
+void put_after_deregistration(struct rank *rank, int nranks)
+{
+    struct shared shared = share(rank, PAGE);
+    if (rank->rank)
+        OK(ncclCommWindowDeregister(rank->comm, shared.window));
+    job_barrier(rank, nranks);
+    ncclResult_t result = ncclSuccess;
+    for (; result == ncclSuccess; sleep_seconds(0.01))
+        result =
+            (rank->rank ? ncclSuccess : put_bytes(rank, shared.buffer.device, 4, 1, &shared, 0)) ?: rank_wait(rank);
+    REFUSED(rank, result, ncclInvalidUsage, "has deregistered");
+    job_barrier(rank, nranks);
+    OK(ncclCommAbort(rank->comm));
+    rank->comm = NULL;
+    buffer_free(rank, &shared.buffer);
+}
+
+void receiver_is_stopped(struct rank *rank, int nranks)
+{
+    struct shared shared = share(rank, 8 * MIB);
+    job_barrier(rank, nranks);
+    if (rank->rank == 0) {
+        ncclResult_t result = ncclSuccess;
+        kill(job_pid(rank->job, 1), SIGSTOP);
+        while (result == ncclSuccess)
+            result = put_bytes(rank, shared.buffer.device, 8 * MIB, 1, &shared, 0) ?: rank_wait(rank);
+        kill(job_pid(rank->job, 1), SIGCONT);
+        REFUSED(rank, result, ncclTimeout, "s for rank 1 (");
+    }
+    job_barrier(rank, nranks);
+    OK(ncclCommAbort(rank->comm));
+    rank->comm = NULL;
+    buffer_free(rank, &shared.buffer);
+}
+
 /* Rank 0 waits for a signal that never comes. */
 static void expect_wait_to_fail(struct rank *rank, ncclResult_t code, const char *words)
 {

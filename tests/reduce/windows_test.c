@@ -287,7 +287,10 @@ static void other_hosts(struct rank *rank, int nranks)
     MUST(rank, ncclGetPeerDevicePointer(shared.window, 0, rank->rank ^ 1, &near));
     MUST(rank, ncclGetPeerDevicePointer(shared.window, 0, rank->rank ^ 2, &far));
     REQUIRE(rank, !far && word_at(rank, near) == 1000000U * (rank->rank ^ 1), "wrong addresses");
-    REFUSED(rank, ncclSignal(rank->rank ^ 2, 0, 0, 0, rank->comm, rank->stream), ncclInvalidArgument, "another host");
+    REFUSED(rank,
+            ncclPutSignal(near, 2, ncclInt32, rank->rank ^ 2, shared.window, 2 * PAGE - 4, 0, 0, 0, rank->comm,
+                          rank->stream),
+            ncclInvalidArgument, "do not fit");
     sum_and_check(rank, shared.buffer.device, WORDS);
     unshare_all(rank, &shared);
 }
@@ -327,6 +330,19 @@ static const struct test_case cases[] = {
     CASE_ON(ON_GPU, many_registrations, .nranks = 2, .settings = "TUTTI_GPU_PATH=spin"),
     CASE_ON(ON_GPU, owner_leaves, .nranks = 3),
     CASE_ON(ON_ANY, other_hosts, .nranks = 4, .hosts = "2"),
+    CASE_ON(ON_ANY, ring, .nranks = 4, .hosts = "2"),
+    CASE_ON(ON_ANY, ring, .nranks = 4, .hosts = "0,1,1,0", .layout = AS_GROUP, .host_streams = true),
+    CASE_ON(ON_GPU, graphs, .nranks = 2, .hosts = "1"),
+    CASE_ON(ON_ANY, long_puts, .nranks = 3, .hosts = "1"),
+    CASE_ON(ON_ANY, long_puts, .nranks = 3, .hosts = "2", .settings = "TUTTI_CHECKSUM=1 NCCL_SOCKET_NTHREADS=2"),
+    CASE_ON(ON_ANY, signals_outlast_their_sender, .nranks = 2, .hosts = "1"),
+    CASE_ON(ON_ANY, receiver_leaves, .nranks = 2, .hosts = "1"),
+    CASE_ON(ON_ANY, put_after_deregistration, .nranks = 2, .hosts = "1"),
+    CASE_ON(ON_ANY, receiver_is_stopped, .nranks = 2, .hosts = "1", .settings = "TUTTI_TIMEOUT=1"),
+    CASE_ON(ON_ANY, sender_leaves, .nranks = 2, .hosts = "1"),
+    CASE_ON(ON_ANY, sender_dies, .nranks = 2, .hosts = "1"),
+    CASE_ON(ON_ANY, sender_is_late, .nranks = 2, .hosts = "1", .settings = "TUTTI_TIMEOUT=1"),
+    CASE_ON(ON_ANY, abort_while_waiting, .nranks = 2, .hosts = "1", .host_streams = true),
     CASE_ON(ON_ANY, no_window, .nranks = 2, .settings = "NCCL_SHM_DISABLE=1"),
 };
 

@@ -70,6 +70,11 @@ static inline void unshare_all(struct rank *rank, struct shared *shared)
 /* The bodies in one_sided_cases.c. */
 void ring(struct rank *ranks, int nranks);
 void graphs(struct rank *rank, int nranks);
+void long_puts(struct rank *rank, int nranks);
+void signals_outlast_their_sender(struct rank *rank, int nranks);
+void receiver_leaves(struct rank *rank, int nranks);
+void put_after_deregistration(struct rank *rank, int nranks);
+void receiver_is_stopped(struct rank *rank, int nranks);
 void sender_leaves(struct rank *rank, int nranks);
 void sender_dies(struct rank *rank, int nranks);
 void sender_is_late(struct rank *rank, int nranks);

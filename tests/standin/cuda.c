@@ -181,6 +181,13 @@ API(cuDevicePrimaryCtxRetain, THE_DRIVER, device_check(device) ?: ANSWER(context
     int device)
 API(cuCtxGetCurrent, THE_DRIVER, ANSWER(context, current_device + 1), intptr_t *context)
 API(cuCtxSetCurrent, THE_DRIVER, ANSWER(&current_device, context - 1), intptr_t context)
+/* A new context is the device's own again, on a stack that is one deep. */
+static _Thread_local int covered_device;
+API(cuCtxCreate_v2, THE_DRIVER,
+    device_check(device) ?: (covered_device = current_device, current_device = device, ANSWER(context, device + 1)),
+    intptr_t *context, __attribute__((unused)) unsigned flags, int device)
+API(cuCtxPopCurrent_v2, A_DEVICE, ANSWER(context, current_device + 1) ?: ANSWER(&current_device, covered_device),
+    intptr_t *context)
 API(cuCtxGetDevice, A_DEVICE, ANSWER(device, current_device), int *device)
 API(cuCtxEnablePeerAccess, A_DEVICE, device_enable_peer(peer - 1, flags), intptr_t peer, unsigned flags)
 

@@ -11,6 +11,9 @@
 #define tuttiPause spin_pause
 #define tuttiLoad(address) load_relaxed(address, system)
 #define tuttiStore(address, value) store_relaxed(address, value, system)
+#define tuttiLoad64 tuttiLoad
+#define tuttiStore64 tuttiStore
+#define tuttiIncrement(address) fetch_add(address, 1, system)
 #define tuttiAcquire() acquire_fence(system)
 #define tuttiRelease() release_fence(system)
 #define tuttiWarpSync(lanes) (standin_signals++, wave_sync(lanes))

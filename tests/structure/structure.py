@@ -15,7 +15,7 @@ from pathlib import Path
 
 ENGINES = {"host", "gpu"}
 FRONT = {"api", "core"}
-LOWER = {"transport", "mem", "topo", "bootstrap", "diag"}
+LOWER = {"transport", "mem", "topo", "bootstrap", "diag", "rma"}
 
 # Every directory of src/ with host code has a row. From each engine, FRONT may use only its one table of operations.
 MAY_NOT_CALL = {
@@ -25,7 +25,8 @@ MAY_NOT_CALL = {
     "host": FRONT | {"gpu"},
     "bootstrap": FRONT | ENGINES,
     "diag": FRONT | ENGINES,
-    "transport": FRONT | ENGINES | {"plan"},
+    "rma": FRONT | ENGINES | {"plan", "mem"},
+    "transport": FRONT | ENGINES | {"plan", "rma"},
     "mem": FRONT | ENGINES | {"plan", "transport"},
     "topo": FRONT | ENGINES | {"plan", "transport"},
     "plan": FRONT | ENGINES | LOWER,

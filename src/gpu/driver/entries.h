@@ -12,6 +12,8 @@ DRIVER_ENTRY(has_fabric_handles, "cuDeviceGetAttribute", NULL, int *has, int ord
 DRIVER_ENTRY(device_context, "cuDevicePrimaryCtxRetain", "hipGetDevice", void **context, int ordinal)
 DRIVER_ENTRY(get_context, "cuCtxGetCurrent", "hipGetDevice", void **context)
 DRIVER_ENTRY(set_context, "cuCtxSetCurrent", "hipSetDevice", void *context)
+DRIVER_ENTRY(create_context, "cuCtxCreate_v2", NULL, void **context, unsigned flags, int ordinal)
+DRIVER_ENTRY(pop_context, "cuCtxPopCurrent_v2", NULL, void **context)
 DRIVER_ENTRY(context_ordinal, "cuCtxGetDevice", "hipGetDevice", int *ordinal)
 DRIVER_ENTRY(context_id, "cuCtxGetId", NULL, void *context, uint64_t *id)
 DRIVER_ENTRY(enable_peer, "cuCtxEnablePeerAccess", "hipDeviceEnablePeerAccess", void *context, unsigned flags)

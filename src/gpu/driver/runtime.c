@@ -45,6 +45,15 @@ void runtime_leave(const struct gpu_device *gpu, void *previous)
         STATUS_OF(gpu, set_context, previous);
 }
 
+ncclResult_t runtime_context_create(struct gpu_device *gpu)
+{
+    void *context;
+    if (!driver_of(gpu)->entries.create_context.name)
+        return ncclSuccess;
+    TRY(CALL(gpu, create_context, &context, 0, gpu->ordinal));
+    return CALL(gpu, pop_context, &gpu->context);
+}
+
 ncclResult_t runtime_enable_peer(const struct gpu_device *gpu, const struct gpu_device *peer)
 {
     int status = peer->ordinal == gpu->ordinal ? 0 : STATUS_OF(gpu, enable_peer, peer->context, 0);

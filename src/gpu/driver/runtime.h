@@ -40,6 +40,9 @@ bool runtime_can_access_peer(const struct gpu_device *gpu, int peer_ordinal);
 ncclResult_t runtime_enter(const struct gpu_device *gpu, void **previous);
 void runtime_leave(const struct gpu_device *gpu, void *previous);
 
+/* Gives `gpu` a new context, which is never closed. HIP has none, so there it changes nothing. */
+ncclResult_t runtime_context_create(struct gpu_device *gpu);
+
 /* Lets this GPU reach the memory of another in this process. May be repeated. */
 ncclResult_t runtime_enable_peer(const struct gpu_device *gpu, const struct gpu_device *peer);
 

@@ -59,7 +59,7 @@ void doorbell_resume(struct doorbell *doorbell)
         doorbell->fd = open_socket(doorbell->name);
 }
 
-void doorbell_ring(const struct doorbell *from, uint64_t name)
+static void ring(const struct doorbell *from, uint64_t name)
 {
     struct sockaddr_un address;
     socklen_t length = address_of(name, &address);
@@ -73,6 +73,13 @@ void doorbell_ring(const struct doorbell *from, uint64_t name)
         sendto(fresh, "", 1, MSG_NOSIGNAL, (struct sockaddr *)&address, length);
         close(fresh);
     }
+}
+
+void doorbell_ring(const struct doorbell *from, uint64_t name)
+{
+    ring(from, name);
+    if (name == from->name && from->echo)
+        ring(from, from->echo);
 }
 
 void doorbell_silence(const struct doorbell *doorbell)

@@ -8,8 +8,9 @@
 
 struct doorbell {
     int fd;
-    uint64_t name; /* never 0 */
-    bool is_brief; /* it has a socket only while its owner sleeps. Set before anyone rings it. */
+    uint64_t name;         /* never 0 */
+    bool is_brief;         /* it has a socket only while its owner sleeps. Set before anyone rings it. */
+    _Atomic uint64_t echo; /* 0, or another thread's doorbell, which rings whenever this one rings itself */
 };
 
 ncclResult_t doorbell_open(struct doorbell *doorbell);

@@ -17,6 +17,7 @@ struct board {
     struct fifo_cursor cursors[2];
     _Alignas(64) char slots[FIFO_SLOTS * BYTES], data[2][LONGEST], seen[BYTES];
     uint64_t counts[4];
+    tuttiGinDescriptor queue;
     uint32_t one;
 };
 
@@ -168,6 +169,19 @@ BODY(the_end_of_a_call_follows_its_signal)
     read_and_finish(rank, &counts[0]);
 }
 
+BODY(a_post_follows_its_source)
+{
+    set_up(rank, "signals", "step_signal");
+    uint32_t *counts = (uint32_t *)board->counts, *flag = (uint32_t *)&board->queue.words[TUTTI_GIN_WORDS - 1];
+    rank_select(rank);
+    OK(runtime_fill(&rank->gpu, board->data[0], 7, BYTES, rank->stream));
+    launch(rank, &(struct signal_step){.proxy = {1, 1, &board->queue, &arenas[0]->failed, counts}});
+    rank_select(&rank[1]);
+    OK(runtime_stream_values(&rank[1].gpu, rank[1].stream,
+                             (struct stream_value[]){{VALUE_WAIT_EQUAL, 1, flag}, {VALUE_WRITE, 1, counts}}, 2));
+    read_and_finish(rank, board->data[0]);
+}
+
 #define LITMUS(function) CASE_ON(ON_GPU, function, .nranks = 2, .layout = AS_GROUP, .unjoined = true)
 
 static const struct test_case cases[] = {
@@ -178,6 +192,7 @@ static const struct test_case cases[] = {
     LITMUS(a_ring_is_reused),
     LITMUS(a_failed_kernel_outlasts_its_borrowers),
     LITMUS(a_proxy_flag_follows_the_copies),
+    LITMUS(a_post_follows_its_source),
     LITMUS(the_end_of_a_call_follows_its_signal),
 };
 

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[3]
+DEVICE_API = [ROOT / "include/tutti_device" / name for name in ("functions.h", "gin.h")]
 FENCE = re.compile(
     r"\b((acquire_|release_)?fence|publish|store_release|load_acquire|acquire_if|tutti(Acquire|Release))\("
 )
@@ -20,7 +21,7 @@ WEAKER = {"system": ["device", "none"], "device": ["none"]}
 
 def mutations() -> Iterator[str]:
     """Gives values of STANDIN_WEAKEN. `publish` holds a fence of each scope."""
-    for source in [*sorted((ROOT / "src/kernels").glob("*.[ch]")), ROOT / "include/tutti_device/functions.h"]:
+    for source in [*sorted((ROOT / "src/kernels").glob("*.[ch]")), *DEVICE_API]:
         for number, line in enumerate(source.read_text().splitlines(), 1):
             found = FENCE.search(line)
             if not found or line.startswith("#") or source.name.startswith("intrinsics"):
