@@ -21,30 +21,34 @@ TUTTI_DEVICE_CALL void ncclGin_C_init(ncclGin_C *net, unsigned backendMask, tutt
     *net = tuttiGinOpen(TUTTI_COMM, contextIndex);
 }
 
-/* Gives the number of descriptors that the proxy will have consumed once it is done with this one. The proxy goes on
- * consuming after a failure, so a wait for it needs no look at the abort flag. */
-TUTTI_DEVICE_HELPER uint32_t tuttiGinPost(const tuttiGinContext *context, int peer, const tuttiGinDescriptor *given)
+/* False if the communicator has failed first. */
+TUTTI_DEVICE_HELPER bool tuttiGinAwaitProxy(const tuttiGinContext *context, const uint32_t *abortFlag, int peer,
+                                            uint32_t consumed)
 {
-    uint32_t number = tuttiIncrement(context->produced + peer);
-    while (number - tuttiLoad(context->consumed + peer) >= context->depth)
-        tuttiPause();
-    uint64_t *words = context->queues[(size_t)peer * context->depth + (number & (context->depth - 1))].words;
-    /* The group's writes to the source, before the proxy reads it. */
-    tuttiRelease();
-    for (int i = 0; i < TUTTI_GIN_WORDS; i++)
-        tuttiStore64(words + i, given->words[i] | 1);
-    return number + 1;
+    for (uint32_t polls = 1; (int32_t)(tuttiLoad(context->consumed + peer) - consumed) < 0; polls++)
+        if (!tuttiMayWait(abortFlag, polls))
+            return false;
+    return true;
 }
 
-TUTTI_DEVICE_HELPER void tuttiGinAwaitProxy(const tuttiGinContext *context, int peer, uint32_t consumed)
+/* Gives the number of descriptors that the proxy will have consumed once it is done with this one. */
+TUTTI_DEVICE_HELPER uint32_t tuttiGinPost(const tuttiGinContext *context, const uint32_t *abortFlag, int peer,
+                                          const tuttiGinDescriptor *given)
 {
-    while ((int32_t)(tuttiLoad(context->consumed + peer) - consumed) < 0)
-        tuttiPause();
+    uint32_t number = tuttiIncrement(context->produced + peer);
+    uint64_t *words = context->queues[(size_t)peer * context->depth + (number & (context->depth - 1))].words;
+    if (tuttiGinAwaitProxy(context, abortFlag, peer, number + 1 - context->depth)) {
+        /* The group's writes to the source, before the proxy reads it. */
+        tuttiRelease();
+        for (int i = 0; i < TUTTI_GIN_WORDS; i++)
+            tuttiStore64(words + i, given->words[i] | 1);
+    }
+    return number + 1;
 }
 
 TUTTI_DEVICE_HELPER void tuttiGinPostTo(const ncclGin_C *net, ncclTeam team, int peer, const tuttiGinDescriptor *given)
 {
-    tuttiGinPost(net->context, net->comm->rank + (peer - team.rank) * team.stride, given);
+    tuttiGinPost(net->context, net->comm->abortFlag, net->comm->rank + (peer - team.rank) * team.stride, given);
 }
 
 TUTTI_DEVICE_HELPER void tuttiGinPostOnce(const ncclGin_C *net, const ncclCoopAny *coop, ncclTeam team, int peer,
@@ -127,7 +131,7 @@ TUTTI_DEVICE_CALL void ncclGinFlush(ncclGin_C *net, ncclCoopAny coop, int order)
 {
     ncclCoopSync(&coop);
     for (int peer = coop.rank; peer < net->context->nRanks; peer += coop.size) {
-        tuttiGinAwaitProxy(net->context, peer, tuttiLoad(net->context->produced + peer));
+        tuttiGinAwaitProxy(net->context, net->comm->abortFlag, peer, tuttiLoad(net->context->produced + peer));
         tuttiAcquireFor(order);
     }
     ncclCoopSync(&coop);
@@ -258,7 +262,7 @@ TUTTI_DEVICE_CALL void ncclBarrierSessionSync(ncclBarrierSession_C *session, ncc
     tuttiGinDescriptor empty = tuttiGinDescribe(TUTTI_GIN_GET, NULL, 0, NULL, 0, 0);
     ncclCoopSync(&coop);
     for (int peer = coop.rank; fence & ncclGinFencePut && peer < net->context->nRanks; peer += coop.size)
-        tuttiGinPost(net->context, peer, &empty);
+        tuttiGinPost(net->context, net->comm->abortFlag, peer, &empty);
     if (fence != ncclGinFenceNone)
         ncclGinFlush(net, coop, order);
     ncclLsaBarrierSessionSync(&session->inner, coop, order);

@@ -32,7 +32,7 @@ static ncclResult_t add_call(struct ncclComm *comm, struct one_sided call, int p
     call.channel = context * SIGNAL_INDICES + index;
     TRY(one_sided_begin(team->windows, &call, false));
     if (local_rank_of(team, peer) < 0)
-        TRY(windows_start_proxy(team->windows, &windows_signals(team->windows)->queues));
+        TRY(windows_serve_queues(comm->team, &windows_signals(team->windows)->queues));
     struct one_sided_step step = {{comm, run_step, .last = call.awaited}, call};
     return group_add_step(&step.step, sizeof step);
 }

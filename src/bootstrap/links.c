@@ -29,11 +29,11 @@ struct link_slot {
     struct team_control *control;
     struct suspicion suspicion;
     int lane;
-    union link_call call; /* the latest that either end made, as this rank would make it */
-    bool has_failed;      /* a trial's, for `suspicion.why` */
-    bool called;          /* this rank made it */
-    bool uses_ucx;        /* until it first heals */
-    bool is_retiring;     /* this rank has half closed the connection */
+    union link_call call;    /* the latest that either end made, as this rank would make it */
+    _Atomic bool has_failed; /* a trial's, for `suspicion.why`, or a one-sided link's */
+    bool called;             /* this rank made it */
+    bool uses_ucx;           /* until it first heals */
+    bool is_retiring;        /* this rank has half closed the connection */
     struct address parked_address;
     struct timer look;
     TAILQ_ENTRY(link_slot) entry;
@@ -46,6 +46,7 @@ struct link_slot {
 struct links {
     int count;
     bool admits_trials;
+    ncclResult_t (*on_one_sided_call)(struct team *team);
     struct link_slot *_Atomic slots[]; /* by rank and lane */
 };
 
@@ -145,7 +146,14 @@ ncclResult_t team_link(struct team *team, int peer, enum lane lane, struct link 
 
 bool team_has_link(const struct team *team, int peer, enum lane lane)
 {
-    return team->control->links->slots[peer * LINK_LANES + lane];
+    const struct link_slot *slot = team->control->links->slots[peer * LINK_LANES + lane];
+    return slot && (slot->link || !slot->has_failed);
+}
+
+void team_on_one_sided_link(struct team *team, ncclResult_t (*on_call)(struct team *team))
+{
+    LOOP_GUARD();
+    team->control->links->on_one_sided_call = on_call;
 }
 
 ncclResult_t links_trial(struct team_control *control, int peer, struct link **link)
@@ -200,11 +208,15 @@ static void on_ended(struct connection *connection, enum ending ending, const ch
         slot->opening = NULL;
     if (ending == ENDED_NOT_WANTED || (slot->lane == TRIAL_LANE && !connection->was_cut))
         return;
+    bool has_gone = ending == ENDED_CLOSED || ending == ENDED_RESET || ending == ENDED_ABSENT ||
+                    gossip_has_left(slot->control->gossip, connection->peer);
     if (connection->was_cut && may_heal(connection)) {
         call_again(slot, connection->peer_address, connection->silent_since);
-    } else if (slot->resumable && (ending == ENDED_CLOSED || ending == ENDED_RESET || ending == ENDED_ABSENT ||
-                                   gossip_has_left(slot->control->gossip, connection->peer))) {
+    } else if (slot->resumable && has_gone) {
         resumable_end(slot->resumable, why);
+        wake_users(slot);
+    } else if (slot->lane == ONE_SIDED_LANE && has_gone && !slot->call.stripe) {
+        slot->has_failed = true; /* a rank may leave without the puts that are meant for it */
         wake_users(slot);
     } else if (slot->call.stripe && !slot->link) {
         log_info(LOG_NET, "the link to rank %d does without a connection for long messages: %s", connection->peer, why);
@@ -391,6 +403,9 @@ enum reply_status links_admit(struct team_control *control, struct connection *c
         return REPLY_NOT_WANTED;
     if (!slot && !(slot = make_slot(control, peer, call, place)))
         return REPLY_NO_LISTENER;
+    if (call.lane == ONE_SIDED_LANE && control->links->on_one_sided_call &&
+        control->links->on_one_sided_call(control->team) != ncclSuccess)
+        control_fail(control, ncclSystemError, "%s", error_text());
     if (slot->resumable)
         resumable_pause(slot->resumable);
     if (slot->connection)

@@ -129,10 +129,13 @@ ncclResult_t team_fetch_fd(struct team *team, int peer, uint64_t key, int *fd);
 /* The network link to a peer. The first call, from either end, starts to connect; *link is NULL until that is done.
  * The team closes its links. */
 ncclResult_t team_link(struct team *team, int peer, enum lane lane, struct link **link);
-/* Whether either end has asked for it. */
+/* Whether it is open, or may yet be, since either end has asked for it. */
 bool team_has_link(const struct team *team, int peer, enum lane lane);
 /* One-sided calls have links, but no FIFOs, and no place in the flight recorder. */
 #define ONE_SIDED_LANE LANES
+/* `on_call` runs on a background thread when a peer asks for such a link, and must not block. Its failure is the
+ * team's. NULL removes it, and waits for any call of it to return. */
+void team_on_one_sided_link(struct team *team, ncclResult_t (*on_call)(struct team *team));
 
 /* Notes are small messages between ranks' background threads, to one peer or EVERYONE else. They still flow after the
  * team has failed, and those sent before team_destroy arrive before the news that their sender has left.

@@ -88,7 +88,7 @@ ncclResult_t gin_open(struct gin *gin, struct gpu_rank *rank, const struct dev_c
     gin->buffers = buffers;
     rma_expose(windows_signals(gin->windows)->rma, &gin->buffers);
     rma_expose(windows_signals(gin->windows)->rma, &gin->signals);
-    return windows_start_proxy(gin->windows, &gin->queues);
+    return windows_serve_queues(rank->team, &gin->queues);
 }
 
 void gin_close(struct gin *gin)

@@ -138,6 +138,7 @@ static ncclResult_t enqueue_post(const struct gpu_signals *signals, const struct
                                .proxy = {signals->shared->nranks, queues->depth,
                                          on_device(signals, queues->descriptors), signals->produced,
                                          on_device(signals, queues->consumed)},
+                               .broken = on_device(signals, call->broken),
                                .peer = call->peer,
                                .descriptor = call->descriptor};
     rma_wake(signals->shared->rma);

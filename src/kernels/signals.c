@@ -8,7 +8,8 @@
 KERNEL(step_signal, struct signal_step, step)
 {
     if (!step->count) {
-        tuttiGinAwaitProxy(&step->proxy, step->peer, tuttiGinPost(&step->proxy, step->peer, &step->descriptor));
+        uint32_t posted = tuttiGinPost(&step->proxy, step->broken, step->peer, &step->descriptor);
+        tuttiGinAwaitProxy(&step->proxy, step->broken, step->peer, posted);
     } else if (step->awaited) {
         uint64_t wanted = load_relaxed(step->wanted, system) + step->awaited;
         store_relaxed(step->wanted, wanted, system);

@@ -10,6 +10,7 @@ struct signal_step {
     uint64_t number;
 
     tuttiGinContext proxy;
+    const uint32_t *broken;
     int peer;
     tuttiGinDescriptor descriptor;
 };

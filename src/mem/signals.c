@@ -4,6 +4,7 @@
 /* A rank's part of the shared memory. Its queue to each rank follows, and then how much of each is consumed. */
 struct receiver {
     _Atomic uint64_t done;
+    _Atomic uint32_t broken;
     _Alignas(CACHE_LINE) struct signal signals[]; /* by sender, then by channel */
 };
 
@@ -51,6 +52,7 @@ void signals_begin(struct signals *signals, const struct team *team, struct one_
     call->descriptor.toOffset = call->offset;
     call->descriptor.bytes = call->bytes;
     call->done = &receiver_at(signals, signals->local_rank)->done;
+    call->broken = &receiver_at(signals, signals->local_rank)->broken;
     if (counted)
         call->number = ++signals->issued;
 }
@@ -114,6 +116,7 @@ void signals_watch(const struct signals *signals, struct team *team, struct sign
 void signals_break(const struct signals *signals)
 {
     struct signal *own = receiver_at(signals, signals->local_rank)->signals;
+    receiver_at(signals, signals->local_rank)->broken = 1;
     for (int i = 0; i < signals->nranks * SIGNAL_CHANNELS; i++)
         own[i].count = UINT64_C(1) << 62; /* CUDA compares by the sign of a difference */
 }

@@ -28,7 +28,8 @@ struct one_sided {
     struct signal *signal; /* NULL if the call sends to another host, by posting the descriptor */
     tuttiGinDescriptor descriptor;
     uint64_t number;
-    _Atomic uint64_t *done; /* takes `number` when the call has ended */
+    _Atomic uint64_t *done;         /* takes `number` when the call has ended */
+    const _Atomic uint32_t *broken; /* by signals_break */
 };
 
 /* A rank's view of its host's signals. */

@@ -66,6 +66,31 @@ static size_t shared_bytes(const struct windows *windows)
     return windows->signals.bytes + windows->signals.nlocal * sizeof *windows->released;
 }
 
+/* A proxy would not survive the destructors of UCX, of a plug-in or of a GPU's driver. */
+static void leave_links(void)
+{
+    LOCK_GUARD(&list_lock);
+    for (const struct windows *windows = list; windows; windows = windows->next)
+        rma_leave_links(windows->signals.rma);
+}
+
+static void leave_links_at_exit(void)
+{
+    atexit(leave_links);
+}
+
+static ncclResult_t start_proxy(struct team *team)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, leave_links_at_exit);
+    return rma_start(team->windows->signals.rma);
+}
+
+ncclResult_t windows_serve_queues(struct team *team, struct rma_queues *queues)
+{
+    return start_proxy(team) ?: rma_add_queues(team->windows->signals.rma, queues);
+}
+
 ncclResult_t windows_open(struct team *team, struct window_mapper *mapper, struct rma_copier *copier)
 {
     struct windows *windows = calloc(1, sizeof *windows);
@@ -96,27 +121,8 @@ ncclResult_t windows_open(struct team *team, struct window_mapper *mapper, struc
     TRY(shared_memory_map(team, "tutti-windows", shared_bytes(windows), (void **)&windows->signals.memory, NULL));
     windows->released = (void *)(windows->signals.memory + windows->signals.bytes);
     signals_expose(&windows->signals, team);
+    team_on_one_sided_link(team, start_proxy);
     return ncclSuccess;
-}
-
-/* A proxy would not survive the destructors of UCX, of a plug-in or of a GPU's driver. */
-static void stop_proxies(void)
-{
-    LOCK_GUARD(&list_lock);
-    for (const struct windows *windows = list; windows; windows = windows->next)
-        rma_stop(windows->signals.rma);
-}
-
-static void stop_proxies_at_exit(void)
-{
-    atexit(stop_proxies);
-}
-
-ncclResult_t windows_start_proxy(struct windows *windows, struct rma_queues *queues)
-{
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, stop_proxies_at_exit);
-    return rma_start(windows->signals.rma, queues);
 }
 
 /* Unmaps whatever a slot has mapped, and frees it. Called without the lock. */
@@ -182,6 +188,7 @@ static void *reap(void *argument)
         struct window_slot *slot = windows->team && !windows->team->failure ? find_unneeded(windows, &needed) : NULL;
         if (slot) {
             pthread_mutex_unlock(&windows->lock);
+            rma_flush(windows->signals.rma); /* a kernel that has ended may have posted a put from it */
             clear_slot(windows, slot);
             pthread_mutex_lock(&windows->lock);
         } else if (needed) {
@@ -232,6 +239,7 @@ void windows_close(struct team *team)
     if (*link)
         *link = windows->next;
     pthread_mutex_unlock(&list_lock);
+    team_on_one_sided_link(team, NULL);
     rma_stop(windows->signals.rma);
     for (int slot = 0; slot < windows->slots_used; slot++)
         windows_deregister(team, window_at(team, slot));
@@ -391,8 +399,6 @@ static ncclResult_t propose(struct windows *windows, struct registration *regist
         mine->slots_taken[slot / 8] |= (windows->slots[slot].state != SLOT_FREE) << slot % 8;
     pthread_mutex_unlock(&windows->lock);
     TRY(started);
-    if (registration->team->nhosts > 1)
-        TRY(windows_start_proxy(windows, NULL));
     TRY(memory.methods->export(memory.context, buffer, mine->bytes, &registration->handle, &mine->extent));
     registration->exported = true;
     return memory_offer(memory, registration->team, WINDOW_KEY(windows->registrations), &registration->handle);

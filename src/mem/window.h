@@ -58,8 +58,8 @@ const struct window *window_with_handle(const struct windows *windows, ncclWindo
 const struct window *window_find(ncclWindow_t handle, struct team **team);
 
 struct signals *windows_signals(struct windows *windows);
-/* Starts the RMA proxy, with these queues unless they are NULL. It may be repeated. */
-ncclResult_t windows_start_proxy(struct windows *windows, struct rma_queues *queues);
+/* Gives the queues to the RMA proxy, which otherwise starts when a peer first sends. It may be repeated. */
+ncclResult_t windows_serve_queues(struct team *team, struct rma_queues *queues);
 /* Finds a call's addresses. With `counted`, it numbers the call too, and windows stay mapped until that has ended. */
 ncclResult_t one_sided_begin(struct windows *windows, struct one_sided *call, bool counted);
 /* To be called every so often while a wait may be running. False if waits must end: the team has failed or is gone. */

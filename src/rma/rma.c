@@ -15,12 +15,14 @@ struct rma_channel {
     struct rma_direction out, in;
     _Atomic bool is_drained; /* the peer can send no more */
     struct stopwatch stall, loss;
-    bool has_warned, has_left;
+    bool has_warned, has_left, is_refused;
 };
 
 struct rma {
-    pthread_mutex_t lock; /* guards all but the atomics; the thread holds it except between passes */
+    pthread_mutex_t lock;       /* guards all but the atomics; the thread holds it except between passes */
+    pthread_mutex_t start_lock; /* apart, since the thread takes the event loop's lock, whose holder may start it */
     _Atomic int contenders;
+    _Atomic bool has_left_links;
     struct rma_local local;
     struct rma_channel *_Atomic channels; /* by rank, once started */
     struct pollfd *events;
@@ -71,8 +73,10 @@ static ncclResult_t send_batch(struct rma *rma, struct rma_channel *channel, boo
     if (peer->out.size && peer->rank == team->rank) {
         TRY(batch_apply(&rma->local, peer, &peer->out));
     } else if (peer->out.size && !channel->has_left) {
-        if (!channel->link && !(channel->has_left = team_find_gone(team, &peer->rank, 1) >= 0))
+        if (!channel->link && !(channel->has_left = team_find_gone(team, &peer->rank, 1) >= 0)) {
             TRY(team_link(team, peer->rank, ONE_SIDED_LANE, &channel->link));
+            channel->is_refused = !team_has_link(team, peer->rank, ONE_SIDED_LANE);
+        }
         if (channel->link && !channel->out.has_ended)
             *moved |= move(channel, true, peer->out.bytes, peer->out.size);
         if (channel->out.moved < peer->out.size && !channel->has_left)
@@ -115,7 +119,7 @@ static bool is_waiting(const struct rma_channel *channel)
 
 static bool is_lost(const struct rma_channel *channel)
 {
-    return (channel->in.has_ended || channel->out.has_ended) && !channel->has_left;
+    return (channel->is_refused || channel->in.has_ended || channel->out.has_ended) && !channel->has_left;
 }
 
 /* As within a host, puts to a rank that has left do no harm. */
@@ -146,10 +150,31 @@ static ncclResult_t judge_channel(struct team *team, struct rma_channel *channel
     return ncclSuccess;
 }
 
+/* NULL stands for all queues. */
+static bool are_flushed(const struct rma *rma, const struct rma_queues *wanted)
+{
+    const struct rma_queues *queues = is_serving(rma) ? rma->local.queues : NULL;
+    while (queues && ((wanted && queues != wanted) || queues_are_empty(&rma->local, queues)))
+        queues = queues->next;
+    return !queues;
+}
+
+static void fail_at_exit(struct team *team)
+{
+    char self[RANK_TEXT_BYTES];
+    team_fail(team, ncclRemoteError, "%s is exiting, and can no longer send or receive puts and signals",
+              team_describe(team, team->rank, self));
+}
+
 static bool advance_all(struct rma *rma)
 {
     struct team *team = rma->local.team;
     bool moved = false;
+    if (rma->has_left_links && is_serving(rma)) {
+        if (are_flushed(rma, NULL))
+            return false;
+        fail_at_exit(team);
+    }
     for (struct rma_channel *channel = rma->channels; channel < rma->channels + rma->local.nranks; channel++) {
         if (!is_serving(rma)) {
             moved |= batch_discard(&rma->local, channel->peer.rank);
@@ -172,7 +197,7 @@ static uint64_t prepare_to_sleep(struct rma *rma, uint64_t idle_ns, size_t *neve
 {
     uint64_t limit = rma->local.copier && rma->local.queues ? polling_sleep(idle_ns) : UINT64_MAX;
     rma->events[(*nevents)++] = (struct pollfd){rma->doorbell.fd, POLLIN};
-    for (int i = 0; limit && is_serving(rma) && i < 2 * rma->local.nranks; i++) {
+    for (int i = 0; limit && is_serving(rma) && !rma->has_left_links && i < 2 * rma->local.nranks; i++) {
         struct rma_channel *channel = &rma->channels[i / 2];
         bool sending = i % 2,
              is_used = sending ? channel->peer.out.size && !channel->out.has_ended : !channel->in.has_ended;
@@ -189,6 +214,9 @@ static void *serve(void *argument)
 {
     struct rma *rma = argument;
     uint64_t active_at = 0;
+    /* Its channels are there once rma_start lets go. */
+    pthread_mutex_lock(&rma->start_lock);
+    pthread_mutex_unlock(&rma->start_lock);
     pthread_mutex_lock(&rma->lock);
     while (!rma->is_destroyed) {
         bool moved = advance_all(rma);
@@ -216,17 +244,17 @@ struct rma *rma_create(struct team *team, struct rma_copier *copier)
 {
     struct rma *rma = malloc(sizeof *rma);
     if (rma)
-        *rma = (struct rma){PTHREAD_MUTEX_INITIALIZER, .local = {team, team->nranks, copier}};
+        *rma =
+            (struct rma){PTHREAD_MUTEX_INITIALIZER, PTHREAD_MUTEX_INITIALIZER, .local = {team, team->nranks, copier}};
     return rma;
 }
 
-static ncclResult_t start_thread(struct rma *rma)
+ncclResult_t rma_start(struct rma *rma)
 {
-    struct team *team = rma->local.team;
-    if (!team)
-        return fail(ncclInvalidUsage, "puts and signals no longer reach other hosts, since the process is exiting");
+    LOCK_GUARD(&rma->start_lock);
     if (rma->channels)
         return ncclSuccess;
+    struct team *team = rma->local.team;
     if (!rma->doorbell.name)
         TRY(doorbell_open(&rma->doorbell));
     if (!rma->events)
@@ -250,13 +278,19 @@ void rma_wake(struct rma *rma)
         doorbell_ring(&rma->doorbell, rma->doorbell.name);
 }
 
+static void withdraw_links(struct rma *rma)
+{
+    for (int i = 0; !rma->has_left_links && rma->channels && i < 2 * rma->local.nranks; i++)
+        link_withdraw(rma->channels[i / 2].link, i % 2);
+    rma->has_left_links = true;
+    rma_wake(rma);
+}
+
 void rma_stop(struct rma *rma)
 {
     RMA_GUARD(rma);
-    for (int i = 0; rma->local.team && rma->channels && i < 2 * rma->local.nranks; i++)
-        link_withdraw(rma->channels[i / 2].link, i % 2);
+    withdraw_links(rma);
     rma->local.team = NULL;
-    rma_wake(rma);
 }
 
 void rma_destroy(struct rma *rma)
@@ -296,14 +330,13 @@ void rma_conceal(struct rma *rma, struct rma_region *region)
         *place = region->next;
 }
 
-ncclResult_t rma_start(struct rma *rma, struct rma_queues *queues)
+ncclResult_t rma_add_queues(struct rma *rma, struct rma_queues *queues)
 {
     RMA_GUARD(rma);
-    TRY(start_thread(rma));
-    if (!queues || queues->cursors)
+    if (queues->cursors)
         return ncclSuccess;
     /* Now, since opening might have to wait for a stream that waits for the proxy. */
-    if (rma->local.copier && rma->local.team->nhosts > 1)
+    if (rma->local.copier)
         TRY(rma->local.copier->open(rma->local.copier));
     queues->cursors =
         TRY_ALLOC(calloc((size_t)queues->contexts * rma->local.nranks, sizeof *queues->cursors), "the proxy's queues");
@@ -313,30 +346,32 @@ ncclResult_t rma_start(struct rma *rma, struct rma_queues *queues)
     return ncclSuccess;
 }
 
-/* NULL stands for all queues. */
-static bool is_flushed(struct rma *rma, const struct rma_queues *wanted)
+static void flush(struct rma *rma, const struct rma_queues *wanted, uint64_t timeout_ns)
 {
-    RMA_GUARD(rma);
-    const struct rma_queues *queues = is_serving(rma) ? rma->local.queues : NULL;
-    while (queues && ((wanted && queues != wanted) || queues_are_empty(&rma->local, queues)))
-        queues = queues->next;
-    return !queues;
-}
-
-static void flush(struct rma *rma, const struct rma_queues *wanted)
-{
-    for (uint64_t since = now_ns(); !is_flushed(rma, wanted);)
-        back_off(since);
+    for (uint64_t since = now_ns(); now_ns() - since < timeout_ns; back_off(since)) {
+        RMA_GUARD(rma);
+        if (are_flushed(rma, wanted))
+            return;
+    }
 }
 
 void rma_flush(struct rma *rma)
 {
-    flush(rma, NULL);
+    flush(rma, NULL, UINT64_MAX);
+}
+
+void rma_leave_links(struct rma *rma)
+{
+    flush(rma, NULL, LINGER_TIME);
+    RMA_GUARD(rma);
+    if (!are_flushed(rma, NULL))
+        fail_at_exit(rma->local.team);
+    withdraw_links(rma);
 }
 
 void rma_remove_queues(struct rma *rma, struct rma_queues *queues)
 {
-    flush(rma, queues);
+    flush(rma, queues, UINT64_MAX);
     RMA_GUARD(rma);
     struct rma_queues **place = &rma->local.queues;
     while (*place && *place != queues)
@@ -348,6 +383,8 @@ void rma_remove_queues(struct rma *rma, struct rma_queues *queues)
 
 bool rma_peer_has_ended(const struct rma *rma, struct team *team, int peer)
 {
+    if (rma->has_left_links)
+        fail_at_exit(team);
     return team_find_gone(team, &peer, 1) >= 0 &&
            (!team_has_link(team, peer, ONE_SIDED_LANE) || (rma->channels && rma->channels[peer].is_drained));
 }

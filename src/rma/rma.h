@@ -53,10 +53,14 @@ struct rma;
 
 /* NULL if there is no memory. The copier is NULL on the host, and is never freed. */
 struct rma *rma_create(struct team *team, struct rma_copier *copier);
-/* Starts the thread, until when what peers send waits in the network. It serves the queues too, unless they are NULL.
- * It may be repeated. */
-ncclResult_t rma_start(struct rma *rma, struct rma_queues *queues);
-/* Before team_destroy. As after a failure, the proxy then discards what is posted, so that no kernel waits for it. */
+/* Starts the thread, and never waits for it. It may be repeated. */
+ncclResult_t rma_start(struct rma *rma);
+/* Once it has started. It may be repeated. */
+ncclResult_t rma_add_queues(struct rma *rma, struct rma_queues *queues);
+/* At exit. It sends what has been posted, and then leaves the network alone: whatever still needs that fails. */
+void rma_leave_links(struct rma *rma);
+/* Before team_destroy. As after a failure, the proxy then discards what is posted, since NVIDIA's headers wait for room
+ * in a queue without a look at the abort flag. */
 void rma_stop(struct rma *rma);
 void rma_destroy(struct rma *rma);
 
@@ -70,5 +74,6 @@ void rma_remove_queues(struct rma *rma, struct rma_queues *queues);
 void rma_wake(struct rma *rma);
 /* Waits until links have taken all that has been posted, or the team has failed. */
 void rma_flush(struct rma *rma);
-/* Whether a peer has gone, and all that it sent has been applied. */
+/* For a rank that waits for a peer: whether that has gone, and all that it sent has been applied. It fails the team if
+ * this rank can no longer receive. */
 bool rma_peer_has_ended(const struct rma *rma, struct team *team, int peer);

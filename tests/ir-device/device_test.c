@@ -287,11 +287,18 @@ static void gin(struct rank *rank, int driven)
     MUST(rank, ncclMemFree(memory));
 }
 
-/* A descriptor for the other of two ranks, whose unused fields are garbage, and the key of a window of 2 MiB. */
-static struct post_arguments prepare_post(const struct rank *rank, char **memory, uint64_t *key)
+struct test_window {
+    ncclWindow_t handle;
+    char *memory;
+    uint64_t key;
+};
+
+/* A descriptor for the other of two ranks, whose unused fields are garbage, and a window of 2 MiB. */
+static struct post_arguments prepare_post(const struct rank *rank, struct test_window *window)
 {
     struct post_arguments post = {.peer = 1 - rank->rank};
-    *key = read_word(rank, zeroed_window(rank, 2 * MIB, memory)->ginWins);
+    window->handle = zeroed_window(rank, 2 * MIB, &window->memory);
+    window->key = read_word(rank, window->handle->ginWins);
     create_with_gin(rank, &post.comm);
     memset(&post.descriptor, 0xb7, sizeof post.descriptor);
     run(rank, "post_descriptor", 1, 1, &post, true);
@@ -316,9 +323,10 @@ static void post_as(const struct rank *rank, struct post_arguments *post, unsign
 static void gin_descriptors(struct rank *rank, int driven)
 {
     const size_t half = MIB - 4;
-    char *memory;
-    uint64_t key;
-    struct post_arguments post = prepare_post(rank, &memory, &key);
+    struct test_window window;
+    struct post_arguments post = prepare_post(rank, &window);
+    char *memory = window.memory;
+    uint64_t key = window.key;
     MUST(rank, runtime_fill(&rank->gpu, memory, 1 + rank->rank, half, rank->stream) ?: rank_wait(rank));
     job_barrier(rank, driven);
     post_as(rank, &post, TUTTI_GIN_GET, half, key, 0, key, half);
@@ -332,7 +340,7 @@ static void gin_descriptors(struct rank *rank, int driven)
     post.count = 100;
     post_as(rank, &post, TUTTI_GIN_WINDOW_SIGNAL | TUTTI_GIN_SIGNAL_ADD, 0, key, 2 * half, 0, 0);
     post.descriptor.signal = 0;
-    post.count = (int)(post.awaited = 1);
+    post.count = post.awaited = 1;
     post_as(rank, &post, TUTTI_GIN_PUT | TUTTI_GIN_SIGNAL_INC, half, key, half, key, 0);
     CHECK(read_word(rank, memory + 2 * half) == 300 && read_word(rank, memory + 2 * half + 4) == 100);
     CHECK(read_word(rank, memory + half - 4) == (1 + rank->rank) * 0x01010101U);
@@ -343,13 +351,12 @@ static void gin_descriptors(struct rank *rank, int driven)
 /* Rank 0 posts far more than a queue holds. Both ranks wait for a signal that never comes. */
 static void expect_refusal(struct rank *rank, unsigned kind, size_t bytes, size_t to, const char *words)
 {
-    char *memory;
-    uint64_t key;
-    struct post_arguments post = prepare_post(rank, &memory, &key);
+    struct test_window window;
+    struct post_arguments post = prepare_post(rank, &window);
     job_barrier(rank, 1);
     post.count = rank->rank ? 0 : 1000;
     post.awaited = 1;
-    post_as(rank, &post, kind, bytes, key, 0, key, to);
+    post_as(rank, &post, kind, bytes, window.key, 0, window.key, to);
     REFUSED(ncclInvalidUsage, words, rank_wait(rank));
     job_barrier(rank, 1);
     MUST(rank, ncclCommAbort(rank->comm));
@@ -371,12 +378,39 @@ BODY(gin_past_the_counters)
     expect_refusal(rank, TUTTI_GIN_PUT | TUTTI_GIN_COUNTER, 0, 0, "uses counter");
 }
 
+/* Rank 0's kernel ends with its puts still in the queue. */
+static void post_and_forget(struct rank *rank, bool exits)
+{
+    struct test_window window;
+    struct post_arguments post = prepare_post(rank, &window);
+    job_barrier(rank, 1);
+    post.descriptor.signal = 0;
+    post.count = rank->rank ? 0 : 50;
+    post.awaited = rank->rank ? 50 : -1;
+    post_as(rank, &post, TUTTI_GIN_PUT | TUTTI_GIN_SIGNAL_INC, 2 * MIB, window.key, 0, window.key, 0);
+    if (exits && !rank->rank)
+        exit(0);
+    MUST(rank, ncclCommWindowDeregister(rank->comm, window.handle));
+    MUST(rank, rank_wait(rank));
+    if (!exits)
+        job_barrier(rank, 1);
+}
+
+BODY(gin_deregistration)
+{
+    post_and_forget(rank, false);
+}
+
+BODY(gin_exit)
+{
+    post_and_forget(rank, true);
+}
+
 /* The kernel goes on posting after its communicator has gone. */
 BODY(gin_abort)
 {
-    char *memory;
-    uint64_t key;
-    struct post_arguments post = prepare_post(rank, &memory, &key);
+    struct test_window window;
+    struct post_arguments post = prepare_post(rank, &window);
     job_barrier(rank, 1);
     post = (struct post_arguments){post.comm, post.peer, 20000, {.kind = TUTTI_GIN_GET}, 1};
     run(rank, "post_descriptor", 1, 1, &post, false);
@@ -524,6 +558,8 @@ int main(int argc, char **argv)
         {"gin/past_the_window", ON_HOSTS(2, "1", gin_past_the_window)},
         {"gin/past_the_signals", ON_HOSTS(2, "1", gin_past_the_signals)},
         {"gin/past_the_counters", ON_HOSTS(2, "1", gin_past_the_counters)},
+        {"gin/deregistration", ON_HOSTS(2, "1", gin_deregistration)},
+        {"gin/exit", ON_HOSTS(2, "1", gin_exit)},
         {"gin/abort", ON_HOSTS(2, "1", gin_abort)},
         {"host_calls/2_threads", {2, AS_THREADS, .body = host_calls}, ON_ANY},
     };

@@ -67,10 +67,11 @@ struct gin_arguments {
     uint32_t *good; /* counts each block's right answers */
 };
 
-/* One thread posts a descriptor as it is given, `count` times, and then waits for its own signal 0. */
+/* One thread posts a descriptor as it is given, `count` times, and then waits for its own signal 0. If that count is
+ * negative, it does not even flush. */
 struct post_arguments {
     ncclDevComm comm;
     int peer, count;
     tuttiGinDescriptor descriptor;
-    uint64_t awaited;
+    int awaited;
 };

@@ -202,6 +202,8 @@ KERNEL(post_descriptor, struct post_arguments, args)
             store_relaxed(&context->queues[args->peer * context->depth + number % context->depth].words[i],
                           args->descriptor.words[i] | 1, system);
     }
+    if (args->awaited < 0)
+        return;
     ncclGin_C net;
     ncclCoopAny thread;
     ncclCoopAnyInitThread(&thread);

@@ -132,7 +132,6 @@ static void leave_before_rank_0(struct rank *rank, int nranks)
     job_barrier(rank, nranks);
 }
 
-/* With no window, the receiver has no proxy until it waits. */
 void signals_outlast_their_sender(struct rank *rank, int nranks)
 {
     for (int i = 0; i < 50 * rank->rank; i++)
@@ -143,6 +142,57 @@ void signals_outlast_their_sender(struct rank *rank, int nranks)
     sleep_seconds(0.1);
     OK(await_signals(rank, 50, 1));
     REFUSED(rank, await_signals(rank, 1, 1), ncclInvalidUsage, "sent 50 and then destroyed");
+    OK(ncclCommAbort(rank->comm));
+    rank->comm = NULL;
+}
+
+/* More than a socket holds, to a rank that has made no one-sided call. */
+void puts_run_ahead(struct rank *rank, int nranks)
+{
+    struct shared shared = share(rank, 8 * MIB);
+    for (int i = 0; i < 4 * rank->rank; i++)
+        OK(put_bytes(rank, shared.buffer.device, 8 * MIB, 0, &shared, 0) ?: rank_wait(rank));
+    job_barrier(rank, nranks);
+    if (rank->rank == 0)
+        OK(await_signals(rank, 4, 1));
+    CHECK(word_at(rank, shared.buffer.device + 8 * MIB - 4) == input_word(1, 2 * MIB - 1));
+    unshare_all(rank, &shared);
+}
+
+/* The receiver leaves at any moment of the link's opening. */
+void receiver_leaves_at_once(struct rank *rank, int nranks)
+{
+    for (int round = 0; round < 40; round++) {
+        ncclComm_t copy;
+        OK(ncclCommSplit(rank->comm, 0, 0, &copy, NULL));
+        job_barrier(rank, nranks);
+        if (rank->rank)
+            usleep(25 * round);
+        else
+            OK(ncclSignal(1, 0, 0, 0, copy, NULL));
+        OK(ncclCommDestroy(copy));
+    }
+}
+
+static struct rank *exiting;
+
+static void finish_wait(void)
+{
+    REFUSED(exiting, rank_wait(exiting), ncclRemoteError, "is exiting");
+    job_barrier(exiting, 1);
+    job_signal(exiting->job, exiting->rank, SIGKILL);
+}
+
+/* A handler that was installed before the proxy started runs after that has left the network. */
+void wait_at_exit(struct rank *rank, int nranks)
+{
+    if (rank->rank == 0) {
+        exiting = rank;
+        atexit(finish_wait);
+        OK(ncclWaitSignal(1, &(ncclWaitSignalDesc_t){1, 1}, rank->comm, rank->stream));
+        exit(1);
+    }
+    job_barrier(rank, nranks);
     OK(ncclCommAbort(rank->comm));
     rank->comm = NULL;
 }
