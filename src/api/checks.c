@@ -1,6 +1,14 @@
 #include "api/checks.h"
 #include "core/operators.h"
+#include "kernels/common_sum.h"
 #include <tutti.h>
+
+/* Decided here, since an engine may see only a slice of the call. */
+static bool setting_compresses(const struct team *team, const struct call *call)
+{
+    size_t from = team->settings.compress_from, blocks = kind_sends_blocks(call->kind) ? team->nranks : 1;
+    return from && is_common_sum(call->type, call->op) && call_bytes(call) * blocks >= from;
+}
 
 static ncclResult_t check_operator(const struct ncclComm *comm, struct call *call, const char *function)
 {
@@ -18,6 +26,7 @@ static ncclResult_t check_operator(const struct ncclComm *comm, struct call *cal
     } else if (op >= ncclNumOps) {
         TRY(operator_apply(comm, call, function));
     }
+    call->compresses |= setting_compresses(comm->team, call);
     REJECT_FOR(function, call->type >= ELEMENT_E4M3 && comm->mixes_fp8,
                "some ranks of this communicator encode fp8 as FNUZ and others as OCP, so it cannot be "
                "reduced. Convert it to a wider type");
@@ -29,7 +38,7 @@ static ncclResult_t check_overlap(const struct team *team, const struct call *ca
     uintptr_t send = (uintptr_t)call->send, recv = (uintptr_t)call->recv;
     size_t block = call->stride, all = block * team->nranks, own = block * team->rank;
     bool sends_blocks = kind_sends_blocks(call->kind), receives_blocks = kind_receives_blocks(call->kind);
-    if (send >= recv + (receives_blocks ? all : block) || recv >= send + (sends_blocks ? all : block))
+    if (!ranges_overlap(call->send, sends_blocks ? all : block, call->recv, receives_blocks ? all : block))
         return ncclSuccess;
     if (send + (sends_blocks ? own : 0) == recv + (receives_blocks ? own : 0))
         return ncclSuccess;

@@ -7,6 +7,7 @@
  * ranks get the same bits, whichever of their links cross the network. */
 #include "host/planned.h"
 #include "base/log.h"
+#include "plan/compression.h"
 #include "plan/predict.h"
 
 enum { TRACKS = 2 };
@@ -325,24 +326,6 @@ static ncclResult_t prepare(struct planned *planned, const struct call *call)
     return selector_choose(&planned->selector, call, &planned->plan);
 }
 
-static bool decide_to_compress(struct planned *planned, const struct call *call)
-{
-    const struct team *team = planned->team;
-    size_t from = team->settings.compress_from;
-    if ((!call->compresses && !from) || team->nhosts == 1 || team->settings.reproducible)
-        return false;
-    if (call->compresses)
-        return true;
-    if (!kind_reduces(call->kind) || !element_is_common_float(call->type) ||
-        (call->op != OP_SUM && call->op != OP_AVG) ||
-        call_bytes(call) * (kind_sends_blocks(call->kind) ? team->nranks : 1) < from)
-        return false;
-    if (team->rank == 0 && !planned->has_given_notice)
-        log_notice("float sums of %zu bytes or more lose precision between hosts, since TUTTI_COMPRESS_FROM is set",
-                   from);
-    return planned->has_given_notice = true;
-}
-
 void planned_start(struct planned *planned, const struct call *call)
 {
     planned->plan = NULL;
@@ -355,7 +338,8 @@ void planned_start(struct planned *planned, const struct call *call)
     planned->role = (struct role){planned->team->rank, call->peer, call->send == call->recv};
     planned->bytes = call->kind == CALL_BARRIER ? 0 : call_bytes(call);
     planned->headroom = plan_headroom(planned->plan, call);
-    planned->compresses = decide_to_compress(planned, call);
+    planned->compresses =
+        planned->team->nhosts > 1 && decide_to_compress(planned->team, call, &planned->has_given_notice);
     planned->cut = plan_cut(planned->plan, planned->bytes, scales_input(planned) && call->kind != CALL_ALL_REDUCE);
     planned->turn[SENDING] = planned->turn[RECEIVING] = 0;
 

@@ -35,6 +35,21 @@ static double uniform(uint64_t *random)
     return (double)random_below(random, 1 << 24) / (1 << 23) - 1;
 }
 
+/* The barriers keep allocations, which wait for the whole GPU, away from the calls. */
+static void upload(struct rank *rank, const struct buffer *buffer)
+{
+    buffer_upload(rank, buffer, buffer->bytes);
+    OK(rank_wait(rank));
+    job_barrier(rank, 1);
+}
+
+static void download(struct rank *rank, const struct buffer *buffer)
+{
+    buffer_download(rank, buffer, buffer->bytes);
+    OK(rank_wait(rank));
+    job_barrier(rank, 1);
+}
+
 /* Magnitudes change every few dozen elements, from the subnormals up to where sums could overflow. */
 static void draw_input(const struct format *format, uint64_t seed, int owner, void *input, size_t count)
 {
@@ -122,19 +137,22 @@ BODY(the_largest_values_stay_finite)
     }
 }
 
-/* Gives the bytes that rank 0 sends for a sum of ones. */
-static uint64_t traffic_of(const struct rank *rank, size_t count, ncclRedOp_t op)
+/* Gives the bytes that the rank sends for a reduction of small whole numbers. */
+static uint64_t traffic_of(struct rank *rank, size_t count, ncclRedOp_t op)
 {
     tuttiLinkCounters_t before, after;
-    float *values = malloc(count * sizeof *values);
+    struct buffer buffer = buffer_alloc(rank, BUFFER_PLAIN, count * sizeof(float));
+    float *values = (float *)buffer.host;
     for (size_t i = 0; i < count; i++)
         values[i] = (float)(i % 61);
     OK(tuttiCommGetLinkCounters(rank->comm, !rank->rank, &before, sizeof before));
-    OK(ncclAllReduce(values, values, count, ncclFloat, op, rank->comm, NULL));
+    upload(rank, &buffer);
+    OK(ncclAllReduce(buffer.device, buffer.device, count, ncclFloat, op, rank->comm, rank->stream));
+    download(rank, &buffer);
     OK(tuttiCommGetLinkCounters(rank->comm, !rank->rank, &after, sizeof after));
     for (size_t i = 0; i < count; i++)
         CHECK(values[i] == (float)(i % 61) * (op == ncclMax ? 1 : 2));
-    free(values);
+    buffer_free(rank, &buffer);
     return after.sentBytes - before.sentBytes;
 }
 
@@ -200,9 +218,7 @@ BODY(the_fused_call_agrees_with_float64)
             for (size_t i = 0; i < room / size_of(format) - 1 && operand != RECV; i++)
                 put(format, host[operand], i, term(operand == SEND ? rank->rank : -operand, i));
         }
-        buffer_upload(rank, &buffer, buffer.bytes);
-        OK(rank_wait(rank));
-        job_barrier(rank, 1);
+        upload(rank, &buffer);
         void *graph = NULL;
         bool captures = rank->gpu.kind != DEVICE_HOST && round % 2 && rows && width;
         if (captures)
@@ -212,9 +228,7 @@ BODY(the_fused_call_agrees_with_float64)
         if (captures)
             OK(runtime_capture_end(&rank->gpu, rank->stream, &graph)
                    ?: runtime_graph_launch(&rank->gpu, graph, rank->stream));
-        buffer_download(rank, &buffer, buffer.bytes);
-        OK(rank_wait(rank));
-        job_barrier(rank, 1);
+        download(rank, &buffer);
         for (size_t row = 0; row < rows; row++)
             check_row(rank, format, host, row * width, width);
         if (captures)
@@ -260,4 +274,6 @@ const struct test_case gpu_inference[] = {
     CASE(the_fused_call_agrees_with_float64, .nranks = 2, .devices = "cuda"),
     CASE(the_fused_call_agrees_with_float64, .nranks = 2, .devices = "cuda", .layout = AS_THREADS),
     CASE(the_fused_call_agrees_with_float64, .nranks = 2, .devices = "cuda,host"),
+    CASE(only_what_was_asked_for_is_compressed, .nranks = 2, .devices = "cuda,host", .hosts = "1",
+         .settings = "TUTTI_COMPRESS_FROM=8M"),
     {0}};
