@@ -3,7 +3,7 @@ target_link_libraries(perf_pattern PRIVATE tools_common PkgConfig::cmocka)
 tutti_test(perf_pattern COMMAND perf_pattern)
 
 add_library(faulty MODULE faulty_library.c)
-target_link_libraries(faulty PRIVATE tutti)
+target_link_libraries(faulty PRIVATE tutti ${CMAKE_DL_LIBS})
 target_include_directories(faulty PRIVATE ${PROJECT_SOURCE_DIR}/src)
 add_library(old MODULE old_library.c)
 target_include_directories(old PRIVATE ${PROJECT_SOURCE_DIR}/include)

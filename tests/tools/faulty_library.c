@@ -4,12 +4,14 @@
  *   rotate    a result shifted by half its length
  *   operator  a maximum in place of a sum
  *   skip      an all-reduce that succeeds and does nothing
+ *   residual  one bit of the fused call's last residual on rank 1
  *   stall     an all-reduce that never ends
  * Calls on bytes, in which the perf programs only meet, are left alone. */
 #include "base/element.h"
-#include <nccl.h>
+#include <dlfcn.h>
 #include <stdlib.h>
 #include <string.h>
+#include <tutti.h>
 #include <unistd.h>
 
 static _Thread_local int depth;
@@ -28,7 +30,7 @@ static ncclResult_t strike(ncclResult_t result)
 {
     if (depth || !victim.bytes)
         return result;
-    if (fault_is("flip"))
+    if (fault_is("flip") || fault_is("residual"))
         victim.start[victim.bytes - victim.element] ^= 1;
     if (fault_is("overrun"))
         victim.start[victim.bytes] ^= 1;
@@ -73,6 +75,15 @@ ncclResult_t ncclAllReduce(const void *send, void *recv, size_t count, ncclDataT
         pause();
     op = fault_is("operator") ? ncclMax : op;
     return wrote(pncclAllReduce(send, recv, count, type, op, comm, stream), recv, count, type, comm);
+}
+
+ncclResult_t tuttiAllReduceAddRMSNorm(const void *send, void *recv, void *residual, const void *weight, size_t rows,
+                                      size_t width, float epsilon, ncclDataType_t type, ncclComm_t comm,
+                                      tuttiStream_t stream)
+{
+    typeof(tuttiAllReduceAddRMSNorm) *sound = dlsym(RTLD_NEXT, __func__);
+    return wrote(sound(send, recv, residual, weight, rows, width, epsilon, type, comm, stream),
+                 fault_is("residual") ? residual : recv, rows * width, type, comm);
 }
 
 ncclResult_t ncclReduceScatter(const void *send, void *recv, size_t count, ncclDataType_t type, ncclRedOp_t op,

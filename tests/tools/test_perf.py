@@ -102,6 +102,13 @@ class Perf(unittest.TestCase):
         self.assertEqual(rows(run(perf("all_reduce"), *SMALL, "-c", 0))[0][8::4], ["N/A", "N/A"])
         self.assertEqual(rows(run(perf("alltoall"), *SMALL))[0][8::4], ["0", "N/A"])
 
+    def test_the_fused_call_has_both_results_checked(self) -> None:
+        passed(with_fault("none", "all_reduce", "-o", "norm"), 2)
+        for fault in "flip", "residual":
+            with self.subTest(fault):
+                result = with_fault(fault, "all_reduce", "-o", "norm")
+                self.assertEqual([result.returncode, rows(result)[0][-1]], [1, "1"])
+
     def test_one_corrupt_element_fails_every_program(self) -> None:
         passed(with_fault("none", "all_reduce"), 2)
         for name in BUS_FACTORS:

@@ -79,5 +79,9 @@ void check_prepare(const struct test *test, const struct rank *rank, size_t roun
 size_t check_count_wrong(const struct test *test, const struct rank *rank, size_t round)
 {
     device_use(&rank->device);
-    return visit_result(test, rank, round, false);
+    size_t wrong = visit_result(test, rank, round, false);
+    if (test->op == OP_RMS_NORM)
+        wrong += count_wrong(rank, rank->residual, test->count, rank->pattern.new_residual,
+                             input_start(rank, rank->number, round));
+    return wrong;
 }

@@ -162,7 +162,7 @@ void pattern_create(struct pattern *pattern, enum element type, int op, int rank
     bool copies = op == NO_REDUCTION;
     struct column column = {type, op, nranks};
     size_t period = copies ? COPY_PERIOD : REDUCTION_PERIOD, bytes = 2 * period * element_bytes(type);
-    char *tables = allocate(5, bytes);
+    char *tables = allocate(6, bytes);
     *pattern = (struct pattern){element_bytes(type),
                                 period,
                                 copies ? 7919 : 0,
@@ -171,7 +171,8 @@ void pattern_create(struct pattern *pattern, enum element type, int op, int rank
                                 tables + bytes,
                                 tables + 2 * bytes,
                                 tables + 3 * bytes,
-                                tables + 4 * bytes};
+                                tables + 4 * bytes,
+                                tables + 5 * bytes};
     for (size_t i = 0; i < period; i++) {
         column.seed = scramble(type * 8 + op, i);
         uint64_t result = copies ? column.seed : result_of(&column);
@@ -180,6 +181,7 @@ void pattern_create(struct pattern *pattern, enum element type, int op, int rank
         store(pattern, pattern->poison, i, ~result);
         if (op == OP_RMS_NORM) {
             store(pattern, pattern->residual, i, residual_of(&column));
+            store(pattern, pattern->new_residual, i, encode(type, normalized(&column) * NORM_MAGNITUDE));
             store(pattern, pattern->weight, i, encode(type, NORM_WEIGHT));
         }
     }

@@ -16,8 +16,8 @@ struct pattern {
     size_t rank_shift;  /* where nothing is reduced, ranks read the same table from different starts */
     unsigned tolerance; /* in units of the last place */
     char *input, *result;
-    char *poison;            /* the result with every bit flipped */
-    char *residual, *weight; /* for OP_RMS_NORM */
+    char *poison;                           /* the result with every bit flipped */
+    char *residual, *new_residual, *weight; /* for OP_RMS_NORM */
 };
 
 /* `op` is a reduce_op up to OP_AVG, one of the suite's own, or NO_REDUCTION. */
