@@ -89,7 +89,13 @@ class Collectives:
         return counts if len(set(counts)) > 1 else None
 
     def allreduce(self, tensors: list[Tensor], opts: Any, wait: bool) -> Work:
-        tensor, op = only(tensors), operator_of(opts)
+        return self._allreduce(tensors, operator_of(opts), wait)
+
+    def compressed_average(self, tensors: list[Tensor], opts: Any, wait: bool) -> Work:
+        return self._allreduce(tensors, "compressed_avg", wait)
+
+    def _allreduce(self, tensors: list[Tensor], op: Op, wait: bool) -> Work:
+        tensor = only(tensors)
         if wait and is_usable_in_place(tensor) and (dtype := tensor.dtype) not in WIDENED:
             element = element_of(dtype)
             count = tensor.numel() * element.lanes
@@ -100,11 +106,6 @@ class Collectives:
         staging = Staging(reduces=True)
         buffer = staging.buffer(tensor, read=True, written=True)
         return self._work(self._comm.all_reduce(buffer, op=op, wait=wait), staging, tensors)
-
-    def compressed_average(self, tensors: list[Tensor], opts: Any, wait: bool) -> Work:
-        staging = Staging(reduces=True)
-        buffer = staging.buffer(only(tensors), read=True, written=True)
-        return self._work(self._comm.all_reduce(buffer, op="compressed_avg", wait=wait), staging, tensors)
 
     def _allreduce_sparse(self, tensor: Tensor, op: Op) -> Work:
         """Gathers all the entries and adds them in rank order. It ends before it returns, as its sizes come first."""
