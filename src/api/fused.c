@@ -26,9 +26,8 @@ static ncclResult_t add_calls(struct ncclComm *comm, const void *send, struct rm
     REJECT_FOR(function, __builtin_mul_overflow(norm.rows, norm.width, &call.count),
                "%zu rows of %zu are more than memory can hold", norm.rows, norm.width);
     TRY(check_call(comm, &call, function));
-    TRY(group_add(comm, &call));
     if (!call.count)
-        return ncclSuccess;
+        return group_add(comm, &call);
     TRY(check_buffer(&call, norm.residual, "residual", function));
     TRY(check_buffer(&call, norm.weight, "weight", function));
     size_t bytes = call_bytes(&call), row = bytes / norm.rows;
@@ -38,7 +37,9 @@ static ncclResult_t add_calls(struct ncclComm *comm, const void *send, struct rm
                    ranges_overlap(norm.weight, row, norm.residual, bytes),
                "the output, the residual and the weight must not overlap");
     struct norm_step step = {{comm, run_step, .last = true}, norm, stream};
-    return group_add_step(&step.step, sizeof step);
+    TRY(group_add_step(&step.step, sizeof step));
+    call.norm = &((const struct norm_step *)group_newest_step())->norm;
+    return group_add(comm, &call);
 }
 
 ncclResult_t tuttiAllReduceAddRMSNorm(const void *send, void *recv, void *residual, const void *weight, size_t rows,

@@ -48,7 +48,8 @@ struct call {
     const void *send;
     void *recv;
     struct premultiplier premultiplier;
-    const void *bias; /* all-reduce only: this rank adds it to its rounded result */
+    const void *bias;            /* all-reduce only: this rank adds it to its rounded result */
+    const struct rms_norm *norm; /* the engine's rms_norm will follow with this, which lasts until then */
 
     void *stream;
     struct host_rank *host; /* who runs it: one of these two, or both once a GPU has passed it to its proxy */

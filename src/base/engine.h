@@ -62,6 +62,7 @@ struct engine_ops {
     /* Starts a group's recorded calls, of any number of ranks. It may reorder the array. */
     ncclResult_t (*submit)(struct call *calls, size_t ncalls);
     ncclResult_t (*one_sided)(struct engine_rank *rank, const struct one_sided *call);
+    /* Follows an all-reduce that had this `norm`. It has nothing to do if the engine applied it there. */
     ncclResult_t (*rms_norm)(struct engine_rank *rank, const struct rms_norm *norm, void *stream);
     /* What the call would run as. See plan/predict.h. */
     ncclResult_t (*predict)(const struct engine_rank *rank, const struct team *team, const struct call *call,

@@ -299,6 +299,11 @@ ncclResult_t group_add_step(const struct group_step *step, size_t bytes)
     return ncclSuccess;
 }
 
+const struct group_step *group_newest_step(void)
+{
+    return this_group.last_step;
+}
+
 ncclResult_t group_note(ncclResult_t result)
 {
     if (result != ncclSuccess && result != ncclInProgress && this_group.depth && !this_group.refusal)

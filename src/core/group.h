@@ -42,6 +42,8 @@ struct group_step {
 
 /* Takes a copy of `bytes` bytes. */
 ncclResult_t group_add_step(const struct group_step *step, size_t bytes);
+/* That copy, which lasts until the group has ended. */
+const struct group_step *group_newest_step(void);
 
 /* Returns `result`. If that is an error, the open group's end will drop everything and return it too. */
 ncclResult_t group_note(ncclResult_t result);

@@ -62,8 +62,10 @@ static ncclResult_t record_event(struct engine_rank *rank, void *event, void *st
 
 static ncclResult_t rms_norm(struct engine_rank *handle, const struct rms_norm *norm, void *stream)
 {
-    enum { THREADS = 512, MOST_BLOCKS = 4096 };
+    enum { THREADS = 256, MOST_BLOCKS = 4096 };
     const struct gpu_rank *rank = handle->gpu;
+    if (fuses_norm(rank))
+        return ncclSuccess;
     GPU_VISIT(&rank->gpu);
     return visit.result
                ?: runtime_launch(&rank->gpu, &rank->rms_norm, (int)MIN(norm->rows, MOST_BLOCKS),

@@ -1,6 +1,7 @@
 #include "plan/program.h"
 #include "base/log.h"
 #include "gpu/rank.h"
+#include "plan/compression.h"
 #include "plan/predict.h"
 #include <stdlib.h>
 #include <string.h>
@@ -19,6 +20,7 @@ struct compiled {
 struct programs {
     struct selector selector;
     struct compiled *buckets[BUCKETS];
+    bool has_given_notice;
 };
 
 struct fifo_request {
@@ -113,10 +115,12 @@ ncclResult_t program_describe(struct gpu_rank *rank, const struct call *call, st
     TRY(selector_choose(&rank->programs->selector, call, &plan));
     int headroom = plan_headroom(plan, call), nranks = rank->team->nranks;
     bool scaled = kind_reduces(call->kind) && (call->premultiplier.present || headroom);
+    work->compresses = has_slow_links(rank) && decide_to_compress(rank->team, call, &rank->programs->has_given_notice);
     /* The kernel's lists of sources come before its scratch. */
     size_t lists = round_up((size_t)rank->fifos.blocks * nranks * sizeof(void *), GRAIN);
     struct program_limits limits = {rank->fifos.blocks, fifos_shortest_slot(rank, lane_for(plan)),
-                                    rank->staging_bytes - MIN(rank->staging_bytes, lists)};
+                                    rank->staging_bytes - MIN(rank->staging_bytes, lists),
+                                    work->compresses ? COMPRESSED_BLOCK * element_bytes(call->type) : 0};
     struct program_cut cut = program_cut(plan, work->bytes, scaled, limits);
     if (!cut.piece || cut.nsegments > INT32_MAX)
         return fail(ncclInvalidUsage, "%s of %zu bytes on %d ranks needs more staging than TUTTI_GPU_STAGING allows",
@@ -142,7 +146,8 @@ ncclResult_t program_describe(struct gpu_rank *rank, const struct call *call, st
         work->inline_transfers = divide_up(compiled->bytes, sizeof *room);
     }
     char text[PLAN_TEXT_BYTES];
-    log_info(LOG_TUNING, "%s of %zu bytes: %s; rounds %d, segments %zu, blocks %d", kind_name(call->kind), work->bytes,
-             plan_describe(plan, text), plan->nrounds, cut.nsegments, cut.blocks);
+    log_info(LOG_TUNING, "%s of %zu bytes: %s%s; rounds %d, segments %zu, blocks %d", kind_name(call->kind),
+             work->bytes, plan_describe(plan, text), work->compresses ? "; compressed" : "", plan->nrounds,
+             cut.nsegments, cut.blocks);
     return ncclSuccess;
 }

@@ -81,10 +81,13 @@ static ncclResult_t load_kernel(const struct gpu_device *gpu, enum kernel_id id,
 {
     static const char *const names[KERNELS][2] = {
         [KERNEL_LL] = {"ll", "run_ll"},
+        [KERNEL_LL_NORM] = {"ll_norm", "run_ll_norm"},
         [KERNEL_SUMS] = {"sums", "run_sums"},
         [KERNEL_REDUCTIONS] = {"reductions", "run_reductions"},
+        [KERNEL_SUMS_NORM] = {"sums_norm", "run_sums_norm"},
         [KERNEL_PROGRAM_SUMS] = {"program_sums", "run_program_sums"},
         [KERNEL_PROGRAM_REDUCTIONS] = {"program_reductions", "run_program_reductions"},
+        [KERNEL_PROGRAM_INFERENCE] = {"program_inference", "run_program_inference"},
         [KERNEL_SHORT_TRANSFERS] = {"short_transfers", "run_short_p2p"},
         [KERNEL_TRANSFERS] = {"transfers", "run_p2p"}};
     return runtime_kernel(gpu, names[id][0], names[id][1], kernel);
@@ -148,8 +151,8 @@ static ncclResult_t set_up(struct gpu_rank *rank, int max_blocks)
         TRY(proxy_open(rank->team, &rank->gpu, &rank->proxy));
     else
         TRY(health_start(rank));
-    if (rank->team->settings.compress_from && !rank->proxy && rank->team->rank == 0)
-        log_notice("TUTTI_COMPRESS_FROM has no effect here, since GPU kernels do not compress");
+    if (rank->team->settings.compress_from && !rank->proxy && !has_slow_links(rank) && rank->team->rank == 0)
+        log_notice("TUTTI_COMPRESS_FROM has no effect here, since all the GPUs map each other's memory");
     TRY(registrations_open(rank));
     return order_open(rank);
 }

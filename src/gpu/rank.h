@@ -42,6 +42,7 @@ struct share {
     struct gpu_rank *next_batch;
     void *stream;
     struct proxy_steps proxy_steps;
+    struct epilogue epilogue; /* of its next launch */
 };
 
 struct gpu_rank {
@@ -101,6 +102,17 @@ static inline struct arena *own_arena(const struct gpu_rank *rank)
 static inline char *own_staging(const struct gpu_rank *rank)
 {
     return (char *)own_arena(rank) + ARENA_BYTES;
+}
+
+static inline bool has_slow_links(const struct gpu_rank *rank)
+{
+    return rank->peers.uses[PAIR_HOST] || rank->peers.uses[PAIR_NETWORK];
+}
+
+/* Whether an all-reduce is one kernel, which can then apply the norm too. */
+static inline bool fuses_norm(const struct gpu_rank *rank)
+{
+    return rank->path == GPU_PATH_SPIN && rank->blank.team_size > 1;
 }
 
 /* What a kernel takes for the arena of a rank of its status page. */

@@ -166,6 +166,23 @@ static bool is_selected(const struct gpu_rank *rank, struct selection selection)
             (rank->collectives == selection.after && task_for(rank, rank->share.next) == selection.task));
 }
 
+/* A launch of several works finds their norms in the arena. */
+static ncclResult_t describe_epilogue(struct gpu_rank *batch, struct selection selection, bool lone,
+                                      struct uploader *uploader)
+{
+    struct epilogue *epilogue = &batch->share.epilogue;
+    struct rms_norm *place = own_arena(batch)->norms;
+    epilogue->norms = lone ? NULL : place;
+    FOR_BATCH(rank, batch) {
+        if (!is_selected(rank, selection))
+            continue;
+        epilogue->norm = rank->share.next->norm ? *rank->share.next->norm : (struct rms_norm){0};
+        if (!lone)
+            TRY(uploader_add(uploader, place++, &epilogue->norm, sizeof *place));
+    }
+    return ncclSuccess;
+}
+
 static ncclResult_t spin(struct gpu_rank *batch, struct selection selection)
 {
     struct p2p_launch args;
@@ -174,6 +191,7 @@ static ncclResult_t spin(struct gpu_rank *batch, struct selection selection)
     uploader_start(&uploader, batch, batch->share.stream);
     int blocks = 0, nworks = 0;
     enum kernel_id id = KERNEL_LL;
+    bool normalizes = false;
     FOR_BATCH(rank, batch)
         nworks += is_selected(rank, selection);
     launch->nworks = 0;
@@ -191,8 +209,11 @@ static ncclResult_t spin(struct gpu_rank *batch, struct selection selection)
         launch->nworks++;
         blocks = MAX(blocks, work->blocks);
         id = MAX(id, kernel_for(work));
+        normalizes |= work->normalizes;
         rank->share.completes = work->completes;
     }
+    if (normalizes)
+        TRY(describe_epilogue(batch, selection, nworks == 1, &uploader));
     TRY(uploader_flush(&uploader));
     TRY(launch_work(batch, id, &args, blocks * nworks, batch->share.stream));
     FOR_BATCH(rank, batch) {

@@ -131,6 +131,7 @@ ncclResult_t work_for_collective(struct gpu_rank *rank, struct work *work, struc
     work->recv = work->bytes && call_writes(call, rank->team->rank) ? call->recv : NULL;
     work->bias = call->bias;
     work->premultiplier = call->premultiplier;
+    work->normalizes = call->norm && fuses_norm(rank);
     if (runs_as_program(rank, call->kind))
         return program_describe(rank, call, work, room);
 
@@ -277,7 +278,9 @@ enum kernel_id kernel_for(const struct work *work)
     if (work->task == TASK_TRANSFERS)
         return work->rings ? KERNEL_SHORT_TRANSFERS : KERNEL_TRANSFERS;
     if (work->is_ll)
-        return KERNEL_LL;
+        return work->normalizes ? KERNEL_LL_NORM : KERNEL_LL;
+    if (work->normalizes || work->compresses)
+        return work->task == TASK_PROGRAM ? KERNEL_PROGRAM_INFERENCE : KERNEL_SUMS_NORM;
     bool uncommon = kind_reduces(work->kind) && !is_common_sum(work->type, work->op);
     if (work->task == TASK_PROGRAM)
         return uncommon ? KERNEL_PROGRAM_REDUCTIONS : KERNEL_PROGRAM_SUMS;
@@ -292,5 +295,8 @@ ncclResult_t launch_work(struct gpu_rank *rank, enum kernel_id id, const struct 
     int threads = bytes >= WIDE_FROM_BYTES ? rank->wide_threads : rank->threads;
     if (id == KERNEL_SHORT_TRANSFERS)
         threads = (int)round_up(rank->threads / SHORT_BLOCKS_PER_BLOCK, rank->properties.wave_lanes);
+    if (id == KERNEL_LL_NORM || id == KERNEL_SUMS_NORM || id == KERNEL_PROGRAM_INFERENCE)
+        return runtime_launch(&rank->gpu, &rank->kernels[id], blocks, threads,
+                              &(struct norm_p2p_launch){rank->share.epilogue, *launch}, stream);
     return runtime_launch(&rank->gpu, &rank->kernels[id], blocks, threads, launch, stream);
 }

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "kernels/fifo_layout.h"
+#include "reduce/reduction.h"
 
 enum {
     TRACKS = 4,
@@ -78,6 +79,18 @@ static inline struct operand gathered_source(const struct program_step *step, un
     return i == step->own_at
                ? *own
                : (struct operand){own->slice, first->place + (i - (i > step->own_at)) * first->slice, AREA_SCRATCH};
+}
+
+/* For a piece of so many bytes of a common float. */
+static inline unsigned compressed_blocks(enum element type, size_t bytes)
+{
+    return (unsigned)((bytes / (type == ELEMENT_FLOAT32 ? 4 : 2) + COMPRESSED_BLOCK - 1) / COMPRESSED_BLOCK);
+}
+
+/* Rounded up to whole vectors, so that the next piece of a message is aligned. */
+static inline size_t compressed_piece_bytes(enum element type, size_t bytes)
+{
+    return ((size_t)compressed_blocks(type, bytes) * (COMPRESSED_BLOCK + 1) + 15) / 16 * 16;
 }
 
 /* Which step comes next, and for which segment. It starts as zeros. */

@@ -1,9 +1,15 @@
 /* Runs a program. Every block runs all of it, on its own piece of each chunk and its own rings. */
 #pragma once
 
+#include "kernels/compressed_step.h"
 #include "kernels/fifo.h"
 #include "kernels/launch.h"
 #include "kernels/program.h"
+
+/* Only a module that defines this holds the code for compression. */
+#ifndef COMPRESSES
+#define COMPRESSES(work) false
+#endif
 
 enum { CACHED_BYTES = 3 * LONGEST_STEP };
 
@@ -43,11 +49,16 @@ DEVICE size_t piece_length(const struct block *block, const struct program_state
     return smaller(work->piece, work->bytes - smaller(work->bytes, piece_offset(block, state) + slice * work->stride));
 }
 
+DEVICE size_t bytes_in_message(const struct work *work, size_t bytes)
+{
+    return COMPRESSES(work) ? compressed_piece_bytes(work->type, bytes) : bytes;
+}
+
 DEVICE char *locate(const struct block *block, const struct program_state *state, struct operand operand)
 {
     const struct work *work = &block->work;
     if (operand.area >= AREA_FIRST_PORT)
-        return state->messages[operand.area - AREA_FIRST_PORT] + operand.place * work->piece;
+        return state->messages[operand.area - AREA_FIRST_PORT] + operand.place * bytes_in_message(work, work->piece);
     size_t track = block->number * TRACKS + state->pc.segment % TRACKS;
     if (operand.area == AREA_SCRATCH)
         return work->staging + (track * work->program.scratch_chunks + operand.place) * work->piece;
@@ -71,8 +82,8 @@ DEVICE void close_port(struct block *block, const struct program_state *state, c
     const struct fifo_end *end = &port->fifo;
     struct fifo_cursor *cursor = &block->cursors[port->number];
     if (end->sends) {
-        size_t bytes = (port->nchunks - 1) * work->piece;
-        bytes += bytes ? work->piece : piece_length(block, state, port->last_slice);
+        size_t bytes = (port->nchunks - 1) * bytes_in_message(work, work->piece);
+        bytes += bytes_in_message(work, bytes ? work->piece : piece_length(block, state, port->last_slice));
         publish(block);
         fifo_post(block, end, cursor, 1, (struct message_flag){work->signature, payload_in_slots(bytes, work->blocks)});
     } else {
@@ -112,7 +123,7 @@ DEVICE struct reduction reduction_for(const struct work *work, enum action actio
     return (struct reduction){work->type, sums ? OP_SUM : work->op, work->team_size, work->program.headroom};
 }
 
-DEVICE enum outcome run_task(struct block *block)
+DEVICE enum outcome run_program(struct block *block)
 {
     SHARED(struct program_state, state);
     const struct work *work = &block->work;
@@ -134,7 +145,12 @@ DEVICE enum outcome run_task(struct block *block)
         struct step moves = {step->count, step->gathered ? (int)step->gathered : step->nsources, step->ndestinations,
                              .reduces = step->action != ACTION_COPY,
                              .scaled = step->action == ACTION_SCALE && work->premultiplier.present};
-        perform_with(block, moves, reduction_for(work, step->action), locate_operands(block, state, step));
+        struct reduction how = reduction_for(work, step->action);
+        const void **sources = locate_operands(block, state, step);
+        if (COMPRESSES(work) && step->action != ACTION_ADD_BIAS)
+            perform_compressed(block, step, how, sources);
+        else
+            perform_with(block, moves, how, sources);
         FOR_EACH_APART(i, step->nports)
             if (ports[i].closes)
                 close_port(block, state, &ports[i]);

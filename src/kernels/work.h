@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/call.h"
+#include "base/rms_norm.h"
 #include "kernels/fifo_layout.h"
 
 enum {
@@ -49,13 +50,17 @@ enum task {
     TASK_STAGE_OUT,
 };
 
-/* The kernels that run work descriptors. They are separate modules so that the driver can compile them side by side. */
+/* The kernels that run work descriptors. They are separate modules so that the driver can compile them side by side. A
+ * launch of several descriptors takes the last kernel that any of them needs. */
 enum kernel_id {
-    KERNEL_LL,         /* small collectives */
+    KERNEL_LL, /* small collectives */
+    KERNEL_LL_NORM,
     KERNEL_SUMS,       /* collectives that only copy, and the common sums */
     KERNEL_REDUCTIONS, /* any collective */
+    KERNEL_SUMS_NORM,
     KERNEL_PROGRAM_SUMS,
     KERNEL_PROGRAM_REDUCTIONS,
+    KERNEL_PROGRAM_INFERENCE, /* with compression or the norm */
     KERNEL_SHORT_TRANSFERS,
     KERNEL_TRANSFERS,
     KERNELS
@@ -102,6 +107,8 @@ struct work {
     bool time_sliced;
     bool distant;        /* some rank is in another context */
     bool shares_buffers; /* peers touch buffers that the application may free once this kernel has ended */
+    bool compresses;     /* a program's messages */
+    bool normalizes;     /* by the launch's epilogue */
 };
 
 /* A channel is the chain of a group's sends to, or receives from, one peer on one lane. */
@@ -127,6 +134,22 @@ struct launch {
 struct p2p_launch {
     struct launch launch;
     struct p2p_work transfers[INLINE_TRANSFERS]; /* or a short program, which saves it a read across PCIe */
+};
+
+/* Only the kernels that can end with the norm take this, so that other launches stay short. */
+struct epilogue {
+    struct rms_norm norm;
+    const struct rms_norm *norms; /* unless NULL, one for each of the launch's works */
+};
+
+struct norm_launch {
+    struct epilogue epilogue;
+    struct launch launch;
+};
+
+struct norm_p2p_launch {
+    struct epilogue epilogue;
+    struct p2p_launch p2p;
 };
 
 /* Carries to device memory what does not fit a launch. Unlike a copy from the host, a graph keeps its own. */
@@ -159,8 +182,10 @@ struct arena {
     uint32_t failed;                                     /* some rank's kernel has given up */
     uint64_t completed;                                  /* the index of the last eager call to end */
     uint32_t departures;                                 /* of this launch's blocks */
+    uint32_t arrivals;                                   /* of blocks at the epilogue */
     _Alignas(128) char inboxes[2][INBOXES][INBOX_BYTES]; /* by the parity of the block's epoch */
     struct block_state states[GPU_MAX_BLOCKS];
+    struct rms_norm norms[GPU_MAX_RANKS]; /* beside `works` */
 };
 
 /* A stream waits until a gate is open to it. Ranks write the low half; a failure opens the high half to all, for good.

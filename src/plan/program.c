@@ -293,13 +293,17 @@ struct program_cut program_cut(const struct plan *plan, size_t bytes, bool scale
     bool lone_chunks = plan->nchunks == 1 || plan->algorithm == ALGORITHM_DIRECT || plan->algorithm == ALGORITHM_RING ||
                        plan->algorithm == ALGORITHM_PAIRWISE;
     struct program_cut cut = {.scratch_chunks = scratch_chunks(plan, scaled)};
-    cut.packed = !lone_chunks && share < MESSAGE_BYTES && (size_t)plan->nchunks * VECTOR_BYTES <= limits.slot_bytes;
+    size_t least = limits.compressed_bytes ?: VECTOR_BYTES;
+    cut.packed = !lone_chunks && share < MESSAGE_BYTES && (size_t)plan->nchunks * least <= limits.slot_bytes;
     size_t together = cut.packed ? plan->nchunks : 1, room = limits.scratch_bytes / TRACKS / MAX(1, cut.scratch_chunks);
-    size_t blocks = MIN(divide_up(share * together, BLOCK_BYTES), MIN(share, room) / VECTOR_BYTES);
+    size_t blocks = MIN(divide_up(share * together, BLOCK_BYTES), MIN(share, room) / least);
     cut.blocks = (int)MAX(1, MIN(blocks, (size_t)limits.blocks));
 
-    size_t most = MIN(limits.slot_bytes / together, room / cut.blocks);
-    size_t unit = MIN(most, share / cut.blocks) >= 4 * (size_t)WAVE_BYTES ? WAVE_BYTES : VECTOR_BYTES;
+    size_t fits = limits.slot_bytes / together;
+    if (limits.compressed_bytes)
+        fits = (fits - fits % VECTOR_BYTES) / (COMPRESSED_BLOCK + 1) * limits.compressed_bytes;
+    size_t most = MIN(fits, room / cut.blocks);
+    size_t unit = MIN(most, share / cut.blocks) >= 4 * (size_t)WAVE_BYTES ? WAVE_BYTES : least;
     most -= most % unit;
     if (!most)
         return cut;

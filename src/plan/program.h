@@ -24,6 +24,7 @@ ncclResult_t program_compile(const struct program_key *key, fifo_connector *conn
 struct program_limits {
     int blocks;
     size_t slot_bytes, scratch_bytes;
+    size_t compressed_bytes; /* unless 0, so many bytes of a buffer make one compressed block of a message */
 };
 
 struct program_cut {

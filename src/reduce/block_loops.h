@@ -4,6 +4,7 @@
 
 #include "base/util.h"
 #include "reduce/arithmetic.h"
+#include "reduce/compression.h"
 #include "reduce/reduce.h"
 #include <math.h>
 
@@ -63,38 +64,16 @@ INLINED void store_floats(enum element type, char *base, size_t at, size_t count
         memcpy(place, to, (count - at) * element_bytes(type));
 }
 
-enum { LARGEST_CODE = 126, INFINITY_CODE = 127, NAN_CODE = -128, CODE_FRACTION_BITS = 6 };
-
-INLINED lanes_f32 power_of_two(int biased_exponent)
-{
-    return (lanes_f32)lanes_of((uint32_t)biased_exponent << FLOAT32_MANTISSA_BITS);
-}
-
-/* The least at which the largest finite value rounds to LARGEST_CODE or less, unless that could round to infinity. */
-INLINED int scale_exponent(enum element type, union floats block)
+INLINED void encode_block(enum element type, union floats block, uint8_t *out)
 {
     int32_t largest = 0;
     FOR_EACH_ELEMENT(i) {
-        int32_t magnitude = block.words[i] & FLOAT32_MAGNITUDE, finite = magnitude & -(magnitude < FLOAT32_INFINITY);
+        int32_t finite = finite_magnitude(block.words[i]);
         largest = MAX(largest, finite);
     }
-    int exponent = (largest + (3 << (FLOAT32_MANTISSA_BITS - 7))) >> FLOAT32_MANTISSA_BITS;
-    int top = FLOAT32_BIAS + (type == ELEMENT_FLOAT16 ? (int)float16_format().bias : FLOAT32_BIAS);
-    return MAX(MIN(exponent, top) - CODE_FRACTION_BITS, 1);
-}
-
-INLINED void encode_block(enum element type, union floats block, uint8_t *out)
-{
-    /* Adding it leaves a whole number, rounded to even, in the low bits. */
-    const lanes_f32 rounder = (lanes_f32){0} + 0x1.8p23F;
-    int exponent = out[COMPRESSED_BLOCK] = (uint8_t)scale_exponent(type, block);
-    FOR_EACH_VECTOR(v) {
-        lanes_i32 sign = (lanes_i32)block.vectors[v] >> 31, magnitude = (lanes_i32)block.vectors[v] & FLOAT32_MAGNITUDE;
-        lanes_i32 code = (lanes_i32)((lanes_f32)magnitude * power_of_two(2 * FLOAT32_BIAS - exponent) + rounder) -
-                         (lanes_i32)rounder;
-        code = (lanes_i32)CHOOSE(code > LARGEST_CODE, lanes_of(LARGEST_CODE), code) - (magnitude == FLOAT32_INFINITY);
-        block.bits[v] = CHOOSE(magnitude > FLOAT32_INFINITY, lanes_of(NAN_CODE), (code ^ sign) - sign);
-    }
+    int exponent = out[COMPRESSED_BLOCK] = (uint8_t)scale_exponent(type, largest);
+    FOR_EACH_VECTOR(v)
+        block.bits[v] = encode_lanes(block.vectors[v], exponent, false);
     FOR_EACH_ELEMENT(i)
         out[i] = (uint8_t)block.words[i];
 }
@@ -104,13 +83,8 @@ INLINED union floats decode_block(const uint8_t *in)
     union floats block;
     FOR_EACH_ELEMENT(i)
         block.words[i] = (int8_t)in[i]; // NOLINT(*-signed-char-misuse)
-    FOR_EACH_VECTOR(v) {
-        lanes_i32 code = (lanes_i32)block.bits[v];
-        lanes value = (lanes)(__builtin_convertvector(code, lanes_f32) * power_of_two(in[COMPRESSED_BLOCK]));
-        lanes infinity = (value & ~(uint32_t)FLOAT32_MAGNITUDE) | FLOAT32_INFINITY;
-        value = CHOOSE((code == INFINITY_CODE) | (code == -INFINITY_CODE), infinity, value);
-        block.vectors[v] = (lanes_f32)CHOOSE(code == NAN_CODE, lanes_of(FLOAT32_MAGNITUDE), value);
-    }
+    FOR_EACH_VECTOR(v)
+        block.vectors[v] = decode_lanes((lanes_i32)block.bits[v], in[COMPRESSED_BLOCK], false);
     return block;
 }
 

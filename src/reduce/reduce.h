@@ -5,11 +5,6 @@
 #include "base/settings.h"
 #include "reduce/reduction.h"
 
-/* Compressed, a block of floats is a signed byte for each, and then the float32 exponent of the power of two that
- * multiplies them. Three codes stand for the infinities and NaN. Every value that it can hold is exact in the element's
- * type, and compresses again without loss. */
-enum { COMPRESSED_BLOCK = 32 };
-
 static inline size_t compressed_bytes(size_t count)
 {
     return (count + COMPRESSED_BLOCK - 1) / COMPRESSED_BLOCK * (COMPRESSED_BLOCK + 1);

@@ -13,3 +13,8 @@ struct reduction {
     int divisor;  /* OP_AVG divides the sum by this, integers towards zero */
     int headroom; /* a float OP_AVG whose sources were already divided by 2 to this power */
 };
+
+/* Compressed, a block of floats is a signed byte for each, and then the float32 exponent of the power of two that
+ * multiplies them. Three codes stand for the infinities and NaN. Every value that it can hold is exact in the element's
+ * type, and compresses again without loss. */
+enum { COMPRESSED_BLOCK = 32 };

@@ -72,69 +72,158 @@ static double largest_near(const double *input, size_t i, size_t count)
     return largest;
 }
 
-static void require_same_everywhere(const struct rank *rank, const char *data, size_t bytes)
+static void require_same_everywhere(struct rank *rank, const char *data, size_t bytes)
 {
-    uint64_t hash = 0, extremes[2];
+    uint64_t hash = 0;
     for (size_t i = 0; i < bytes; i++)
         hash = hash_mix(hash, (uint8_t)data[i] + 1);
-    OK(ncclAllReduce((uint64_t[]){hash, ~hash}, extremes, 2, ncclUint64, ncclMax, rank->comm, NULL));
-    CHECK(extremes[0] == hash && extremes[1] == ~hash);
+    struct buffer extremes = buffer_alloc(rank, BUFFER_PLAIN, 2 * sizeof hash);
+    memcpy(extremes.host, (uint64_t[]){hash, ~hash}, extremes.bytes);
+    upload(rank, &extremes);
+    OK(ncclAllReduce(extremes.device, extremes.device, 2, ncclUint64, ncclMax, rank->comm, rank->stream));
+    download(rank, &extremes);
+    CHECK(memcmp(extremes.host, (uint64_t[]){hash, ~hash}, extremes.bytes) == 0);
+    buffer_free(rank, &extremes);
 }
 
-/* The bound is that of docs/inference.md. Each rank has other vector instructions, where the processor has them. */
+struct trial {
+    const struct format *format;
+    enum call_kind kind;
+    bool averages, in_place;
+    size_t count, shift; /* of a rank's input, in elements */
+    uint64_t seed;
+};
+
+/* The bound is that of docs/inference.md. Gives how many results are too far off to have come from an ordinary sum. */
+static size_t check_bound(const struct rank *rank, struct trial trial, const double *inputs, const char *recv,
+                          size_t first, size_t end)
+{
+    const struct format *format = trial.format;
+    size_t inexact = 0;
+    int n = rank->nranks;
+    double step = 1.0 / 126 + ldexp(1, -format->fraction_bits - 1), growth = pow(1 + step, n) - 1;
+    double floor = format->type == ncclFloat16 ? 0x1p-24 : 0x1p-127, divisor = trial.averages ? n : 1;
+    for (size_t i = first; i < end; i++) {
+        double exact = 0, largest = 0, got = get(format, recv, i);
+        for (int owner = 0; owner < n; owner++) {
+            exact += inputs[owner * trial.count + i] / divisor;
+            largest += largest_near(inputs + owner * trial.count, i, trial.count) / divisor;
+        }
+        double bound = growth * largest + 2 * n * floor;
+        REQUIRE(rank, isnan(exact) ? isnan(got) : got == exact || fabs(got - exact) <= bound,
+                "element %zu: %g is not within %g of %g", i, got, bound, exact);
+        inexact += fabs(got - exact) > ldexp(largest, -12) && format->type == ncclFloat32;
+    }
+    return inexact;
+}
+
+static size_t run_trial(struct rank *rank, struct trial trial)
+{
+    const struct format *format = trial.format;
+    size_t count = trial.count, size = size_of(format), bytes = count * size, first = 0, length = count;
+    size_t send = trial.shift * size, recv = trial.in_place ? send : round_up(send + bytes, 16);
+    struct buffer buffer = buffer_alloc(rank, BUFFER_PLAIN, recv + bytes + 1);
+    double *inputs = malloc(rank->nranks * count * sizeof *inputs);
+    for (int turn = 1; turn <= rank->nranks; turn++) {
+        int owner = (rank->rank + turn) % rank->nranks;
+        draw_input(format, trial.seed, owner, buffer.host + send, count);
+        for (size_t i = 0; i < count; i++)
+            inputs[owner * count + i] = get(format, buffer.host + send, i);
+    }
+    buffer.host[recv + bytes] = 'G';
+    upload(rank, &buffer);
+    ncclRedOp_t op = trial.averages ? tuttiCompressedAvg : tuttiCompressedSum;
+    char *from = buffer.device + send, *to = buffer.device + recv;
+    if (trial.kind == CALL_ALL_REDUCE) {
+        OK(ncclAllReduce(from, to, count, format->type, op, rank->comm, rank->stream));
+    } else if (trial.kind == CALL_REDUCE) {
+        length = rank->rank == 1 ? count : 0;
+        OK(ncclReduce(from, to, count, format->type, op, 1, rank->comm, rank->stream));
+    } else {
+        length = count / rank->nranks;
+        first = rank->rank * length;
+        OK(ncclReduceScatter(from, to + first * size, length, format->type, op, rank->comm, rank->stream));
+    }
+    download(rank, &buffer);
+    CHECK(buffer.host[recv + bytes] == 'G');
+    size_t inexact = check_bound(rank, trial, inputs, buffer.host + recv, first, first + length);
+    if (trial.kind == CALL_ALL_REDUCE)
+        require_same_everywhere(rank, buffer.host + recv, bytes);
+    buffer_free(rank, &buffer);
+    free(inputs);
+    return inexact;
+}
+
+/* Processes have other vector instructions, where the processor has them. The last trials are long enough for several
+ * thread blocks and segments. */
 BODY(compression_holds_its_bound)
 {
-    int n = rank->nranks;
     uint64_t seed = 11;
     size_t inexact = 0;
-    setenv("TUTTI_SIMD", rank->rank % 2 ? "portable" : "auto", 1);
-    rank_join(rank);
-    for (int round = 0; round < 24; round++) {
-        const struct format *format = &formats[round % 3];
-        bool scatters = round % 4 == 3, averages = random_one_in(&seed, 2), in_place = random_one_in(&seed, 2);
-        size_t share = 1 + random_below(&seed, round < 6 ? 20 : 600), count = share * n,
-               bytes = count * size_of(format);
-        char *inputs = malloc((n + 2) * bytes), *send = inputs + n * bytes, *recv = in_place ? send : send + bytes;
-        for (int owner = 0; owner < n; owner++)
-            draw_input(format, seed, owner, inputs + owner * bytes, count);
-        double *values = malloc(n * count * sizeof *values);
-        for (size_t i = 0; i < n * count; i++)
-            values[i] = get(format, inputs, i);
-        memcpy(send, inputs + rank->rank * bytes, bytes);
-        size_t first = scatters ? rank->rank * share : 0, length = scatters ? share : count;
-        OK((scatters ? ncclReduceScatter : ncclAllReduce)(send, recv + first * size_of(format), length, format->type,
-                                                          averages ? tuttiCompressedAvg : tuttiCompressedSum,
-                                                          rank->comm, NULL));
-        for (size_t i = first; i < first + length; i++) {
-            double exact = 0, largest = 0, divisor = averages ? n : 1, got = get(format, recv, i);
-            for (int owner = 0; owner < n; owner++) {
-                exact += values[owner * count + i] / divisor;
-                largest += largest_near(values + owner * count, i, count) / divisor;
-            }
-            double step = 1.0 / 126 + ldexp(1, -format->fraction_bits - 1);
-            double floor = format->type == ncclFloat16 ? 0x1p-24 : 0x1p-127;
-            double bound = (pow(1 + step, n) - 1) * largest + 2 * n * floor;
-            REQUIRE(rank, isnan(exact) ? isnan(got) : got == exact || fabs(got - exact) <= bound,
-                    "round %d, element %zu: %g is not within %g of %g", round, i, got, bound, exact);
-            inexact += fabs(got - exact) > ldexp(largest, -12) && format->type == ncclFloat32;
-        }
-        if (!scatters)
-            require_same_everywhere(rank, recv, bytes);
-        free(inputs);
-        free(values);
+    if (!rank->comm) {
+        setenv("TUTTI_SIMD", rank->rank % 2 ? "portable" : "auto", 1);
+        rank_join(rank);
+    }
+    for (int round = 0; round < 28; round++) {
+        struct trial trial = {&formats[round % 3], round % 4 == 3   ? CALL_REDUCE_SCATTER
+                                                   : round % 8 == 2 ? CALL_REDUCE
+                                                                    : CALL_ALL_REDUCE};
+        trial.averages = random_one_in(&seed, 2);
+        trial.in_place = random_one_in(&seed, 2);
+        trial.shift = random_one_in(&seed, 3);
+        trial.count = rank->nranks * (1 + random_below(&seed, round < 6    ? 20
+                                                              : round < 24 ? 600
+                                                                           : 40000 / rank->nranks));
+        trial.seed = seed;
+        rank_doing(rank, "in round %d", round);
+        inexact += run_trial(rank, trial);
     }
     CHECK(inexact > 0);
 }
 
-BODY(the_largest_values_stay_finite)
+/* Gives the compressed sum of one value from each rank. */
+static double sum_of(struct rank *rank, const struct format *format, double value)
+{
+    struct buffer word = buffer_alloc(rank, BUFFER_PLAIN, size_of(format));
+    put(format, word.host, 0, value);
+    upload(rank, &word);
+    OK(ncclAllReduce(word.device, word.device, 1, format->type, tuttiCompressedSum, rank->comm, rank->stream));
+    download(rank, &word);
+    value = get(format, word.host, 0);
+    buffer_free(rank, &word);
+    return value;
+}
+
+BODY(only_an_overflow_is_infinite)
 {
     for (const struct format *format = formats; format < formats + COUNT_OF(formats); format++) {
         double largest = ldexp(2 - ldexp(1, -format->fraction_bits), format->bias);
-        float word;
-        put(format, &word, 0, rank->rank ? 0 : -largest);
-        OK(ncclAllReduce(&word, &word, 1, format->type, tuttiCompressedSum, rank->comm, NULL));
-        CHECK(fabs(get(format, &word, 0) + largest) <= largest / 64);
+        CHECK(fabs(sum_of(rank, format, rank->rank ? 0 : -largest) + largest) <= largest / 64);
+        CHECK(sum_of(rank, format, largest) == INFINITY);
     }
+}
+
+/* With TUTTI_COMPRESS_FROM. Beside a 64, the codes hold no fraction, and the bias must keep its own. */
+BODY(a_factor_comes_before_compression_and_a_bias_after)
+{
+    enum { COUNT = 5000 };
+    struct buffer buffer = buffer_alloc(rank, BUFFER_PLAIN, sizeof(float[2][COUNT]));
+    float *values = (float *)buffer.host, *device = (float *)buffer.device, factor = 3;
+    for (size_t i = 0; i < COUNT; i++) {
+        values[i] = i % 4 == 0 ? 32 : i % 4 == 1 ? 0.01F : 1.0F / 3 * (float)(2 * (i % 7));
+        values[COUNT + i] = 0.125F * (float)rank->rank;
+    }
+    ncclRedOp_t op;
+    OK(ncclRedOpCreatePreMulSum(&op, &factor, ncclFloat, ncclScalarHostImmediate, rank->comm));
+    upload(rank, &buffer);
+    OK(ncclAllReduceWithBias(device, device, COUNT, ncclFloat, op, rank->comm, rank->stream, device + COUNT));
+    download(rank, &buffer);
+    for (size_t i = 0; i < COUNT; i++) {
+        float each = i % 4 == 0 ? 96 : i % 4 == 1 ? 0 : (float)(2 * (i % 7));
+        REQUIRE(rank, values[i] == 2 * each + values[COUNT + i], "element %zu is %g", i, values[i]);
+    }
+    OK(ncclRedOpDestroy(op, rank->comm));
+    buffer_free(rank, &buffer);
 }
 
 /* Gives the bytes that the rank sends for a reduction of small whole numbers. */
@@ -201,21 +290,22 @@ static void check_row(const struct rank *rank, const struct format *format, char
     }
 }
 
-/* The buffers are an element off their alignment, and on a GPU every other call is a graph's. */
+/* In every other shape the buffers are an element off their alignment. On a GPU every other call is a graph's. */
 BODY(the_fused_call_agrees_with_float64)
 {
-    static const size_t shapes[][2] = {{1, 4096}, {3, 1}, {7, 333}, {0, 5}, {5, 0}};
+    static const size_t shapes[][2] = {{1, 4096}, {3, 1}, {7, 333}, {0, 5}, {5, 0}, {29, 5120}};
     for (size_t round = 0; round < 3 * COUNT_OF(shapes); round++) {
         const struct format *format = &formats[round % 3];
-        size_t rows = shapes[round / 3][0], width = shapes[round / 3][1],
-               room = (MAX(rows, 1) * width + 1) * size_of(format);
+        size_t rows = shapes[round / 3][0], width = shapes[round / 3][1], count = MAX(rows, 1) * width,
+               room = round_up((count + 1) * size_of(format), 16);
         struct buffer buffer = buffer_alloc(rank, BUFFER_PLAIN, OPERANDS * room);
         char *host[OPERANDS], *device[OPERANDS];
         for (int operand = 0; operand < OPERANDS; operand++) {
-            size_t at = (operand == RECV && round % 4 == 0 ? SEND : operand) * room + size_of(format);
+            size_t at =
+                (operand == RECV && round % 4 == 0 ? SEND : operand) * room + (round / 3 % 2 ? 0 : size_of(format));
             host[operand] = buffer.host + at;
             device[operand] = buffer.device + at;
-            for (size_t i = 0; i < room / size_of(format) - 1 && operand != RECV; i++)
+            for (size_t i = 0; i < count && operand != RECV; i++)
                 put(format, host[operand], i, term(operand == SEND ? rank->rank : -operand, i));
         }
         upload(rank, &buffer);
@@ -235,6 +325,65 @@ BODY(the_fused_call_agrees_with_float64)
             runtime_graph_destroy(&rank->gpu, graph);
         buffer_free(rank, &buffer);
     }
+}
+
+/* The ranks share a launch, though their buffers differ and the last one only sums. */
+static void one_thread_makes_the_fused_calls(struct rank *ranks, int nranks)
+{
+    enum { WIDTH = 1000, MOST_RANKS = 3 };
+    for (size_t rows = 2; rows < 200; rows *= 50) {
+        struct buffer buffers[MOST_RANKS];
+        size_t count = rows * WIDTH;
+        for (int i = 0; i < nranks; i++) {
+            rank_select(&ranks[i]);
+            buffers[i] = buffer_alloc(&ranks[i], BUFFER_PLAIN, OPERANDS * count * sizeof(float));
+            for (size_t at = 0; at < OPERANDS * count; at++)
+                put(formats, buffers[i].host, at, term(at < count ? i : -(int)(at / count), at % count));
+            buffer_upload(&ranks[i], &buffers[i], buffers[i].bytes);
+        }
+        MUST(ranks, ncclGroupStart());
+        for (const struct rank *rank = ranks; rank < ranks + nranks; rank++) {
+            float *send = (float *)buffers[rank->rank].device, *recv = send + RECV * count;
+            OK(rank->rank == nranks - 1
+                   ? ncclAllReduce(send, recv, count, ncclFloat, ncclSum, rank->comm, rank->stream)
+                   : tuttiAllReduceAddRMSNorm(send, recv, send + RESIDUAL * count, send + WEIGHT * count, rows, WIDTH,
+                                              0.25F, ncclFloat, rank->comm, rank->stream));
+        }
+        MUST(ranks, ncclGroupEnd());
+        for (const struct rank *rank = ranks; rank < ranks + nranks; rank++) {
+            struct buffer *own = &buffers[rank->rank];
+            char *host[OPERANDS];
+            for (int operand = 0; operand < OPERANDS; operand++)
+                host[operand] = own->host + operand * count * sizeof(float);
+            rank_select(rank);
+            buffer_download(rank, own, own->bytes);
+            OK(rank_wait(rank));
+            for (size_t row = 0; row < rows && rank->rank < nranks - 1; row++)
+                check_row(rank, formats, host, row * WIDTH, WIDTH);
+            for (size_t i = 0; i < count && rank->rank == nranks - 1; i++)
+                CHECK(get(formats, host[RECV], i) == term(0, i) + term(1, i) + term(2, i));
+            buffer_free(rank, own);
+        }
+    }
+}
+
+BODY(a_failed_sum_leaves_the_residual_alone)
+{
+    enum { WIDTH = 4096 };
+    struct buffer buffer = buffer_alloc(rank, BUFFER_PLAIN, sizeof(float[OPERANDS][WIDTH]));
+    float *values = (float *)buffer.host, *device = (float *)buffer.device;
+    for (int i = 0; i < OPERANDS * WIDTH; i++)
+        values[i] = 1;
+    upload(rank, &buffer);
+    ncclResult_t result =
+        tuttiAllReduceAddRMSNorm(device, device + RECV * WIDTH, device + RESIDUAL * WIDTH, device + WEIGHT * WIDTH, 1,
+                                 WIDTH >> rank->rank, 0, ncclFloat, rank->comm, rank->stream);
+    buffer_download(rank, &buffer, buffer.bytes);
+    REFUSED(rank_wait(rank) ?: result, ncclInvalidUsage, "disagree");
+    for (int i = 0; i < WIDTH; i++)
+        CHECK(values[RESIDUAL * WIDTH + i] == 1);
+    job_barrier(rank, 1);
+    buffer_free(rank, &buffer);
 }
 
 BODY(the_fused_call_refuses_bad_arguments)
@@ -260,7 +409,9 @@ const struct test_case inference[] = {
     CASE(compression_holds_its_bound, .nranks = 4, .hosts = "2", .unjoined = true, .settings = "TUTTI_ALGO=direct"),
     CASE(compression_holds_its_bound, .nranks = 3, .hosts = "1", .unjoined = true,
          .settings = "TUTTI_ALGO=allreduce:exchange"),
-    CASE(the_largest_values_stay_finite, .nranks = 2, .hosts = "1"),
+    CASE(only_an_overflow_is_infinite, .nranks = 2, .hosts = "1"),
+    CASE(a_factor_comes_before_compression_and_a_bias_after, .nranks = 2, .hosts = "1",
+         .settings = "TUTTI_COMPRESS_FROM=1"),
     CASE(only_what_was_asked_for_is_compressed, .nranks = 2, .hosts = "1"),
     CASE(only_what_was_asked_for_is_compressed, .nranks = 2, .hosts = "1", .settings = "TUTTI_COMPRESS_FROM=4M"),
     CASE(compression_is_part_of_the_call, .nranks = 2),
@@ -270,10 +421,35 @@ const struct test_case inference[] = {
     CASE(the_fused_call_refuses_bad_arguments, .nranks = 1),
     {0}};
 
+/* Threads on one GPU, or processes that are made to spin there, so that these also suit a machine with one real GPU. */
+#define GPU_THREADS .devices = "cuda", .layout = AS_THREADS
+#define NO_PEERS "NCCL_P2P_DISABLE=1"
+#define SPIN "TUTTI_GPU_PATH=spin"
+
 const struct test_case gpu_inference[] = {
-    CASE(the_fused_call_agrees_with_float64, .nranks = 2, .devices = "cuda"),
-    CASE(the_fused_call_agrees_with_float64, .nranks = 2, .devices = "cuda", .layout = AS_THREADS),
-    CASE(the_fused_call_agrees_with_float64, .nranks = 2, .devices = "cuda,host"),
+    CASE(compression_holds_its_bound, .nranks = 2, GPU_THREADS, .settings = NO_PEERS),
+    CASE(compression_holds_its_bound, .nranks = 4, GPU_THREADS, .hosts = "2", .settings = SPIN),
+    CASE(compression_holds_its_bound, .nranks = 3, GPU_THREADS,
+         .settings = NO_PEERS " TUTTI_ALGO=ring TUTTI_GPU_STAGING=128K"),
+    CASE(compression_holds_its_bound, .nranks = 5, GPU_THREADS, .settings = NO_PEERS " TUTTI_ALGO=circulant"),
+    CASE(compression_holds_its_bound, .nranks = 3, GPU_THREADS, .settings = NO_PEERS " TUTTI_ALGO=allreduce:exchange"),
+    CASE(compression_holds_its_bound, .nranks = 10, GPU_THREADS,
+         .settings = NO_PEERS " TUTTI_ALGO=direct NCCL_MAX_CTAS=1 CUDA_DEVICE_MAX_CONNECTIONS=32"),
+    CASE(only_an_overflow_is_infinite, .nranks = 2, GPU_THREADS, .settings = NO_PEERS),
+    CASE(a_factor_comes_before_compression_and_a_bias_after, .nranks = 2, GPU_THREADS,
+         .settings = NO_PEERS " TUTTI_COMPRESS_FROM=1"),
+    CASE(only_what_was_asked_for_is_compressed, .nranks = 2, .devices = "cuda", .hosts = "1",
+         .settings = SPIN " TUTTI_COMPRESS_FROM=8M"),
     CASE(only_what_was_asked_for_is_compressed, .nranks = 2, .devices = "cuda,host", .hosts = "1",
          .settings = "TUTTI_COMPRESS_FROM=8M"),
+    CASE(the_fused_call_agrees_with_float64, .nranks = 1, .devices = "cuda"),
+    CASE(the_fused_call_agrees_with_float64, .nranks = 2, .devices = "cuda"),
+    CASE(the_fused_call_agrees_with_float64, .nranks = 2, .devices = "cuda,host"),
+    CASE(the_fused_call_agrees_with_float64, .nranks = 2, GPU_THREADS),
+    CASE(the_fused_call_agrees_with_float64, .nranks = 4, GPU_THREADS, .settings = "NCCL_P2P_DIRECT_DISABLE=1"),
+    CASE(the_fused_call_agrees_with_float64, .nranks = 3, GPU_THREADS, .hosts = "2", .settings = SPIN),
+    CASE(the_fused_call_agrees_with_float64, .nranks = 2, GPU_THREADS, .settings = NO_PEERS " TUTTI_COMPRESS_FROM=1"),
+    CASE(one_thread_makes_the_fused_calls, .nranks = 3, .devices = "cuda", .layout = AS_GROUP),
+    CASE(one_thread_makes_the_fused_calls, .nranks = 3, .devices = "cuda", .layout = AS_GROUP, .settings = NO_PEERS),
+    CASE(a_failed_sum_leaves_the_residual_alone, .nranks = 2, GPU_THREADS),
     {0}};

@@ -92,6 +92,24 @@ BODY(one_launch)
     free_at_rest(rank, &data);
 }
 
+/* Rows of ones sum to 2, which the residual makes 3. */
+BODY(the_fused_call_is_one_launch)
+{
+    enum { WIDTH = 4096, MOST_ROWS = 32, FLOATS = MOST_ROWS * WIDTH };
+    struct buffer buffer = buffer_alloc(rank, BUFFER_PLAIN, (2 * FLOATS + WIDTH) * sizeof(float));
+    float *residual = (float *)buffer.device, *data = residual + FLOATS;
+    for (size_t rows = 1; rows <= MOST_ROWS; rows *= MOST_ROWS) {
+        fill_with_ones(rank, &buffer);
+        struct tally before = read_tally(rank);
+        OK(tuttiAllReduceAddRMSNorm(data, data, residual, data + FLOATS, rows, WIDTH, 0, ncclFloat, rank->comm,
+                                    rank->stream));
+        long kernels = read_tally(rank).kernels - before.kernels;
+        REQUIRE(rank, kernels == 1, "%zu rows took %ld kernels", rows, kernels);
+        expect_all(rank, &buffer, rows * WIDTH * sizeof(float), 3);
+    }
+    free_at_rest(rank, &buffer);
+}
+
 /* The count is read before the wait, during which the watchdog may fetch a rank's progress. */
 static long operations_to_pass(struct rank *rank, struct buffer *data, size_t bytes)
 {
@@ -235,6 +253,8 @@ BODY(free_before_a_replay)
 static const struct test_case cases[] = {
     CASE(one_launch, .nranks = 2, .layout = AS_PROCESSES, .devices = "cuda", .settings = "STANDIN_DEVICES=2"),
     CASE(one_launch, .nranks = 2, .layout = AS_THREADS, .devices = "cuda"),
+    CASE(the_fused_call_is_one_launch, .nranks = 2, .devices = "cuda", .settings = "STANDIN_DEVICES=2"),
+    CASE(the_fused_call_is_one_launch, .nranks = 2, .devices = "cuda", .hosts = "1", .settings = "STANDIN_DEVICES=2"),
     CASE(a_long_send_enqueues_no_more, .nranks = 2, .devices = "cuda", .settings = "STANDIN_DEVICES=2"),
     CASE(a_long_send_enqueues_no_more, .nranks = 2, .devices = "cuda",
          .settings = "STANDIN_DEVICES=2 NCCL_P2P_DISABLE=1"),

@@ -173,16 +173,21 @@ static void check_cut(const struct plan *plan, uint64_t *random)
     size_t bytes = random_size(random, 36);
     struct program_limits limits = {1 + (int)random_below(random, 32), 64 * (1 + random_size(random, 14)),
                                     random_size(random, 26)};
+    enum element type = random_one_in(random, 2) ? ELEMENT_FLOAT32 : ELEMENT_BFLOAT16;
+    limits.compressed_bytes = random_one_in(random, 2) ? COMPRESSED_BLOCK * element_bytes(type) : 0;
+    size_t least = limits.compressed_bytes ?: VECTOR;
     struct program_cut cut = program_cut(plan, bytes, kind_reduces(plan->kind) && random_one_in(random, 2), limits);
-    bool has_room = limits.scratch_bytes >= TRACKS * MAX(1, cut.scratch_chunks) * VECTOR;
+    bool has_room = limits.scratch_bytes >= TRACKS * MAX(1, cut.scratch_chunks) * least;
     assert_int_equal(cut.piece > 0, has_room);
     if (!has_room)
         return;
     size_t segment = cut.blocks * cut.piece * (kind_is_sliced(plan->kind) ? plan->nchunks : 1);
     assert_in_range(cut.blocks, 1, limits.blocks);
-    assert_int_equal(cut.piece % VECTOR, 0);
+    assert_int_equal(cut.piece % least, 0);
     assert_in_range(MAX(1, bytes), (cut.nsegments - 1) * segment + 1, cut.nsegments * segment);
-    assert_true(cut.piece * (cut.packed ? plan->nchunks : 1) <= limits.slot_bytes);
+    size_t sent = limits.compressed_bytes ? compressed_piece_bytes(type, cut.piece) : cut.piece;
+    assert_true(sent <= cut.piece);
+    assert_true(sent * (cut.packed ? plan->nchunks : 1) <= limits.slot_bytes);
     assert_true(cut.piece * cut.blocks * TRACKS * cut.scratch_chunks <= limits.scratch_bytes);
 }
 

@@ -80,6 +80,28 @@ BODY(sums_on_two_streams)
     with_fresh_input(rank, BUFFER_MANAGED, sum_on_two_streams, 8);
 }
 
+/* Several blocks make the sum of each row, and one of them normalises it. Whole numbers this small compress exactly. */
+BODY(a_sum_with_a_norm)
+{
+    enum { WIDTH = 4096, MOST_ROWS = 9, FLOATS = MOST_ROWS * WIDTH };
+    struct buffer buffer = buffer_alloc(rank, BUFFER_PLAIN, (2 * FLOATS + WIDTH) * sizeof(float));
+    float *values = (float *)buffer.host, *data = (float *)buffer.device, *residual = data + FLOATS;
+    job_barrier(rank, 1);
+    for (size_t rows = 1; rows <= MOST_ROWS; rows *= MOST_ROWS) {
+        for (int i = 0; i < 2 * FLOATS + WIDTH; i++)
+            values[i] = i < 2 * FLOATS ? 4.0F * (float)(1 + (i >= FLOATS)) : 5;
+        buffer_upload(rank, &buffer, buffer.bytes);
+        OK(tuttiAllReduceAddRMSNorm(data, data, residual, residual + FLOATS, rows, WIDTH, 0, ncclFloat, rank->comm,
+                                    rank->stream));
+        buffer_download(rank, &buffer, buffer.bytes);
+        OK(rank_wait(rank));
+        for (size_t i = 0; i < rows * WIDTH; i++)
+            CHECK(values[i] == 5 && values[FLOATS + i] == 16);
+    }
+    job_barrier(rank, 1);
+    buffer_free(rank, &buffer);
+}
+
 /* A graph counts signals with a kernel. */
 BODY(a_put_in_a_graph)
 {
@@ -148,6 +170,8 @@ static const struct test_case cases[] = {
     ON_TWO_GPUS(a_swap, .settings = "TUTTI_GPU_PATH=turns"),
     ON_TWO_GPUS(a_sum_of_windows),
     ON_TWO_GPUS(a_sum_of_windows, .settings = "TUTTI_GPU_PATH=turns"),
+    ON_TWO_GPUS(a_sum_with_a_norm),
+    ON_TWO_GPUS(a_sum_with_a_norm, .settings = "NCCL_P2P_DISABLE=1 TUTTI_COMPRESS_FROM=1"),
     ON_TWO_GPUS(a_put_in_a_graph),
     ON_TWO_GPUS(sums_on_two_streams),
     ON_TWO_GPUS(a_sum_of_private_virtual_memory),

@@ -1,0 +1,54 @@
+/* Ends an all-reduce's kernel with the norm. The all-reduce is cut as any other, with no regard to rows, so the rank's
+ * blocks wait for each other in between. They all run at once, as spinning blocks must anyway. */
+#pragma once
+
+#include "kernels/launch.h"
+#include "kernels/rms_norm.h"
+
+DEVICE struct rms_norm *norm_in_hand(void)
+{
+    SHARED(struct rms_norm, norm);
+    return norm;
+}
+
+/* Before run_launch, whose first barrier shows it to the block. */
+DEVICE void open_epilogue(const struct epilogue *epilogue, unsigned nworks)
+{
+    if (epilogue->norms) {
+        COPY_WORDS(norm_in_hand(), &epilogue->norms[block_index() % nworks], sizeof(struct rms_norm));
+        /* As in run_launch, the branches must stay apart. */
+        __asm__ volatile("" ::: "memory");
+    } else {
+        COPY_WORDS(norm_in_hand(), &epilogue->norm, sizeof(struct rms_norm));
+    }
+}
+
+/* The blocks of a launch add a whole lap between them, so the counter needs no reset. False if the wait has failed. */
+DEVICE bool await_own_blocks(const struct block *block)
+{
+    enum { LAP = 1 << 16 };
+    uint32_t *arrivals = &arena_of(block, block->work.rank)->arrivals;
+    /* This block's part of the sum comes before its arrival. */
+    fence(device);
+    uint32_t lap = fetch_add(arrivals, block->number ? 1 : LAP + 1 - block->work.blocks, device) / LAP;
+    for (unsigned polls = 1; load_relaxed(arrivals, device) / LAP == lap; polls++) {
+        if (polls % 16 == 0 && has_failed(block))
+            return false;
+        spin_pause();
+    }
+    /* The others' arrivals come before this block's reads of their parts. */
+    fence(device);
+    return true;
+}
+
+/* A sum that has failed leaves the residual alone. */
+DEVICE enum outcome run_epilogue(const struct block *block, enum outcome outcome)
+{
+    if (outcome != OUTCOME_DONE || !block->work.normalizes)
+        return outcome;
+    block_sync();
+    if (block_any(thread_index() == 0 && block->work.blocks > 1 && !await_own_blocks(block)))
+        return OUTCOME_FAILED;
+    normalize_rows(norm_in_hand(), block->number, block->work.blocks);
+    return OUTCOME_DONE;
+}
