@@ -1,9 +1,11 @@
 /* Times libraries side by side, by default with all ranks on one GPU. Batches of calls alternate between the libraries,
  * each of whose results is checked first. A figure is the median batch's wall time a call, from a barrier until the
  * last stream has drained. */
+#include "base/rms_norm.h"
 #include "common/library.h"
 #include "gpu/driver/runtime.h"
 #include "kernels/images.h"
+#include "row_norm.h"
 #include "values.h"
 #include <fcntl.h>
 #include <getopt.h>
@@ -19,7 +21,7 @@
 #include <unistd.h>
 
 static const char usage[] =
-    "usage: gpu_versus [OPTION]... LIBRARY[:windows][:NAME=VALUE]...\n"
+    "usage: gpu_versus [OPTION]... LIBRARY[:windows][:unfused][:NAME=VALUE]...\n"
     "  -n RANKS   (2)\n"
     "  -H RANKS   of each pretended host, which is a copy of the library in this process\n"
     "  -p         ranks are processes, not threads\n"
@@ -29,17 +31,20 @@ static const char usage[] =
     "  -g         replay each batch as a graph\n"
     "  -u         also print how many cores the process kept busy, the ranks' waiting threads included\n"
     "  -f         first print the rate of two opposite copies across PCIe\n"
-    "  -o LIST    allreduce allgather reducescatter broadcast alltoall sendrecv (allreduce)\n"
+    "  -o LIST    allreduce allgather reducescatter broadcast alltoall sendrecv norm (allreduce)\n"
+    "             norm is the fused call on bfloat16 rows of 8 KiB; :unfused makes it an all-reduce and a kernel\n"
     "  -s LIST    KiB in a rank's larger buffer (1,64,1024,16384,262144)\n"
     "  -v LIST    float32 float16 bfloat16 odd shifted uint8 int32 int64 float64 max max16 (float32)\n";
 
 enum { MOST_RANKS = 32, MOST_ENTRANTS = 8, MOST_SIZES = 32, MOST_BATCHES = 15, FEWEST_BATCHES = 5, MOST_CALLS = 500 };
 enum { MOST_HOSTS = 8, MOST_SETTINGS = 8 };
+enum { ROW_BYTES = NORM_WIDTH * sizeof(uint16_t) };
+static const float EPSILON = 1e-6F;
 static const uint64_t BATCH_TIME = 4 * MILLISECOND;
 
-enum operation { ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, BROADCAST, ALL_TO_ALL, SEND_RECV, OPERATIONS };
-static const char *const operations[] = {"allreduce", "allgather", "reducescatter",
-                                         "broadcast", "alltoall",  "sendrecv"};
+enum operation { ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, BROADCAST, ALL_TO_ALL, SEND_RECV, NORM, OPERATIONS };
+static const char *const operations[] = {"allreduce", "allgather", "reducescatter", "broadcast",
+                                         "alltoall",  "sendrecv",  "norm"};
 enum variant { FLOAT32, FLOAT16, BFLOAT16, ODD, SHIFTED, UINT8, INT32, INT64, FLOAT64, MAX32, MAX16, VARIANTS };
 static const char *const variants[] = {"float32", "float16", "bfloat16", "odd", "shifted", "uint8",
                                        "int32",   "int64",   "float64",  "max", "max16"};
@@ -56,7 +61,7 @@ static struct {
     size_t sizes[MOST_SIZES], largest;
     struct contender {
         const char *path;
-        bool windows;
+        bool windows, unfused;
         char *settings[MOST_SETTINGS + 1];
         struct library hosts[MOST_HOSTS];
     } contenders[MOST_ENTRANTS];
@@ -82,15 +87,16 @@ struct entrant {
     const struct library *library;
     ncclComm_t comm;
     char *send, *recv;
+    bool unfused;
 };
 
 struct rank {
     int rank;
     unsigned barriers;
     struct gpu_device gpu;
-    struct gpu_kernel values;
+    struct gpu_kernel values, row_norm;
     void *stream;
-    char *send, *recv;
+    char *send, *recv, *residual, *weight;
     uint32_t *scratch, *wrong;
     struct entrant entrants[MOST_ENTRANTS];
 };
@@ -127,6 +133,16 @@ static void run_values(struct rank *rank, struct values values)
                        MIN(rank->values.max_threads, 128), &values, rank->stream));
 }
 
+static void call_with_norm(struct rank *rank, const struct entrant *entrant, size_t count)
+{
+    struct rms_norm norm = {entrant->recv, rank->residual, rank->weight, count / NORM_WIDTH, NORM_WIDTH, EPSILON};
+    if (!entrant->unfused)
+        return CALL(entrant, tuttiAllReduceAddRMSNorm, entrant->send, norm.data, norm.residual, norm.weight, norm.rows,
+                    NORM_WIDTH, EPSILON, ncclBfloat16, entrant->comm, rank->stream);
+    CALL(entrant, ncclAllReduce, entrant->send, norm.data, count, ncclBfloat16, ncclSum, entrant->comm, rank->stream);
+    GPU(runtime_launch(&rank->gpu, &rank->row_norm, (int)norm.rows, NORM_THREADS, &norm, rank->stream));
+}
+
 static void call(struct rank *rank, const struct entrant *entrant, struct point point)
 {
     char *send = entrant->send + point.shift, *recv = entrant->recv + point.shift;
@@ -145,6 +161,8 @@ static void call(struct rank *rank, const struct entrant *entrant, struct point 
         return CALL(entrant, ncclBroadcast, send, recv, point.count, type, 0, entrant->comm, rank->stream);
     case ALL_TO_ALL:
         return CALL(entrant, ncclAlltoAll, send, recv, point.count, type, entrant->comm, rank->stream);
+    case NORM:
+        return call_with_norm(rank, entrant, point.count);
     default:
         CALL(entrant, ncclGroupStart);
         CALL(entrant, ncclSend, send, point.count, type, (rank->rank + 1) % n, entrant->comm, rank->stream);
@@ -174,6 +192,53 @@ static void check(struct rank *rank, const struct entrant *entrant, struct point
     drain(rank);
     if (*rank->wrong)
         die("%s: wrong result of %s, count %zu", entrant->library->name, operations[operation], point.count);
+}
+
+static void fetch_row(struct rank *rank, const char *row, double *values)
+{
+    uint16_t halves[NORM_WIDTH];
+    GPU(runtime_copy(&rank->gpu, halves, row, ROW_BYTES, rank->stream));
+    GPU(runtime_stream_synchronize(&rank->gpu, rank->stream));
+    for (int i = 0; i < NORM_WIDTH; i++) {
+        float value;
+        memcpy(&value, &(uint32_t){(uint32_t)halves[i] << 16}, sizeof value);
+        values[i] = value;
+    }
+}
+
+/* Against float64, to within bfloat16's rounding. */
+static bool row_is_normalized(struct rank *rank, const char *output, const char *residual)
+{
+    double outputs[NORM_WIDTH], residuals[NORM_WIDTH], weights[NORM_WIDTH], squares = 0;
+    fetch_row(rank, output, outputs);
+    fetch_row(rank, residual, residuals);
+    fetch_row(rank, rank->weight, weights);
+    for (int i = 0; i < NORM_WIDTH; i++)
+        squares += residuals[i] * residuals[i];
+    bool right = true;
+    for (int i = 0; i < NORM_WIDTH; i++) {
+        double exact = residuals[i] / sqrt(squares / NORM_WIDTH + EPSILON) * weights[i];
+        right &= fabs(outputs[i] - exact) <= exact / 255;
+    }
+    return right;
+}
+
+/* The residual starts as the input of one more rank. */
+static void check_norm(struct rank *rank, const struct entrant *entrant, struct point point)
+{
+    int n = bench.nranks;
+    run_values(rank, (struct values){entrant->send, point.count, 0, point.type, rank->rank, 1});
+    run_values(rank, (struct values){rank->residual, point.count, 0, point.type, n, 1});
+    run_values(rank, (struct values){rank->weight, NORM_WIDTH, 0, point.type, n + 1, 1});
+    GPU(runtime_fill(&rank->gpu, entrant->recv, 0xff, point.count / NORM_WIDTH * ROW_BYTES, rank->stream));
+    drain(rank);
+    call(rank, entrant, point);
+    drain(rank);
+    run_values(rank, (struct values){rank->residual, point.count, 0, point.type, 0, n + 1, rank->wrong, OP_SUM});
+    for (size_t at = 0; at < point.count / NORM_WIDTH * ROW_BYTES; at += ROW_BYTES)
+        if (!row_is_normalized(rank, entrant->recv + at, rank->residual + at) || *rank->wrong)
+            die("%s: wrong result of norm, count %zu", entrant->library->name, point.count);
+    drain(rank);
 }
 
 static void enqueue_batch(struct rank *rank, const struct entrant *entrant, struct point point, uint64_t calls)
@@ -255,11 +320,13 @@ static void measure(struct rank *rank, enum operation operation, enum variant va
     bool blocked = operation == ALL_GATHER || operation == REDUCE_SCATTER || operation == ALL_TO_ALL;
     point.count = (blocked ? bytes / bench.nranks / 16 * 16 : bytes) / element_bytes(point.type) - (variant == ODD);
     point.shift = variant == SHIFTED ? element_bytes(point.type) : 0;
+    if (operation == NORM && (variant != BFLOAT16 || bytes % ROW_BYTES))
+        die("norm takes -v bfloat16, and sizes that are whole rows\n%s", usage);
     uint64_t calls[MOST_ENTRANTS] = {0};
     struct timing times[MOST_ENTRANTS][MOST_BATCHES];
     int batches = MOST_BATCHES, nentrants = bench.nentrants;
     for (int e = 0; e < nentrants; e++) {
-        check(rank, &rank->entrants[e], point);
+        (operation == NORM ? check_norm : check)(rank, &rank->entrants[e], point);
         uint64_t guess = time_batch(rank, &rank->entrants[e], point, 2).wall;
         /* A short batch is mostly its start and end, so the guess is made again with longer ones. */
         for (int round = 0; round < 2 && guess < BATCH_TIME; round++)
@@ -336,7 +403,7 @@ static void enter(struct rank *rank, int e)
     struct contender *contender = &bench.contenders[e];
     struct entrant *entrant = &rank->entrants[e];
     int host = bench.host_ranks ? rank->rank / bench.host_ranks : 0;
-    *entrant = (struct entrant){&contender->hosts[host], NULL, rank->send, rank->recv};
+    *entrant = (struct entrant){&contender->hosts[host], NULL, rank->send, rank->recv, contender->unfused};
     barrier(rank);
     if (rank->rank == 0 || bench.processes) {
         if (e)
@@ -346,6 +413,8 @@ static void enter(struct rank *rank, int e)
             open_copy(contender, each);
     }
     barrier(rank);
+    if (bench.operations >> NORM & 1 && !contender->unfused && !entrant->library->tuttiAllReduceAddRMSNorm)
+        die("%s has no fused call, so add :unfused to its path", entrant->library->name);
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     if (bench.blocks)
         config.minCTAs = config.maxCTAs = bench.blocks;
@@ -394,6 +463,17 @@ static void measure_floor(struct rank *rank)
     printf("# the copy engines cross PCIe at %.1f GB/s each way at once\n", (double)bench.largest / (double)best);
 }
 
+/* The kernel's first launch may wait for the whole GPU, so it comes before any library's kernels. */
+static void prepare_norm(struct rank *rank)
+{
+    GPU(runtime_kernel_in(&rank->gpu, bench_images, "row_norm", "row_norm", &rank->row_norm));
+    GPU(runtime_alloc(&rank->gpu, MEMORY_DEVICE, ROW_BYTES + MAX(ROW_BYTES, bench.largest), (void **)&rank->weight));
+    rank->residual = rank->weight + ROW_BYTES;
+    struct rms_norm norm = {rank->residual, rank->residual, rank->weight};
+    GPU(runtime_launch(&rank->gpu, &rank->row_norm, 1, NORM_THREADS, &norm, rank->stream));
+    drain(rank);
+}
+
 static void *run_rank(void *number)
 {
     struct rank rank = {(int)(intptr_t)number};
@@ -411,6 +491,8 @@ static void *run_rank(void *number)
     GPU(runtime_alloc(&rank.gpu, MEMORY_DEVICE, sizeof *rank.scratch, (void **)&rank.scratch));
     GPU(runtime_alloc(&rank.gpu, MEMORY_PINNED, sizeof *rank.wrong, (void **)&rank.wrong));
     *rank.wrong = 0;
+    if (bench.operations >> NORM & 1)
+        prepare_norm(&rank);
     if (bench.floor && rank.rank == 0)
         measure_floor(&rank);
     for (int e = 0; e < bench.nentrants; e++)
@@ -446,8 +528,10 @@ static void parse_contender(struct contender *contender, char *text)
     char **next = contender->settings;
     for (char *word; (word = strsep(&text, ":"));) {
         char *equals = strchr(word, '=');
-        contender->windows |= strcmp(word, "windows") == 0;
-        if (strcmp(word, "windows") == 0)
+        bool windows = strcmp(word, "windows") == 0, unfused = strcmp(word, "unfused") == 0;
+        contender->windows |= windows;
+        contender->unfused |= unfused;
+        if (windows || unfused)
             continue;
         if (!equals || next == contender->settings + MOST_SETTINGS)
             die("\"%s\" is no setting, or is one too many\n%s", word, usage);
