@@ -25,7 +25,7 @@ ncclResult_t tuttiCommSetLabels(ncclComm_t comm, const char *name, const int glo
 #define tuttiBitOr ((ncclRedOp_t)0x7fffff01)
 #define tuttiBitXor ((ncclRedOp_t)0x7fffff02)
 
-/* Operators for float32, float16 and bfloat16 that may send 8 bits a value between hosts, and so lose precision. Every
+/* Operators for float32, float16 and bfloat16 that may send 8 bits a value on slow links, and so lose precision. Every
  * rank still gets the same bits. docs/inference.md bounds the error. */
 #define tuttiCompressedSum ((ncclRedOp_t)0x7fffff10)
 #define tuttiCompressedAvg ((ncclRedOp_t)0x7fffff11)

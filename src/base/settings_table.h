@@ -5,7 +5,7 @@
 /* clang-format off */
 SETTING(CHOICE, device, "TUTTI_DEVICE", "auto", OWN, "auto|host|cuda|hip", "Where a communicator's buffers live. `auto` takes the current GPU if there is one.")
 SETTING(FLAG, reproducible, "TUTTI_REPRODUCIBLE", "0", AGREED, NULL, "Make a reduction's bits depend only on the inputs and their rank order.")
-SETTING(BYTES, compress_from, "TUTTI_COMPRESS_FROM", "0", AGREED, NULL, "Compress float sums and averages of host buffers this large to 8 bits between hosts, which loses precision. 0 never does.")
+SETTING(BYTES, compress_from, "TUTTI_COMPRESS_FROM", "0", AGREED, NULL, "Compress float sums and averages this large to 8 bits between hosts, and between GPUs without peer access, which loses precision. 0 never does.")
 SETTING(TEXT, algorithm, "TUTTI_ALGO", "", AGREED, NULL, "Force an algorithm, for all collectives or as `allreduce:ring;broadcast:knomial`. Wins over `NCCL_ALGO`.")
 SETTING(TEXT, allgather_radix, "TUTTI_ALLGATHER_RADIX", "auto", AGREED, NULL, "All-gather's radices: `auto`, one radix, a sequence such as `8x6`, or size ranges such as `0-4K:8x6,4K-inf:auto`.")
 SETTING(SECONDS, timeout, "TUTTI_TIMEOUT", "0", OWN, NULL, "Fail when a rank is this late. 0 waits for ever.")

@@ -151,7 +151,8 @@ static ncclResult_t set_up(struct gpu_rank *rank, int max_blocks)
         TRY(proxy_open(rank->team, &rank->gpu, &rank->proxy));
     else
         TRY(health_start(rank));
-    if (rank->team->settings.compress_from && !rank->proxy && !has_slow_links(rank) && rank->team->rank == 0)
+    const struct team *team = rank->team;
+    if (team->settings.compress_from && team->rank == 0 && team->nranks > 1 && !rank->proxy && !has_slow_links(rank))
         log_notice("TUTTI_COMPRESS_FROM has no effect here, since all the GPUs map each other's memory");
     TRY(registrations_open(rank));
     return order_open(rank);

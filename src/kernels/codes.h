@@ -28,24 +28,26 @@ struct block_place {
 #define FOR_EACH_VECTOR(v, shape) UNROLL for (int v = 0; v < BLOCK_PAIRS / vector_pairs(shape); v++)
 // NOLINTEND(bugprone-macro-parentheses)
 
-DEVICE size_t vector_offset(enum shape shape, struct block_place place, int vector)
+DEVICE unsigned values_offset(enum shape shape, struct block_place place)
 {
-    return 16 * (size_t)(place.number * (BLOCK_PAIRS / vector_pairs(shape)) + vector);
+    return place.number * COMPRESSED_BLOCK * (shape == SHAPE_FLOAT32 ? 4 : 2);
 }
 
 DEVICE void load_values(enum shape shape, const char *piece, struct block_place place, struct values *values)
 {
+    unsigned at = values_offset(shape, place);
     vector16 vectors[BLOCK_PAIRS / 2];
     FOR_EACH_VECTOR(v, shape)
-        vectors[v] = load_vector(piece, vector_offset(shape, place, v), place.bytes);
+        vectors[v] = load_vector(piece + at, 16 * (size_t)v, place.bytes - at);
     FOR_EACH_VECTOR(v, shape)
         widen_vector(shape, vectors[v], &values->pairs[v * vector_pairs(shape)]);
 }
 
 DEVICE void store_values(enum shape shape, char *piece, struct block_place place, const struct values *values)
 {
+    unsigned at = values_offset(shape, place);
     FOR_EACH_VECTOR(v, shape)
-        store_vector(piece, vector_offset(shape, place, v), place.bytes,
+        store_vector(piece + at, 16 * (size_t)v, place.bytes - at,
                      narrow_vector(shape, &values->pairs[v * vector_pairs(shape)]));
 }
 
@@ -114,20 +116,33 @@ DEVICE bool are_ordinary(struct codes codes)
     return !((borrows[0] | borrows[1]) & 0x80808080);
 }
 
-DEVICE void add_decoded_as(struct codes codes, bool ordinary, struct values *sums)
+DEVICE lanes_i32 pair_of_codes(uint32_t word, int half)
 {
-    FOR_EACH_PAIR(i) {
-        uint32_t word = codes.halves[i / 8][i / 2 % 4] >> i % 2 * 16;
-        sums->pairs[i] += decode_lanes((lanes_i32){(int8_t)word, (int8_t)(word >> 8)}, codes.exponent, ordinary);
+    return (lanes_i32){(int8_t)(word >> 16 * half), (int8_t)(word >> (16 * half + 8))};
+}
+
+/* Unrolled, this rare case would take registers from the usual one. So each turn takes the first word and rotates. */
+DEVICE void add_special(struct codes codes, struct values *sums)
+{
+    NO_UNROLL
+    for (int turn = 0; turn < CODE_WORDS; turn++) {
+        lanes_f32 done[2];
+        UNROLL
+        for (int i = 0; i < 2; i++)
+            done[i] = sums->pairs[i] + decode_lanes(pair_of_codes(codes.halves[0][0], i), codes.exponent, false);
+        FOR_EACH_PAIR(i)
+            sums->pairs[i] = i + 2 < BLOCK_PAIRS ? sums->pairs[i + 2] : done[i % 2];
+        codes.halves[0] = __builtin_shufflevector(codes.halves[0], codes.halves[1], 1, 2, 3, 4);
+        codes.halves[1] = __builtin_shufflevector(codes.halves[1], codes.halves[1], 1, 2, 3, 0);
     }
 }
 
 DEVICE void add_decoded(struct codes codes, struct values *sums)
 {
-    if (__builtin_expect(are_ordinary(codes), 1))
-        add_decoded_as(codes, true, sums);
-    else
-        add_decoded_as(codes, false, sums);
+    if (__builtin_expect(!are_ordinary(codes), 0))
+        return add_special(codes, sums);
+    FOR_EACH_PAIR(i)
+        sums->pairs[i] += decode_lanes(pair_of_codes(codes.halves[i / 8][i / 2 % 4], i % 2), codes.exponent, true);
 }
 
 /* Adding -0 changes nothing. */

@@ -4,7 +4,6 @@
 
 #include "kernels/reduce_copy_access.h"
 
-/* A vector's elements as float32, in an order that only narrow_vector knows. */
 enum { MOST_PAIRS = 4 };
 
 DEVICE int vector_pairs(enum shape shape)
@@ -12,6 +11,7 @@ DEVICE int vector_pairs(enum shape shape)
     return shape == SHAPE_FLOAT32 ? MOST_PAIRS / 2 : MOST_PAIRS;
 }
 
+/* To pairs of float32, in an order that narrow_vector undoes. */
 DEVICE void widen_vector(enum shape shape, vector16 vector, lanes_f32 *pairs)
 {
     int each = vector_pairs(shape) / 2;
@@ -20,12 +20,16 @@ DEVICE void widen_vector(enum shape shape, vector16 vector, lanes_f32 *pairs)
         pairs[i] = (lanes_f32)acc_widen(shape, 0, (lanes)pack_of(vector, i / each)).part[i % each];
 }
 
+/* A NaN stays some NaN. Making it the canonical one would take most of the time. */
 DEVICE vector16 narrow_vector(enum shape shape, const lanes_f32 *pairs)
 {
-    int each = vector_pairs(shape) / 2;
-    struct accumulator low = {{(lanes)pairs[0], (lanes)pairs[each - 1]}};
-    struct accumulator high = {{(lanes)pairs[each], (lanes)pairs[2 * each - 1]}};
-    return vector_of((uint64_t)acc_narrow(shape, 0, low), (uint64_t)acc_narrow(shape, 0, high));
+    lanes packs[2];
+    UNROLL
+    for (int i = 0; i < 2; i++)
+        packs[i] = shape == SHAPE_FLOAT32   ? (lanes)pairs[i]
+                   : shape == SHAPE_FLOAT16 ? float16_narrow((lanes)pairs[2 * i], (lanes)pairs[2 * i + 1])
+                                            : bfloat16_narrow((lanes)pairs[2 * i], (lanes)pairs[2 * i + 1]);
+    return vector_of((uint64_t)packs[0], (uint64_t)packs[1]);
 }
 
 OUTLINED vector16 load_halves(const char *address, size_t bytes)

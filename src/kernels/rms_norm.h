@@ -8,7 +8,7 @@
 
 enum {
     FAN_IN = 16,
-    ROW_PARTS = FAN_IN * FAN_IN, /* a thread takes a part, which is every so-manieth vector of a row */
+    ROW_PARTS = FAN_IN * FAN_IN, /* a thread takes a part, whose vectors lie this many apart in a row */
     PART_BATCH = 2,              /* vectors of each array that it loads together */
     ROWS_AT_ONCE = 6,
 };
@@ -89,7 +89,7 @@ DEVICE float sum_of_branch(const float *terms, int stride)
     return sum;
 }
 
-/* Block `number` of `blocks` takes every so-manieth row, a few at a time so that many loads are in flight. */
+/* The blocks take rows in rotation, a few at a time so that many loads are in flight. */
 DEVICE void normalize_rows(const struct rms_norm *norm, unsigned number, unsigned blocks)
 {
     SHARED(float[ROWS_AT_ONCE * ROW_PARTS], squares);
