@@ -88,7 +88,7 @@ DEVICE void perform_compressed(struct block *block, const struct program_step *s
 {
     block_sync();
     const struct operand *operands = step_operands(step);
-    int each = (int)compressed_blocks(how.type, longest_move(block, step->count));
+    int each = (int)compressed_blocks(how.type, longest_move(block, step->count)) ?: 1;
     FOR_EACH(item, step->count * each) {
         int i = item / each;
         struct block_place place = {item - i * each, compressed_blocks(how.type, block->lengths[i]), block->lengths[i]};

@@ -123,7 +123,7 @@ static size_t run_trial(struct rank *rank, struct trial trial)
     size_t count = trial.count, size = size_of(format), bytes = count * size, first = 0, length = count;
     size_t send = trial.shift * size, recv = trial.in_place ? send : round_up(send + bytes, 16);
     struct buffer buffer = buffer_alloc(rank, BUFFER_PLAIN, recv + bytes + 1);
-    double *inputs = malloc(rank->nranks * count * sizeof *inputs);
+    double *inputs = calloc(rank->nranks * count, sizeof *inputs);
     for (int turn = 1; turn <= rank->nranks; turn++) {
         int owner = (rank->rank + turn) % rank->nranks;
         draw_input(format, trial.seed, owner, buffer.host + send, count);
