@@ -32,9 +32,9 @@ tutti_standin_test(windows_cuda_4_gpus cuda ENVIRONMENT STANDIN_DEVICES=4 LABELS
     COMMAND windows_test -j 3 -d cuda)
 tutti_standin_test(windows_hip gfx942 LABELS long COMMAND windows_test -j 3 -d hip)
 
-set(puts_between_hosts windows_test -j 3 -d host long_puts* signals_outlast* receiver_*)
+set(puts_between_hosts windows_test -j 3 -d host long_puts* puts_run_ahead* signals_outlast* receiver_*)
 tutti_test(windows_over_ucx LABELS long COMMAND ${puts_between_hosts})
 set_property(TEST windows_over_ucx APPEND PROPERTY ENVIRONMENT NCCL_NET=UCX UCX_TLS=tcp UCX_NET_DEVICES=lo)
 tutti_test(windows_over_a_plugin LABELS long COMMAND ${puts_between_hosts})
-set_property(TEST windows_over_a_plugin APPEND PROPERTY ENVIRONMENT
-    NCCL_NET_PLUGIN=${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/libnccl-net-test12.so)
+set_property(TEST windows_over_a_plugin APPEND PROPERTY ENVIRONMENT NCCL_NET_PLUGIN=$<TARGET_FILE:nccl-net-test12>)
+set_tests_properties(windows_over_ucx windows_over_a_plugin PROPERTIES FAIL_REGULAR_EXPRESSION "going on without")
