@@ -27,11 +27,13 @@ ncclResult_t ncclCommQueryProperties(ncclComm_t comm, ncclCommProperties *proper
     answer.deviceApiSupport = supported;
     answer.nLsaTeams = supported ? team->nhosts : team->nranks;
     answer.hostRmaSupport = windows_mapper(team) && windows_signals(team->windows)->memory;
-    if (supported && given.version >= FIRST_VERSION_WITH_GIN) {
+    if (supported) {
         answer.ginType = answer.railedGinType = NCCL_GIN_TYPE_PROXY;
         answer.ginSupport[NCCL_GIN_TYPE_PROXY] = true;
         answer.ginConnectionType = NCCL_GIN_CONNECTION_FULL;
         answer.ginMinStride = 1;
+        /* Before 2.29.5 the type is the byte after this field, which has since become padding. */
+        ((char *)&answer)[offsetof(ncclCommProperties, multimemSupport) + 1] = NCCL_GIN_TYPE_PROXY;
     }
     answer.commHash = team->job;
     answer.devCommRuntimeVersionSize = sizeof(ncclDevComm);
@@ -96,7 +98,7 @@ ncclResult_t ncclLsaBarrierCreateRequirement(ncclTeam team, int nBarriers, ncclL
     return ncclSuccess;
 }
 
-/* tutti_device/gin.h describes the signals. NVIDIA's headers before 2.30 keep a barrier's count in the buffer. */
+/* tutti_device/gin.h describes the signals. Before 2.29.5, the buffer has a barrier's count in each of 4 contexts. */
 ncclResult_t ncclGinBarrierCreateRequirement(ncclComm_t comm, ncclTeam team, int nBarriers,
                                              ncclGinBarrierHandle *handle, ncclDevResourceRequirements *requirement)
 {
@@ -106,7 +108,7 @@ ncclResult_t ncclGinBarrierCreateRequirement(ncclComm_t comm, ncclTeam team, int
     int signals;
     REJECT(nBarriers < 0 || team.nRanks < 1 || __builtin_mul_overflow(nBarriers, team.nRanks, &signals),
            "there cannot be %d barriers for a team of %d ranks", nBarriers, team.nRanks);
-    *requirement = (ncclDevResourceRequirements){.bufferSize = nBarriers * sizeof(uint32_t),
+    *requirement = (ncclDevResourceRequirements){.bufferSize = nBarriers * sizeof(uint32_t[4]),
                                                  .bufferAlign = sizeof(uint32_t),
                                                  .outBufferHandle = &handle->bufHandle,
                                                  .ginSignalCount = signals,

@@ -1,21 +1,22 @@
 /* ncclDevCommCreate. A kernel has its header's layout of ncclDevComm compiled in, so each version gets its own. */
 #include "api/checks.h"
+#include "rma/descriptor.h"
 #include <tutti_device.h>
-#include <tutti_device/gin_queue.h>
 
 static const char function[] = "ncclDevCommCreate";
 static const size_t MOST_BYTES = 256 * GIB;
 enum { MOST_ALIGNMENT = 4096, MOST_REQUIREMENTS = 65536, USUAL_CONTEXTS = 4, MOST_CONTEXTS = 1024 };
 
-/* Offsets in ncclDevComm, or 0 for a field that is absent. The fields from `rank` to `resourceWindow` stay together,
- * as do the barriers that follow `lsaBarrier` and `hybridLsaBarrier`. */
+/* Offsets in ncclDevComm, or 0 for a field that is absent. The fields from `rank` to `resourceWindow` stay together, as
+ * do the barriers that follow `lsaBarrier` and `hybridLsaBarrier`. GIN's connections follow the first of those. */
 static const struct dev_comm_layout {
     unsigned since, bytes, rank, flat_base, stride, barrier, abort_flag, hybrid_barrier;
+    unsigned signals, counters, shadows, contexts, dense_barrier;
 } layouts[] = {
     {NCCL_VERSION(2, 31, 0), sizeof(ncclDevComm), 8, 48, 56, 80, 168, 176},
-    {NCCL_VERSION(2, 30, 0), 240, 8, 56, 72, 128, 208, 216},
-    {NCCL_VERSION(2, 29, 5), 224, 0, 48, 64, 120, 216},
-    {0, 200, 0, 48, 64, 120},
+    {NCCL_VERSION(2, 30, 0), 240, 8, 56, 72, 128, 208, 216, 184, 188, 192, 200, 112},
+    {NCCL_VERSION(2, 29, 5), 224, 0, 48, 64, 120, 216, 0, 180, 188, 192, 200},
+    {0, 200, 0, 48, 64, 120, 0, 0, 180, 188, 192},
 };
 
 struct create_job {
@@ -62,31 +63,31 @@ static ncclResult_t check_features(const ncclDevCommRequirements *wanted)
 }
 
 /* Gives the number of GIN's contexts, or 0 if GIN is not wanted. */
-static ncclResult_t count_contexts(const ncclDevCommRequirements *wanted, unsigned version, bool has_rails,
-                                   size_t *contexts)
+static ncclResult_t count_contexts(const ncclDevCommRequirements *wanted, bool has_rails, size_t *contexts)
 {
-    /* Before 2.29.5, the place of the connection type is padding, and asking for a signal is enough. */
+    /* Before 2.29.5, the place of the connection type is padding, and using GIN is enough to enable it. */
     bool has_type = wanted->version >= NCCL_VERSION(2, 29, 5);
-    bool is_enabled = wanted->ginForceEnable || (has_type && wanted->ginConnectionType);
     bool is_used = wanted->ginSignalCount || wanted->ginCounterCount || wanted->worldGinBarrierCount ||
                    (has_rails && (wanted->railGinBarrierCount || wanted->barrierCount));
     for (const ncclDevResourceRequirements *buffer = wanted->resourceRequirementsList; buffer; buffer = buffer->next)
         is_used |= buffer->ginSignalCount || buffer->ginCounterCount;
-    REJECT_FOR(function, (is_enabled || is_used) && version < FIRST_VERSION_WITH_GIN,
-               "networking from kernels (GIN) needs headers of NCCL 2.30.7 or newer, and the program was built with %u",
-               version);
+    bool is_enabled = wanted->ginForceEnable || (has_type ? wanted->ginConnectionType : is_used);
     REJECT_FOR(function, is_used && !is_enabled, "GIN's signals, counters and barriers need a ginConnectionType");
     REJECT_FOR(function, is_enabled && wanted->ginType && wanted->ginType != NCCL_GIN_TYPE_PROXY,
                "ginType is %d, but the only type of GIN is NCCL_GIN_TYPE_PROXY", wanted->ginType);
     REJECT_FOR(function, is_enabled && (unsigned)wanted->ginContextCount > MOST_CONTEXTS,
                "ginContextCount is %d, and must be from 0 to %d", wanted->ginContextCount, MOST_CONTEXTS);
     *contexts = is_enabled ? wanted->ginContextCount ?: USUAL_CONTEXTS : 0;
+    *contexts = has_type ? *contexts : MIN(*contexts, COUNT_OF((ncclDevComm){0}.ginHandles));
     return ncclSuccess;
 }
 
 /* Places the buffers one after another, and so too the signals and the counters. */
 static ncclResult_t lay_out(const ncclDevResourceRequirements *list, bool assign, struct dev_comm_needs *needs)
 {
+    bool is_narrow = descriptor_is_narrow(needs->version);
+    size_t most_signals = is_narrow ? 1 << 16 : TUTTI_GIN_SIGNALS,
+           most_counters = is_narrow ? 1 << 16 : TUTTI_GIN_COUNTERS;
     needs->bytes = RESOURCES_START;
     needs->signals = needs->counters = 0;
     for (const ncclDevResourceRequirements *buffer = list; buffer; buffer = buffer->next) {
@@ -105,8 +106,8 @@ static ncclResult_t lay_out(const ncclDevResourceRequirements *list, bool assign
         needs->bytes += buffer->bufferSize;
         needs->signals += (unsigned)buffer->ginSignalCount;
         needs->counters += (unsigned)buffer->ginCounterCount;
-        REJECT_FOR(function, needs->signals > TUTTI_GIN_SIGNALS || needs->counters > TUTTI_GIN_COUNTERS,
-                   "GIN has from 0 to %d signals, and from 0 to %d counters", TUTTI_GIN_SIGNALS, TUTTI_GIN_COUNTERS);
+        REJECT_FOR(function, needs->signals > most_signals || needs->counters > most_counters,
+                   "GIN has from 0 to %zu signals, and from 0 to %zu counters", most_signals, most_counters);
     }
     return ncclSuccess;
 }
@@ -116,7 +117,7 @@ static ncclResult_t lay_out_all(ncclComm_t comm, const ncclDevCommRequirements *
 {
     ncclDevComm *value = &create->value;
     ncclTeam world = ncclTeamWorld(comm), lsa = ncclTeamLsa(comm), rail = ncclTeamRail(comm);
-    TRY(count_contexts(wanted, value->version, rail.nRanks > 1, &create->needs.contexts));
+    TRY(count_contexts(wanted, rail.nRanks > 1, &create->needs.contexts));
     /* Before there were hybrid barriers, both kinds drew on the others. */
     int hybrid = create->layout->hybrid_barrier ? wanted->barrierCount : 0, shared = wanted->barrierCount - hybrid;
     ncclDevResourceRequirements list[7] = {
@@ -135,16 +136,25 @@ static ncclResult_t lay_out_all(ncclComm_t comm, const ncclDevCommRequirements *
     return lay_out(list, false, &create->needs) ?: lay_out(list, true, &create->needs);
 }
 
-/* 2.30 has flags for rails where later versions have strides. Both are left to say that all ranks are connected. */
-static void write_gin_as_2_30(const ncclDevComm *value, char *out)
+/* The fields for rails are left to say that all ranks are connected. With no count of contexts, each is a connection.
+ */
+static void write_gin_as(const struct dev_comm_layout *layout, const ncclDevComm *value, char *out)
 {
-    enum { DENSE_BARRIER = 112, CONNECTIONS = 144, HANDLES = 152, STRONG_SIGNALS = 205 };
-    memcpy(out + DENSE_BARRIER, &value->hybridDenseGinBarrier, sizeof value->hybridDenseGinBarrier);
-    out[CONNECTIONS] = (char)value->ginConnectionCount;
-    out[CONNECTIONS + 1] = (char)value->ginNetDeviceTypes[0];
-    memcpy(out + HANDLES, (const void *)value->ginHandles,
-           offsetof(ncclDevComm, ginConnectionStride) - offsetof(ncclDevComm, ginHandles));
-    out[STRONG_SIGNALS] = 1;
+    enum { COUNT = 16, TYPES, HANDLES = 24 };
+    char *connections = out + layout->barrier;
+    connections[COUNT] = (char)(layout->contexts ? 1 : value->ginContextCount);
+    for (int i = 0; i < connections[COUNT]; i++) {
+        const char *context = (char *)value->ginHandles[0] + i * gin_context_bytes(value->version);
+        connections[TYPES + i] = NCCL_GIN_TYPE_PROXY;
+        memcpy(connections + HANDLES + i * sizeof context, (const void *)&context, sizeof context);
+    }
+    memcpy(out + layout->signals, &value->ginSignalCount, sizeof(int));
+    memcpy(out + layout->counters, &value->ginCounterCount, sizeof(int));
+    memcpy(out + layout->shadows, (const void *)&value->ginSignalShadows, sizeof(void *));
+    if (layout->contexts)
+        memcpy(out + layout->contexts, &value->ginContextCount, sizeof(int));
+    if (layout->dense_barrier)
+        memcpy(out + layout->dense_barrier, &value->hybridDenseGinBarrier, sizeof value->hybridDenseGinBarrier);
 }
 
 static void write_as(const struct dev_comm_layout *layout, const ncclDevComm *value, char *out)
@@ -166,7 +176,7 @@ static void write_as(const struct dev_comm_layout *layout, const ncclDevComm *va
         memcpy(out + layout->hybrid_barrier, (const char *)value + layouts->hybrid_barrier,
                3 * sizeof value->lsaBarrier);
     if (value->ginContextCount)
-        write_gin_as_2_30(value, out);
+        write_gin_as(layout, value, out);
 }
 
 /* NVIDIA's device code divides by multiplying with this. */
@@ -207,12 +217,11 @@ ncclResult_t ncclDevCommCreate(ncclComm_t comm, const ncclDevCommRequirements *r
     unsigned version = wanted.useRuntimeVersion ? NCCL_VERSION_CODE : wanted.version;
     struct create_job create = {.job = {.comm = comm, .run = run_create},
                                 .layout = layouts,
+                                .needs.version = version,
                                 .value = {NCCL_API_MAGIC, version},
                                 .out = (char *)devComm};
     while (create.layout->since > version)
         create.layout++;
-    create.needs.context_bytes =
-        version >= NCCL_VERSION(2, 32, 0) ? sizeof(tuttiGinContext) : offsetof(tuttiGinContext, flushesOnSignal);
     TRY(lay_out_all(comm, &wanted, &create));
     return group_submit_job(&create.job, sizeof create);
 }

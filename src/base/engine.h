@@ -25,13 +25,10 @@ enum { CURRENT_DEVICE = -1, ENGINE_COUNT = 2 };
 /* A device communicator's buffers start at or after RESOURCES_START, since its window's description comes first. */
 enum { RESOURCE_UNIT = 128, RESOURCES_START = 128 };
 
-/* NVIDIA's earlier headers have other queues. */
-enum { FIRST_VERSION_WITH_GIN = 23007 };
-
 /* What a device communicator's requirements come to. It has no GIN if it has no contexts. */
 struct dev_comm_needs {
     size_t bytes, contexts, signals, counters;
-    size_t context_bytes; /* the caller's version of tuttiGinContext may be shorter */
+    size_t version; /* of the caller's header */
 };
 
 /* Only engines look inside. It is zeroes until `open` succeeds: drain, close, deregister and destroy accept that. */

@@ -8,8 +8,8 @@ static const size_t MOST_PINNED = 4 * GIB;
 
 size_t gin_device_bytes(const struct team *team, const struct dev_comm_needs *needs)
 {
-    return needs->contexts *
-           (needs->context_bytes + 2 * needs->signals * sizeof(uint64_t) + 3 * (size_t)team->nranks * sizeof(uint32_t));
+    return needs->contexts * (gin_context_bytes(needs->version) + 2 * needs->signals * sizeof(uint64_t) +
+                              3 * (size_t)team->nranks * sizeof(uint32_t));
 }
 
 /* Takes an array from the start of some memory. */
@@ -32,8 +32,9 @@ static ncclResult_t pin_queues(struct gin *gin, struct gpu_rank *rank, const str
     struct pinned_range range;
     TRY(pinned_take(&rank->pinned, &rank->gpu, bytes, &range));
     *to_device = range.device - range.host;
-    gin->queues = (struct rma_queues){needs->contexts, QUEUE_DEPTH, needs->signals, needs->counters,
-                                      .signal_key = rma_key(RMA_SIGNALS, rank->resources_made)};
+    gin->queues =
+        (struct rma_queues){needs->version, needs->contexts, QUEUE_DEPTH,
+                            needs->signals, needs->counters, .signal_key = rma_key(RMA_SIGNALS, rank->resources_made)};
     gin->queues.descriptors = carve(&range.host, queues * QUEUE_DEPTH, sizeof(tuttiGinDescriptor));
     gin->signals = (struct rma_region){gin->queues.signal_key, carve(&range.host, signals, sizeof(uint64_t)),
                                        signals * sizeof(uint64_t)};
@@ -45,15 +46,14 @@ static ncclResult_t pin_queues(struct gin *gin, struct gpu_rank *rank, const str
 static ncclResult_t write_contexts(const struct gin *gin, const struct gpu_rank *rank,
                                    const struct dev_comm_needs *needs, ptrdiff_t to_device, char *memory, void *stream)
 {
-    size_t nranks = rank->team->nranks, bytes = needs->contexts * needs->context_bytes;
+    size_t nranks = rank->team->nranks, bytes = needs->contexts * gin_context_bytes(needs->version);
     char *contexts = TRY_ALLOC(malloc(bytes), "GIN's contexts"), *place = carve(&memory, 1, bytes);
     uint64_t *resets = carve(&memory, needs->contexts * needs->signals, sizeof(uint64_t));
     for (size_t i = 0; i < needs->contexts; i++) {
         uint32_t *counts = carve(&memory, 3 * nranks, sizeof(uint32_t));
         tuttiGinContext context = {.nRanks = (int)nranks,
                                    .depth = QUEUE_DEPTH,
-                                   .queues =
-                                       (void *)((char *)&gin->queues.descriptors[i * nranks * QUEUE_DEPTH] + to_device),
+                                   .queues = (void *)((char *)descriptor_at(&gin->queues, i * nranks, 0) + to_device),
                                    .produced = counts,
                                    .consumed = (void *)((char *)&gin->queues.consumed[i * nranks] + to_device),
                                    .counters = (void *)((char *)&gin->queues.counters[i * needs->counters] + to_device),
@@ -61,7 +61,7 @@ static ncclResult_t write_contexts(const struct gin *gin, const struct gpu_rank 
                                    .signalResets = resets + i * needs->signals,
                                    .lastIssuedGet = counts + nranks,
                                    .lastVisibleGet = counts + 2 * nranks};
-        memcpy(contexts + i * needs->context_bytes, &context, needs->context_bytes);
+        memcpy(contexts + i * gin_context_bytes(needs->version), &context, gin_context_bytes(needs->version));
     }
     ncclResult_t result =
         runtime_copy(&rank->gpu, place, contexts, bytes, stream) ?: runtime_stream_synchronize(&rank->gpu, stream);

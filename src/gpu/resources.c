@@ -67,7 +67,7 @@ static ncclResult_t open_and_clear(struct gpu_rank *rank, struct resources *reso
                                 team->local_rank,
                                 team->rank,
                                 region->stride >> 32,
-                                .ginWins = {buffers.key},
+                                .ginWins = {buffers.key, buffers.key, buffers.key, buffers.key},
                                 .numSegments = 1};
     void *stream;
     TRY(runtime_stream_create(gpu, &stream));
@@ -86,7 +86,7 @@ static ncclResult_t compare(struct team *team, const struct attempt *all)
         const struct dev_comm_needs *other = &all[peer].needs;
         if (all[peer].result != ncclSuccess)
             return fail(ncclRemoteError, "ncclDevCommCreate failed on %s", team_describe(team, peer, name));
-        if (memcmp(own, other, offsetof(struct dev_comm_needs, context_bytes)) != 0)
+        if (memcmp(own, other, offsetof(struct dev_comm_needs, version)) != 0)
             return fail(ncclInvalidUsage,
                         "ncclDevCommCreate: the requirements come to %zu bytes, %zu contexts, %zu signals and %zu "
                         "counters here, and to %zu, %zu, %zu and %zu on %s. Every rank must give the same",

@@ -61,13 +61,14 @@ static ncclResult_t publish(struct window_mapper *methods, struct team *team, st
         return fail(ncclUnhandledCudaError, "These GPUs' caches would hide what peers write to a window");
     TRY(open_directory(mapper));
 
+    uint64_t key = window->region.key;
     ncclWindow_vidmem described = {window,
                                    window->flat,
                                    team->local_rank,
                                    team->rank,
                                    window->stride >> 32,
                                    .winFlags = window->flags,
-                                   .ginWins = {window->region.key},
+                                   .ginWins = {key, key, key, key},
                                    .numSegments = 1};
     window->handle = &mapper->directory->windows[window->slot];
     TRY(runtime_copy(visit.gpu, window->handle, &described, sizeof described, mapper->stream));

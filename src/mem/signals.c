@@ -30,7 +30,8 @@ void signals_expose(struct signals *signals, const struct team *team)
     *region = (struct rma_region){rma_key(RMA_SIGNALS, 0), (char *)receiver_at(signals, team->local_rank)->signals,
                                   (size_t)team->nranks * SENDER_BYTES};
     tuttiGinDescriptor *descriptors = (tuttiGinDescriptor *)(region->base + region->bytes);
-    signals->queues = (struct rma_queues){.contexts = 1,
+    signals->queues = (struct rma_queues){.version = NCCL_VERSION_CODE,
+                                          .contexts = 1,
                                           .depth = 1,
                                           .nsignals = SIGNAL_CHANNELS * SIGNAL_WORDS,
                                           .descriptors = descriptors,

@@ -62,20 +62,21 @@ static ncclResult_t locate(const struct rma_local *local, int issuer, struct rma
                 who, place.offset + bytes, self, region->bytes);
 }
 
-static tuttiGinDescriptor *descriptor_at(const struct rma_queues *queues, size_t queue, uint32_t number)
+/* False unless all of it has been written. Acquire: the poster's writes to the source, before its descriptor. */
+static bool read_descriptor(const struct rma_queues *queues, size_t queue, uint32_t number, tuttiGinDescriptor *read)
 {
-    return &queues->descriptors[queue * queues->depth + (number & (queues->depth - 1))];
+    const uint64_t *words = descriptor_at(queues, queue, number);
+    for (int i = 0; i < descriptor_words(queues->version); i++)
+        if (!((read->words[i] = __atomic_load_n(&words[i], __ATOMIC_ACQUIRE)) & 1))
+            return false;
+    descriptor_upgrade(read, queues->version);
+    return true;
 }
 
-/* Acquire: the poster's writes to the source, before its descriptor. */
 static bool read_next(const struct rma_queues *queues, size_t queue, tuttiGinDescriptor *next)
 {
     uint32_t taken = queues->cursors[queue].taken;
-    const uint64_t *words = descriptor_at(queues, queue, taken)->words;
-    bool is_whole = taken - queues->consumed[queue] < queues->depth;
-    for (int i = 0; is_whole && i < TUTTI_GIN_WORDS; i++)
-        is_whole = (next->words[i] = __atomic_load_n(&words[i], __ATOMIC_ACQUIRE)) & 1;
-    return is_whole;
+    return taken - queues->consumed[queue] < queues->depth && read_descriptor(queues, queue, taken, next);
 }
 
 static size_t message_bytes(const struct rma_message *message)
@@ -211,8 +212,10 @@ ncclResult_t batch_fill(const struct rma_local *local, struct rma_peer *peer)
 /* Sequentially consistent: the reads of the source, and the clearing of the place, before the poster goes on. */
 static void complete_next(const struct rma_local *local, const struct rma_queues *queues, size_t queue)
 {
-    tuttiGinDescriptor *place = descriptor_at(queues, queue, queues->consumed[queue]), done = *place;
-    *place = (tuttiGinDescriptor){0};
+    tuttiGinDescriptor done = {0};
+    read_descriptor(queues, queue, queues->consumed[queue], &done);
+    memset(descriptor_at(queues, queue, queues->consumed[queue]), 0,
+           descriptor_words(queues->version) * sizeof(uint64_t));
     if (done.kind & TUTTI_GIN_COUNTER && done.counter < queues->ncounters)
         queues->counters[queue / local->nranks * queues->ncounters + done.counter]++;
     queues->consumed[queue]++;

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "bootstrap/team.h"
-#include <tutti_device/gin_queue.h>
+#include "rma/descriptor.h"
 
 enum { RMA_BATCH_BYTES = 512 * 1024 };
 
@@ -38,6 +38,7 @@ struct rma_region {
 
 /* The host's view of some contexts. Each array has one context after another. */
 struct rma_queues {
+    unsigned version; /* of the header that posts to them */
     unsigned contexts, depth, nsignals, ncounters;
     tuttiGinDescriptor *descriptors;
     _Atomic uint32_t *consumed;
@@ -48,6 +49,12 @@ struct rma_queues {
     struct rma_cursor *cursors;
     struct rma_queues *next;
 };
+
+static inline uint64_t *descriptor_at(const struct rma_queues *queues, size_t queue, uint32_t number)
+{
+    size_t index = queue * queues->depth + (number & (queues->depth - 1));
+    return (uint64_t *)queues->descriptors + index * descriptor_words(queues->version);
+}
 
 struct rma;
 

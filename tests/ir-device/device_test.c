@@ -348,6 +348,49 @@ static void gin_descriptors(struct rank *rank, int driven)
     job_barrier(rank, driven);
 }
 
+static void *read_pointer(const struct rank *rank, const void *address)
+{
+    return (void *)((uintptr_t)read_word(rank, (const char *)address + 4) << 32 | read_word(rank, address));
+}
+
+/* Puts of a value with signal 9 and counter 2, on the last of 3 contexts, as NVIDIA's earlier headers post them. */
+BODY(gin_short_descriptors)
+{
+    static const struct {
+        unsigned version, handle, context;
+        uint64_t completion;
+    } layouts[] = {{22903, 160, 0, UINT64_C(5) << 40 | 9 << 24 | 2 << 8},
+                   {22907, 144, 96, UINT64_C(5) << 48 | 9 << 24 | 2 << 1}};
+    struct test_window window;
+    struct post_arguments post = prepare_post(rank, &window);
+    CHECK(read_word(rank, &window.handle->ginWins[2]) == window.key);
+    for (size_t i = 0; i < COUNT_OF(layouts); i++) {
+        union {
+            ncclDevComm comm;
+            char *pointers[32];
+        } out;
+        ncclDevCommRequirements requirements = {sizeof requirements,    NCCL_API_MAGIC,       layouts[i].version,
+                                                .ginForceEnable = true, .ginContextCount = 3, .ginSignalCount = 10,
+                                                .ginCounterCount = 3};
+        MUST(rank, ncclDevCommCreate(rank->comm, &requirements, &out.comm));
+        const tuttiGinContext *context = post.comm.ginHandles[0] =
+            out.pointers[layouts[i].handle / 8] + layouts[i].context;
+        unsigned kind = TUTTI_GIN_PUT | TUTTI_GIN_INLINE | TUTTI_GIN_COUNTER | TUTTI_GIN_SIGNAL_ADD;
+        post.descriptor = (tuttiGinDescriptor){
+            {4 << 7 | kind << 1, layouts[i].version << 8, 0, 64 << 1, window.key << 1, layouts[i].completion}};
+        post.is_short = true;
+        post.count = 100;
+        post.awaited = -1;
+        run(rank, "post_descriptor", 1, 1, &post, true);
+        const uint64_t *signals = read_pointer(rank, (const void *)&context->signals),
+                       *counters = read_pointer(rank, (const void *)&context->counters);
+        while (read_word(rank, signals + 9) != 500 || read_word(rank, counters + 2) != 100)
+            MUST(rank, rank_wait(rank));
+        CHECK(read_word(rank, window.memory + 64) == layouts[i].version);
+        MUST(rank, ncclDevCommDestroy(rank->comm, &out.comm));
+    }
+}
+
 /* Rank 0 posts far more than a queue holds. Both ranks wait for a signal that never comes. */
 static void expect_refusal(struct rank *rank, unsigned kind, size_t bytes, size_t to, const char *words)
 {
@@ -427,7 +470,10 @@ static void check_gin_layouts(const struct rank *rank)
 {
     static const struct {
         unsigned version, dense, connections, type, world, context_bytes;
-    } layouts[] = {{23007, 112, 144, 145, 232, 72}, {23102, 64, 96, 98, 192, 72}, {23203, 64, 96, 98, 192, 80}};
+    } layouts[] = {{23004, 112, 144, 145, 232, 48},
+                   {23007, 112, 144, 145, 232, 72},
+                   {23102, 64, 96, 98, 192, 72},
+                   {23203, 64, 96, 98, 192, 80}};
     for (size_t i = 0; i < COUNT_OF(layouts); i++) {
         rank_doing(rank, "GIN in the layout of %u", layouts[i].version);
         union {
@@ -519,11 +565,6 @@ static void host_calls(struct rank *rank, int driven)
     REFUSED(ncclInvalidArgument, "ginContextCount is -1", CREATE_WITH(.ginForceEnable = true, .ginContextCount = -1));
     REFUSED(ncclInvalidArgument, "16777216 signals", CREATE_WITH(.ginForceEnable = true, .ginSignalCount = -1));
     REFUSED(ncclInvalidUsage, "the same", CREATE_WITH(.ginForceEnable = true, .ginSignalCount = rank->rank));
-    REFUSED(ncclInvalidArgument, "2.30.7 or newer",
-            ncclDevCommCreate(rank->comm,
-                              &(ncclDevCommRequirements){sizeof(ncclDevCommRequirements), NCCL_API_MAGIC, 22907,
-                                                         .ginForceEnable = true},
-                              &made));
     REFUSED(ncclInvalidArgument, "-1 barriers", CREATE_WITH(.lsaBarrierCount = -1));
     REFUSED(ncclInvalidArgument, "256 GiB", CREATE_WITH(.resourceRequirementsList = &first));
     REFUSED(ncclInvalidArgument, "power of two", CREATE_WITH(.resourceRequirementsList = &crooked));
@@ -555,6 +596,7 @@ int main(int argc, char **argv)
         {"gin/3_hosts", ON_HOSTS(3, "1", gin)},
         {"gin/2_hosts_of_2", ON_HOSTS(4, "2", gin)},
         {"gin/descriptors", ON_HOSTS(2, "1", gin_descriptors)},
+        {"gin/short_descriptors", ON_HOSTS(2, "1", gin_short_descriptors)},
         {"gin/past_the_window", ON_HOSTS(2, "1", gin_past_the_window)},
         {"gin/past_the_signals", ON_HOSTS(2, "1", gin_past_the_signals)},
         {"gin/past_the_counters", ON_HOSTS(2, "1", gin_past_the_counters)},

@@ -74,4 +74,5 @@ struct post_arguments {
     int peer, count;
     tuttiGinDescriptor descriptor;
     int awaited;
+    bool is_short; /* of 8 words, as before NCCL 2.30 */
 };

@@ -194,13 +194,14 @@ KERNEL(use_gin, struct gin_arguments, args)
 KERNEL(post_descriptor, struct post_arguments, args)
 {
     const tuttiGinContext *context = args->comm.ginHandles[0];
+    size_t words = TUTTI_GIN_WORDS >> args->is_short;
     for (int posted = 0; posted < args->count; posted++) {
         uint32_t number = fetch_add(&context->produced[args->peer], 1, system);
         while (number - load_relaxed(&context->consumed[args->peer], system) >= context->depth)
             spin_pause();
-        for (int i = 0; i < TUTTI_GIN_WORDS; i++)
-            store_relaxed(&context->queues[args->peer * context->depth + number % context->depth].words[i],
-                          args->descriptor.words[i] | 1, system);
+        uint64_t *place = (uint64_t *)context->queues + (args->peer * context->depth + number % context->depth) * words;
+        for (size_t i = 0; i < words; i++)
+            store_relaxed(place + i, args->descriptor.words[i] | 1, system);
     }
     if (args->awaited < 0)
         return;
