@@ -190,8 +190,8 @@ static ncclResult_t add_reply(const struct rma_local *local, struct rma_peer *pe
     return copy(local, append(&peer->out, (struct rma_message){MESSAGE_REPLY, get.bytes, get.to}), from, get.bytes);
 }
 
-#define FOR_EACH_QUEUE(local, peer, queues, queue)                                           \
-    for (const struct rma_queues *queues = (local)->queues; queues; queues = (queues)->next) \
+#define FOR_EACH_QUEUE(local, peer, queues, queue)                                                 \
+    for (const struct rma_queues *(queues) = (local)->queues; (queues); (queues) = (queues)->next) \
         for (size_t queue = (peer); (queue) < (size_t)(queues)->contexts * (local)->nranks; (queue) += (local)->nranks)
 
 static ncclResult_t add_all(const struct rma_local *local, struct rma_peer *peer)
@@ -282,9 +282,9 @@ static ncclResult_t apply_signal(const struct rma_local *local, int sender, stru
     return copy(local, word, sum, sizeof *sum) ?: await_copies(local);
 }
 
-#define FOR_EACH_MESSAGE(batch, message)                                                          \
-    for (struct rma_message *message = (struct rma_message *)((batch)->bytes + RMA_BATCH_HEADER); \
-         (char *)(message) < (batch)->bytes + (batch)->size;                                      \
+#define FOR_EACH_MESSAGE(batch, message)                                                             \
+    for (struct rma_message * (message) = (struct rma_message *)((batch)->bytes + RMA_BATCH_HEADER); \
+         (char *)(message) < (batch)->bytes + (batch)->size;                                         \
          (message) = (struct rma_message *)((char *)(message) + message_bytes(message)))
 
 static ncclResult_t apply_all_data(const struct rma_local *local, struct rma_peer *peer, const struct rma_batch *batch)
