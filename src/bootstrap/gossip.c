@@ -415,12 +415,11 @@ static void blame(struct timer *timer)
 
 void gossip_suspect(struct suspicion *suspicion, enum ending ending, const char *why)
 {
-    bool is_absent = ending == ENDED_ABSENT || ending == ENDED_CLOSED || ending == ENDED_RESET;
+    bool awaits_news = peer_is_gone(ending) && !gossip_has_left(suspicion->gossip, suspicion->peer);
     suspicion->ending = ending;
     snprintf(suspicion->why, sizeof suspicion->why, "%s", why);
     suspicion->timer.run = blame;
-    timer_schedule(&suspicion->timer,
-                   is_absent && !gossip_has_left(suspicion->gossip, suspicion->peer) ? now_ns() + GRACE_TIME : 0);
+    timer_schedule(&suspicion->timer, awaits_news ? now_ns() + GRACE_TIME : 0);
 }
 
 void gossip_send_all(struct gossip *gossip, const struct frame *frame)

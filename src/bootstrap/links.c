@@ -197,8 +197,7 @@ static void on_ended(struct connection *connection, enum ending ending, const ch
         return;
     if (connection->was_cut && may_heal(connection)) {
         call_again(slot, connection->peer_address, connection->silent_since);
-    } else if (slot->resumable && (ending == ENDED_CLOSED || ending == ENDED_RESET || ending == ENDED_ABSENT ||
-                                   gossip_has_left(slot->control->gossip, connection->peer))) {
+    } else if (slot->resumable && (peer_is_gone(ending) || gossip_has_left(slot->control->gossip, connection->peer))) {
         resumable_end(slot->resumable, why);
         wake_users(slot);
     } else if (slot->call.stripe && !slot->link) {

@@ -193,7 +193,6 @@ static void on_upstream_ended(struct connection *connection, enum ending ending,
     struct team_control *control = rendezvous->control;
     enum rendezvous_stage stage = rendezvous->stage;
     bool is_root = connection->hello.purpose == PURPOSE_RENDEZVOUS;
-    bool is_gone = ending == ENDED_ABSENT || ending == ENDED_CLOSED || ending == ENDED_RESET;
     rendezvous->upstream = NULL;
     if (stage == STAGE_CONNECTING && ending != ENDED_LOCALLY)
         rendezvous->stage = STAGE_NO_TABLE;
@@ -205,12 +204,12 @@ static void on_upstream_ended(struct connection *connection, enum ending ending,
         snprintf(text, sizeof text, "%s died during %s", rendezvous->upstream_name, control->team->call);
         struct frame frame = frame_with_text(FRAME_FAILURE, ncclRemoteError, text);
         frame_send(rendezvous->upstream, &frame);
-    } else if (is_root && is_gone &&
+    } else if (is_root && peer_is_gone(ending) &&
                (stage == STAGE_IN_TREE || (stage == STAGE_CONNECTING && rendezvous->id.kind == ID_DERIVED))) {
         /* The root may have gone because another rank failed. Ranks with the table, or the parent, then bring the true
          * cause. */
         timer_schedule(&rendezvous->blaming, now_ns() + GRACE_TIME);
-    } else if (is_gone && stage == STAGE_CONNECTING && rendezvous->id.kind == ID_LISTENING) {
+    } else if (peer_is_gone(ending) && stage == STAGE_CONNECTING && rendezvous->id.kind == ID_LISTENING) {
         control_fail(control, ncclRemoteError,
                      "nobody is waiting for this unique id: %s. An id serves one communicator, and the process that "
                      "made it must live until all ranks have joined",

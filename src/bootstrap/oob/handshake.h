@@ -65,6 +65,12 @@ enum ending {
     ENDED_STARVED, /* the other one did */
 };
 
+/* The peer is simply not there, and has not said why. */
+static inline bool peer_is_gone(enum ending ending)
+{
+    return ending == ENDED_ABSENT || ending == ENDED_CLOSED || ending == ENDED_RESET;
+}
+
 /* One side of one attempt. The first three fields are given, but for a listener's hello, and the rest start as zeros.
  * No call on it blocks. */
 struct handshake {
