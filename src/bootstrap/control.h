@@ -5,6 +5,7 @@
 #include "bootstrap/id.h"
 #include "bootstrap/oob/channel.h"
 #include "bootstrap/wire.h"
+#include "transport/net/adapters.h"
 #include "transport/net/striped.h"
 
 /* control.c: who a rank is, its failure, and how it connects and waits. */
@@ -127,6 +128,8 @@ enum { TRIAL_LANE = LANES, LINK_LANES };
 /* A transport other than TCP, or else zeros. */
 struct network {
     const struct plugin *plugin;
+    int device; /* the plug-in's */
+    struct adapter_facts adapters;
     struct ucx_port *port;
     char *addresses; /* by rank */
     size_t address_bytes;

@@ -83,8 +83,12 @@ static ncclResult_t try_plugin(struct team *team, enum net_kind wanted)
     const struct plugin *plugin = plugin_find(settings, team->device == DEVICE_HIP, name, team->job, why);
     struct rank_count tally;
     TRY(count_ranks(team, plugin != NULL, &tally));
-    if (plugin && !tally.failures)
-        return try_network(team, (struct network){plugin}, plugin->table->name);
+    if (plugin && !tally.failures) {
+        struct network candidate = {plugin};
+        struct adapter_user user = {team->gpu_address, team->local_rank, team->nlocal};
+        candidate.device = plugin_choose_device(plugin, user, &candidate.adapters);
+        return try_network(team, candidate, plugin->table->name);
+    }
     if (name || (settings->net_plugin[0] && strcasecmp(settings->net_plugin, "none") != 0) ||
         tally.failures < team->nranks)
         give_notice(team, &tally, "a net plug-in", why);

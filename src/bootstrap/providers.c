@@ -56,11 +56,9 @@ ncclResult_t network_link(const struct team_control *control, struct connection 
 {
     const struct network *network = control->network;
     if (network->plugin) {
-        struct team *team = control->team;
         struct link *side;
         TRY(tcp_link_open(connection, &side));
-        return plugin_link_open(network->plugin, team->local_rank * network->plugin->ndevices / team->nlocal, side,
-                                &team->doorbell, link);
+        return plugin_link_open(network->plugin, network->device, side, &control->team->doorbell, link);
     }
     connection_keep_alive(connection);
     return ucx_link_open(network->port, connection->peer * LINK_LANES + lane,

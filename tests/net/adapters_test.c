@@ -35,7 +35,8 @@ static void expect(const char *filter, const char *gpu, int local_rank, int nloc
     static struct settings settings;
     char names[MOST_RAILS * ADAPTER_NAME_BYTES];
     snprintf(settings.ib_hca, sizeof settings.ib_hca, "%s", filter);
-    adapters_choose(directory, &settings, (struct adapter_user){pci_address_of(gpu), local_rank, nlocal}, names);
+    adapters_choose(directory, &settings, (struct adapter_user){pci_address_of(gpu), local_rank, nlocal}, names,
+                    &(enum distance){0});
     assert_string_equal(names, wanted);
 }
 

@@ -1,11 +1,10 @@
 #include "transport/net/adapters.h"
 #include "base/util.h"
+#include "topo/cache.h"
 #include <glob.h>
-#include <limits.h>
-#include <sched.h>
 
 /* PATH_MAX would overflow a small stack. */
-enum { MOST_ADAPTERS = 64, SYSFS_PATH_BYTES = 256 };
+enum { SYSFS_PATH_BYTES = 256 };
 
 /* NCCL_IB_HCA lists NAME or NAME:PORT. Names are prefixes, unless it starts with "=" or "^=". */
 static bool is_admitted(const char *filter, const char *name, int port)
@@ -23,45 +22,46 @@ static bool is_admitted(const char *filter, const char *name, int port)
     return excluding || !*filter;
 }
 
-/* The list is like "0-15,32-47". */
-static bool may_run_on_any(const char *list)
-{
-    cpu_set_t allowed[16];
-    if (sched_getaffinity(0, sizeof allowed, allowed) != 0)
-        return false;
-    for (char *end; *list; list = end + (*end != 0)) {
-        unsigned long first = strtoul(list, &end, 10), last = *end == '-' ? strtoul(end + 1, &end, 10) : first;
-        for (; end > list && first <= MIN(last, CHAR_BIT * sizeof allowed); first++)
-            if (CPU_ISSET_S(first, sizeof allowed, allowed))
-                return true;
-    }
-    return false;
-}
-
 /* Not inlined, so that its buffers are off a small stack while glob runs. */
-__attribute__((noinline)) static enum distance distance_of(const char *directory, const char *name, pci_address gpu)
+__attribute__((noinline)) enum distance adapter_distance(const char *device, pci_address gpu)
 {
-    char device[SYSFS_PATH_BYTES], processors[1024] = "";
-    snprintf(device, sizeof device, "%s/%s/device", directory, name);
+    if (!device)
+        return DISTANCE_UNKNOWN;
     if (gpu) {
         char *real = realpath(device, NULL);
-        enum distance distance = real ? pci_distance(gpu, pci_address_of(strrchr(real, '/') + 1)) : DISTANCE_UNKNOWN;
+        enum distance distance = pci_distance(gpu, pci_address_of(basename(real ?: device)));
         free(real);
         return distance;
     }
-    read_first_line(device, "local_cpulist", processors, sizeof processors);
-    return may_run_on_any(processors) ? DISTANCE_PHB : DISTANCE_SYS;
+    cpu_set_t near = processors_read(device, "local_cpulist"), allowed[16] = {0};
+    sched_getaffinity(0, sizeof allowed, allowed);
+    CPU_AND(&near, &near, allowed);
+    return CPU_COUNT(&near) ? DISTANCE_PHB : DISTANCE_SYS;
+}
+
+int adapters_share(const enum distance *distances, int usable, struct adapter_user user, int most, int *chosen)
+{
+    int nearest[MOST_ADAPTERS], count = 0;
+    for (int i = 0; i < usable; i++) {
+        count = count && distances[i] < distances[nearest[0]] ? 0 : count;
+        if (!count || distances[i] == distances[nearest[0]])
+            nearest[count++] = i;
+    }
+    int share = MIN(MAX(usable / MAX(user.nlocal, 1), 1), MIN(count, most));
+    for (int i = 0; i < share; i++)
+        chosen[i] = nearest[(user.local_rank * share + i) % count];
+    return share;
 }
 
 int adapters_choose(const char *directory, const struct settings *settings, struct adapter_user user,
-                    char names[MOST_RAILS * ADAPTER_NAME_BYTES])
+                    char names[MOST_RAILS * ADAPTER_NAME_BYTES], enum distance *distance)
 {
-    char pattern[SYSFS_PATH_BYTES], *nearest[MOST_ADAPTERS];
-    int usable = 0, count = 0;
-    enum distance least = DISTANCE_UNKNOWN;
+    char path[SYSFS_PATH_BYTES], *usable[MOST_ADAPTERS];
+    enum distance distances[MOST_ADAPTERS];
+    int count = 0, chosen[MOST_RAILS];
     glob_t ports = {0};
-    snprintf(pattern, sizeof pattern, "%s/*/ports/*", directory);
-    glob(pattern, 0, NULL, &ports);
+    snprintf(path, sizeof path, "%s/*/ports/*", directory);
+    glob(path, 0, NULL, &ports);
     for (size_t i = 0; i < ports.gl_pathc && count < MOST_ADAPTERS && !settings->ib_disable; i++) {
         char state[32] = "", name[64];
         int port;
@@ -69,19 +69,16 @@ int adapters_choose(const char *directory, const struct settings *settings, stru
         if (sscanf(ports.gl_pathv[i] + strlen(directory), "/%63[^/]/ports/%3d", name, &port) != 2 ||
             !strstr(state, "ACTIVE") || !is_admitted(settings->ib_hca, name, port))
             continue;
-        enum distance distance = distance_of(directory, name, user.gpu);
-        usable++;
-        count = distance < least ? 0 : count;
-        least = MIN(least, distance);
+        snprintf(path, sizeof path, "%s/%s/device", directory, name);
+        distances[count] = adapter_distance(path, user.gpu);
         /* The name is shorter than the path that it replaces. */
-        if (distance == least)
-            snprintf(nearest[count++] = ports.gl_pathv[i], strlen(ports.gl_pathv[i]), "%s:%d", name, port);
+        snprintf(usable[count++] = ports.gl_pathv[i], strlen(ports.gl_pathv[i]), "%s:%d", name, port);
     }
-    int share = MIN(MAX(usable / MAX(user.nlocal, 1), 1), MIN(count, MOST_RAILS));
+    int share = adapters_share(distances, count, user, MOST_RAILS, chosen);
     names[0] = 0;
     for (int i = 0; i < share; i++)
-        APPEND(names, (size_t)MOST_RAILS * ADAPTER_NAME_BYTES, "%s%s", i ? "," : "",
-               nearest[(user.local_rank * share + i) % count]);
+        APPEND(names, (size_t)MOST_RAILS * ADAPTER_NAME_BYTES, "%s%s", i ? "," : "", usable[chosen[i]]);
+    *distance = share ? distances[chosen[0]] : DISTANCE_UNKNOWN;
     globfree(&ports);
     return share;
 }

@@ -29,17 +29,26 @@ static ncclResult_t ignore_event(void **event, int kind, void *parent, int64_t p
     return ncclSuccess;
 }
 
+/* The start of what every version says of a device, and room for the rest. */
+struct device_description {
+    const char *name, *path;
+    uint64_t guid;
+    int memory_kinds, rest[64];
+};
+
+static struct device_description describe(const struct plugin *plugin, int device)
+{
+    struct device_description description = {0};
+    return plugin->table->describe_device(device, &description) == ncclSuccess ? description
+                                                                               : (struct device_description){0};
+}
+
 /* A device that leaves part of its work to NCCL's kernels is of no use. */
 static bool serves_host_memory(const struct plugin *plugin, int device)
 {
-    struct {
-        const char *name, *path;
-        uint64_t guid;
-        int memory_kinds, rest[64];
-    } properties = {0};
+    struct device_description description = describe(plugin, device);
     int offload_at = plugin->version >= 9 ? 7 : 6;
-    return plugin->table->describe_device(device, &properties) == ncclSuccess &&
-           (properties.memory_kinds & PLUGIN_HOST_MEMORY) && !properties.rest[offload_at];
+    return (description.memory_kinds & PLUGIN_HOST_MEMORY) && !description.rest[offload_at];
 }
 
 /* The table is not copied, since some plug-ins rewrite it as they start. */
@@ -54,7 +63,7 @@ static int start_up(struct plugin *plugin, uint64_t job)
     int count = 0, usable = 0;
     if (result != ncclSuccess || table->count_devices(&count) != ncclSuccess)
         return 0;
-    while (usable < count && serves_host_memory(plugin, usable))
+    while (usable < MIN(count, MOST_ADAPTERS) && serves_host_memory(plugin, usable))
         usable++;
     return usable;
 }
@@ -108,6 +117,22 @@ const struct plugin *plugin_find(const struct settings *settings, bool is_rccl, 
             snprintf(why, PLUGIN_WHY_BYTES, "%s is called \"%s\", not \"%s\"", word, plugin->table->name, name);
     }
     return NULL;
+}
+
+int plugin_choose_device(const struct plugin *plugin, struct adapter_user user, struct adapter_facts *facts)
+{
+    enum distance distances[MOST_ADAPTERS] = {0};
+    for (int device = 0; device < plugin->ndevices; device++)
+        distances[device] = adapter_distance(describe(plugin, device).path, user.gpu);
+    int device = 0;
+    adapters_share(distances, plugin->ndevices, user, 1, &device);
+    struct device_description description = describe(plugin, device);
+    log_info(LOG_NET, "local rank %d takes device %d (%s) of the net plug-in", user.local_rank, device,
+             description.name ?: "unnamed");
+    *facts = (struct adapter_facts){distances[device], description.memory_kinds & PLUGIN_GPU_MEMORY,
+                                    description.memory_kinds & PLUGIN_DMA_BUF && plugin->table->register_dma_buf,
+                                    plugin->table->flush};
+    return device;
 }
 
 ncclResult_t plugin_listen(const struct plugin *plugin, int device, void *handle, void **listener)

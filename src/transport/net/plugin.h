@@ -3,9 +3,11 @@
 
 #include "base/settings.h"
 #include "transport/link.h"
+#include "transport/net/adapters.h"
 #include "transport/shm/doorbell.h"
 
-enum { PLUGIN_HANDLE_BYTES = 128, PLUGIN_HOST_MEMORY = 1 };
+enum { PLUGIN_HANDLE_BYTES = 128 };
+enum { PLUGIN_HOST_MEMORY = 1, PLUGIN_GPU_MEMORY = 2, PLUGIN_DMA_BUF = 4 };
 
 /* The start of what a plug-in exports as ncclNetPlugin_vN. A member of a union serves from the version in its name. */
 struct plugin_table {
@@ -61,6 +63,8 @@ struct plugin {
 enum { PLUGIN_WHY_BYTES = 1024 };
 const struct plugin *plugin_find(const struct settings *settings, bool is_rccl, const char *name, uint64_t job,
                                  char why[PLUGIN_WHY_BYTES]);
+/* Returns the nearest device, or the user's own among several that are equally near. */
+int plugin_choose_device(const struct plugin *plugin, struct adapter_user user, struct adapter_facts *facts);
 
 /* What differs between versions. Those that give a connection or a request may succeed with NULL, to be called again.
  */

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "bootstrap/team.h"
+#include "transport/net/adapters.h"
 
 /* Whether this host has an RDMA port that is up, and that the settings allow. */
 bool ucx_finds_rdma(const struct settings *settings);

@@ -16,7 +16,7 @@ static char load_error[256];
 bool ucx_finds_rdma(const struct settings *settings)
 {
     char names[MOST_RAILS * ADAPTER_NAME_BYTES];
-    return adapters_choose(RDMA_DIRECTORY, settings, (struct adapter_user){0}, names) > 0;
+    return adapters_choose(RDMA_DIRECTORY, settings, (struct adapter_user){0}, names, &(enum distance){0}) > 0;
 }
 
 /* Loading UCX installs its own handlers for these signals, which are the application's. */
@@ -54,7 +54,7 @@ __attribute__((format(printf, 3, 4))) static void set(ucp_config_t *config, cons
 }
 
 /* Without RDMA, UCX uses TCP on the interface that the library would. With it, UCX must not fall back on TCP. */
-static ncclResult_t configure(const struct team *team, ucp_config_t *config)
+static ncclResult_t configure(struct ucx_worker *worker, const struct team *team, ucp_config_t *config)
 {
     const struct settings *settings = &team->settings;
     /* A probe of a peer that has left would reset the connection under the data that it sent last. */
@@ -63,7 +63,7 @@ static ncclResult_t configure(const struct team *team, ucp_config_t *config)
     set(config, "UCX_RNDV_SCHEME", "get_zcopy");
     char names[MOST_RAILS * ADAPTER_NAME_BYTES];
     struct adapter_user user = {team->gpu_address, team->local_rank, team->nlocal};
-    int count = adapters_choose(RDMA_DIRECTORY, settings, user, names);
+    int count = adapters_choose(RDMA_DIRECTORY, settings, user, names, &worker->adapters.distance);
     if (!count) {
         struct interface chosen[ENDPOINT_ADDRESSES];
         TRY(interfaces_choose(settings, chosen, &count));
@@ -110,7 +110,7 @@ ncclResult_t ucx_worker_start(struct ucx_worker *worker, const struct team *team
     ucs_status_t status = ucx.ucp_config_read(NULL, NULL, &config);
     if (status != UCS_OK)
         return fail(ncclSystemError, "UCX rejects its UCX_ settings: %s", ucx.ucs_status_string(status));
-    ncclResult_t result = configure(team, config);
+    ncclResult_t result = configure(worker, team, config);
     if (result == ncclSuccess && (status = create(worker, config, on_message)) != UCS_OK)
         result = fail(ncclSystemError, "UCX cannot start: %s. Check /dev/infiniband, UCX_TLS and UCX_NET_DEVICES",
                       ucx.ucs_status_string(status));

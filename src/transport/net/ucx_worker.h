@@ -50,6 +50,7 @@ struct ucx_worker {
     ucp_context_h context;
     ucp_worker_h handle;
     int event_fd;
+    struct adapter_facts adapters;
     SLIST_HEAD(, ucx_peer) peers;
     uint32_t epoch; /* one more for each endpoint that breaks, so that later ports make new ones */
 
