@@ -36,6 +36,7 @@ SETTING(INTEGER, socket_threads, "NCCL_SOCKET_NTHREADS", "-1", OWN, NULL, "A pro
 SETTING(INTEGER, sockets_per_thread, "NCCL_NSOCKS_PERTHREAD", "-1", OWN, NULL, "A long TCP message uses this many connections for each thread, and at most 16. A negative value leaves it to the library.")
 SETTING(TEXT, net, "NCCL_NET", "auto", AGREED, "auto|Socket|UCX|IB", "The transport between hosts, or else a net plug-in's name. `auto` takes a plug-in if every rank has one, or UCX if every rank has an RDMA device.")
 SETTING(TEXT, net_plugin, "NCCL_NET_PLUGIN", "", OWN, NULL, "Net plug-ins to try, separated by commas: each a file, or the NAME of `libnccl-net-NAME.so`. The default is `libnccl-net.so`, and `none` loads none.")
+SETTING(TEXT, net_gdr_level, "NCCL_NET_GDR_LEVEL", "", OWN, NULL, "The greatest distance at which a network adapter uses a GPU's memory (GPUDirect RDMA): `LOC` (never), `PIX`, `PXB`, `PHB`, `SYS`, or NCCL's old numbers. Any other text means `PXB`.")
 SETTING(FLAG, ib_disable, "NCCL_IB_DISABLE", "0", OWN, NULL, "Do not choose UCX for an RDMA device.")
 SETTING(TEXT, ib_hca, "NCCL_IB_HCA", "", OWN, NULL, "The RDMA adapters to use: name prefixes, each with an optional `:PORT`, separated by commas. A leading `^` excludes, and `=` matches exactly.")
 SETTING(INTEGER, ib_gid_index, "NCCL_IB_GID_INDEX", "-1", OWN, "-1..255", "The GID index for RoCE. -1 leaves it to UCX.")

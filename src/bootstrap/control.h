@@ -3,9 +3,9 @@
 #pragma once
 
 #include "bootstrap/id.h"
+#include "bootstrap/network.h"
 #include "bootstrap/oob/channel.h"
 #include "bootstrap/wire.h"
-#include "transport/net/adapters.h"
 #include "transport/net/striped.h"
 
 /* control.c: who a rank is, its failure, and how it connects and waits. */
@@ -125,6 +125,8 @@ void allgather_free(struct allgather *allgather);
 
 /* providers.c: the links that each transport makes. */
 enum { TRIAL_LANE = LANES, LINK_LANES };
+/* A UCX link's number serves once, so the second trial has a lane of its own there. */
+enum { UCX_LANES = LINK_LANES + 1 };
 /* A transport other than TCP, or else zeros. */
 struct network {
     const struct plugin *plugin;
@@ -133,6 +135,7 @@ struct network {
     struct ucx_port *port;
     char *addresses; /* by rank */
     size_t address_bytes;
+    bool has_passed; /* its first trial */
 };
 bool network_is_tcp(const struct team_control *control);
 /* Whether a lane's links start on UCX, and go on over TCP if their own TCP connection is reset. */
@@ -154,7 +157,7 @@ void links_make_room(int fd);
 void links_close(struct links *links);
 
 /* trial.c and network.c: the choice of transport, without the lock. network_open is a set-up collective. */
-ncclResult_t trial_run(struct team *team);
+ncclResult_t trial_run(struct team *team, const struct trial_memory *in_place); /* which may be NULL */
 bool network_has_rdma(const struct settings *settings);
 ncclResult_t network_open(struct team *team);
 void network_close(struct team *team);

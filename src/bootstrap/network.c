@@ -35,8 +35,9 @@ static void give_notice(const struct team *team, const struct rank_count *tally,
 {
     char who[RANK_TEXT_BYTES];
     if (tally->first_failure == team->rank)
-        log_notice("going on without %s, which %d of %d ranks cannot use. %s: %s. NCCL_NET=Socket skips this attempt",
-                   name, tally->failures, team->nranks, team_describe(team, team->rank, who), why);
+        log_notice("going on without %s, which %d of %d ranks cannot use. %s: %s. %s skips this attempt", name,
+                   tally->failures, team->nranks, team_describe(team, team->rank, who), why,
+                   team->control->network->has_passed ? "NCCL_NET_GDR_LEVEL=LOC" : "NCCL_NET=Socket");
 }
 
 static void close_network(struct network *network, bool flushing)
@@ -47,32 +48,52 @@ static void close_network(struct network *network, bool flushing)
     *network = (struct network){0};
 }
 
+static void admit_trials(struct team *team, bool admits)
+{
+    LOOP_GUARD();
+    links_admit_trials(team->control->links, admits);
+}
+
+static ncclResult_t hold_trial(struct team *team, const struct trial_memory *in_place, const char *name, bool *passed)
+{
+    struct rank_count tally;
+    char why[ERROR_TEXT_BYTES];
+    admit_trials(team, true);
+    TRY(count_ranks(team, true, &tally)); /* nobody calls a rank that is not ready */
+    ncclResult_t result = trial_run(team, in_place);
+    snprintf(why, sizeof why, "%s", error_text());
+    TRY(count_ranks(team, result == ncclSuccess, &tally));
+    give_notice(team, &tally, name, why);
+    admit_trials(team, false);
+    *passed = !tally.failures;
+    return ncclSuccess;
+}
+
+static void set_network(struct team *team, struct network network)
+{
+    LOOP_GUARD();
+    *team->control->network = network;
+}
+
 /* Takes over the candidate, which becomes the team's network if it passes the trial on every rank. */
 static ncclResult_t try_network(struct team *team, struct network candidate, const char *name)
 {
-    struct team_control *control = team->control;
-    struct rank_count tally;
-    char why[ERROR_TEXT_BYTES];
-    loop_lock();
-    *control->network = candidate;
-    links_admit_trials(control->links, true);
-    loop_unlock();
-    TRY(count_ranks(team, true, &tally)); /* nobody calls a rank that is not ready */
-    bool passed = trial_run(team) == ncclSuccess;
-    snprintf(why, sizeof why, "%s", error_text());
-    TRY(count_ranks(team, passed, &tally));
-    give_notice(team, &tally, name, why);
-    loop_lock();
-    links_admit_trials(control->links, false);
-    if (tally.failures)
-        *control->network = (struct network){0};
-    loop_unlock();
-    if (tally.failures)
-        close_network(&candidate, false);
-    else
+    set_network(team, candidate);
+    TRY(hold_trial(team, NULL, name, &candidate.has_passed));
+    if (candidate.has_passed) {
+        set_network(team, candidate);
         team->network = name;
-    /* Nor one that has yet to decide. */
-    return count_ranks(team, true, &tally);
+    } else {
+        set_network(team, (struct network){0});
+        close_network(&candidate, false);
+    }
+    /* Nobody calls a rank that has yet to decide. */
+    return count_ranks(team, true, &(struct rank_count){0});
+}
+
+ncclResult_t network_try_gpudirect(struct team *team, const struct trial_memory *memory, bool *passed)
+{
+    return hold_trial(team, memory, "GPUDirect RDMA", passed);
 }
 
 static ncclResult_t try_plugin(struct team *team, enum net_kind wanted)
@@ -113,12 +134,14 @@ static ncclResult_t try_ucx(struct team *team, bool is_demanded)
 {
     struct network candidate = {0};
     char why[ERROR_TEXT_BYTES];
-    ncclResult_t result = ucx_port_open(team, team->nranks * LINK_LANES, &candidate.port);
+    ncclResult_t result = ucx_port_open(team, team->nranks * UCX_LANES, &candidate.port);
     snprintf(why, sizeof why, "%s", error_text());
     if (result == ncclSuccess || !is_demanded)
         result = share_addresses(team, &candidate, why);
-    if (result == ncclSuccess && candidate.addresses)
+    if (result == ncclSuccess && candidate.addresses) {
+        candidate.adapters = ucx_port_adapters(candidate.port);
         return try_network(team, candidate, "UCX");
+    }
     close_network(&candidate, false);
     return result;
 }

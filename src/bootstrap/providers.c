@@ -61,8 +61,33 @@ ncclResult_t network_link(const struct team_control *control, struct connection 
         return plugin_link_open(network->plugin, network->device, side, &control->team->doorbell, link);
     }
     connection_keep_alive(connection);
-    return ucx_link_open(network->port, connection->peer * LINK_LANES + lane,
+    int ucx_lane = lane + (lane == TRIAL_LANE && network->has_passed);
+    return ucx_link_open(network->port, connection->peer * UCX_LANES + ucx_lane,
                          network->addresses + connection->peer * network->address_bytes,
-                         control->team->rank * LINK_LANES + lane,
+                         control->team->rank * UCX_LANES + ucx_lane,
                          network_heals(control, lane) ? connection->watcher.fd : -1, link);
+}
+
+const struct adapter_facts *network_adapters(const struct team *team)
+{
+    return network_is_tcp(team->control) ? NULL : &team->control->network->adapters;
+}
+
+bool network_heals_over_tcp(const struct team *team)
+{
+    return network_heals(team->control, LANE_COLLECTIVE);
+}
+
+/* A plug-in registers memory with each connection, so its links do that themselves. */
+ncclResult_t network_register(const struct team *team, struct link_memory *memory)
+{
+    const struct network *network = team->control->network;
+    bool is_needed = network && network->port && !network_heals_over_tcp(team) && !team->settings.checksum;
+    return is_needed ? ucx_port_register(network->port, memory) : ncclSuccess;
+}
+
+void network_deregister(const struct team *team, struct link_memory *memory)
+{
+    if (memory->key && !memory->loans)
+        ucx_port_deregister(team->control->network->port, memory);
 }

@@ -256,10 +256,11 @@ static void log_path(const struct gpu_rank *rank)
     log_info(
         LOG_INIT,
         "rank %d: GPU path %s on %s, at most %d blocks of %d threads, %zu MiB of GPU memory%s; peers: %d mapped, %d "
-        "through host memory, %d through the network",
+        "through host memory, %d through the network%s",
         team->rank, rank->path == GPU_PATH_TIME_SLICED ? "turns" : "spin", rank->properties.name, rank->max_blocks,
         rank->threads, rank->home.part_bytes / MIB, rank->home.scattered ? ", shared by IPC handle" : "",
-        counts[PAIR_DEVICE], counts[PAIR_HOST], counts[PAIR_NETWORK]);
+        counts[PAIR_DEVICE], counts[PAIR_HOST], counts[PAIR_NETWORK],
+        rank->fifos.net.on_gpu[true] ? " by GPUDirect" : "");
 }
 
 /* Hosts that are only pretended have to share their machine's GPUs, so that needs no notice. */

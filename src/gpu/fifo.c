@@ -5,7 +5,7 @@
 #include <sys/mman.h>
 
 /* A rank may pin this much for one lane, if it uses it with every peer. No slot gains by being longer than these. */
-static const size_t PINNED_BUDGET = 512 * MIB, LONGEST_NETWORK_SLOT = 128 * KIB, LONGEST_HOST_SLOT = 64 * KIB;
+static const size_t PINNED_BUDGET = 512 * MIB, LONGEST_NETWORK_SLOT = LONGEST_IN_PLACE, LONGEST_HOST_SLOT = 64 * KIB;
 /* Plans on the collectives' lane use few of the peers, however many there are. */
 enum { COLLECTIVE_PEERS = 16 };
 
@@ -88,13 +88,14 @@ ncclResult_t fifos_open(struct gpu_rank *rank)
         fifos->shared_bytes = shared_offset(rank, team->nlocal - 1, team->nlocal - 1, LANES);
         TRY(shared_memory_map(team, "tutti-fifos", fifos->shared_bytes, (void **)&fifos->shared, NULL));
     }
-    return rank->peers.uses[PAIR_NETWORK] ? net_proxy_open(rank, &fifos->proxy) : ncclSuccess;
+    return rank->peers.uses[PAIR_NETWORK] ? net_memory_open(rank) ?: net_proxy_open(rank, &fifos->proxy) : ncclSuccess;
 }
 
-void fifos_stop(struct fifos *fifos)
+void fifos_stop(struct gpu_rank *rank)
 {
-    net_proxy_close(fifos->proxy);
-    fifos->proxy = NULL;
+    net_proxy_close(rank->fifos.proxy);
+    rank->fifos.proxy = NULL;
+    net_memory_stop(rank);
 }
 
 void fifos_close(struct fifos *fifos)
@@ -136,21 +137,35 @@ static struct fifo_end placed_at(const struct fifos *fifos, struct fifo_end end,
     return end;
 }
 
-static ncclResult_t pin(struct gpu_rank *rank, enum lane lane, struct fifo_end *end)
+static ncclResult_t place_on_host(struct gpu_rank *rank, enum lane lane, struct fifo_end *end)
 {
-    const struct team *team = rank->team;
     const struct fifos *fifos = &rank->fifos;
-    enum pair_path path = rank->peers.paths[end->peer];
-    struct pinned_range range = {.bytes = pinned_bytes(fifos, path, lane)};
-    if (path == PAIR_HOST) {
-        int self = team->local_rank, other = team->members[end->peer].local_rank;
-        range.host = fifos->shared + shared_offset(rank, end->sends ? self : other, end->sends ? other : self, lane);
-    }
+    int self = rank->team->local_rank, other = rank->team->members[end->peer].local_rank;
+    size_t offset = shared_offset(rank, end->sends ? self : other, end->sends ? other : self, lane);
+    struct pinned_range range = {fifos->shared + offset, .bytes = pinned_bytes(fifos, PAIR_HOST, lane)};
     TRY(pinned_add(&rank->pinned, &rank->gpu, &range));
-    if (path == PAIR_NETWORK)
-        TRY(net_proxy_add(fifos->proxy, lane, placed_at(fifos, *end, range.host)));
     *end = placed_at(fifos, *end, range.device);
     return ncclSuccess;
+}
+
+/* Within a host, the network is a Unix socket. */
+static ncclResult_t place_on_network(struct gpu_rank *rank, enum lane lane, struct fifo_end *end)
+{
+    const struct member *members = rank->team->members;
+    const struct fifos *fifos = &rank->fifos;
+    size_t bytes = slots_bytes(fifos, PAIR_NETWORK, lane);
+    bool is_far = members[end->peer].host != members[rank->team->rank].host;
+    struct link_memory *on_gpu = is_far ? net_memory_on_gpu(rank, end->sends, bytes) : NULL, *slots = on_gpu;
+    struct pinned_range range = {.bytes = on_gpu ? round_up(words_bytes(fifos), PINNED_ALIGNMENT)
+                                                 : pinned_bytes(fifos, PAIR_NETWORK, lane)};
+    TRY(pinned_add(&rank->pinned, &rank->gpu, &range));
+    struct fifo_end for_proxy = placed_at(fifos, *end, range.host);
+    *end = placed_at(fifos, *end, range.device);
+    if (on_gpu)
+        end->slots = for_proxy.slots = on_gpu->start;
+    else
+        TRY(net_memory_pinned(rank, for_proxy.slots, round_up(bytes, PINNED_ALIGNMENT), &slots));
+    return net_proxy_add(fifos->proxy, lane, for_proxy, slots);
 }
 
 ncclResult_t fifo_connect(struct gpu_rank *rank, int peer, enum lane lane, bool sends, struct fifo_end *end)
@@ -175,7 +190,7 @@ ncclResult_t fifo_connect(struct gpu_rank *rank, int peer, enum lane lane, bool 
     if (!fifos->pinned[number]) {
         struct pinned_range kept;
         TRY(pinned_take(&rank->pinned, &rank->gpu, sizeof *end, &kept));
-        TRY(pin(rank, lane, end));
+        TRY((path == PAIR_HOST ? place_on_host : place_on_network)(rank, lane, end));
         *(fifos->pinned[number] = (struct fifo_end *)kept.host) = *end;
     }
     *end = *fifos->pinned[number];

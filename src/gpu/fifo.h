@@ -1,8 +1,10 @@
-/* Where a rank's FIFOs lie. Those in GPU memory are part of its home. Those in host memory are pinned at first use. */
+/* Where a rank's FIFOs lie. Those between GPUs are part of its home. Those in host memory are pinned at first use.
+ * Those to other hosts are made at first use too, where proxy/net_memory.h says. */
 #pragma once
 
 #include "gpu/peers.h"
 #include "gpu/pinned.h"
+#include "gpu/proxy/net_memory.h"
 
 /* A send or a root's message of up to this size needs no receiver to be there yet, as programs written for NCCL expect.
  */
@@ -23,6 +25,7 @@ struct fifos {
     size_t shared_bytes;
     struct fifo_end **pinned; /* by rank, lane and direction; NULL until the first is used */
     struct net_proxy *proxy;  /* NULL unless the team uses the network */
+    struct net_memory net;
 };
 
 /* Lays out the part of a home that follows `start`, with slots in about `budget` bytes, and returns its end. What lies
@@ -31,7 +34,7 @@ size_t fifos_lay_out(struct gpu_rank *rank, size_t start, size_t budget, bool ru
 /* Collective, after peers_map. */
 ncclResult_t fifos_open(struct gpu_rank *rank);
 /* Before the rank leaves its team. */
-void fifos_stop(struct fifos *fifos);
+void fifos_stop(struct gpu_rank *rank);
 /* After pinned_close. */
 void fifos_close(struct fifos *fifos);
 

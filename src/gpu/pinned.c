@@ -6,7 +6,7 @@
 struct pinned_entry {
     struct pinned_entry *next;
     struct pinned_range range;
-    bool owned;
+    bool owned, keeps_addresses;
 };
 
 static ncclResult_t pin(const struct gpu_device *gpu, struct pinned_range *range)
@@ -55,12 +55,20 @@ ncclResult_t pinned_take(struct pinned *pinned, const struct gpu_device *gpu, si
     return ncclSuccess;
 }
 
+void pinned_keep_addresses(struct pinned *pinned, const char *inside)
+{
+    for (struct pinned_entry *entry = pinned->entries; entry; entry = entry->next)
+        entry->keeps_addresses |= (uintptr_t)inside - (uintptr_t)entry->range.host < entry->range.bytes;
+}
+
 void pinned_close(struct pinned *pinned, const struct gpu_device *gpu)
 {
     for (struct pinned_entry *entry; (entry = pinned->entries); free(entry)) {
         pinned->entries = entry->next;
         runtime_unregister_host(gpu, entry->range.host);
-        if (entry->owned)
+        if (entry->keeps_addresses)
+            madvise(entry->range.host, entry->range.bytes, MADV_DONTNEED);
+        else if (entry->owned)
             munmap(entry->range.host, entry->range.bytes);
     }
     *pinned = (struct pinned){0};

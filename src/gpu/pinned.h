@@ -23,5 +23,7 @@ struct pinned {
 ncclResult_t pinned_add(struct pinned *pinned, const struct gpu_device *gpu, struct pinned_range *range);
 /* For small things, which share pages. */
 ncclResult_t pinned_take(struct pinned *pinned, const struct gpu_device *gpu, size_t bytes, struct pinned_range *range);
+/* Has pinned_close free only the pages of the range that holds this byte. */
+void pinned_keep_addresses(struct pinned *pinned, const char *inside);
 /* With the GPU current, once no kernel can use the memory. */
 void pinned_close(struct pinned *pinned, const struct gpu_device *gpu);

@@ -22,6 +22,7 @@ static bool release_unused(struct gpu_rank *rank, bool unpin)
     if (rank->order.graphs || visit_begin(&rank->gpu, &visit) != ncclSuccess)
         return false;
     bool idle = rank_is_idle(rank);
+    unpin = unpin && !net_memory_is_lent(&rank->fifos.net);
     if (idle) {
         rank->launched = 0;
         if (unpin || !rank->home.scattered) {
@@ -37,6 +38,7 @@ static bool release_unused(struct gpu_rank *rank, bool unpin)
     }
     if (idle && unpin && rank->blank.page) {
         runtime_unregister_host(&rank->gpu, rank->page);
+        net_memory_close(rank);
         pinned_close(&rank->pinned, &rank->gpu);
         /* That has waited for the application's own kernels too. */
         resources_destroy_all(rank);
@@ -50,7 +52,8 @@ static void linger(struct gpu_rank *rank)
     pthread_mutex_lock(&lock);
     rank->next_closed = closed;
     closed = rank;
-    nclosed += (rank->home.scattered ? SCATTERED_WEIGHT : 1) + (int)(rank->pinned.bytes / PINNED_PER_WEIGHT);
+    nclosed += (rank->home.scattered ? SCATTERED_WEIGHT : 1) +
+               (int)((rank->pinned.bytes + rank->fifos.net.gpu_bytes) / PINNED_PER_WEIGHT);
     pthread_mutex_unlock(&lock);
 }
 
@@ -188,7 +191,7 @@ void gpu_close(struct gpu_rank *rank)
         proxy_close(rank->proxy);
     else
         health_stop(rank);
-    fifos_stop(&rank->fifos);
+    fifos_stop(rank);
     programs_close(rank->programs);
     registrations_retract(rank);
     region_withdraw(&rank->home, rank->team);
@@ -211,6 +214,6 @@ ncclResult_t gpu_suspend(struct engine_rank *handle)
 
 void gpu_memory_stats(const struct engine_rank *handle, size_t *total, size_t *suspendable)
 {
-    *total = handle->gpu->home.part_bytes + handle->gpu->grown.bytes;
+    *total = handle->gpu->home.part_bytes + handle->gpu->grown.bytes + handle->gpu->fifos.net.gpu_bytes;
     *suspendable = handle->gpu->grown.suspendable_bytes;
 }

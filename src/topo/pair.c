@@ -19,7 +19,7 @@ void pair_complete(enum device_kind vendor, pci_address own, pci_address other, 
 }
 
 /* As NCCL does, this ignores any other text. The names that are not in its manual fall between those that are. */
-static int level_asked_for(const struct settings *settings)
+static int level_named(const char *text)
 {
     static const struct {
         const char *name;
@@ -28,14 +28,16 @@ static int level_asked_for(const struct settings *settings)
                  {"C2C", DISTANCE_LINK}, {"PIX", DISTANCE_PIX},  {"PXB", DISTANCE_PXB},   {"P2C", DISTANCE_PXB},
                  {"PXN", DISTANCE_PXB},  {"PHB", DISTANCE_PHB},  {"SYS", DISTANCE_SYS}};
     static const int numbers[] = {P2P_NEVER, DISTANCE_PIX, DISTANCE_PXB, DISTANCE_PHB, DISTANCE_SYS};
-    const char *text = settings->p2p_level;
-    if (settings->p2p_disable)
-        return P2P_NEVER;
     for (size_t i = 0; i < COUNT_OF(names); i++)
         if (strcmp(text, names[i].name) == 0)
             return names[i].level;
     unsigned long number = strtoul(text, NULL, 0);
     return isdigit((unsigned char)*text) ? numbers[MIN(number, COUNT_OF(numbers) - 1)] : LEVEL_UNSET;
+}
+
+static int level_asked_for(const struct settings *settings)
+{
+    return settings->p2p_disable ? P2P_NEVER : level_named(settings->p2p_level);
 }
 
 bool p2p_is_disabled(const struct settings *settings)
@@ -70,6 +72,17 @@ bool pair_may_map(const struct settings *settings, int level, const struct gpu_p
     if (pair->distance == DISTANCE_UNKNOWN)
         return level == DISTANCE_SYS || level_asked_for(settings) == LEVEL_UNSET;
     return (int)pair->distance <= level;
+}
+
+bool gpudirect_reaches(const struct settings *settings, enum distance distance)
+{
+    int level = level_named(settings->net_gdr_level);
+    return (int)MIN(distance, DISTANCE_SYS) <= (level == LEVEL_UNSET ? DISTANCE_PXB : level);
+}
+
+bool gpudirect_is_disabled(const struct settings *settings)
+{
+    return !gpudirect_reaches(settings, DISTANCE_PIX);
 }
 
 const char *distance_name(enum device_kind vendor, enum distance distance)

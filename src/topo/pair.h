@@ -26,5 +26,9 @@ int p2p_level(const struct settings *settings, enum device_kind vendor, int gpus
 bool p2p_is_disabled(const struct settings *settings);
 bool pair_may_map(const struct settings *settings, int level, const struct gpu_pair *pair);
 
+/* Whether NCCL_NET_GDR_LEVEL lets an adapter at that distance use a GPU's memory. An unknown one counts as SYS. */
+bool gpudirect_reaches(const struct settings *settings, enum distance distance);
+bool gpudirect_is_disabled(const struct settings *settings);
+
 /* The words of NCCL's logs and of `nvidia-smi topo`. */
 const char *distance_name(enum device_kind vendor, enum distance distance);

@@ -4,6 +4,8 @@
 
 #include "base/call.h"
 #include "base/error.h"
+#include "base/settings.h"
+#include "base/util.h"
 #include <poll.h>
 #include <sys/uio.h>
 
@@ -16,6 +18,21 @@ struct message_header {
  * some processors (AMD's Zen 3) copy ten times slower to an address 1 to 31 bytes past the source's place in its page.
  */
 enum { SOCKET_HEADER_PADDING = 64 - sizeof(struct message_header) };
+
+/* Memory that an adapter reads or writes by itself. Its owner must keep it while it has loans, which may outlast
+ * link_withdraw, since a request cannot be cancelled. */
+struct link_memory {
+    char *start;
+    size_t bytes;
+    enum device_kind device;
+    int dma_buf; /* a descriptor for it, or -1 */
+    void *key;   /* from network_register */
+    _Atomic int loans;
+    bool is_abandoned; /* a request never ended, so software may yet touch these addresses */
+};
+
+/* An adapter may put a shorter message in its completion queue, from where only the CPU could copy it. */
+enum { SHORTEST_IN_PLACE = 256, LONGEST_IN_PLACE = 128 * KIB };
 
 struct link {
     const struct link_methods *methods;
@@ -37,6 +54,11 @@ struct link_methods {
     void (*withdraw)(struct link *link, bool sending);
     /* At most how many of the bytes that send has taken the peer would lack if the link broke now. May be NULL. */
     size_t (*unconfirmed)(struct link *link);
+    /* As send or recv, but the CPU never touches the pieces, and nothing moves until both ends have offered them. Both
+     * must cut them alike, and each moves whole. A direction has one memory, in which all its pieces lie. NULL if the
+     * link needs to see the bytes. */
+    ncclResult_t (*move_in_place)(struct link *link, bool sending, struct link_memory *memory,
+                                  const struct iovec *pieces, int npieces, size_t *moved);
 };
 
 static inline ncclResult_t link_move(struct link *link, bool sending, const struct iovec *pieces, int npieces,

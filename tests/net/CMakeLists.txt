@@ -1,3 +1,5 @@
+include(../standin/standin.cmake)
+
 add_library(census STATIC census.c)
 
 tutti_unit_test(net_parse_test)
@@ -39,7 +41,7 @@ tutti_test(network_scale LABELS long unsanitized COMMAND network_test scale_*)
 set(plugins ${CMAKE_LIBRARY_OUTPUT_DIRECTORY})
 foreach(version RANGE 8 12)
     add_library(nccl-net-test${version} MODULE plugin.c)
-    target_include_directories(nccl-net-test${version} PRIVATE ${PROJECT_SOURCE_DIR}/include)
+    target_link_libraries(nccl-net-test${version} PRIVATE tutti_core)
     target_compile_definitions(nccl-net-test${version} PRIVATE VERSION=${version} TUTTI_NO_GPU_HEADERS)
     add_dependencies(network_test nccl-net-test${version})
     add_dependencies(link_test nccl-net-test${version})
@@ -47,9 +49,24 @@ foreach(version RANGE 8 12)
     set_tests_properties(matrix_plugin_${version} PROPERTIES
         ENVIRONMENT "NCCL_NET=Test net;NCCL_NET_PLUGIN=test${version};LD_LIBRARY_PATH=${plugins}"
         FAIL_REGULAR_EXPRESSION "going on without")
+    tutti_standin_test(gpudirect_plugin_${version} cuda
+        ENVIRONMENT NCCL_NET_PLUGIN=${plugins}/libnccl-net-test${version}.so TEST_PLUGIN_MEMORY=7 NCCL_NET_GDR_LEVEL=SYS
+            TUTTI_GPU_PATH=spin
+        COMMAND matrix_test -d cuda -s smoke -p spin -n 3 -H 2 -l threads -e 1M -L "by GPUDirect")
 endforeach()
 target_compile_definitions(network_test PRIVATE PLUGIN_DIRECTORY="${plugins}")
 target_compile_definitions(link_test PRIVATE PLUGIN_DIRECTORY="${plugins}")
+
+add_executable(gpudirect_test gpudirect_test.c)
+target_link_libraries(gpudirect_test PRIVATE harness)
+add_dependencies(gpudirect_test nccl-net-test12)
+tutti_standin_test(gpudirect cuda COMMAND gpudirect_test -j 3 -d cuda)
+tutti_standin_test(gpudirect_threads cuda LABELS threaded COMMAND gpudirect_test -j 2 -d cuda place/mixed abort_*)
+tutti_standin_test(gpudirect_amd gfx942 COMMAND gpudirect_test -j 3 -d hip place/* posed/nearest)
+tutti_standin_test(gpudirect_faults cuda LABELS long
+    ENVIRONMENT NCCL_NET_PLUGIN=${plugins}/libnccl-net-test12.so TEST_PLUGIN_MEMORY=7 NCCL_NET_GDR_LEVEL=SYS
+        TUTTI_GPU_PATH=spin
+    COMMAND faults_test -d cuda -j 8 mismatch_count abort_large kill_large leave_too_soon leave_when_done)
 
 # The script builds these for libFuzzer. Here they only meet the warnings and the linter.
 add_library(fuzz_targets OBJECT fuzz_listener.c fuzz_id.c fuzz_settings.c fuzz_wire.c)

@@ -1,4 +1,5 @@
 /* Every kind of network link keeps link.h's promises. With the argument "ucx" it tests that kind. */
+#include "bootstrap/network.h"
 #include "bootstrap/oob/tls.h"
 #include "net/teams.h"
 #include "transport/net/checksum.h"
@@ -19,7 +20,7 @@ struct kind {
     const char *net;
     const char *psk;
     int threads[2]; /* by rank */
-    bool checksum;
+    bool checksum, never_heals;
 };
 
 static struct teams all;
@@ -117,6 +118,7 @@ static void start(const struct kind *kind)
         snprintf(all.at[rank]->settings.net, sizeof(setting_TEXT), "%s", kind->net ?: "auto");
         snprintf(all.at[rank]->settings.net_plugin, sizeof(setting_TEXT), "%s/libnccl-net-test12.so", PLUGIN_DIRECTORY);
         all.at[rank]->settings.checksum = kind->checksum;
+        all.at[rank]->settings.heal = !kind->never_heals;
     }
     teams_run(&all, teams_join_step);
     teams_expect(&all, ncclSuccess, NULL);
@@ -185,6 +187,76 @@ static void pieces_may_change(void **state)
         assert_int_equal(out->link->methods->send(out->link, rest, 2, &moved), ncclSuccess);
     }
     assert_int_equal(memcmp(received, streams[0], STREAM_BYTES), 0);
+    teams_destroy(&all);
+}
+
+static ncclResult_t copy_on_host(void *context, void *to, const void *from, size_t bytes)
+{
+    (void)context;
+    memcpy(to, from, bytes);
+    return ncclSuccess;
+}
+
+static ncclResult_t try_in_place(struct teams *teams, struct team *team)
+{
+    static char bytes[2][2][TRIAL_MEMORY_BYTES];
+    struct link_memory memories[2];
+    bool passed = false;
+    (void)teams;
+    for (int i = 0; i < 2; i++) {
+        memories[i] = (struct link_memory){bytes[team->rank][i], TRIAL_MEMORY_BYTES, DEVICE_HOST, -1};
+        TRY(network_register(team, &memories[i]));
+    }
+    TRY(network_try_gpudirect(team, &(struct trial_memory){{memories, memories + 1}, copy_on_host}, &passed));
+    for (int i = 0; i < 2; i++)
+        network_deregister(team, &memories[i]);
+    return passed && !memories[0].loans && !memories[1].loans ? ncclSuccess : ncclInternalError;
+}
+
+/* More pieces than a link has in flight, short and long. None may leave before the receiver has a place for it. */
+static void pieces_move_in_place(void **state)
+{
+    enum { COUNT = 40 };
+    static char received[STREAM_BYTES];
+    start(*state);
+    teams_run(&all, try_in_place);
+    teams_expect(&all, ncclSuccess, NULL);
+    memset(received, 0, sizeof received);
+    struct link_memory memories[] = {{streams[0], STREAM_BYTES, DEVICE_HOST, -1},
+                                     {received, STREAM_BYTES, DEVICE_HOST, -1}};
+    struct link *links[2];
+    struct iovec pieces[2][COUNT];
+    size_t total = 0;
+    for (int i = 0; i < COUNT; i++) {
+        size_t bytes = i % 2 ? LONGEST_IN_PLACE - i / 2 : SHORTEST_IN_PLACE + i;
+        for (int rank = 0; rank < 2; rank++)
+            pieces[rank][i] = (struct iovec){memories[rank].start + total, bytes};
+        total += bytes;
+    }
+    for (int rank = 0; rank < 2; rank++) {
+        assert_int_equal(await_link(all.at[rank], LANE_TRANSFER, &links[rank]), ncclSuccess);
+        assert_int_equal(network_register(all.at[rank], &memories[rank]), ncclSuccess);
+    }
+    int done[2] = {0};
+    for (int turn = 0; done[0] + done[1] < 2 * COUNT; turn++, usleep(500)) {
+        int rank = turn > 100 && turn % 2;
+        size_t moved = 0;
+        if (done[rank] < COUNT)
+            assert_int_equal(links[rank]->methods->move_in_place(links[rank], !rank, &memories[rank],
+                                                                 pieces[rank] + done[rank], COUNT - done[rank], &moved),
+                             ncclSuccess);
+        assert_true(turn > 100 || !moved);
+        for (; moved; moved -= pieces[rank][done[rank]++].iov_len)
+            assert_true(done[rank] < COUNT && moved >= pieces[rank][done[rank]].iov_len);
+    }
+    assert_int_equal(memcmp(received, streams[0], total), 0);
+    teams_run(&all, swap_on_all_lanes);
+    teams_expect(&all, ncclSuccess, NULL);
+    for (int rank = 0; rank < 2; rank++) {
+        link_withdraw(links[rank], !rank);
+        assert_int_equal(memories[rank].loans, 0);
+        network_deregister(all.at[rank], &memories[rank]);
+    }
     teams_destroy(&all);
 }
 
@@ -335,11 +407,13 @@ int main(int argc, char **argv)
     struct kind striped = {"TCP", 2, "Socket", NULL, {3, 2}}, striped_tls = {"TLS", 2, "auto", tls.psk, {2, 2}};
     struct kind striped_one_way = {"TCP", 2, "Socket", NULL, {2, 0}}, checked = {"TCP", 2, "Socket", .checksum = true};
     struct kind plugin = {"Test net", 2}, checked_ucx = {"UCX", 2, "UCX", .checksum = true};
+    struct kind bare_ucx = {"UCX", 2, "UCX", .never_heals = true};
     const struct CMUnitTest sockets[] = {TESTS(local),
                                          TESTS(tcp),
                                          TESTS(tls),
                                          TESTS(striped),
                                          TESTS(plugin),
+                                         TEST(pieces_move_in_place, plugin),
                                          TESTS(checked),
                                          cmocka_unit_test(checksums_are_crc32c),
                                          TESTS(striped_tls),
@@ -348,7 +422,8 @@ int main(int argc, char **argv)
                                          TEST(a_link_to_a_rank_that_left_fails, tcp),
                                          TEST(encryption_refuses_ucx, tls),
                                          TEST(a_handshake_step_is_taken_once, tls)};
-    const struct CMUnitTest others[] = {TEST(signals_stay_the_applications, ucx), TESTS(ucx), TESTS(checked_ucx)};
+    const struct CMUnitTest others[] = {TEST(signals_stay_the_applications, ucx), TESTS(ucx), TESTS(checked_ucx),
+                                        TEST(pieces_move_in_place, bare_ucx)};
     return argc > 1 && strcmp(argv[1], "ucx") == 0 ? cmocka_run_group_tests(others, NULL, NULL)
                                                    : cmocka_run_group_tests(sockets, NULL, NULL);
 }

@@ -1,9 +1,14 @@
 /* A net plug-in of version VERSION, over Unix sockets. It is as awkward as the interface allows: calls often succeed
  * with nothing, test reports the size posted, init rewrites the table, closing a connection with receives posted
  * breaks all the others, an unfinished request's memory is read after that, and misuse ends the process.
- * TEST_PLUGIN may say that it "declines", that its port is "dead", or that it "alters" data. */
+ * It moves GPU memory with the driver's copies, and what it has received gets there only with a flush.
+ *
+ * TEST_PLUGIN may say that it "declines", that its port is "dead", that it "alters" data, that it "refuses_gpu" memory,
+ * or that it "misses_gpu" memory when it writes. TEST_PLUGIN_MEMORY is the sum of the kinds that it offers, and
+ * TEST_PLUGIN_DEVICE0 and TEST_PLUGIN_DEVICE1 are its devices' paths. */
+#include "gpu/driver/visit.h"
+#include "net/plugin_tally.h"
 #include <errno.h>
-#include <nccl.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -30,7 +35,8 @@ typedef int length_t;
 #endif
 #define DEMAND(condition) ((condition) ? (void)0 : (fprintf(stderr, "plug-in misused: %s\n", #condition), abort()))
 
-enum { MOST_REQUESTS = 32, DEVICES = 2 };
+enum { MOST_REQUESTS = 32, MOST_KEYS = 2, DEVICES = 2, MOST_GPUS = 16 };
+enum { HOST_MEMORY = 1, GPU_MEMORY = 2, DMA_BUF = 4 };
 typedef void logger(int level, unsigned long topics, const char *file, int line, const char *format, ...);
 
 struct properties {
@@ -52,21 +58,32 @@ struct handle {
     int calls;
 };
 
+struct key {
+    char *start; /* NULL unless it is registered */
+    size_t bytes;
+    enum memory_kind kind;
+    struct gpu_device gpu;
+};
+
 struct request {
     struct connection *connection;
-    char *start;
+    const struct key *key;
+    char *start, *copy;            /* GPU memory goes through the copy */
     uint64_t posted, bytes, moved; /* `bytes` goes before the payload */
+    int flush_polls;               /* 0 unless it is a flush */
 };
 
 struct connection {
     int fd, calls, era;
     bool sends;
-    char *registered;
-    size_t registered_bytes;
+    struct key keys[MOST_KEYS];
     unsigned first, end;
     struct request requests[MOST_REQUESTS];
+    struct request unflushed[MOST_REQUESTS]; /* those that have a copy */
 };
 
+__attribute__((visibility("default"))) struct plugin_tally test_plugin_tally;
+const struct kernel_image kernel_images[1]; /* keeps the library's kernels out */
 static int own_context, inits;
 static _Atomic int era;
 static _Thread_local bool has_listened; /* one thread must set up both directions */
@@ -74,6 +91,11 @@ static _Thread_local bool has_listened; /* one thread must set up both direction
 static bool behaves(const char *how)
 {
     return strcmp(getenv("TEST_PLUGIN") ?: "", how) == 0;
+}
+
+static int memory_offered(void)
+{
+    return atoi(getenv("TEST_PLUGIN_MEMORY") ?: "1");
 }
 
 static ncclResult_t count_devices(int *count)
@@ -84,7 +106,9 @@ static ncclResult_t count_devices(int *count)
 
 static ncclResult_t describe_device(int device, struct properties *properties)
 {
-    *properties = (struct properties){"test", NULL, device, 1, 1, .speed = 1000, 1, 1, 1024, 1, .offload_version = 7};
+    const char *path = getenv(device ? "TEST_PLUGIN_DEVICE1" : "TEST_PLUGIN_DEVICE0");
+    *properties = (struct properties){"test", path, device, memory_offered(),    1, .speed = 1000, 1,
+                                      1,      1024, 1,      .offload_version = 7};
     return ncclSuccess;
 }
 
@@ -105,6 +129,7 @@ static ncclResult_t listen_for_peer(FROM_11(int *context) int device, struct han
     if (bind(fd, address, sizeof(sa_family_t)) || listen(fd, 1) || getsockname(fd, address, &handle->length))
         return ncclSystemError;
     has_listened = true;
+    test_plugin_tally.devices |= 1U << device;
     *listener = wrap(fd, false);
     return ncclSuccess;
 }
@@ -129,6 +154,7 @@ static ncclResult_t connect_to_peer(FROM_11(int *context) int device, struct han
         close(fd);
         return ncclSystemError;
     }
+    test_plugin_tally.devices |= 1U << device;
     *made = wrap(fd, true);
     return ncclSuccess;
 }
@@ -141,58 +167,186 @@ static ncclResult_t accept_peer(const struct connection *listener, void **made, 
     return fd >= 0 || errno == EAGAIN ? ncclSuccess : ncclSystemError;
 }
 
-static ncclResult_t register_memory(struct connection *connection, char *start, size_t bytes, int kind, void **key)
+/* Only a process that asks for more than host memory has a driver to ask. */
+static void identify(struct key *key)
 {
-    DEMAND(kind == 1 && !connection->registered);
-    connection->registered = start;
-    connection->registered_bytes = bytes;
-    *key = &connection->registered;
+    struct pointer_info info = {MEMORY_PAGEABLE};
+    if (getenv("TEST_PLUGIN_MEMORY")) {
+        struct gpu_device first;
+        DEMAND(gpu_find_device(DEVICE_AUTO, 0, &first) == ncclSuccess);
+        GPU_VISIT(&first);
+        DEMAND(runtime_pointer_info(&first, key->start, &info) == ncclSuccess);
+        DEMAND(info.kind != MEMORY_DEVICE || gpu_find_device(first.kind, info.ordinal, &key->gpu) == ncclSuccess);
+    }
+    key->kind = info.kind;
+}
+
+/* A GPU's stream is made at init, by the trial, since to make one may wait for kernels. */
+static void copy_with_gpu(const struct gpu_device *gpu, void *to, const void *from, size_t bytes)
+{
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    static void *streams[MOST_GPUS];
+    LOCK_GUARD(&lock);
+    GPU_VISIT(gpu);
+    DEMAND(visit.result == ncclSuccess && gpu->ordinal < MOST_GPUS);
+    void **stream = &streams[gpu->ordinal];
+    DEMAND(*stream || runtime_stream_create(gpu, stream) == ncclSuccess);
+    DEMAND(runtime_copy(gpu, to, from, bytes, *stream) == ncclSuccess);
+    DEMAND(runtime_stream_synchronize(gpu, *stream) == ncclSuccess);
+}
+
+static ncclResult_t add_key(struct connection *connection, char *start, size_t bytes, int kind, struct key **made)
+{
+    struct key *key = &connection->keys[connection->keys[0].start != NULL];
+    DEMAND(!key->start && (kind == HOST_MEMORY || kind == GPU_MEMORY));
+    if (kind == GPU_MEMORY && behaves("refuses_gpu"))
+        return ncclSystemError;
+    *key = (struct key){start, bytes};
+    identify(key);
+    DEMAND((key->kind == MEMORY_DEVICE) == (kind == GPU_MEMORY));
+    test_plugin_tally.keys++;
+    *made = key;
     return ncclSuccess;
 }
 
-static ncclResult_t deregister_memory(struct connection *connection, char **key)
+static ncclResult_t register_memory(struct connection *connection, char *start, size_t bytes, int kind,
+                                    struct key **key)
 {
-    DEMAND(key == &connection->registered);
-    *key = NULL;
+    DEMAND(kind & memory_offered());
+    return add_key(connection, start, bytes, kind, key);
+}
+
+static ncclResult_t register_dma_buf(struct connection *connection, char *start, size_t bytes, int kind,
+                                     uint64_t offset, int fd, struct key **key)
+{
+    DEMAND(memory_offered() & DMA_BUF && kind == GPU_MEMORY && offset == 0 && lseek(fd, 0, SEEK_END) >= (off_t)bytes);
+    test_plugin_tally.dma_bufs++;
+    return add_key(connection, start, bytes, kind, key);
+}
+
+static bool is_registered(const struct connection *connection, const struct key *key, const char *start, size_t bytes)
+{
+    return (key == &connection->keys[0] || key == &connection->keys[1]) && key->start && start >= key->start &&
+           start + bytes <= key->start + key->bytes;
+}
+
+/* GPU memory must still be there. */
+static ncclResult_t deregister_memory(struct connection *connection, struct key *key)
+{
+    DEMAND(is_registered(connection, key, key->start, 0));
+    if (key->kind == MEMORY_DEVICE) {
+        identify(key);
+        DEMAND(key->kind == MEMORY_DEVICE);
+    }
+    key->start = NULL;
+    test_plugin_tally.keys--;
     return ncclSuccess;
 }
 
-static ncclResult_t post(struct connection *connection, char *start, size_t bytes, char **key, void **request)
+/* With a NULL start, it finds room for another. */
+static struct request *find_unflushed(struct connection *connection, const char *start)
 {
-    DEMAND(key == &connection->registered && start >= *key && start + bytes <= *key + connection->registered_bytes);
+    for (int i = 0; i < MOST_REQUESTS; i++)
+        if (connection->unflushed[i].start == start)
+            return &connection->unflushed[i];
+    return NULL;
+}
+
+static bool stalls(enum stall what, const struct key *key)
+{
+    return test_plugin_tally.stalls == what && key->kind != MEMORY_PAGEABLE && ++test_plugin_tally.stalled_calls;
+}
+
+static ncclResult_t post(struct connection *connection, char *start, size_t bytes, const struct key *key,
+                         void **request)
+{
+    DEMAND(is_registered(connection, key, start, bytes) && !find_unflushed(connection, start));
     DEMAND(connection->end - connection->first < MOST_REQUESTS && !*request);
-    if (++connection->calls % 5 == 0)
+    if (++connection->calls % 5 == 0 || (connection->sends && stalls(STALLS_SENDS, key)))
         return ncclSuccess;
     struct request *made = *request = &connection->requests[connection->end++ % MOST_REQUESTS];
-    *made = (struct request){connection, start, bytes, connection->sends ? bytes : 0};
+    *made = (struct request){connection, key,
+                             start,      key->kind == MEMORY_DEVICE ? malloc(bytes) : NULL,
+                             bytes,      connection->sends ? bytes : 0};
+    if (made->copy && connection->sends)
+        copy_with_gpu(&key->gpu, made->copy, start, bytes);
     return ncclSuccess;
 }
 
-static ncclResult_t post_send(struct connection *connection, char *start, length_t bytes, int tag, char **key,
-                              FROM_10(const void *event) void **request)
+static ncclResult_t post_send(struct connection *connection, char *start, length_t bytes, int tag,
+                              const struct key *key, FROM_10(const void *event) void **request)
 {
     FROM_10(DEMAND(!event)) DEMAND(connection->sends && tag == 0);
     return post(connection, start, bytes, key, request);
 }
 
 static ncclResult_t post_recv(struct connection *connection, int count, char **starts, const length_t *bytes,
-                              const int *tags, char ***keys, FROM_10(void *const *events) void **request)
+                              const int *tags, struct key **keys, FROM_10(void *const *events) void **request)
 {
     FROM_10(DEMAND(!events[0])) DEMAND(!connection->sends && count == 1 && tags[0] == 0);
     return post(connection, starts[0], bytes[0], keys[0], request);
 }
 
+static void end_flush(struct request *flush)
+{
+    DEMAND(flush->key->start);
+    if (!behaves("misses_gpu"))
+        copy_with_gpu(&flush->key->gpu, flush->start, flush->copy, flush->bytes);
+    free(flush->copy);
+    *flush = (struct request){0};
+}
+
+/* A flush that gives no request has ended. */
+static ncclResult_t post_flush(struct connection *connection, int count, char **starts, const int *bytes,
+                               struct key **keys, void **request)
+{
+    struct request *flush = find_unflushed(connection, starts[0]);
+    DEMAND(count == 1 && flush && !flush->flush_polls && keys[0] == flush->key && bytes[0] == (int)flush->bytes);
+    DEMAND(!*request);
+    flush->flush_polls = ++connection->calls % 3;
+    if (flush->flush_polls)
+        *request = flush;
+    else
+        end_flush(flush);
+    return ncclSuccess;
+}
+
+static void end_transfer(struct connection *connection, struct request *request)
+{
+    bool is_on_gpu = request->key->kind == MEMORY_DEVICE;
+    if (is_on_gpu || request->key->kind == MEMORY_PINNED)
+        (is_on_gpu ? test_plugin_tally.gpu_bytes : test_plugin_tally.pinned_bytes)[connection->sends] += request->bytes;
+    if (is_on_gpu && !connection->sends) {
+        struct request *room = find_unflushed(connection, NULL);
+        DEMAND(room);
+        *room = *request;
+    } else {
+        free(request->copy);
+    }
+    request->copy = NULL;
+    connection->first++;
+}
+
 static ncclResult_t test(struct request *request, int *done, int *bytes)
 {
     struct connection *connection = request->connection;
+    if (request->flush_polls) {
+        if ((*done = !--request->flush_polls))
+            end_flush(request);
+        return ncclSuccess;
+    }
+    char *payload = request->copy ?: request->start;
+    DEMAND(request->key->start);
     DEMAND(request == &connection->requests[connection->first % MOST_REQUESTS]);
     *done = false;
     if (connection->era != era)
         return ncclInternalError;
+    if (!connection->sends && stalls(STALLS_RECEIVES, request->key))
+        return ncclSuccess;
     for (const size_t head = sizeof request->bytes; request->moved < head + request->bytes;) {
         bool in_head = request->moved < head;
         DEMAND(in_head || request->bytes <= request->posted);
-        char *next = in_head ? (char *)&request->bytes + request->moved : request->start + (request->moved - head);
+        char *next = in_head ? (char *)&request->bytes + request->moved : payload + (request->moved - head);
         size_t left = head + (in_head ? 0 : request->bytes) - request->moved;
         ssize_t moved =
             connection->sends ? send(connection->fd, next, left, MSG_NOSIGNAL) : recv(connection->fd, next, left, 0);
@@ -203,8 +357,8 @@ static ncclResult_t test(struct request *request, int *done, int *bytes)
     if (!connection->sends && behaves("dead"))
         return ncclSuccess;
     if (!connection->sends && behaves("alters"))
-        request->start[request->bytes - 1] ^= 1;
-    connection->first++;
+        payload[request->bytes - 1] ^= 1;
+    end_transfer(connection, request);
     *done = true;
     *bytes = (int)request->posted;
     return ncclSuccess;
@@ -212,13 +366,18 @@ static ncclResult_t test(struct request *request, int *done, int *bytes)
 
 static ncclResult_t close_connection(struct connection *connection)
 {
-    DEMAND(!connection->registered);
+    DEMAND(!connection->keys[0].start && !connection->keys[1].start);
     era += !connection->sends && connection->first != connection->end;
     static const volatile char *_Atomic unfinished;
     if (unfinished)
         (void)*unfinished;
-    if (connection->first != connection->end)
-        unfinished = connection->requests[connection->first % MOST_REQUESTS].start;
+    const struct request *first = &connection->requests[connection->first % MOST_REQUESTS];
+    if (connection->first != connection->end && !first->copy)
+        unfinished = first->start;
+    for (int i = 0; i < MOST_REQUESTS; i++) {
+        free(connection->requests[i].copy);
+        free(connection->unflushed[i].copy);
+    }
     close(connection->fd);
     free(connection);
     return ncclSuccess;
@@ -256,11 +415,11 @@ __attribute__((visibility("default"))) const void *TABLE[22] = {"Test net",
                                                                 connect_to_peer,
                                                                 accept_peer,
                                                                 register_memory,
-                                                                NULL,
+                                                                register_dma_buf,
                                                                 deregister_memory,
                                                                 post_send,
                                                                 post_recv,
-                                                                NULL,
+                                                                post_flush,
                                                                 test,
                                                                 close_connection,
                                                                 close_connection,

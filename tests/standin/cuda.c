@@ -78,6 +78,10 @@ static int device_attribute(int *value, int attribute, int device)
         return ANSWER(value, variable("STANDIN_SM", 80) / 10);
     case 76:
         return ANSWER(value, variable("STANDIN_SM", 80) % 10);
+    case 86: /* atomics with the host */
+        return ANSWER(value, 0);
+    case 118: /* the order of an adapter's writes */
+        return ANSWER(value, variable("STANDIN_SM", 80) >= 90 ? 100 : 0);
     case 102: /* virtual memory, and its descriptors */
     case 103:
         return ANSWER(value, !fails("virtual_memory"));
@@ -217,6 +221,8 @@ API(cuMemGetAddressRange_v2, A_DEVICE, memory_range(base, bytes, address), void 
 API(cuIpcGetMemHandle, A_DEVICE, ipc_export(handle->bytes, base), struct handle *handle, void *base)
 API(cuIpcOpenMemHandle_v2, AN_UNSAFE_CALL, ipc_open(base, handle.bytes), void **base, struct handle handle)
 API(cuIpcCloseMemHandle, AN_UNSAFE_CALL, memory_free(REGION_OPENED, base), void *base)
+API(cuMemGetHandleForAddressRange, A_DEVICE, dma_buf_export(descriptor, base, bytes, type, flags), int *descriptor,
+    void *base, size_t bytes, int type, uint64_t flags)
 API(cuMemcpyAsync, A_DEVICE, stream_copy(to, from, bytes, stream), void *to, const void *from, size_t bytes,
     void *stream)
 API(cuMemsetD8Async, A_DEVICE, stream_fill(to, value, bytes, stream), void *to, unsigned char value, size_t bytes,

@@ -12,7 +12,7 @@
 #include <unistd.h>
 
 /* GUARD is a whole number of pages on any machine. */
-enum { GUARD = 64 << 10, GARBAGE_BYTES = 256 << 10, DESCRIPTOR = 1, ON_DEVICE = 1, READ_WRITE = 3 };
+enum { GUARD = 64 << 10, GARBAGE_BYTES = 256 << 10, DESCRIPTOR = 1, DMA_BUF = 1, ON_DEVICE = 1, READ_WRITE = 3 };
 
 /* The memfd's name tells other processes which GPU it is on. */
 #define MEMORY_NAME "stand-in GPU %d"
@@ -283,6 +283,15 @@ int ipc_export(char handle[64], void *base)
         return INVALID_VALUE;
     REQUIRE(region->base == base, INVALID_VALUE);
     return name_memory(handle, region->physical);
+}
+
+int dma_buf_export(int *descriptor, void *base, size_t bytes, int type, uint64_t flags)
+{
+    const struct region *region = region_at(base);
+    REQUIRE(type == DMA_BUF && !flags && region && region->kind == REGION_DEVICE, INVALID_VALUE);
+    REQUIRE(region->base == base && bytes <= region->bytes && bytes % getpagesize() == 0, INVALID_VALUE);
+    int copy = fails("dma_buf") ? -1 : fcntl(region->physical->descriptor, F_DUPFD_CLOEXEC, 0);
+    return copy < 0 ? NOT_SUPPORTED : ANSWER(descriptor, copy);
 }
 
 int ipc_open(void **base, const char handle[64])

@@ -137,6 +137,7 @@ int memory_register(void *memory, size_t bytes);
 int memory_device_address(void **address, void *memory);
 int memory_range(void **base, size_t *bytes, const void *address);
 int ipc_export(char handle[64], void *base);
+int dma_buf_export(int *descriptor, void *base, size_t bytes, int type, uint64_t flags);
 int ipc_open(void **base, const char handle[64]);
 
 enum { FABRIC_HANDLE = 8 };

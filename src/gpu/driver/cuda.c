@@ -55,7 +55,7 @@ static const char *explain(int status)
 static int describe(struct gpu_properties *properties, int ordinal)
 {
     enum { WARP_SIZE = 10, PROCESSORS = 16, MAJOR = 75, MINOR = 76, VIRTUAL_MEMORY = 102, DESCRIPTORS = 103 };
-    enum { MPS_ENABLED = 133 };
+    enum { HOST_ATOMICS = 86, RDMA_ORDERING = 118, ORDERED_FOR_OWNER = 100, MPS_ENABLED = 133 };
     int major = 0, minor = 0, virtual_memory = 0, descriptors = 0;
     TRY_STATUS(INVOKE(cuda.attribute, &properties->wave_lanes, WARP_SIZE, ordinal));
     TRY_STATUS(INVOKE(cuda.attribute, &properties->processors, PROCESSORS, ordinal));
@@ -68,6 +68,11 @@ static int describe(struct gpu_properties *properties, int ordinal)
     /* Drivers before CUDA 12.3 do not know this attribute. */
     int mps = 0;
     properties->concurrent_processes = INVOKE(cuda.attribute, &mps, MPS_ENABLED, ordinal) == 0 && mps;
+    /* Where NVLink joins the GPU to the host, as its atomics show, a flag from there may overtake data on PCIe. */
+    int ordering = 0, host_atomics = 0;
+    properties->orders_rdma_writes = INVOKE(cuda.attribute, &ordering, RDMA_ORDERING, ordinal) == 0 &&
+                                     INVOKE(cuda.attribute, &host_atomics, HOST_ATOMICS, ordinal) == 0 &&
+                                     ordering >= ORDERED_FOR_OWNER && !host_atomics;
     properties->stream_values = properties->captures_stream_values = cuda.batch.call != NULL;
     return 0;
 }

@@ -47,6 +47,8 @@ DRIVER_ENTRY(ipc_export, "cuIpcGetMemHandle", "hipIpcGetMemHandle", struct ipc_h
 DRIVER_ENTRY(ipc_open, "cuIpcOpenMemHandle_v2", "hipIpcOpenMemHandle", void **base, struct ipc_handle handle,
              unsigned flags)
 DRIVER_ENTRY(ipc_close, "cuIpcCloseMemHandle", "hipIpcCloseMemHandle", void *base)
+DRIVER_ENTRY(export_range, "cuMemGetHandleForAddressRange", "hipMemGetHandleForAddressRange", int *descriptor,
+             void *memory, size_t bytes, int type, uint64_t flags)
 DRIVER_ENTRY(copy, "cuMemcpyAsync", "hipMemcpyAsync", void *to, const void *from, size_t bytes, void *stream)
 DRIVER_ENTRY(fill, "cuMemsetD8Async", "hipMemsetD8Async", void *to, unsigned char value, size_t bytes, void *stream)
 

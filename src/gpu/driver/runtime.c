@@ -8,6 +8,7 @@ enum {
     ENABLE_PEER_ACCESS = 1,
     ALLOCATION_PINNED = 1,
     HANDLE_DESCRIPTOR = 1,
+    HANDLE_DMA_BUF = 1,
     LOCATION_DEVICE = 1,
     GRANULARITY_RECOMMENDED = 1,
     READ_AND_WRITE = 3,
@@ -113,6 +114,12 @@ ncclResult_t runtime_pointer_info(const struct gpu_device *gpu, const void *poin
 {
     *info = (struct pointer_info){.kind = MEMORY_PAGEABLE};
     return CALL(gpu, pointer_info, info, pointer);
+}
+
+int runtime_dma_buf(const struct gpu_device *gpu, void *memory, size_t bytes)
+{
+    int descriptor = -1;
+    return STATUS_OF(gpu, export_range, &descriptor, memory, bytes, HANDLE_DMA_BUF, 0) ? -1 : descriptor;
 }
 
 ncclResult_t runtime_copy(const struct gpu_device *gpu, void *to, const void *from, size_t bytes, void *stream)

@@ -25,6 +25,7 @@ struct gpu_properties {
     bool prefers_ipc;            /* what needs no fixed address is better shared by IPC handle */
     bool incoherent;             /* running kernels of two GPUs can share only MEMORY_FLAGS, whatever their fences */
     bool may_cache_flags;        /* MEMORY_FLAGS may turn out to be MEMORY_DEVICE, and no call tells */
+    bool orders_rdma_writes;     /* a running kernel sees what an adapter has reported as written, with no flush */
     bool concurrent_processes;   /* their kernels run at the same time, as under MPS */
     bool generic_targets;        /* code for a family of AMD GPUs loads */
     bool stream_values;          /* runtime_stream_values works */
@@ -103,6 +104,9 @@ ncclResult_t runtime_pointer_info(const struct gpu_device *gpu, const void *poin
 ncclResult_t runtime_ipc_export(const struct gpu_device *gpu, void *base, struct ipc_handle *handle);
 ncclResult_t runtime_ipc_open(const struct gpu_device *gpu, const struct ipc_handle *handle, void **base);
 void runtime_ipc_close(const struct gpu_device *gpu, void *base);
+/* A DMA-BUF descriptor for whole pages of device memory, which the caller closes. -1, and no error text, if the driver
+ * gives none. */
+int runtime_dma_buf(const struct gpu_device *gpu, void *memory, size_t bytes);
 
 /* In stream order, between any kinds of memory. With pageable memory the call may wait for the stream. */
 ncclResult_t runtime_copy(const struct gpu_device *gpu, void *to, const void *from, size_t bytes, void *stream);

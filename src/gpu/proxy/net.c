@@ -13,6 +13,7 @@
 static const uint64_t IDLE_PER_SLEEP = 64, SHORTEST_SLEEP = 25 * MICROSECOND, LONGEST_SLEEP = MILLISECOND;
 /* Trying this many links costs no more than asking which of them have data. */
 enum { TRIED_IN_TURN = 2, MOST_EVENTS = 1024 };
+_Static_assert(RUN_AHEAD_BYTES / NET_PROXY_BLOCKS / FIFO_SLOTS >= SHORTEST_IN_PLACE, "a slot holds the shortest piece");
 
 struct bundle_header {
     _Alignas(CACHE_LINE) uint64_t signature;
@@ -22,6 +23,7 @@ struct bundle_header {
 struct net_fifo {
     struct net_fifo *next;
     struct fifo_end end;
+    struct link_memory *slots;
     enum lane lane;
     struct link *link;
     _Atomic uint32_t messages[NET_PROXY_BLOCKS]; /* that have crossed, by block */
@@ -31,6 +33,7 @@ struct net_fifo {
     struct iovec pieces[1 + NET_PROXY_BLOCKS];
     int first_piece, npieces; /* those that are left */
     bool has_slots;           /* the pieces include them */
+    bool is_in_place;         /* those go by the link's move_in_place */
 
     bool stalled, ended; /* on the link */
 };
@@ -58,12 +61,25 @@ static bool read_message(const struct net_fifo *fifo, unsigned block, struct mes
     return (flag->payload | flag->signature) >> FLAG_BITS == 0;
 }
 
-static void add_slots(struct net_fifo *fifo)
+/* Both ends must answer alike. What moves in place waits for its receiver, so short bundles do so only if they must. */
+static bool moves_in_place(const struct net_proxy *proxy, const struct net_fifo *fifo)
 {
+    if (!fifo->link->methods->move_in_place)
+        return false;
+    size_t bytes = 0;
+    for (unsigned block = 0; block < fifo->header.blocks; block++)
+        bytes += fifo->header.lengths[block];
+    return bytes > RUN_AHEAD_BYTES || proxy->rank->fifos.net.uses_gpudirect;
+}
+
+static void add_slots(const struct net_proxy *proxy, struct net_fifo *fifo)
+{
+    fifo->is_in_place = moves_in_place(proxy, fifo);
+    size_t shortest = fifo->is_in_place ? SHORTEST_IN_PLACE : 0;
     for (unsigned block = 0; block < fifo->header.blocks; block++)
         if (fifo->header.lengths[block])
-            fifo->pieces[fifo->npieces++] =
-                (struct iovec){fifo_slot(&fifo->end, block, fifo->messages[block]), fifo->header.lengths[block]};
+            fifo->pieces[fifo->npieces++] = (struct iovec){fifo_slot(&fifo->end, block, fifo->messages[block]),
+                                                           MAX(fifo->header.lengths[block], shortest)};
     fifo->has_slots = true;
 }
 
@@ -72,10 +88,10 @@ static void start_bundle(struct net_fifo *fifo)
     fifo->pieces[0] = (struct iovec){&fifo->header, sizeof fifo->header};
     fifo->first_piece = 0;
     fifo->npieces = 1;
-    fifo->has_slots = false;
+    fifo->has_slots = fifo->is_in_place = false;
 }
 
-static bool gather_bundle(struct net_fifo *fifo)
+static bool gather_bundle(const struct net_proxy *proxy, struct net_fifo *fifo)
 {
     struct bundle_header *header = &fifo->header;
     struct message_flag flag;
@@ -87,7 +103,7 @@ static bool gather_bundle(struct net_fifo *fifo)
             return false;
         header->lengths[block] = (uint32_t)flag.payload;
     }
-    add_slots(fifo);
+    add_slots(proxy, fifo);
     return true;
 }
 
@@ -135,11 +151,14 @@ static bool is_between_bundles(const struct net_fifo *fifo)
 
 static ncclResult_t move_pieces(struct recorder *recorder, struct net_fifo *fifo, bool *moved)
 {
-    const struct link_methods *methods = fifo->link->methods;
+    struct link *link = fifo->link;
     struct iovec *piece = &fifo->pieces[fifo->first_piece];
+    int left = fifo->npieces - fifo->first_piece;
     size_t bytes;
-    TRY((fifo->end.sends ? methods->send : methods->recv)(fifo->link, piece, fifo->npieces - fifo->first_piece,
-                                                          &bytes));
+    if (fifo->is_in_place && fifo->first_piece > 0)
+        TRY(link->methods->move_in_place(link, fifo->end.sends, fifo->slots, piece, left, &bytes));
+    else
+        TRY(link_move(link, fifo->end.sends, piece, fifo->is_in_place ? 1 : left, &bytes));
     link_count(&recorder->counts[fifo->end.peer].link, fifo->end.sends, !is_between_bundles(fifo), bytes);
     fifo->stalled = bytes == 0;
     *moved |= bytes > 0;
@@ -153,7 +172,7 @@ static ncclResult_t move_pieces(struct recorder *recorder, struct net_fifo *fifo
 /* Takes a FIFO at most one bundle further. */
 static ncclResult_t advance(const struct net_proxy *proxy, struct net_fifo *fifo, bool *moved)
 {
-    if (fifo->end.sends && !fifo->has_slots && !gather_bundle(fifo))
+    if (fifo->end.sends && !fifo->has_slots && !gather_bundle(proxy, fifo))
         return ncclSuccess;
     if (fifo->first_piece < fifo->npieces)
         TRY(move_pieces(proxy->rank->team->recorder, fifo, moved));
@@ -161,7 +180,7 @@ static ncclResult_t advance(const struct net_proxy *proxy, struct net_fifo *fifo
         TRY(check_header(proxy, fifo));
         if (!has_room(fifo))
             return ncclSuccess;
-        add_slots(fifo);
+        add_slots(proxy, fifo);
         if (fifo->first_piece < fifo->npieces)
             TRY(move_pieces(proxy->rank->team->recorder, fifo, moved));
     }
@@ -352,12 +371,12 @@ ncclResult_t net_proxy_open(struct gpu_rank *rank, struct net_proxy **opened)
     return ncclSuccess;
 }
 
-ncclResult_t net_proxy_add(struct net_proxy *proxy, enum lane lane, struct fifo_end end)
+ncclResult_t net_proxy_add(struct net_proxy *proxy, enum lane lane, struct fifo_end end, struct link_memory *slots)
 {
     struct net_fifo *fifo = aligned_alloc(CACHE_LINE, sizeof *fifo);
     if (!fifo)
         return fail_errno("cannot allocate a proxy's FIFO");
-    *fifo = (struct net_fifo){.next = proxy->fifos, .end = end, .lane = lane};
+    *fifo = (struct net_fifo){.next = proxy->fifos, .end = end, .slots = slots, .lane = lane};
     start_bundle(fifo);
     proxy->fifos = fifo;
     return ncclSuccess;

@@ -4,6 +4,7 @@
 
 #include "gpu/gpu.h"
 #include "kernels/fifo_layout.h"
+#include "transport/link.h"
 
 enum { NET_PROXY_BLOCKS = 32 }; /* the most that a FIFO may have */
 
@@ -11,7 +12,7 @@ struct net_proxy;
 
 ncclResult_t net_proxy_open(struct gpu_rank *rank, struct net_proxy **proxy);
 /* The end is the kernel's, with the host's addresses. Its memory must outlive the proxy. */
-ncclResult_t net_proxy_add(struct net_proxy *proxy, enum lane lane, struct fifo_end end);
+ncclResult_t net_proxy_add(struct net_proxy *proxy, enum lane lane, struct fifo_end end, struct link_memory *slots);
 
 /* The rest take NULL. This one follows each launch. */
 void net_proxy_wake(struct net_proxy *proxy);

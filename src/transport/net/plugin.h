@@ -30,7 +30,8 @@ struct plugin_table {
     } connect;
     ncclResult_t (*accept)(void *listener, void **connection, void **offload);
     ncclResult_t (*register_memory)(void *connection, void *start, size_t bytes, int kind, void **key);
-    void *register_dma_buf;
+    ncclResult_t (*register_dma_buf)(void *connection, void *start, size_t bytes, int kind, uint64_t offset, int fd,
+                                     void **key);
     ncclResult_t (*deregister_memory)(void *connection, void *key);
     union {
         ncclResult_t (*v8)(void *connection, void *start, int bytes, int tag, void *key, void **request);
@@ -46,7 +47,7 @@ struct plugin_table {
         ncclResult_t (*v10)(void *connection, int count, void **starts, size_t *bytes, int *tags, void **keys,
                             void **events, void **request);
     } recv;
-    void *flush;
+    ncclResult_t (*flush)(void *connection, int count, void **starts, int *bytes, void **keys, void **request);
     ncclResult_t (*test)(void *request, int *done, int *bytes);
     ncclResult_t (*close_send)(void *connection), (*close_recv)(void *connection), (*close_listener)(void *listener);
 };

@@ -14,6 +14,10 @@ ncclResult_t ucx_port_open(const struct team *team, int nlinks, struct ucx_port 
 /* After its links. The process's last port gives what is on its way GRACE_TIME to leave, if `flushing`. */
 void ucx_port_close(struct ucx_port *port, bool flushing);
 const void *ucx_port_address(const struct ucx_port *port, size_t *size);
+struct adapter_facts ucx_port_adapters(const struct ucx_port *port);
+/* These set and clear the memory's key. */
+ncclResult_t ucx_port_register(struct ucx_port *port, struct link_memory *memory);
+void ucx_port_deregister(struct ucx_port *port, struct link_memory *memory);
 
 /* A number serves once. If UCX cannot reach the peer, the link is broken from the start. When a link breaks, it resets
  * the socket `alarm_fd` unless that is -1, so that both ends notice even if neither is using the link. */

@@ -1,5 +1,6 @@
 /* A link made of UCX's active messages. Short pieces are copied, within a window. A long piece stays in the sender's
  * memory until the receiver fetches it, straight into its own. Each message also says how much its sender has received.
+ * A piece that moves in place counts as long, and is never fetched into a copy.
  *
  * UCX cannot cancel a transfer. To withdraw, a link asks its peer to drop what it has not begun, and waits for the
  * rest. If the peer does not answer, the link closes the endpoint, which breaks the process's other links to that peer
@@ -19,7 +20,7 @@ struct ucx_header {
     uint32_t port, link;
     uint64_t start;              /* of its bytes in the stream; if the sending has stopped, where the stream ends */
     uint64_t received, consumed; /* of the other direction: safe at this end, and passed on to the caller */
-    bool stopped[2], wants_answer, is_leaving;
+    bool stopped[2], wants_answer, is_leaving, is_in_place;
 };
 
 /* It is UCX's while it moves, and frees itself if it has lost its link by the end. */
@@ -29,9 +30,10 @@ struct ucx_message {
     enum { MESSAGE_ANNOUNCED, MESSAGE_MOVING, MESSAGE_DONE, MESSAGE_LOST } state;
     uint64_t start, end, announced_at;
     void *announcement;
-    ucp_ep_h endpoint; /* that it came by */
-    char *copy;        /* NULL if its bytes are in the caller's memory, or still with the sender */
-    struct ucx_header header;
+    ucp_ep_h endpoint;          /* that it came by */
+    char *copy;                 /* NULL if its bytes are in the caller's memory, or still with the sender */
+    struct link_memory *memory; /* in which it moves in place, or NULL */
+    struct ucx_header header;   /* as it was sent, by either end */
 };
 TAILQ_HEAD(ucx_messages, ucx_message);
 /* The body may drop the message. */
@@ -121,10 +123,13 @@ static ucp_request_param_t start_moving(struct ucx_message *message)
     if (link->peer)
         link->peer->was_used = link->worker->needs_probes = true;
     message->state = MESSAGE_MOVING;
+    const struct link_memory *memory = message->memory;
+    void *key = memory ? memory->key : NULL;
     return (ucp_request_param_t){.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA |
-                                                 UCP_OP_ATTR_FIELD_MEMORY_TYPE,
+                                                 UCP_OP_ATTR_FIELD_MEMORY_TYPE | (key ? UCP_OP_ATTR_FIELD_MEMH : 0),
                                  .user_data = message,
-                                 .memory_type = UCS_MEMORY_TYPE_HOST};
+                                 .memory_type = ucx_memory_type(memory ? memory->device : DEVICE_HOST),
+                                 .memh = key};
 }
 
 /* Bytes in the caller's memory count only once the caller knows of them, since it may yet withdraw. */
@@ -146,6 +151,7 @@ static void post(struct ucx_link *link, struct ucx_message *message, const void 
     link->own.received = count_received(link);
     link->own.consumed = link->consumed;
     message->header = link->own;
+    message->header.is_in_place = message->memory;
     link->owes_answer = link->own.wants_answer = false;
     link->sent += size;
     ucp_request_param_t how = start_moving(message);
@@ -251,6 +257,7 @@ ucs_status_t ucx_on_message(void *context, const void *header_bytes, size_t head
         return UCS_OK;
     }
     message->state = MESSAGE_ANNOUNCED;
+    message->header = header;
     message->announcement = data;
     message->announced_at = now_ns();
     message->endpoint = details->reply_ep;
@@ -263,7 +270,7 @@ static void tend_announced(struct ucx_link *link, struct ucx_message *message)
     uint64_t due = message->announced_at + (link->took_in_last ? 0 : PATIENCE);
     if (link->broken || link->own.stopped[false] || link->heard.stopped[true])
         drop(link, false, message);
-    else if (message->end <= link->asked || message->end - link->consumed > WINDOW_BYTES)
+    else if (message->header.is_in_place || message->end <= link->asked || message->end - link->consumed > WINDOW_BYTES)
         return;
     else if (now_ns() >= due)
         fetch(link, message, NULL);
@@ -355,11 +362,12 @@ static bool may_send(const struct ucx_link *link, bool is_long)
 }
 
 /* Sends what follows the first `skip` bytes: part of a long piece, or the short ones up to the next long one. */
-static bool send_next(struct ucx_link *link, const struct iovec *pieces, int npieces, size_t skip)
+static bool send_next(struct ucx_link *link, struct link_memory *memory, const struct iovec *pieces, int npieces,
+                      size_t skip)
 {
     for (; npieces && skip >= pieces->iov_len; npieces--)
         skip -= pieces++->iov_len;
-    bool is_long = npieces && pieces->iov_len >= LONG_FROM_BYTES;
+    bool is_long = npieces && (memory || pieces->iov_len >= LONG_FROM_BYTES);
     if (!npieces || !may_send(link, is_long))
         return false;
     size_t size = pieces->iov_len - skip;
@@ -367,21 +375,24 @@ static bool send_next(struct ucx_link *link, const struct iovec *pieces, int npi
         size += pieces[i].iov_len;
     size = MIN(size, is_long ? LONGEST_MESSAGE : LONGEST_COPY);
     struct ucx_message *message = make_message(link, link->sent, size, !is_long);
-    if (message && !is_long)
+    if (!message)
+        return false;
+    if (!is_long)
         pieces_copy(message->copy, size, pieces, npieces, skip, true);
-    if (message)
-        post(link, message, message->copy ?: (char *)pieces->iov_base + skip);
-    return message;
+    message->memory = memory;
+    post(link, message, message->copy ?: (char *)pieces->iov_base + skip);
+    return true;
 }
 
 /* What is still in flight is offered again, and skipped. */
-static ncclResult_t ucx_send(struct link *base, const struct iovec *pieces, int npieces, size_t *moved)
+static ncclResult_t send_from(struct link *base, struct link_memory *memory, const struct iovec *pieces, int npieces,
+                              size_t *moved)
 {
     struct ucx_link *link = (struct ucx_link *)base;
     ucx_worker_enter(link->worker);
     link->has_sleeper = false;
     uint64_t before = link->sent;
-    while (send_next(link, pieces, npieces, link->sent - link->reported))
+    while (send_next(link, memory, pieces, npieces, link->sent - link->reported))
         ;
     if (link->sent == before)
         ucx_progress(link->worker);
@@ -401,8 +412,9 @@ static bool is_at_hand(const struct ucx_link *link, const struct ucx_message *me
     return message && message->state == MESSAGE_DONE && message->start <= link->consumed;
 }
 
-/* A message that lies in one piece goes straight there, unless this end could not stop it by closing its endpoint. */
-static void fetch_asked(struct ucx_link *link, const struct iovec *pieces, int npieces)
+/* A message that lies in one piece goes straight there. If this end could not stop it by closing its endpoint, that
+ * takes memory which can stay on loan. */
+static void fetch_asked(struct ucx_link *link, struct link_memory *memory, const struct iovec *pieces, int npieces)
 {
     for (struct ucx_message *message = TAILQ_FIRST(&link->messages[false]); message && message->start < link->asked;
          message = TAILQ_NEXT(message, entry)) {
@@ -411,12 +423,17 @@ static void fetch_asked(struct ucx_link *link, const struct iovec *pieces, int n
         struct iovec place = {0};
         size_t size = message->end - message->start;
         pieces_slice(&place, 1, pieces, npieces, message->start - link->consumed, size);
-        fetch(link, message,
-              place.iov_len == size && message->endpoint == link->peer->endpoint ? place.iov_base : NULL);
+        bool goes_straight = memory || (place.iov_len == size && message->endpoint == link->peer->endpoint);
+        message->memory = memory;
+        if (memory && place.iov_len != size)
+            note_outcome(link, UCS_ERR_MESSAGE_TRUNCATED);
+        else
+            fetch(link, message, goes_straight ? place.iov_base : NULL);
     }
 }
 
-static ncclResult_t ucx_recv(struct link *base, const struct iovec *pieces, int npieces, size_t *moved)
+static ncclResult_t receive_into(struct link *base, struct link_memory *memory, const struct iovec *pieces, int npieces,
+                                 size_t *moved)
 {
     struct ucx_link *link = (struct ucx_link *)base;
     struct ucx_messages *arrived = &link->messages[false];
@@ -426,7 +443,7 @@ static ncclResult_t ucx_recv(struct link *base, const struct iovec *pieces, int 
     link->asked = before + pieces_bytes(pieces, npieces);
     if (!is_at_hand(link, TAILQ_FIRST(arrived)))
         ucx_progress(link->worker);
-    fetch_asked(link, pieces, npieces);
+    fetch_asked(link, memory, pieces, npieces);
     FOR_EACH_MESSAGE(arrived) {
         if (link->consumed == link->asked || !is_at_hand(link, message))
             break;
@@ -441,6 +458,22 @@ static ncclResult_t ucx_recv(struct link *base, const struct iovec *pieces, int 
         stir(link);
     }
     return leave(link, false, *moved = link->consumed - before);
+}
+
+static ncclResult_t ucx_send(struct link *link, const struct iovec *pieces, int npieces, size_t *moved)
+{
+    return send_from(link, NULL, pieces, npieces, moved);
+}
+
+static ncclResult_t ucx_recv(struct link *link, const struct iovec *pieces, int npieces, size_t *moved)
+{
+    return receive_into(link, NULL, pieces, npieces, moved);
+}
+
+static ncclResult_t ucx_move_in_place(struct link *link, bool sending, struct link_memory *memory,
+                                      const struct iovec *pieces, int npieces, size_t *moved)
+{
+    return (sending ? send_from : receive_into)(link, memory, pieces, npieces, moved);
 }
 
 static bool has_work(const struct ucx_link *link, bool sending)
@@ -530,6 +563,8 @@ static void stop(struct ucx_link *link, bool sending)
     port->stopped_at = now_ns();
     port->grace_left = grace_ends - MIN(grace_ends, port->stopped_at);
     FOR_EACH_MESSAGE(&link->messages[sending]) {
+        if (message->memory && message->state == MESSAGE_MOVING)
+            message->memory->loans++; /* for good */
         if (!message->copy)
             drop(link, sending, message);
     }
@@ -555,8 +590,9 @@ ncclResult_t ucx_link_open(struct ucx_port *port, int number, const void *peer_a
                            int alarm_fd, struct link **link)
 {
     /* It has a socket's padding, since one may take its place. */
-    static const struct link_methods methods = {
-        "UCX", ucx_send, ucx_recv, ucx_arm, ucx_close, SOCKET_HEADER_PADDING, ucx_withdraw, ucx_unconfirmed};
+    static const struct link_methods methods = {"UCX",        ucx_send,        ucx_recv,
+                                                ucx_arm,      ucx_close,       SOCKET_HEADER_PADDING,
+                                                ucx_withdraw, ucx_unconfirmed, ucx_move_in_place};
     const struct ucx_address *address = peer_address;
     ucx_worker_enter(port->worker);
     struct ucx_link *made = find_link(port, number);

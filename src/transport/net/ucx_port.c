@@ -88,6 +88,8 @@ static uint64_t kind_of(const struct team *team)
                             settings->ib_service_level};
     for (size_t i = 0; i < COUNT_OF(numbers); i++)
         kind = hash_mix(kind, numbers[i]);
+    if (team->device != DEVICE_HOST && !settings->heal && !settings->checksum)
+        kind = hash_text(kind + 1, settings->net_gdr_level);
     return kind;
 }
 
@@ -177,4 +179,38 @@ const void *ucx_port_address(const struct ucx_port *port, size_t *size)
 {
     *size = port->address_bytes;
     return port->address;
+}
+
+struct adapter_facts ucx_port_adapters(const struct ucx_port *port)
+{
+    return port->worker->adapters;
+}
+
+ncclResult_t ucx_port_register(struct ucx_port *port, struct link_memory *memory)
+{
+    ucp_mem_map_params_t range = {.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH |
+                                                UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE,
+                                  .address = memory->start,
+                                  .length = memory->bytes,
+                                  .memory_type = ucx_memory_type(memory->device)};
+    ucp_mem_h key;
+    /* A GPU call may wait for a stream, which waits for the worker. A context that takes GPU memory has its own lock.
+     */
+    struct ucx_worker *worker = port->worker;
+    if (memory->device == DEVICE_HOST)
+        pthread_mutex_lock(&worker->lock);
+    ucs_status_t status = ucx.ucp_mem_map(worker->context, &range, &key);
+    if (memory->device == DEVICE_HOST)
+        pthread_mutex_unlock(&worker->lock);
+    if (status != UCS_OK)
+        return fail(ncclSystemError, "UCX cannot register %zu bytes: %s", memory->bytes, ucx.ucs_status_string(status));
+    memory->key = key;
+    return ncclSuccess;
+}
+
+void ucx_port_deregister(struct ucx_port *port, struct link_memory *memory)
+{
+    LOCK_GUARD(&port->worker->lock);
+    ucx.ucp_mem_unmap(port->worker->context, memory->key);
+    memory->key = NULL;
 }

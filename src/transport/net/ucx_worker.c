@@ -3,6 +3,7 @@
 #include "base/log.h"
 #include "bootstrap/oob/address.h"
 #include "topo/identity.h"
+#include "topo/pair.h"
 #include "transport/net/adapters.h"
 #include <dlfcn.h>
 #include <signal.h>
@@ -35,13 +36,18 @@ static void load(void)
         snprintf(load_error, sizeof load_error, "%s", dlerror());
 }
 
+static bool is_older_than(unsigned wanted_minor)
+{
+    unsigned major, minor, release;
+    ucx.ucp_get_version(&major, &minor, &release);
+    return major == 1 && minor < wanted_minor;
+}
+
 /* UCX's own variable wins. Before 1.17, UCX knows its devices' settings without their prefix. */
 __attribute__((format(printf, 3, 4))) static void set(ucp_config_t *config, const char *variable, const char *format,
                                                       ...)
 {
-    unsigned major, minor, release;
-    ucx.ucp_get_version(&major, &minor, &release);
-    bool is_bare = major == 1 && minor < 17 && strcmp(variable, "UCX_IB_GID_INDEX") == 0;
+    bool is_bare = is_older_than(17) && strcmp(variable, "UCX_IB_GID_INDEX") == 0;
     char value[MOST_RAILS * ADAPTER_NAME_BYTES];
     va_list arguments;
     va_start(arguments, format);
@@ -72,7 +78,14 @@ static ncclResult_t configure(struct ucx_worker *worker, const struct team *team
             set(config, "UCX_NET_DEVICES", "%s", chosen[0].name);
         return ncclSuccess;
     }
-    set(config, "UCX_TLS", "ib");
+    /* UCX knows GPU memory only through its transport that copies it. A copy would be a GPU call that a stream waits
+     * for, and before 1.19 nothing forbids one. */
+    bool offers_gpu = worker->adapters.takes_gpu_memory =
+        team->device != DEVICE_HOST && !settings->heal && !settings->checksum &&
+        gpudirect_reaches(settings, worker->adapters.distance) && !is_older_than(19);
+    set(config, "UCX_TLS", "ib%s", !offers_gpu ? "" : team->device == DEVICE_HIP ? ",rocm_copy" : ",cuda_copy");
+    if (offers_gpu)
+        set(config, "UCX_MEMTYPE_COPY_ENABLE", "n");
     set(config, "UCX_NET_DEVICES", "%s", names);
     set(config, "UCX_MAX_RNDV_RAILS", "%d", MAX(count, 2));
     if (settings->ib_gid_index >= 0)
@@ -86,7 +99,9 @@ static ncclResult_t configure(struct ucx_worker *worker, const struct team *team
 
 static ucs_status_t create(struct ucx_worker *worker, const ucp_config_t *config, ucp_am_recv_callback_t on_message)
 {
-    ucp_params_t wanted = {.field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP};
+    ucp_params_t wanted = {.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED,
+                           .features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP,
+                           .mt_workers_shared = worker->adapters.takes_gpu_memory};
     ucp_worker_params_t mode = {.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
                                 .thread_mode = UCS_THREAD_MODE_SERIALIZED};
     ucp_am_handler_param_t handler = {.field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB |
@@ -115,6 +130,10 @@ ncclResult_t ucx_worker_start(struct ucx_worker *worker, const struct team *team
         result = fail(ncclSystemError, "UCX cannot start: %s. Check /dev/infiniband, UCX_TLS and UCX_NET_DEVICES",
                       ucx.ucs_status_string(status));
     ucx.ucp_config_release(config);
+    ucp_context_attr_t known = {.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES};
+    if (result == ncclSuccess && worker->adapters.takes_gpu_memory)
+        worker->adapters.takes_gpu_memory = ucx.ucp_context_query(worker->context, &known) == UCS_OK &&
+                                            known.memory_types >> ucx_memory_type(team->device) & 1;
     return result;
 }
 

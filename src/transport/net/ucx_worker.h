@@ -11,10 +11,11 @@
 /* clang-format off */
 #define UCX_FUNCTIONS(X) \
     X(ucp_am_data_release) X(ucp_am_recv_data_nbx) X(ucp_am_send_nbx) X(ucp_cleanup) X(ucp_config_modify) \
-    X(ucp_config_read) X(ucp_config_release) X(ucp_ep_close_nbx) X(ucp_ep_create) X(ucp_ep_flush_nbx) \
-    X(ucp_get_version) X(ucp_init_version) X(ucp_request_check_status) X(ucp_request_free) X(ucp_worker_arm) \
-    X(ucp_worker_create) X(ucp_worker_destroy) X(ucp_worker_flush_nbx) X(ucp_worker_get_address) X(ucp_worker_get_efd) \
-    X(ucp_worker_progress) X(ucp_worker_release_address) X(ucp_worker_set_am_recv_handler) X(ucs_status_string)
+    X(ucp_config_read) X(ucp_config_release) X(ucp_context_query) X(ucp_ep_close_nbx) X(ucp_ep_create) \
+    X(ucp_ep_flush_nbx) X(ucp_get_version) X(ucp_init_version) X(ucp_mem_map) X(ucp_mem_unmap) \
+    X(ucp_request_check_status) X(ucp_request_free) X(ucp_worker_arm) X(ucp_worker_create) X(ucp_worker_destroy) \
+    X(ucp_worker_flush_nbx) X(ucp_worker_get_address) X(ucp_worker_get_efd) X(ucp_worker_progress) \
+    X(ucp_worker_release_address) X(ucp_worker_set_am_recv_handler) X(ucs_status_string)
 /* clang-format on */
 
 extern struct ucx_functions {
@@ -22,6 +23,13 @@ extern struct ucx_functions {
     UCX_FUNCTIONS(DECLARE)
 #undef DECLARE
 } ucx;
+
+static inline ucs_memory_type_t ucx_memory_type(enum device_kind device)
+{
+    return device == DEVICE_CUDA  ? UCS_MEMORY_TYPE_CUDA
+           : device == DEVICE_HIP ? UCS_MEMORY_TYPE_ROCM
+                                  : UCS_MEMORY_TYPE_HOST;
+}
 
 struct ucx_address {
     uint64_t worker_id;

@@ -1,0 +1,15 @@
+/* What a process has done with the test plug-in. A test finds test_plugin_tally with dlsym. */
+#pragma once
+
+#include <stddef.h>
+
+enum stall { STALLS_NOTHING, STALLS_RECEIVES, STALLS_SENDS };
+
+struct plugin_tally {
+    _Atomic size_t gpu_bytes[2], pinned_bytes[2]; /* by whether they were sent */
+    _Atomic int dma_bufs, keys;                   /* registered so far, and now */
+    _Atomic unsigned devices;                     /* a bit for each that has listened or connected */
+    /* A test sets this for GPU and pinned memory: receives do not end, or sends do not start. */
+    _Atomic enum stall stalls;
+    _Atomic long stalled_calls;
+};
