@@ -150,8 +150,9 @@ def print_busy_tables(bench: Bench) -> None:
 
 def print_ucx_table(bench: Bench) -> None:
     sizes = (MIB, 16 * MIB, 64 * MIB)
-    # Tutti takes only those of UCX's transports that report errors.
-    settings = {"NCCL_NET": "UCX", "PRETEND_HOSTS": "1", "UCX_MM_ERROR_HANDLING": "y"}
+    # Tutti takes only those of UCX's transports that report errors. UCX then uses CMA, as it does for UCC, only if CMA
+    # claims that it can revoke memory.
+    settings = {"NCCL_NET": "UCX", "PRETEND_HOSTS": "1", "UCX_MM_ERROR_HANDLING": "y", "UCX_CMA_MEMORY_INVALIDATE": "y"}
     os.environ.update(settings)
     rows: dict[str, list[Point]] = {}
     for name, tcp in ("TCP", True), ("Shared memory", False):
