@@ -322,11 +322,12 @@ static ncclResult_t plugin_move_in_place(struct link *base, bool sending, struct
     LOCK_GUARD(&link->lock);
     if (!loan->memory) {
         (loan->memory = memory)->loans++;
-        link->has_moved = true;
         pthread_cond_signal(&poller.changed);
     }
-    for (; ring->end < ring->first + MIN(npieces, MOST_REQUESTS); loan->lent_end = ++ring->end)
+    for (; ring->end < ring->first + MIN(npieces, MOST_REQUESTS); loan->lent_end = ++ring->end) {
         loan->pieces[ring->end % MOST_REQUESTS] = pieces[ring->end - ring->first];
+        link->has_moved = true; /* what a peer sent before it went gets its time to arrive from now */
+    }
     turn(link, sending);
     for (*moved = 0; ring->first < ring->done; ring->first++)
         *moved += loan->pieces[ring->first % MOST_REQUESTS].iov_len;
