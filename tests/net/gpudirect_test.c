@@ -133,7 +133,7 @@ BODY(abort_leaves_requests)
     else if (rank->rank == 0)
         OK(ncclSend(buffer.device, FLOOD_WORDS, ncclUint32, 1, child, rank->stream));
     rank_doing(rank, "waiting for the link to be held up");
-    while (stalls && !tally->stalled_calls)
+    while (stalls && !tally->stalled_in)
         sleep_seconds(0.01);
     sleep_seconds(0.5);
     job_barrier(rank, 1);
@@ -147,6 +147,29 @@ BODY(abort_leaves_requests)
     swap(rank, rank->comm, &buffer, LONG_WORDS);
     job_barrier(rank, 1);
     buffer_free(rank, &buffer);
+}
+
+/* The last communicator's memory would be freed at once, while the plug-in still has it. */
+BODY(abort_abandons_requests)
+{
+    size_t before = memory_left(rank);
+    rank_join(rank);
+    struct plugin_tally *tally = find_tally(rank);
+    struct buffer buffer = buffer_alloc(rank, BUFFER_PLAIN, 2 * LONG_WORDS * sizeof(uint32_t));
+    tally->stalls = STALLS_RECEIVES;
+    start_swap(rank, rank->comm, &buffer, LONG_WORDS);
+    while (!tally->stalled_in)
+        sleep_seconds(0.01);
+    job_barrier(rank, 1);
+    OK(ncclCommAbort(rank->comm));
+    CHECK(tally->keys == 0);
+    OK(ncclCommInitAll(&rank->comm, 1, &rank->gpu.ordinal));
+    OK(ncclCommDestroy(rank->comm));
+    rank->comm = NULL;
+    buffer_free(rank, &buffer);
+    CHECK(memory_left(rank) == before);
+    /* Host memory has lost its pages, and kept its addresses. */
+    CHECK(((const struct expected *)rank->job->context)->places[rank->rank] == 'g' || *tally->stalled_in == 0);
 }
 
 static int run_and_read_notices(struct job *job)
@@ -200,6 +223,8 @@ static const struct test_case cases[] = {
     EXPECT("posed/beyond_default", slots_lie, BUSES(68, 88, 3), "pp"),
     EXPECT("posed/beyond_level", slots_lie, BUSES(48, 68, 3) " NCCL_NET_GDR_LEVEL=PIX", "pp"),
     EXPECT("posed/near_but_unable", slots_lie, BUSES(28, 68, 1), "pp", "takes no GPU memory"),
+    EXPECT("abort_abandons_requests", abort_abandons_requests, GPU_TOO, "gg"),
+    EXPECT("abort_abandons_requests", abort_abandons_requests, HOST_ONLY, "pp"),
     ABORT(GPU_TOO, STALLS_NOTHING),
     ABORT(GPU_TOO, STALLS_RECEIVES),
     ABORT(GPU_TOO, STALLS_SENDS),

@@ -254,7 +254,8 @@ static struct request *find_unflushed(struct connection *connection, const char 
 
 static bool stalls(enum stall what, const struct key *key)
 {
-    return test_plugin_tally.stalls == what && key->kind != MEMORY_PAGEABLE && ++test_plugin_tally.stalled_calls;
+    return test_plugin_tally.stalls == what && key->kind != MEMORY_PAGEABLE &&
+           (test_plugin_tally.stalled_in = key->start);
 }
 
 static ncclResult_t post(struct connection *connection, char *start, size_t bytes, const struct key *key,

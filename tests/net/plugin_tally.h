@@ -11,5 +11,5 @@ struct plugin_tally {
     _Atomic unsigned devices;                     /* a bit for each that has listened or connected */
     /* A test sets this for GPU and pinned memory: receives do not end, or sends do not start. */
     _Atomic enum stall stalls;
-    _Atomic long stalled_calls;
+    const char *_Atomic stalled_in; /* the start of that memory, once it has happened */
 };
