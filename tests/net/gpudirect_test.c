@@ -99,7 +99,7 @@ BODY(slots_lie)
     size_t before = memory_left(rank);
     rank_join(rank);
     check_places(rank);
-    CHECK(memory_left(rank) == before);
+    REQUIRE(rank, memory_left(rank) == before, "%zu bytes of GPU memory remain", before - memory_left(rank));
 }
 
 BODY(one_rank_declines)
@@ -162,12 +162,14 @@ BODY(abort_abandons_requests)
         sleep_seconds(0.01);
     job_barrier(rank, 1);
     OK(ncclCommAbort(rank->comm));
+    rank->comm = NULL;
+    OK(rank_wait(rank));
     CHECK(tally->keys == 0);
     OK(ncclCommInitAll(&rank->comm, 1, &rank->gpu.ordinal));
     OK(ncclCommDestroy(rank->comm));
     rank->comm = NULL;
     buffer_free(rank, &buffer);
-    CHECK(memory_left(rank) == before);
+    REQUIRE(rank, memory_left(rank) == before, "%zu bytes of GPU memory remain", before - memory_left(rank));
     /* Host memory has lost its pages, and kept its addresses. */
     CHECK(((const struct expected *)rank->job->context)->places[rank->rank] == 'g' || *tally->stalled_in == 0);
 }

@@ -194,6 +194,7 @@ static ncclResult_t finish_loan(struct plugin_link *link, struct plugin_loan *lo
 {
     const struct plugin_table *table = link->plugin->table;
     struct plugin_ring *ring = &loan->ring;
+    bool flushes = !sending && !loan->is_withdrawn && loan->memory && loan->memory->device != DEVICE_HOST;
     int sizes[MOST_GROUPED];
     for (int done = 0; loan->arrived < ring->posted; loan->arrived++, done = 0) {
         struct iovec *piece = &loan->pieces[loan->arrived % MOST_REQUESTS];
@@ -202,7 +203,7 @@ static ncclResult_t finish_loan(struct plugin_link *link, struct plugin_loan *lo
         if (!done)
             break;
         *request = NULL;
-        if (!sending && !loan->is_withdrawn && loan->memory->device != DEVICE_HOST)
+        if (flushes)
             ASK(link,
                 table->flush(ring->connection, 1, &piece->iov_base, &(int){(int)piece->iov_len}, &loan->key, request),
                 "start a flush");
