@@ -208,8 +208,7 @@ static void on_ended(struct connection *connection, enum ending ending, const ch
         slot->opening = NULL;
     if (ending == ENDED_NOT_WANTED || (slot->lane == TRIAL_LANE && !connection->was_cut))
         return;
-    bool has_gone = ending == ENDED_CLOSED || ending == ENDED_RESET || ending == ENDED_ABSENT ||
-                    gossip_has_left(slot->control->gossip, connection->peer);
+    bool has_gone = peer_is_gone(ending) || gossip_has_left(slot->control->gossip, connection->peer);
     if (connection->was_cut && may_heal(connection)) {
         call_again(slot, connection->peer_address, connection->silent_since);
     } else if (slot->resumable && has_gone) {

@@ -3,9 +3,11 @@
 
 #include "base/settings.h"
 #include "transport/link.h"
+#include "transport/net/adapters.h"
 #include "transport/shm/doorbell.h"
 
-enum { PLUGIN_HANDLE_BYTES = 128, PLUGIN_HOST_MEMORY = 1 };
+enum { PLUGIN_HANDLE_BYTES = 128 };
+enum { PLUGIN_HOST_MEMORY = 1, PLUGIN_GPU_MEMORY = 2, PLUGIN_DMA_BUF = 4 };
 
 /* The start of what a plug-in exports as ncclNetPlugin_vN. A member of a union serves from the version in its name. */
 struct plugin_table {
@@ -28,7 +30,8 @@ struct plugin_table {
     } connect;
     ncclResult_t (*accept)(void *listener, void **connection, void **offload);
     ncclResult_t (*register_memory)(void *connection, void *start, size_t bytes, int kind, void **key);
-    void *register_dma_buf;
+    ncclResult_t (*register_dma_buf)(void *connection, void *start, size_t bytes, int kind, uint64_t offset, int fd,
+                                     void **key);
     ncclResult_t (*deregister_memory)(void *connection, void *key);
     union {
         ncclResult_t (*v8)(void *connection, void *start, int bytes, int tag, void *key, void **request);
@@ -44,7 +47,7 @@ struct plugin_table {
         ncclResult_t (*v10)(void *connection, int count, void **starts, size_t *bytes, int *tags, void **keys,
                             void **events, void **request);
     } recv;
-    void *flush;
+    ncclResult_t (*flush)(void *connection, int count, void **starts, int *bytes, void **keys, void **request);
     ncclResult_t (*test)(void *request, int *done, int *bytes);
     ncclResult_t (*close_send)(void *connection), (*close_recv)(void *connection), (*close_listener)(void *listener);
 };
@@ -61,6 +64,8 @@ struct plugin {
 enum { PLUGIN_WHY_BYTES = 1024 };
 const struct plugin *plugin_find(const struct settings *settings, bool is_rccl, const char *name, uint64_t job,
                                  char why[PLUGIN_WHY_BYTES]);
+/* Returns the nearest device, or the user's own among several that are equally near. */
+int plugin_choose_device(const struct plugin *plugin, struct adapter_user user, struct adapter_facts *facts);
 
 /* What differs between versions. Those that give a connection or a request may succeed with NULL, to be called again.
  */
