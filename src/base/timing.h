@@ -41,8 +41,12 @@ static inline void back_off(uint64_t since)
     nanosleep(&(struct timespec){.tv_nsec = (long)MIN(passed / 8 + MICROSECOND, MILLISECOND)}, NULL);
 }
 
-/* How long a proxy that has been idle for that long may sleep, although a kernel's messages cannot wake it. */
+#define LONGEST_POLLING_SLEEP MILLISECOND
+
+/* A kernel's messages ring no doorbell, so a proxy sleeps for a small part of the time that it has been idle. Gives 0
+ * if that is too short to be worth a sleep. */
 static inline uint64_t polling_sleep(uint64_t idle_ns)
 {
-    return idle_ns / 64 < 25 * MICROSECOND ? 0 : MIN(idle_ns / 64, MILLISECOND);
+    uint64_t sleep = MIN(idle_ns / 64, LONGEST_POLLING_SLEEP);
+    return sleep < 25 * MICROSECOND ? 0 : sleep;
 }

@@ -9,8 +9,6 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-/* A kernel's messages ring no doorbell, so the thread sleeps for a small part of the time that it has been idle. */
-static const uint64_t IDLE_PER_SLEEP = 64, SHORTEST_SLEEP = 25 * MICROSECOND, LONGEST_SLEEP = MILLISECOND;
 /* Trying this many links costs no more than asking which of them have data. */
 enum { TRIED_IN_TURN = 2, MOST_EVENTS = 1024 };
 _Static_assert(RUN_AHEAD_BYTES / NET_PROXY_BLOCKS / FIFO_SLOTS >= SHORTEST_IN_PLACE, "a slot holds the shortest piece");
@@ -255,7 +253,7 @@ static bool poll_links(const struct net_proxy *proxy, uint64_t limit)
         polled[count] = fifo;
         count += fifo->stalled;
     }
-    ppoll(events, count, &(struct timespec){.tv_nsec = (long)(fifo ? MIN(limit, LONGEST_SLEEP) : limit)}, NULL);
+    ppoll(events, count, &(struct timespec){.tv_nsec = (long)(fifo ? MIN(limit, LONGEST_POLLING_SLEEP) : limit)}, NULL);
     if (events[0].revents)
         doorbell_silence(doorbell);
     for (size_t i = 1; i < count; i++)
@@ -284,7 +282,7 @@ static void *serve(void *argument)
     while (!proxy->stopping && !proxy->rank->team->failure) {
         proxy->has_left_links = proxy->must_leave_links;
         /* Asked first, so that a kernel which has ended is known to have posted all that the look below can find. */
-        bool quiet = idle_ns / IDLE_PER_SLEEP >= LONGEST_SLEEP && !kernels_may_run(proxy->rank);
+        bool quiet = polling_sleep(idle_ns) == LONGEST_POLLING_SLEEP && !kernels_may_run(proxy->rank);
         bool moved = advance_all(proxy, tries_stalled, idle_ns);
         uint64_t now = now_ns(), earlier_launches = launches;
         launches = proxy->launches;
@@ -292,8 +290,8 @@ static void *serve(void *argument)
             active_at = now;
         proxy->moves += moved;
         idle_ns = now - active_at;
-        uint64_t sleep = MIN(idle_ns / IDLE_PER_SLEEP, LONGEST_SLEEP);
-        if (sleep < SHORTEST_SLEEP) {
+        uint64_t sleep = polling_sleep(idle_ns);
+        if (!sleep) {
             tries_stalled = count_awaiting_bundles(proxy) <= TRIED_IN_TURN || !poll_links(proxy, 0);
             if (!moved)
                 sched_yield();
