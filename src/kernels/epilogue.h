@@ -1,5 +1,5 @@
 /* Ends an all-reduce's kernel with the norm. The all-reduce is cut as any other, with no regard to rows, so the rank's
- * blocks wait for each other in between. They all run at once, as spinning blocks must anyway. */
+ * blocks wait for each other in between. So they must all be resident at once. */
 #pragma once
 
 #include "kernels/launch.h"
@@ -31,11 +31,11 @@ DEVICE bool await_own_blocks(const struct block *block)
     /* This block's part of the sum comes before its arrival. */
     fence(device);
     uint32_t lap = fetch_add(arrivals, block->number ? 1 : LAP + 1 - block->work.blocks, device) / LAP;
-    for (unsigned polls = 1; load_relaxed(arrivals, device) / LAP == lap; polls++) {
-        if (polls % 16 == 0 && has_failed(block))
+    uint64_t polls = 0;
+    while (load_relaxed(arrivals, device) / LAP == lap)
+        if ((polls % 16 == 15 && has_failed(block)) || !keep_waiting(block, &polls, SOME_PEER, lap))
             return false;
-        spin_pause();
-    }
+    end_waiting(block, &polls);
     /* The others' arrivals come before this block's reads of their parts. */
     fence(device);
     return true;

@@ -58,7 +58,7 @@ OUTLINED void depart(const struct block *block, bool paused)
     uint32_t *departures = &arena_of(block, work->rank)->departures, departed = paused ? PAUSED + 1 : 1;
     /* This block's stores come before the count. A closing barrier has seen to that, if it published them all. */
     if (work->task != TASK_COLLECTIVE || !work->writes_peers || work->recv_as == STAGED || work->is_ll ||
-        work->nranks == 1)
+        work->nranks == 1 || work->normalizes)
         fence(device);
     if (work->blocks > 1) {
         departed += fetch_add(departures, departed, device);
