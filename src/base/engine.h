@@ -104,6 +104,9 @@ struct engine_ops {
     /* For an engine that has several devices. */
     ncclResult_t (*find_device)(enum device_kind wanted, int ordinal, struct gpu_device *device);
     int (*count_devices)(enum device_kind kind);
+    /* They make the device this thread's, and then the one before again. */
+    ncclResult_t (*enter)(const struct gpu_device *device, void **previous);
+    void (*leave)(const struct gpu_device *device, void *previous);
 
     /* For an engine whose streams are the library's own. */
     ncclResult_t (*stream_create)(struct host_stream **stream);

@@ -101,12 +101,14 @@ static ncclResult_t try_plugin(struct team *team, enum net_kind wanted)
     const struct settings *settings = &team->settings;
     char why[PLUGIN_WHY_BYTES];
     const char *name = wanted == NET_PLUGIN ? settings->net : NULL;
+    struct context_guard guard = context_enter(&team->gpu);
     const struct plugin *plugin = plugin_find(settings, team->device == DEVICE_HIP, name, team->job, why);
+    context_leave(&guard);
     struct rank_count tally;
     TRY(count_ranks(team, plugin != NULL, &tally));
     if (plugin && !tally.failures) {
         struct network candidate = {plugin};
-        struct adapter_user user = {team->gpu_address, team->local_rank, team->nlocal};
+        struct adapter_user user = {team->gpu.device.address, team->local_rank, team->nlocal};
         candidate.device = plugin_choose_device(plugin, user, &candidate.adapters);
         return try_network(team, candidate, plugin->table->name);
     }

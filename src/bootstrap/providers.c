@@ -58,7 +58,8 @@ ncclResult_t network_link(const struct team_control *control, struct connection 
     if (network->plugin) {
         struct link *side;
         TRY(tcp_link_open(connection, &side));
-        return plugin_link_open(network->plugin, network->device, side, &control->team->doorbell, link);
+        return plugin_link_open(network->plugin, network->device, control->team->gpu, side, &control->team->doorbell,
+                                link);
     }
     connection_keep_alive(connection);
     int ucx_lane = lane + (lane == TRIAL_LANE && network->has_passed);

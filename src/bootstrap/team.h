@@ -1,7 +1,7 @@
 /* One rank's view of who is in the job, and its means to reach them outside the data path. */
 #pragma once
 
-#include "base/settings.h"
+#include "base/gpu_context.h"
 #include "diag/recorder.h"
 #include "transport/link.h"
 #include "transport/shm/doorbell.h"
@@ -32,7 +32,7 @@ struct team {
     /* The creator sets these before team_join. */
     int rank, nranks;
     enum device_kind device;
-    uint64_t gpu_address; /* a pci_address, or 0 */
+    struct gpu_context gpu;
     char name[TEAM_NAME_BYTES];
     struct settings settings;
     const char *call; /* the one that makes the team, for errors */

@@ -41,7 +41,7 @@ static ncclResult_t build(struct ncclComm *comm, struct init_job *init)
     init->has_run = true;
     struct team *team = comm->team;
     team->device = comm->device.kind;
-    team->gpu_address = comm->device.address;
+    team->gpu = (struct gpu_context){comm->engine, comm->device};
     ncclResult_t joined = team_join(team, &init->id);
     if (init->failure)
         return fail(init->failure, "%s", init->failure_text);

@@ -114,4 +114,6 @@ const struct engine_ops gpu_engine = {
     .dev_comm_destroy = resources_destroy,
     .find_device = gpu_find_device,
     .count_devices = runtime_count_devices,
+    .enter = runtime_enter,
+    .leave = runtime_leave,
 };

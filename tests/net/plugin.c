@@ -8,6 +8,7 @@
  * TEST_PLUGIN_DEVICE0 and TEST_PLUGIN_DEVICE1 are its devices' paths. */
 #include "gpu/driver/visit.h"
 #include "net/plugin_tally.h"
+#include <dlfcn.h>
 #include <errno.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -98,6 +99,17 @@ static int memory_offered(void)
     return atoi(getenv("TEST_PLUGIN_MEMORY") ?: "1");
 }
 
+/* Only the tests of GPU ranks set the variable. */
+static void demand_a_gpu(void)
+{
+    void *library = getenv("TEST_PLUGIN_MEMORY") ? dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD) : NULL,
+         *context = NULL;
+    if (!library)
+        return;
+    DEMAND(((int (*)(void **))dlsym(library, "cuCtxGetCurrent"))(&context) == 0 && context);
+    dlclose(library);
+}
+
 static ncclResult_t count_devices(int *count)
 {
     *count = DEVICES;
@@ -122,6 +134,7 @@ static struct connection *wrap(int fd, bool sends)
 static ncclResult_t listen_for_peer(FROM_11(int *context) int device, struct handle *handle, void **listener)
 {
     FROM_11(DEMAND(context == &own_context)) DEMAND(device >= 0 && device < DEVICES);
+    demand_a_gpu();
     *handle = (struct handle){{AF_UNIX}, sizeof handle->address};
     int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
     DEMAND(fd >= 0);
@@ -301,6 +314,7 @@ static void end_flush(struct request *flush)
 static ncclResult_t post_flush(struct connection *connection, int count, char **starts, const int *bytes,
                                struct key **keys, void **request)
 {
+    demand_a_gpu();
     struct request *flush = find_unflushed(connection, starts[0]);
     DEMAND(count == 1 && flush && !flush->flush_polls && keys[0] == flush->key && bytes[0] == (int)flush->bytes);
     DEMAND(!*request);
@@ -367,6 +381,7 @@ static ncclResult_t test(struct request *request, int *done, int *bytes)
 
 static ncclResult_t close_connection(struct connection *connection)
 {
+    demand_a_gpu();
     DEMAND(!connection->keys[0].start && !connection->keys[1].start);
     era += !connection->sends && connection->first != connection->end;
     static const volatile char *_Atomic unfinished;

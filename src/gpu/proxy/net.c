@@ -279,6 +279,8 @@ static void *serve(void *argument)
     struct net_proxy *proxy = argument;
     uint64_t launches = 0, active_at = now_ns(), idle_ns = 0;
     bool tries_stalled = true;
+    if (network_medium(proxy->rank->team) != MEDIUM_TCP)
+        context_enter(&proxy->rank->team->gpu);
     while (!proxy->stopping && !proxy->rank->team->failure) {
         proxy->has_left_links = proxy->must_leave_links;
         /* Asked first, so that a kernel which has ended is known to have posted all that the look below can find. */

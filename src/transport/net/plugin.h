@@ -1,6 +1,7 @@
 /* NCCL's and RCCL's net plug-ins, versions 8 to 12. A process starts each once, and its communicators share it. */
 #pragma once
 
+#include "base/gpu_context.h"
 #include "base/settings.h"
 #include "transport/link.h"
 #include "transport/net/adapters.h"
@@ -76,5 +77,5 @@ ncclResult_t plugin_post(const struct plugin *plugin, bool sending, void *connec
 
 /* Takes over `side`, even if it fails: a link to the same peer, which carries the handles and shows when the peer has
  * gone. `doorbell` rings when the link has moved in the background. */
-ncclResult_t plugin_link_open(const struct plugin *plugin, int device, struct link *side,
+ncclResult_t plugin_link_open(const struct plugin *plugin, int device, struct gpu_context gpu, struct link *side,
                               const struct doorbell *doorbell, struct link **link);

@@ -58,7 +58,8 @@ struct plugin_link {
     LIST_ENTRY(plugin_link) entry;
     const struct plugin *plugin;
     int device;
-    struct link *side; /* NULL once it is closed */
+    struct gpu_context gpu; /* current for every call of the plug-in */
+    struct link *side;      /* NULL once it is closed */
     const struct doorbell *doorbell;
 
     pthread_mutex_t lock;
@@ -182,6 +183,7 @@ static void give_back(const struct plugin_link *link, struct plugin_loan *loan)
 {
     if (!loan->memory)
         return;
+    CONTEXT_GUARD(&link->gpu);
     if (loan->is_registered)
         link->plugin->table->deregister_memory(loan->ring.connection, loan->key);
     loan->memory->is_abandoned |= loan->ring.done < MIN(loan->ring.posted, loan->lent_end);
@@ -223,7 +225,8 @@ static ncclResult_t turn_loan(struct plugin_link *link, bool sending)
 {
     struct plugin_loan *loan = &link->loans[sending];
     struct plugin_ring *ring = &loan->ring;
-    if (loan->memory)
+    /* The handles share the side link, and are told apart by their order. */
+    if (loan->memory && link->rings[sending].handle_moved == PLUGIN_HANDLE_BYTES)
         TRY(connect_ring(link, ring, sending));
     if (!ring->connection)
         return ncclSuccess;
@@ -252,6 +255,7 @@ static ncclResult_t turn_loan(struct plugin_link *link, bool sending)
 static void turn(struct plugin_link *link, bool sending)
 {
     struct plugin_ring *ring = &link->rings[sending], *lent = &link->loans[sending].ring;
+    CONTEXT_GUARD(&link->gpu);
     if (!ring->why[0] && turn_ring(link, sending) != ncclSuccess)
         snprintf(ring->why, sizeof ring->why, "%s", error_text());
     if (!lent->why[0] && turn_loan(link, sending) != ncclSuccess)
@@ -418,11 +422,13 @@ static bool close_ring(const struct plugin_table *table, const struct plugin_rin
 static void destroy(struct plugin_link *link)
 {
     bool has_requests = false;
+    struct context_guard guard = context_enter(&link->gpu);
     for (int sending = 0; sending < 2; sending++) {
         give_back(link, &link->loans[sending]);
         has_requests |= close_ring(link->plugin->table, &link->loans[sending].ring, sending);
         has_requests |= close_ring(link->plugin->table, &link->rings[sending], sending);
     }
+    context_leave(&guard);
     LIST_REMOVE(link, entry);
     /* A plug-in may go on with a request after its connection has closed. Then the pages go, and the addresses stay. */
     if (has_requests)
@@ -455,6 +461,7 @@ static void *poll_links(void *unused)
         uint64_t now = now_ns(), moved_at = poller.changed_at;
         for (struct plugin_link *link = LIST_FIRST(&poller.links), *next; link; link = next) {
             next = LIST_NEXT(link, entry);
+            context_enter(&link->gpu);
             uint64_t own = link->side ? poll_link(link, now) : 0;
             moved_at = MAX(moved_at, own);
             if (!link->side && drain(link))
@@ -521,7 +528,7 @@ static void install_handlers(void)
     atexit(quiet_at_exit);
 }
 
-ncclResult_t plugin_link_open(const struct plugin *plugin, int device, struct link *side,
+ncclResult_t plugin_link_open(const struct plugin *plugin, int device, struct gpu_context gpu, struct link *side,
                               const struct doorbell *doorbell, struct link **link)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
@@ -542,6 +549,7 @@ ncclResult_t plugin_link_open(const struct plugin *plugin, int device, struct li
                                   .withdraw = plugin_withdraw, .move_in_place = plugin_move_in_place},
                                  .plugin = plugin,
                                  device,
+                                 gpu,
                                  side,
                                  doorbell,
                                  PTHREAD_MUTEX_INITIALIZER,

@@ -83,7 +83,7 @@ static void install_handlers(void)
 static uint64_t kind_of(const struct team *team)
 {
     const struct settings *settings = &team->settings;
-    uint64_t kind = hash_text(hash_text(team->gpu_address, settings->ib_hca), settings->socket_ifname);
+    uint64_t kind = hash_text(hash_text(team->gpu.device.address, settings->ib_hca), settings->socket_ifname);
     const long numbers[] = {settings->ib_disable, settings->ib_gid_index, settings->ib_traffic_class,
                             settings->ib_service_level};
     for (size_t i = 0; i < COUNT_OF(numbers); i++)
@@ -186,6 +186,14 @@ struct adapter_facts ucx_port_adapters(const struct ucx_port *port)
     return port->worker->adapters;
 }
 
+/* A context that takes GPU memory has a lock of its own. Its registrations make GPU calls, which may wait for a stream
+ * that waits for the worker. */
+static void guard_context(struct ucx_worker *worker, int (*lock_or_unlock)(pthread_mutex_t *lock))
+{
+    if (!worker->adapters.takes_gpu_memory)
+        lock_or_unlock(&worker->lock);
+}
+
 ncclResult_t ucx_port_register(struct ucx_port *port, struct link_memory *memory)
 {
     ucp_mem_map_params_t range = {.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH |
@@ -194,14 +202,10 @@ ncclResult_t ucx_port_register(struct ucx_port *port, struct link_memory *memory
                                   .length = memory->bytes,
                                   .memory_type = ucx_memory_type(memory->device)};
     ucp_mem_h key;
-    /* A GPU call may wait for a stream, which waits for the worker. A context that takes GPU memory has its own lock.
-     */
     struct ucx_worker *worker = port->worker;
-    if (memory->device == DEVICE_HOST)
-        pthread_mutex_lock(&worker->lock);
+    guard_context(worker, pthread_mutex_lock);
     ucs_status_t status = ucx.ucp_mem_map(worker->context, &range, &key);
-    if (memory->device == DEVICE_HOST)
-        pthread_mutex_unlock(&worker->lock);
+    guard_context(worker, pthread_mutex_unlock);
     if (status != UCS_OK)
         return fail(ncclSystemError, "UCX cannot register %zu bytes: %s", memory->bytes, ucx.ucs_status_string(status));
     memory->key = key;
@@ -210,7 +214,8 @@ ncclResult_t ucx_port_register(struct ucx_port *port, struct link_memory *memory
 
 void ucx_port_deregister(struct ucx_port *port, struct link_memory *memory)
 {
-    LOCK_GUARD(&port->worker->lock);
+    guard_context(port->worker, pthread_mutex_lock);
     ucx.ucp_mem_unmap(port->worker->context, memory->key);
+    guard_context(port->worker, pthread_mutex_unlock);
     memory->key = NULL;
 }

@@ -68,7 +68,7 @@ static ncclResult_t configure(struct ucx_worker *worker, const struct team *team
     /* The receiver fetches. A sender that wrote could do so after the receiver had withdrawn its memory. */
     set(config, "UCX_RNDV_SCHEME", "get_zcopy");
     char names[MOST_RAILS * ADAPTER_NAME_BYTES];
-    struct adapter_user user = {team->gpu_address, team->local_rank, team->nlocal};
+    struct adapter_user user = {team->gpu.device.address, team->local_rank, team->nlocal};
     int count = adapters_choose(RDMA_DIRECTORY, settings, user, names, &worker->adapters.distance);
     if (!count) {
         struct interface chosen[ENDPOINT_ADDRESSES];
