@@ -92,7 +92,8 @@ struct snapshot *snapshot_take_for(const struct recorder *recorder, int nranks, 
     head.stopped = head.state != RANK_LEFT && request.silence > request.stopped_after;
     head.waiting = recorder->waiting_for != WAITING_FOR_NOBODY;
     uint64_t as_of = recorder->completed_as_of;
-    head.is_stale = as_of && as_of + GRACE_TIME <= recorder->heartbeat;
+    /* A GPU that answers at once is still up to three ticks behind the heartbeat. */
+    head.is_stale = as_of && as_of + REPLY_TIME <= recorder->heartbeat;
     head.group_end = head.is_stale ? head.issued : find_group_end(&head, recorder, reader);
 
     uint64_t room =

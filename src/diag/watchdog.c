@@ -199,7 +199,7 @@ static void await_fresh_count(struct team *team)
 {
     uint64_t since = now_ns();
     for (team_tick(team);
-         team->recorder->completed_as_of && team->recorder->completed_as_of < since && now_ns() - since < GRACE_TIME;
+         team->recorder->completed_as_of && team->recorder->completed_as_of < since && now_ns() - since < REPLY_TIME;
          team_tick(team))
         usleep(1000);
 }
