@@ -70,6 +70,17 @@ typedef struct ncclLLA2AHandle {
     uint32_t nSlots;
 } ncclLLA2AHandle, ncclLLA2AHandle_t;
 
+typedef struct ncclGinOutboxHandle {
+    ncclDevResourceHandle bufHandle;
+    uint32_t size_log2;
+} ncclGinOutboxHandle;
+
+typedef struct ncclGinInboxA2AHandle {
+    ncclDevResourceHandle bufHandle;
+    ncclGinSignal_t signals;
+    uint32_t size_log2, nPeers_rcp32;
+} ncclGinInboxA2AHandle;
+
 typedef struct ncclMultimemHandle {
     void *mcBasePtr;
 } ncclMultimemHandle, ncclMultimemHandle_t;
@@ -190,6 +201,10 @@ ncclResult_t ncclGinBarrierCreateRequirement(ncclComm_t comm, ncclTeam team, int
                                              ncclGinBarrierHandle *handle, ncclDevResourceRequirements *requirement);
 ncclResult_t ncclLLA2ACreateRequirement(int nBlocks, int nSlots, ncclLLA2AHandle *handle,
                                         ncclDevResourceRequirements *requirement);
+ncclResult_t ncclGinOutboxCreateRequirement(int nBlocks, int size_log2, ncclGinOutboxHandle *handle,
+                                            ncclDevResourceRequirements *requirement);
+ncclResult_t ncclGinInboxA2ACreateRequirement(ncclTeam peers, int nBlocks, int size_log2, ncclGinInboxA2AHandle *handle,
+                                              ncclDevResourceRequirements *requirement);
 int ncclLLA2ACalcSlots(int maxElements, int maxElementBytes);
 
 #ifdef __cplusplus

@@ -141,8 +141,48 @@ ncclResult_t ncclLLA2ACreateRequirement(int nBlocks, int nSlots, ncclLLA2AHandle
     return ncclSuccess;
 }
 
-/* Features of NVIDIA's switches, and buffers that no public header can use. No argument is read, so none is declared.
- */
+/* For kernels that are built on gin_scratch.h of NCCL's source. A block has a line of state and then its buffers, and
+ * an outbox has a request for each buffer between them. */
+enum { SCRATCH_LINE = 128, SCRATCH_MOST_BUFFERS = 512, SCRATCH_REQUEST_BYTES = 16, SCRATCH_PHASES = 4 };
+
+static ncclResult_t require_scratch(int nBlocks, int size_log2, size_t request_bytes, ncclDevResourceHandle *handle,
+                                    ncclDevResourceRequirements *requirement)
+{
+    REQUIRE(requirement);
+    REJECT(nBlocks < 0 || size_log2 < 0 || size_log2 > 30, "there cannot be %d blocks of 2^%d bytes", nBlocks,
+           size_log2);
+    size_t block_bytes = SCRATCH_LINE + request_bytes + round_up((size_t)1 << size_log2, SCRATCH_LINE);
+    *requirement = (ncclDevResourceRequirements){
+        .bufferSize = nBlocks * block_bytes, .bufferAlign = SCRATCH_LINE, .outBufferHandle = handle};
+    return ncclSuccess;
+}
+
+ncclResult_t ncclGinOutboxCreateRequirement(int nBlocks, int size_log2, ncclGinOutboxHandle *handle,
+                                            ncclDevResourceRequirements *requirement)
+{
+    REQUIRE(handle);
+    handle->size_log2 = MAX(size_log2, __builtin_ctz(SCRATCH_LINE));
+    return require_scratch(nBlocks, (int)handle->size_log2, (size_t)SCRATCH_MOST_BUFFERS * SCRATCH_REQUEST_BYTES,
+                           &handle->bufHandle, requirement);
+}
+
+ncclResult_t ncclGinInboxA2ACreateRequirement(ncclTeam peers, int nBlocks, int size_log2, ncclGinInboxA2AHandle *handle,
+                                              ncclDevResourceRequirements *requirement)
+{
+    REQUIRE(handle);
+    REJECT(peers.nRanks < 2, "an inbox needs a team of at least 2 ranks, not %d", peers.nRanks);
+    TRY(require_scratch(nBlocks, size_log2, 0, &handle->bufHandle, requirement));
+    uint32_t senders = peers.nRanks - 1;
+    REJECT(__builtin_mul_overflow(SCRATCH_PHASES * (size_t)nBlocks, senders + SCRATCH_MOST_BUFFERS,
+                                  &requirement->ginSignalCount),
+           "there cannot be %d inboxes for a team of %d ranks", nBlocks, peers.nRanks);
+    requirement->outGinSignalStart = &handle->signals;
+    handle->size_log2 = size_log2;
+    handle->nPeers_rcp32 = (uint32_t)((UINT64_C(1) << 32) / senders);
+    return ncclSuccess;
+}
+
+/* Features of NVIDIA's switches. No argument is read, so none is declared. */
 #define UNSUPPORTED(name, feature)                                             \
     ncclResult_t name(void)                                                    \
     {                                                                          \
@@ -151,8 +191,6 @@ ncclResult_t ncclLLA2ACreateRequirement(int nBlocks, int nSlots, ncclLLA2AHandle
 UNSUPPORTED(ncclGetCftDeviceLeInfo, "CFT")
 UNSUPPORTED(ncclGetMultimemDeviceLeInfo, "CFT")
 UNSUPPORTED(ncclGetPeerDeviceLeInfo, "CFT")
-UNSUPPORTED(ncclGinInboxA2ACreateRequirement, "the scratch memory of NCCL's own kernels")
-UNSUPPORTED(ncclGinOutboxCreateRequirement, "the scratch memory of NCCL's own kernels")
 
 ncclTeam ncclTeamCft(void)
 {

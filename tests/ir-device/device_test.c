@@ -540,6 +540,23 @@ static void check_layouts(const struct rank *rank)
         &(ncclDevCommRequirements){sizeof(ncclDevCommRequirements), NCCL_API_MAGIC, NCCL_VERSION_CODE, __VA_ARGS__}, \
         &made)
 
+/* The sizes are those that NCCL's gin_scratch.h steps through. */
+static void check_scratch_requirements(struct rank *rank)
+{
+    ncclDevResourceRequirements needs;
+    ncclGinOutboxHandle outbox;
+    ncclGinInboxA2AHandle inbox;
+    MUST(rank, ncclGinOutboxCreateRequirement(3, 2, &outbox, &needs));
+    CHECK(outbox.size_log2 == 7 && needs.bufferSize == 25344 && needs.outBufferHandle == &outbox.bufHandle);
+    MUST(rank, ncclGinInboxA2ACreateRequirement((ncclTeam){4, 0, 1}, 2, 20, &inbox, &needs));
+    CHECK(inbox.size_log2 == 20 && inbox.nPeers_rcp32 == 0x55555555 && needs.bufferSize == 2097408);
+    CHECK(needs.bufferAlign == 128 && needs.ginSignalCount == 4120 && needs.outGinSignalStart == &inbox.signals);
+    REFUSED(ncclInvalidArgument, "2^31 bytes", ncclGinOutboxCreateRequirement(1, 31, &outbox, &needs));
+    REFUSED(ncclInvalidArgument, "at least 2", ncclGinInboxA2ACreateRequirement((ncclTeam){1}, 1, 8, &inbox, &needs));
+    REFUSED(ncclInvalidArgument, "inboxes",
+            ncclGinInboxA2ACreateRequirement((ncclTeam){2}, 1 << 30, 8, &inbox, &needs));
+}
+
 static void host_calls(struct rank *rank, int driven)
 {
     (void)driven;
@@ -549,6 +566,7 @@ static void host_calls(struct rank *rank, int driven)
     CHECK(properties.rank == rank->rank && properties.nRanks == rank->nranks && !properties.multimemSupport);
     CHECK(ncclTeamRankToWorld(rank->comm, (ncclTeam){4, 1, 2}, 3) == rank->rank + 4);
     CHECK(ncclTeamWorld(NULL).nRanks == 0 && ncclLLA2ACalcSlots(3, 9) == 6);
+    check_scratch_requirements(rank);
     CHECK(properties.deviceApiSupport == (rank->gpu.kind != DEVICE_HOST));
     if (!properties.deviceApiSupport) {
         REFUSED(ncclInvalidUsage, "not on a GPU", CREATE_WITH(.lsaBarrierCount = 1));
