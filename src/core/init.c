@@ -1,6 +1,7 @@
 #include "core/init.h"
 #include "base/log.h"
 #include "diag/diagnose.h"
+#include "topo/pci.h"
 
 struct init_job {
     struct async_job job;
@@ -49,6 +50,8 @@ static ncclResult_t build(struct ncclComm *comm, struct init_job *init)
     comm->joined = true;
     TRY(watchdog_start(team));
     TRY(compare_fp8(comm));
+    if (team->rank == 0 && team->settings.topo_dump_file[0])
+        pci_dump(team->settings.topo_dump_file);
     TRY(comm->engine->open(&comm->engine_rank, team, &comm->device, comm->config.max_blocks));
     return observers_open(comm);
 }

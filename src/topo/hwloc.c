@@ -1,9 +1,7 @@
 /* The numbers and structures are those of hwloc.h for libhwloc.so.15. */
-#include "topo/pci.h"
 #include "base/log.h"
+#include "topo/pci_tree.h"
 #include <dlfcn.h>
-#include <pthread.h>
-#include <stdio.h>
 
 enum { OBJECT_BRIDGE = 14, DEPTH_OF_PCI_DEVICES = -5, KEEP_IMPORTANT = 3, INCLUDE_DISALLOWED = 1, BLACKLIST = 1 };
 
@@ -17,20 +15,40 @@ struct hwloc_object {
     const struct {
         uint16_t domain;
         uint8_t bus, device, function;
+        uint16_t class;
     } *pci;
     int depth;
     unsigned logical_index;
     const struct hwloc_object *next_cousin, *previous_cousin, *parent;
+    const void *siblings_and_children[13];
+    const void *cpuset, *complete_cpuset, *nodeset;
 };
 
-static void *topology; /* kept, since loading it takes long on a large machine */
-static const struct hwloc_object *devices;
-
-static void load(void)
+static pci_address address_of(const struct hwloc_object *object)
 {
-    void *library = dlopen("libhwloc.so.15", RTLD_LAZY | RTLD_LOCAL);
+    return pci_address_at(object->pci->domain, object->pci->bus, object->pci->device, object->pci->function);
+}
+
+/* Returns the node's index. Above a device or a switch come the downstream and the upstream port of the next switch,
+ * or else a root port and the host bridge. */
+static int add(struct pci_tree *tree, const struct hwloc_object *object, int numa)
+{
+    for (int i = 0; i < tree->count; i++)
+        if (tree->nodes[i].hwloc_object == object)
+            return i;
+    const struct hwloc_object *above = object;
+    int bridges = 0;
+    while (bridges < 3 && (above = above->parent)->type == OBJECT_BRIDGE)
+        bridges++;
+    int parent = bridges == 3 ? add(tree, object->parent->parent, numa) : PCI_NO_SWITCH;
+    return pci_tree_add(tree, (struct pci_node){address_of(object), object->pci->class << 8, numa, parent, object});
+}
+
+void hwloc_add_devices(struct pci_tree *tree)
+{
+    void *library = dlopen("libhwloc.so.15", RTLD_LAZY | RTLD_LOCAL), *topology;
     if (!library) {
-        log_info(LOG_INIT, "the distances between GPUs are unknown: %s", dlerror());
+        log_info(LOG_INIT, "PCI distances are unknown, except from NCCL_TOPO_FILE: %s", dlerror());
         return;
     }
     int (*init)(void **) = dlsym(library, "hwloc_topology_init");
@@ -39,58 +57,25 @@ static void load(void)
     int (*set_components)(void *, unsigned long, const char *) = dlsym(library, "hwloc_topology_set_components");
     int (*discover)(void *) = dlsym(library, "hwloc_topology_load");
     const struct hwloc_object *(*object_at)(void *, int, unsigned) = dlsym(library, "hwloc_get_obj_by_depth");
-    if (!init || !set_flags || !set_io_filter || !set_components || !discover || !object_at || init(&topology))
+    int (*first_of)(const void *) = dlsym(library, "hwloc_bitmap_first");
+    void (*destroy)(void *) = dlsym(library, "hwloc_topology_destroy");
+    if (!init || !set_flags || !set_io_filter || !set_components || !discover || !object_at || !first_of || !destroy ||
+        init(&topology))
         return;
     /* The first would move this thread from processor to processor. The others would open drivers and displays. */
     static const char *const unwanted[] = {"x86", "cuda", "nvml", "rsmi", "levelzero", "opencl", "gl"};
     for (size_t i = 0; i < sizeof unwanted / sizeof *unwanted; i++)
         set_components(topology, BLACKLIST, unwanted[i]);
     /* A rank is often confined to one socket, and its peers' GPUs may be on another. */
-    if (!set_flags(topology, INCLUDE_DISALLOWED) && !set_io_filter(topology, KEEP_IMPORTANT) && !discover(topology))
-        devices = object_at(topology, DEPTH_OF_PCI_DEVICES, 0);
-}
-
-pci_address pci_address_of(const char *bus_id)
-{
-    unsigned domain, bus, device, function;
-    bool whole = sscanf(bus_id, "%x:%x:%x.%x", &domain, &bus, &device, &function) == 4;
-    return whole ? pci_address_at(domain, bus, device, function) : 0;
-}
-
-static const struct hwloc_object *device_at(pci_address address)
-{
-    const struct hwloc_object *at = devices;
-    while (at && pci_address_at(at->pci->domain, at->pci->bus, at->pci->device, at->pci->function) != address)
-        at = at->next_cousin;
-    return at;
-}
-
-/* The processors that a device is attached to. */
-static const struct hwloc_object *locality_of(const struct hwloc_object *object)
-{
-    do
-        object = object->parent;
-    while (object->type == OBJECT_BRIDGE);
-    return object;
-}
-
-/* Above a device come a switch's downstream port and its upstream port, for each switch, and then a root port and the
- * host bridge. */
-enum distance pci_distance(pci_address a, pci_address b)
-{
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, load);
-    const struct hwloc_object *first = device_at(a), *second = device_at(b);
-    if (!first || !second)
-        return DISTANCE_UNKNOWN;
-    const struct hwloc_object *locality = locality_of(first);
-    if (locality != locality_of(second))
-        return DISTANCE_SYS;
-    for (int up = 1; (first = first->parent) != locality && first->parent != locality; up++) {
-        int down = 1;
-        for (const struct hwloc_object *bridge = second->parent; bridge != locality; bridge = bridge->parent, down++)
-            if (bridge == first)
-                return up <= 2 && down <= 2 ? DISTANCE_PIX : DISTANCE_PXB;
+    bool loaded =
+        !set_flags(topology, INCLUDE_DISALLOWED) && !set_io_filter(topology, KEEP_IMPORTANT) && !discover(topology);
+    for (const struct hwloc_object *device = loaded ? object_at(topology, DEPTH_OF_PCI_DEVICES, 0) : NULL; device;
+         device = device->next_cousin) {
+        const struct hwloc_object *processors = device->parent;
+        while (processors->type == OBJECT_BRIDGE)
+            processors = processors->parent;
+        if (!pci_tree_find(tree, address_of(device)))
+            add(tree, device, first_of(processors->nodeset));
     }
-    return DISTANCE_PHB;
+    destroy(topology);
 }

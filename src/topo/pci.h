@@ -1,7 +1,9 @@
-/* How far apart two devices are on the PCI bus, from hwloc 2, which is opened at run time. */
+/* How far apart two devices are on the PCI bus, from NCCL_TOPO_FILE and then from hwloc 2. */
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
+#include <stdio.h>
 
 /* From the highest bits: the domain, 8 bits of bus, 5 of device and 3 of function. */
 typedef uint64_t pci_address;
@@ -22,6 +24,14 @@ static inline pci_address pci_address_at(uint64_t domain, unsigned bus, unsigned
 }
 
 /* Reads a bus id such as "0000:3b:00.0". Anything else gives 0. */
-pci_address pci_address_of(const char *bus_id);
-/* Unknown without hwloc, and for a device that it does not list. */
+static inline pci_address pci_address_of(const char *bus_id)
+{
+    unsigned domain, bus, device, function;
+    bool whole = sscanf(bus_id, "%x:%x:%x.%x", &domain, &bus, &device, &function) == 4;
+    return whole ? pci_address_at(domain, bus, device, function) : 0;
+}
+
+/* Unknown for a device that neither source lists. */
 enum distance pci_distance(pci_address a, pci_address b);
+/* Writes what both list in NCCL's XML, or prints a notice. */
+void pci_dump(const char *path);

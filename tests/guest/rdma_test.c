@@ -5,6 +5,7 @@
 #include <linux/if_packet.h>
 #include <net/if.h>
 #include <netinet/ip.h>
+#include <netinet/udp.h>
 #include <sched.h>
 #include <sys/mount.h>
 
@@ -230,6 +231,45 @@ static void settings(void)
     expect_fallback(sum_a_few_times, "going on without UCX");
 }
 
+/* Counts the queue pairs to which requests to read go, in one direction. */
+static int queue_pairs_read_with(const char *setting)
+{
+    enum { READ_REQUEST = 0x0c, ROCE_PORT = 4791, MOST = 16 };
+    struct sockaddr_ll wire = {AF_PACKET, htons(ETH_P_IP), (int)if_nametoindex("wire0")};
+    int fd = socket(AF_PACKET, SOCK_DGRAM | SOCK_NONBLOCK, 0), room = 64 << 20, count = 0;
+    REQUIRE(NULL,
+            fd >= 0 && setsockopt(fd, SOL_SOCKET, SO_RCVBUFFORCE, &room, sizeof room) == 0 &&
+                bind(fd, (struct sockaddr *)&wire, sizeof wire) == 0,
+            "cannot watch the wire: %m");
+    setenv("NCCL_IB_GID_INDEX", "1", 1);
+    setenv("NCCL_IB_QPS_PER_CONNECTION", setting, 1);
+    run_on_verbs(2, sum_a_few_times, 1000);
+    struct {
+        struct iphdr ip;
+        struct udphdr udp;
+        uint8_t opcode, flags[3];
+        uint32_t queue_pair;
+    } packet;
+    uint32_t seen[MOST];
+    while (recv(fd, &packet, sizeof packet, 0) > 0 && count < MOST) {
+        if (packet.ip.protocol != IPPROTO_UDP || ntohs(packet.udp.dest) != ROCE_PORT || packet.opcode != READ_REQUEST)
+            continue;
+        int at = 0;
+        for (seen[count] = ntohl(packet.queue_pair) & 0xffffff; seen[at] != seen[count];)
+            at++;
+        count += at == count;
+    }
+    close(fd);
+    return count;
+}
+
+static void queue_pairs(void)
+{
+    int one = queue_pairs_read_with("1"), many = queue_pairs_read_with("128");
+    REQUIRE(NULL, one == 1 && many == 4, "long messages took %d queue pairs, and %d when many were asked for", one,
+            many);
+}
+
 int main(int argc, char **argv)
 {
     /* The last leaves the wire down. */
@@ -237,6 +277,7 @@ int main(int argc, char **argv)
                                                 {"no_copies", no_copies},
                                                 {"stripes", stripes},
                                                 {"settings", settings},
+                                                {"queue_pairs", queue_pairs},
                                                 {"loss", loss},
                                                 {"dead_at_init", dead_at_init},
                                                 {"devices_out_of_reach", devices_out_of_reach},

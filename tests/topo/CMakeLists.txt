@@ -6,6 +6,13 @@ tutti_test(topo_pairs COMMAND pair_test)
 set_property(TEST topo_pairs PROPERTY ENVIRONMENT HWLOC_XMLFILE=${PROJECT_SOURCE_DIR}/tests/standin/pci.xml
     LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/tests/standin-cuda:${PROJECT_BINARY_DIR}/tests/standin-hip)
 
+add_executable(topology_file_test topology_file_test.c)
+target_link_libraries(topology_file_test PRIVATE tutti_core PkgConfig::cmocka)
+tutti_test(topo_file COMMAND topology_file_test)
+tutti_output_test(topo_dump 0 "<pci busid=.0000:58:00.0. class=.0x030200.>" all_reduce_perf -b 8 -e 8)
+set_property(TEST topo_file topo_dump APPEND PROPERTY ENVIRONMENT NCCL_TOPO_DUMP_FILE=/dev/stderr
+    HWLOC_XMLFILE=${PROJECT_SOURCE_DIR}/tests/standin/pci.xml)
+
 add_executable(poses_test poses_test.c)
 target_link_libraries(poses_test PRIVATE harness)
 tutti_standin_test(topo_paths cuda COMMAND poses_test -d cuda pairs/* network/* fabric/* proxy)

@@ -87,7 +87,10 @@ static ncclResult_t configure(struct ucx_worker *worker, const struct team *team
     if (offers_gpu)
         set(config, "UCX_MEMTYPE_COPY_ENABLE", "n");
     set(config, "UCX_NET_DEVICES", "%s", names);
-    set(config, "UCX_MAX_RNDV_RAILS", "%d", MAX(count, 2));
+    long paths = MIN(settings->ib_queue_pairs, MOST_RAILS / count);
+    set(config, "UCX_MAX_RNDV_RAILS", "%ld", MAX(count * paths, 2));
+    if (paths > 1)
+        set(config, "UCX_IB_NUM_PATHS", "%ld", paths);
     if (settings->ib_gid_index >= 0)
         set(config, "UCX_IB_GID_INDEX", "%ld", settings->ib_gid_index);
     if (settings->ib_traffic_class >= 0)
