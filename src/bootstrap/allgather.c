@@ -138,8 +138,8 @@ static ncclResult_t run_round(struct team_control *control, struct deadline *dea
     while (!(kept = find_blocks(allgather, round)) ||
            ((out = gossip_find(control->gossip, to, true)) && !connection_is_drained(out))) {
         if (!kept && gossip_has_left(control->gossip, from) && !gossip_find(control->gossip, from, false))
-            control_fail(control, ncclRemoteError, "%s has left communicator \"%s\", but a set-up call needs it",
-                         team_describe(team, from, who), team->name);
+            control_fail(control, ncclRemoteError, "%s has left communicator \"%s\", but a set-up call needs it%s",
+                         team_describe(team, from, who), team->name, gossip_cause_of_leaving(team, from));
         TRY(team->failure);
         call_roll(control, control_wait(control, deadline), deadline);
     }

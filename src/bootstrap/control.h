@@ -96,6 +96,7 @@ void gossip_send_all(struct gossip *gossip, const struct frame *frame);
 /* The graph's connection to `peer` that this rank made, or that the peer did; NULL if there is none. */
 struct connection *gossip_find(const struct gossip *gossip, int peer, bool calling);
 bool gossip_has_left(const struct gossip *gossip, int peer);
+const char *gossip_cause_of_leaving(const struct team *team, int peer);
 /* Fails the team for a connection that has ended. If the peer is simply not there, news of why gets GRACE_TIME to come
  * first, and cancelling the timer drops the matter. The caller sets the first two fields. */
 struct suspicion {

@@ -93,7 +93,8 @@ static bool is_gone(const struct peer *peer)
 /* News of who takes part is remembered for good, and other news while there is room. */
 static bool is_lasting(const struct news_head *news)
 {
-    return news->kind == NEWS_LEFT || news->kind == NEWS_LOSS || news->kind == NEWS_VOTE;
+    return news->kind == NEWS_LEFT || news->kind == NEWS_CAUSE_OF_LEAVING || news->kind == NEWS_LOSS ||
+           news->kind == NEWS_VOTE;
 }
 
 static void remember(struct gossip *gossip, const struct frame *frame)
@@ -400,6 +401,39 @@ bool gossip_has_left(const struct gossip *gossip, int peer)
     return gossip->peers[peer].presence == PEER_LEFT;
 }
 
+void team_tell_cause_of_leaving(struct team *team)
+{
+    char *cause = team->recorder->cause_of_leaving;
+    if (team->failure || *cause)
+        return;
+    append_recent_failure(cause);
+    LOOP_GUARD();
+    if (*cause && team->nhosts > 1 && control_is_served(team->control))
+        gossip_spread(team->control->gossip, NEWS_CAUSE_OF_LEAVING, EVERYONE, cause, strlen(cause) + 1);
+}
+
+/* On one host, the recorder may show that a rank has left before any news does. */
+const char *gossip_cause_of_leaving(const struct team *team, int peer)
+{
+    if (!team->recorders)
+        return "";
+    if (team->members[peer].host == team->members[team->rank].host) {
+        const struct recorder *recorder = recorder_at(team->recorders, team->nranks, team->members[peer].local_rank);
+        return recorder->state == RANK_LEFT ? recorder->cause_of_leaving : "";
+    }
+    const struct kept *kept;
+    TAILQ_FOREACH(kept, &team->control->gossip->history, entry)
+    if (kept->news.kind == NEWS_CAUSE_OF_LEAVING && kept->news.origin == peer)
+        return (const char *)kept->body;
+    return "";
+}
+
+const char *team_cause_of_leaving(const struct team *team, int peer)
+{
+    LOOP_GUARD();
+    return gossip_cause_of_leaving(team, peer);
+}
+
 static void blame(struct timer *timer)
 {
     const struct suspicion *suspicion = CONTAINER_OF(timer, struct suspicion, timer);
@@ -407,8 +441,8 @@ static void blame(struct timer *timer)
     char who[RANK_TEXT_BYTES], self[RANK_TEXT_BYTES];
     team_describe(team, suspicion->peer, who);
     if (gossip_has_left(suspicion->gossip, suspicion->peer))
-        control_fail(team->control, ncclRemoteError, "%s has left communicator \"%s\", but %s still needs it", who,
-                     team->name, team_describe(team, team->rank, self));
+        control_fail(team->control, ncclRemoteError, "%s has left communicator \"%s\", but %s still needs it%s", who,
+                     team->name, team_describe(team, team->rank, self), gossip_cause_of_leaving(team, suspicion->peer));
     else
         control_fail_for(team->control, who, suspicion->ending, suspicion->why);
 }

@@ -96,6 +96,10 @@ __attribute__((format(printf, 3, 4))) ncclResult_t team_fail(struct team *team, 
 void team_abandon(struct team *team, const char *own_text, const char *remote_text);
 /* A rank usually aborts its other communicators when one fails. This tells their ranks who was really at fault. */
 void append_recent_failure(char text[ERROR_TEXT_BYTES]);
+/* The same for a rank that leaves with nothing pending, which fails only the peers that turn out to need it. They add
+ * the cause to their errors. It is empty or starts with a full stop, and lasts as long as the team. */
+void team_tell_cause_of_leaving(struct team *team);
+const char *team_cause_of_leaving(const struct team *team, int peer);
 /* Fails the team because `failed` has. Each rank is told that cause in the words meant for it, after `preface`. */
 void team_fail_with(struct team *team, const struct team *failed, const char *preface);
 /* Takes the failure of another rank of this host from shared memory, ahead of the news. False if none has failed. */

@@ -46,6 +46,8 @@ static bool news_is_sound(const struct frame *frame, int nranks)
         return false;
     if (news->kind == NEWS_NOTE)
         return frame->size && frame->size <= TEAM_NOTE_BYTES;
+    if (news->kind == NEWS_CAUSE_OF_LEAVING)
+        return has_text(frame, ERROR_TEXT_BYTES);
     if (news->kind == NEWS_CHILD_FAILED)
         return frame->size == sizeof(struct child_failure);
     const struct loss *loss = frame->body;

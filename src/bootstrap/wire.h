@@ -59,6 +59,7 @@ enum news_kind {
     NEWS_CHILD_FAILED,
     NEWS_LOSS,
     NEWS_VOTE,
+    NEWS_CAUSE_OF_LEAVING,
     NEWS_KINDS
 };
 

@@ -31,8 +31,8 @@ static void watch_parent(void *context, struct ncclComm *child)
     if (gone >= 0 && (request->gone_for += LOOK_EVERY) > REPLY_TIME)
         team_fail(child->team, ncclRemoteError,
                   "%s has died or left, but the new communicator needs it. Exclude it with ncclCommShrink, or call "
-                  "tuttiCommRecover",
-                  team_describe(parent->team, gone, who));
+                  "tuttiCommRecover%s",
+                  team_describe(parent->team, gone, who), team_cause_of_leaving(parent->team, gone));
     if (!parent->team->failure)
         return;
     int away =

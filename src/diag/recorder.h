@@ -7,7 +7,7 @@
 #include "diag/counters.h"
 #include <stdatomic.h>
 
-enum { RECORDER_VERSION = 4, RECORDER_ENTRIES = 1024, RECORDER_MILESTONES = 12, RECORDER_PREMULSUM = OPS };
+enum { RECORDER_VERSION = 5, RECORDER_ENTRIES = 1024, RECORDER_MILESTONES = 12, RECORDER_PREMULSUM = OPS };
 enum { RECORDER_COMPRESSED = 0x80 }; /* added to an operator */
 enum { WAITING_FOR_NOBODY = -1, WAITING_FOR_SOMEONE = -2 };
 enum recorder_state { RANK_ACTIVE, RANK_FAILED, RANK_LEFT };
@@ -71,6 +71,7 @@ struct recorder {
     /* The rank's failure as the others are told it. The text comes first, and never changes. */
     _Atomic ncclResult_t failure;
     char failure_text[ERROR_TEXT_BYTES];
+    char cause_of_leaving[ERROR_TEXT_BYTES]; /* written before the state says that it has left */
     /* Milestone m is the last collective whose sequence is a multiple of 4^m and no higher power. So two ranks that
      * are d calls apart share one a few times d calls back, however many sends have passed through `entries`.
      * The lowest are left to be found in `entries`, and are saved here only before sends push them out. */

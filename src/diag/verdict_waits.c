@@ -55,7 +55,9 @@ static void say_rank_left(char text[ERROR_TEXT_BYTES], const struct survey *surv
         say(text, " while another still needed it");
     say_rank(text, survey->team, peer);
     say_last_call(text, survey->of[peer]);
-    say(text, "\n  A rank must make all its calls before it destroys the communicator or exits.");
+    const char *cause = team_cause_of_leaving(survey->team, peer);
+    say(text, "%s",
+        *cause ? cause : "\n  A rank must make all its calls before it destroys the communicator or exits.");
 }
 
 bool verdict_rank_left(const struct survey *survey, char text[ERROR_TEXT_BYTES])

@@ -189,6 +189,7 @@ static void *run_watchdogs(void *unused)
 
 static void leave(struct team *team)
 {
+    team_tell_cause_of_leaving(team);
     team->recorder->heartbeat = now_ns();
     team->recorder->state = team->failure ? RANK_FAILED : RANK_LEFT;
     inquiry_send_final(team);

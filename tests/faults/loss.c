@@ -110,6 +110,25 @@ static void leave_too_soon(struct rank *rank)
     EXPECT_FAILURE(rank, all_reduce(rank, SMALL), ncclRemoteError, named(rank->job, VICTIM), "left");
 }
 
+/* Rank 1 has no communicator with the victim, so only rank 0 can tell it who was at fault. */
+static void leave_after_failure(struct rank *rank)
+{
+    ncclComm_t pair, world = rank->comm;
+    MUST(rank, ncclCommSplit(world, rank->rank == VICTIM ? NCCL_SPLIT_NOCOLOR : 0, 0, &pair, NULL));
+    expect_working(rank, world);
+    if (rank->rank == 1) {
+        MUST(rank, ncclCommDestroy(world));
+        rank->comm = pair;
+        cue_give(rank->job);
+        EXPECT_FAILURE(rank, all_reduce(rank, SMALL), ncclRemoteError, "left", named(rank->job, VICTIM), "has died");
+        return;
+    }
+    idle_survivor(rank);
+    if (variant_of(rank) == BY_EXIT)
+        exit(0);
+    MUST(rank, ncclCommAbort(pair));
+}
+
 static void leave_before_sending(struct rank *rank)
 {
     if (rank->rank == VICTIM) {
@@ -305,6 +324,8 @@ const struct scenario loss_scenarios[] = {
     {"destroy_beside_stopped", 3, ANYWHERE, destroy_beside_stopped, .supervise = stop_victim},
     {"leave_too_soon", 3, ANYWHERE, leave_too_soon, BY_DESTROY},
     {"leave_too_soon_by_exit", 3, ANYWHERE, leave_too_soon, BY_EXIT},
+    {"leave_after_failure", 3, ANYWHERE, leave_after_failure, BY_DESTROY, .supervise = kill_victim},
+    {"exit_after_failure", 3, ANYWHERE, leave_after_failure, BY_EXIT, .supervise = kill_victim},
     {"leave_before_sending", 3, ANYWHERE, leave_before_sending, BY_DESTROY},
     {"leave_before_replay", 3, ON_GPU, leave_before_replay, BY_DESTROY},
     {"leave_large_group", 3, ON_HOST | ON_GPU, leave_large_group, BY_DESTROY},
