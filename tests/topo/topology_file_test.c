@@ -11,7 +11,10 @@ static char path[] = "/tmp/tutti-topology-XXXXXX";
 static void write_file(const char *head, const char *repeated, int times, const char *tail)
 {
     FILE *file = fopen(path, "w");
-    assert_non_null(file);
+    if (!file) {
+        fail_msg("cannot write %s", path);
+        return;
+    }
     fputs(head, file);
     while (times-- > 0)
         fputs(repeated, file);
