@@ -85,7 +85,7 @@ static uint64_t kind_of(const struct team *team)
     const struct settings *settings = &team->settings;
     uint64_t kind = hash_text(hash_text(team->gpu.device.address, settings->ib_hca), settings->socket_ifname);
     const long numbers[] = {settings->ib_disable, settings->ib_gid_index, settings->ib_traffic_class,
-                            settings->ib_service_level};
+                            settings->ib_queue_pairs, settings->ib_service_level};
     for (size_t i = 0; i < COUNT_OF(numbers); i++)
         kind = hash_mix(kind, numbers[i]);
     if (team->device != DEVICE_HOST && !settings->heal && !settings->checksum)
