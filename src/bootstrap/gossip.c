@@ -417,8 +417,9 @@ const char *gossip_cause_of_leaving(const struct team *team, int peer)
 {
     if (!team->recorders)
         return "";
-    if (team->members[peer].host == team->members[team->rank].host) {
-        const struct recorder *recorder = recorder_at(team->recorders, team->nranks, team->members[peer].local_rank);
+    int local_rank = local_rank_of(team, peer);
+    if (local_rank >= 0) {
+        const struct recorder *recorder = recorder_at(team->recorders, team->nranks, local_rank);
         return recorder->state == RANK_LEFT ? recorder->cause_of_leaving : "";
     }
     const struct kept *kept;

@@ -151,6 +151,12 @@ void team_send_note(struct team *team, int peer, const void *note, size_t size);
 void team_send_hint(struct team *team, int peer, const void *note, size_t size);
 void team_on_note(struct team *team, void (*on_note)(struct team *team, int from, const void *note, size_t size));
 
+/* A rank's place on this host, or -1 if it is on another. */
+static inline int local_rank_of(const struct team *team, int rank)
+{
+    return team->members[rank].host == team->members[team->rank].host ? team->members[rank].local_rank : -1;
+}
+
 /* The number by which errors call a rank. */
 static inline int team_known_as(const struct team *team, int rank)
 {

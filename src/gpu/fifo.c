@@ -151,10 +151,9 @@ static ncclResult_t place_on_host(struct gpu_rank *rank, enum lane lane, struct 
 /* Within a host, the network is a Unix socket. */
 static ncclResult_t place_on_network(struct gpu_rank *rank, enum lane lane, struct fifo_end *end)
 {
-    const struct member *members = rank->team->members;
     const struct fifos *fifos = &rank->fifos;
     size_t bytes = slots_bytes(fifos, PAIR_NETWORK, lane);
-    bool is_far = members[end->peer].host != members[rank->team->rank].host;
+    bool is_far = local_rank_of(rank->team, end->peer) < 0;
     struct link_memory *on_gpu = is_far ? net_memory_on_gpu(rank, end->sends, bytes) : NULL, *slots = on_gpu;
     struct pinned_range range = {.bytes = on_gpu ? round_up(words_bytes(fifos), PINNED_ALIGNMENT)
                                                  : pinned_bytes(fifos, PAIR_NETWORK, lane)};

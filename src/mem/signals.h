@@ -67,9 +67,3 @@ struct signal_watch {
 void signals_watch(const struct signals *signals, struct team *team, struct signal_watch *watch);
 /* Satisfies all of this rank's waits, until a peer signals again. */
 void signals_break(const struct signals *signals);
-
-/* A rank's place on this host, or -1 if it is on another. */
-static inline int local_rank_of(const struct team *team, int rank)
-{
-    return team->members[rank].host == team->members[team->rank].host ? team->members[rank].local_rank : -1;
-}

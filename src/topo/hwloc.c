@@ -64,7 +64,7 @@ void hwloc_add_devices(struct pci_tree *tree)
         return;
     /* The first would move this thread from processor to processor. The others would open drivers and displays. */
     static const char *const unwanted[] = {"x86", "cuda", "nvml", "rsmi", "levelzero", "opencl", "gl"};
-    for (size_t i = 0; i < sizeof unwanted / sizeof *unwanted; i++)
+    for (size_t i = 0; i < COUNT_OF(unwanted); i++)
         set_components(topology, BLACKLIST, unwanted[i]);
     /* A rank is often confined to one socket, and its peers' GPUs may be on another. */
     bool loaded =

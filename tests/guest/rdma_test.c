@@ -210,14 +210,21 @@ static void devices_out_of_reach(void)
     expect_fallback(sum_a_few_times, "going on without UCX.*UCX cannot start");
 }
 
+/* A socket that gets the IPv4 packets which arrive at one end. */
+static int watch_wire(void)
+{
+    struct sockaddr_ll wire = {AF_PACKET, htons(ETH_P_IP), (int)if_nametoindex("wire0")};
+    int fd = socket(AF_PACKET, SOCK_DGRAM | SOCK_NONBLOCK, 0);
+    REQUIRE(NULL, fd >= 0 && bind(fd, (struct sockaddr *)&wire, sizeof wire) == 0, "cannot watch the wire: %m");
+    return fd;
+}
+
 /* GID 1 is the wire's IPv4 address. The service level shows on no wire, but UCX warns of a setting that it has not
  * used. */
 static void settings(void)
 {
     enum { TRAFFIC_CLASS = 96 };
-    struct sockaddr_ll wire = {AF_PACKET, htons(ETH_P_IP), (int)if_nametoindex("wire0")};
-    int fd = socket(AF_PACKET, SOCK_DGRAM | SOCK_NONBLOCK, 0), seen = 0;
-    REQUIRE(NULL, fd >= 0 && bind(fd, (struct sockaddr *)&wire, sizeof wire) == 0, "cannot watch the wire: %m");
+    int fd = watch_wire(), seen = 0;
     setenv("NCCL_IB_GID_INDEX", "1", 1);
     setenv("NCCL_IB_TC", "96", 1);
     setenv("NCCL_IB_SL", "3", 1);
@@ -235,12 +242,8 @@ static void settings(void)
 static int queue_pairs_read_with(const char *setting)
 {
     enum { READ_REQUEST = 0x0c, ROCE_PORT = 4791, MOST = 16 };
-    struct sockaddr_ll wire = {AF_PACKET, htons(ETH_P_IP), (int)if_nametoindex("wire0")};
-    int fd = socket(AF_PACKET, SOCK_DGRAM | SOCK_NONBLOCK, 0), room = 64 << 20, count = 0;
-    REQUIRE(NULL,
-            fd >= 0 && setsockopt(fd, SOL_SOCKET, SO_RCVBUFFORCE, &room, sizeof room) == 0 &&
-                bind(fd, (struct sockaddr *)&wire, sizeof wire) == 0,
-            "cannot watch the wire: %m");
+    int fd = watch_wire(), room = 64 << 20, count = 0;
+    REQUIRE(NULL, setsockopt(fd, SOL_SOCKET, SO_RCVBUFFORCE, &room, sizeof room) == 0, "cannot keep the packets: %m");
     setenv("NCCL_IB_GID_INDEX", "1", 1);
     setenv("NCCL_IB_QPS_PER_CONNECTION", setting, 1);
     run_on_verbs(2, sum_a_few_times, 1000);
