@@ -23,10 +23,8 @@ struct gpu_copier {
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct gpu_copier *copiers;
 
-static ncclResult_t open_copier(struct rma_copier *methods)
+static ncclResult_t open_copier(struct gpu_copier *copier)
 {
-    struct gpu_copier *copier = (struct gpu_copier *)methods;
-    LOCK_GUARD(&copier->lock);
     if (copier->stream)
         return ncclSuccess;
     if (runtime_context_create(&copier->gpu) != ncclSuccess)
@@ -41,8 +39,8 @@ static ncclResult_t open_copier(struct rma_copier *methods)
 static ncclResult_t take_buffer(struct rma_copier *methods, char **buffer)
 {
     struct gpu_copier *copier = (struct gpu_copier *)methods;
-    TRY(open_copier(methods));
     LOCK_GUARD(&copier->lock);
+    TRY(open_copier(copier));
     if ((*buffer = (char *)copier->spares)) {
         copier->spares = copier->spares->next;
         return ncclSuccess;
@@ -82,7 +80,7 @@ ncclResult_t gpu_copier(const struct gpu_device *gpu, struct rma_copier **found)
         copier = copier->next;
     if (!copier) {
         copier = TRY_ALLOC(malloc(sizeof *copier), "a GPU's copier");
-        *copier = (struct gpu_copier){{open_copier, take_buffer, return_buffer, start_copy, await_stream},
+        *copier = (struct gpu_copier){{take_buffer, return_buffer, start_copy, await_stream},
                                       copiers,
                                       gpu->kind,
                                       gpu->ordinal,

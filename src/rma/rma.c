@@ -330,14 +330,26 @@ void rma_conceal(struct rma *rma, struct rma_region *region)
         *place = region->next;
 }
 
+/* Opening a copier, or pinning a buffer, might have to wait for a stream that waits for the proxy. A large team only
+ * opens the copier, since a rank may never use most of its peers. */
+static ncclResult_t pin_buffers(struct rma *rma)
+{
+    enum { MOST_RANKS = 64 };
+    int count = rma->local.nranks <= MOST_RANKS ? rma->local.nranks : 1;
+    for (int rank = 0; rank < count; rank++) {
+        TRY(batch_take_buffer(&rma->local, &rma->channels[rank].peer.out));
+        TRY(batch_take_buffer(&rma->local, &rma->channels[rank].peer.in));
+    }
+    return ncclSuccess;
+}
+
 ncclResult_t rma_add_queues(struct rma *rma, struct rma_queues *queues)
 {
     RMA_GUARD(rma);
     if (queues->cursors)
         return ncclSuccess;
-    /* Now, since opening might have to wait for a stream that waits for the proxy. */
     if (rma->local.copier)
-        TRY(rma->local.copier->open(rma->local.copier));
+        TRY(pin_buffers(rma));
     queues->cursors =
         TRY_ALLOC(calloc((size_t)queues->contexts * rma->local.nranks, sizeof *queues->cursors), "the proxy's queues");
     queues->next = rma->local.queues;

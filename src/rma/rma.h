@@ -10,8 +10,6 @@ enum { RMA_BATCH_BYTES = 512 * 1024 };
 
 /* How the proxy reaches the memory of a GPU rank. */
 struct rma_copier {
-    /* It may be repeated, on any thread. */
-    ncclResult_t (*open)(struct rma_copier *copier);
     /* A buffer of RMA_BATCH_BYTES. It opens the copier too. */
     ncclResult_t (*take_buffer)(struct rma_copier *copier, char **buffer);
     void (*return_buffer)(struct rma_copier *copier, char *buffer);

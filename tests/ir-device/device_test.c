@@ -449,6 +449,20 @@ BODY(gin_exit)
     post_and_forget(rank, true);
 }
 
+/* A kernel that waits for the proxy could hold up an allocation, so the proxy must need none. */
+BODY(gin_no_allocation)
+{
+    struct test_window window;
+    struct post_arguments post = prepare_post(rank, &window);
+    setenv("STANDIN_FAIL", "out_of_memory", 1);
+    job_barrier(rank, 1);
+    post.descriptor.signal = 0;
+    post.awaited = 1;
+    post_as(rank, &post, TUTTI_GIN_PUT | TUTTI_GIN_SIGNAL_INC, MIB, window.key, 0, window.key, MIB);
+    MUST(rank, rank_wait(rank));
+    job_barrier(rank, 1);
+}
+
 /* The kernel goes on posting after its communicator has gone. */
 BODY(gin_abort)
 {
@@ -620,6 +634,7 @@ int main(int argc, char **argv)
         {"gin/past_the_counters", ON_HOSTS(2, "1", gin_past_the_counters)},
         {"gin/deregistration", ON_HOSTS(2, "1", gin_deregistration)},
         {"gin/exit", ON_HOSTS(2, "1", gin_exit)},
+        {"gin/no_allocation", ON_HOSTS(2, "1", gin_no_allocation)},
         {"gin/abort", ON_HOSTS(2, "1", gin_abort)},
         {"host_calls/2_threads", {2, AS_THREADS, .body = host_calls}, ON_ANY},
     };
