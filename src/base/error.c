@@ -22,6 +22,14 @@ void error_set(const char *format, ...)
     memcpy(process_text, text, sizeof process_text);
 }
 
+void error_set_quietly(const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(own_text, sizeof own_text, format, arguments);
+    va_end(arguments);
+}
+
 static const char *remedy(int error)
 {
     switch (error) {

@@ -9,11 +9,14 @@ enum { ERROR_TEXT_BYTES = 2048 };
 __attribute__((cold, format(printf, 1, 2))) void error_set(const char *format, ...);
 /* The same, followed by what errno means and, for a limit that ran out, how to raise it. */
 __attribute__((cold, format(printf, 1, 2))) void error_set_errno(const char *format, ...);
+/* Keeps the text for this thread's caller alone, who knows whether it is a fault, as when a peer has closed a link. */
+__attribute__((cold, format(printf, 1, 2))) void error_set_quietly(const char *format, ...);
 /* This thread's last error; if it has none, the process's. */
 const char *error_text(void);
 
 /* Macros, so that compilers and analysers see which code comes back. */
 #define fail(code, ...) (error_set(__VA_ARGS__), (ncclResult_t)(code))
+#define fail_quietly(code, ...) (error_set_quietly(__VA_ARGS__), (ncclResult_t)(code))
 #define fail_errno(...) (error_set_errno(__VA_ARGS__), ncclSystemError)
 
 #define TRY(call)                                      \

@@ -92,6 +92,20 @@ BODY(last_send_is_slow)
     buffer_free(rank, &buffer);
 }
 
+/* The proxy of the rank that stays finds its links closed. */
+BODY(leaving_first_is_no_error)
+{
+    struct buffer buffer = words_from(rank, rank->rank);
+    pass(rank, &buffer, WORDS);
+    expect_words(rank, &buffer, 0);
+    if (rank->rank == 0)
+        destroy(rank);
+    job_barrier(rank, 1);
+    sleep_seconds(2.0 * WATCHDOG_TICK / SECOND);
+    REQUIRE(rank, !*ncclGetLastError(NULL), "%s", ncclGetLastError(NULL));
+    buffer_free(rank, &buffer);
+}
+
 /* A replay is on no record, so only the proxy can tell that its message will never come. */
 BODY(replay_misses_its_peer)
 {
@@ -206,6 +220,9 @@ int main(int argc, char **argv)
         CASE(aborts_wait_for_no_other_communicator, .nranks = 2, .hosts = "1", .devices = "cuda",
              .settings = "STANDIN_POSE=switch"),
         CASE(last_send_is_slow, TWO_HOSTS, .settings = "TUTTI_HEAL=0"),
+        CASE(leaving_first_is_no_error, TWO_HOSTS),
+        CASE(leaving_first_is_no_error, TWO_HOSTS, .settings = "TUTTI_HEAL=0"),
+        CASE(leaving_first_is_no_error, TWO_HOSTS, .settings = WITH_PLUGIN),
         CASE(replay_misses_its_peer, TWO_HOSTS),
         CASE(plugin_goes_at_exit, TWO_HOSTS, .unjoined = true, .settings = WITH_PLUGIN),
         CASE(plugin_fails_a_late_call, TWO_HOSTS, .unjoined = true, .settings = WITH_PLUGIN),

@@ -266,7 +266,7 @@ static ncclResult_t outcome(const struct plugin_ring *ring, size_t moved)
 {
     if (moved || !(ring->why[0] || ring->has_ended))
         return ncclSuccess;
-    return fail(ncclRemoteError, "%s", ring->why[0] ? ring->why : "the peer closed the connection");
+    return fail_quietly(ncclRemoteError, "%s", ring->why[0] ? ring->why : "the peer closed the connection");
 }
 
 /* Bytes count as moved when the plug-in is done with their slot. Those still in slots are offered again, and skipped.

@@ -169,7 +169,7 @@ static ncclResult_t move(struct link *base, bool sending, const struct iovec *pi
         changed = true;
     } else if (link->state == CARRIER_ENDED &&
                (sending || !link->carrier || take(link, pieces, npieces, moved) || !*moved)) {
-        result = fail(ncclRemoteError, "%s", link->why);
+        result = fail_quietly(ncclRemoteError, "%s", link->why);
     }
     if (link->is_full && (sending || queue_size(salvaged) < MOST_SALVAGED)) {
         link->is_full = false;

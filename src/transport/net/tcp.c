@@ -24,7 +24,7 @@ static ncclResult_t broken(const struct tcp_link *tcp, ssize_t result)
     if (result == 0)
         errno = ECONNRESET;
     if (!tcp->is_carrier)
-        error_set(result ? "the connection broke: %m" : "the peer closed the connection");
+        error_set_quietly(result ? "the connection broke: %m" : "the peer closed the connection");
     return ncclRemoteError;
 }
 

@@ -350,7 +350,8 @@ static ncclResult_t leave(struct ucx_link *link, bool sending, size_t moved)
     pthread_mutex_unlock(&link->worker->lock);
     if (!fails)
         return ncclSuccess;
-    error_set("the UCX connection has ended: %s", broken ? ucx.ucs_status_string(broken) : "the peer closed it");
+    error_set_quietly("the UCX connection has ended: %s",
+                      broken ? ucx.ucs_status_string(broken) : "the peer closed it");
     errno = ECONNRESET;
     return ncclRemoteError;
 }
