@@ -335,8 +335,12 @@ static void measure(struct rank *rank, enum operation operation, enum variant va
         batches = guess < BATCH_TIME ? batches : FEWEST_BATCHES;
     }
     for (int batch = 0; batch < batches; batch++)
-        for (int e = 0; e < nentrants; e++)
+        for (int e = 0; e < nentrants; e++) {
+            /* A library's network threads poll for a while after its last call, and take cores from the next. */
+            if (bench.host_ranks && batches == MOST_BATCHES)
+                time_batch(rank, &rank->entrants[e], point, divide_up(calls[e], 2));
             times[e][batch] = time_batch(rank, &rank->entrants[e], point, calls[e]);
+        }
     if (rank->rank != 0)
         return;
     printf("%-13s %-8s %7zu KiB", operations[operation], variants[variant], bytes / KIB);
