@@ -57,11 +57,12 @@ DEVICE size_t bytes_in_message(const struct work *work, size_t bytes)
 DEVICE char *locate(const struct block *block, const struct program_state *state, struct operand operand)
 {
     const struct work *work = &block->work;
+    size_t pitch = bytes_in_message(work, work->piece);
     if (operand.area >= AREA_FIRST_PORT)
-        return state->messages[operand.area - AREA_FIRST_PORT] + operand.place * bytes_in_message(work, work->piece);
+        return state->messages[operand.area - AREA_FIRST_PORT] + operand.place * pitch;
     size_t track = block->number * TRACKS + state->pc.segment % TRACKS;
     if (operand.area == AREA_SCRATCH)
-        return work->staging + (track * work->program.scratch_chunks + operand.place) * work->piece;
+        return work->staging + (track * work->program.scratch_chunks + operand.place) * pitch;
     const char *buffer = operand.area == AREA_INPUT ? work->send : operand.area == AREA_BIAS ? work->bias : work->recv;
     return (char *)buffer + piece_offset(block, state) + operand.place * work->stride;
 }

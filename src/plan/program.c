@@ -299,10 +299,9 @@ struct program_cut program_cut(const struct plan *plan, size_t bytes, bool scale
     size_t blocks = MIN(divide_up(share * together, BLOCK_BYTES), MIN(share, room) / least);
     cut.blocks = (int)MAX(1, MIN(blocks, (size_t)limits.blocks));
 
-    size_t fits = limits.slot_bytes / together;
+    size_t most = MIN(limits.slot_bytes / together, room / cut.blocks);
     if (limits.compressed_bytes)
-        fits = (fits - fits % VECTOR_BYTES) / (COMPRESSED_BLOCK + 1) * limits.compressed_bytes;
-    size_t most = MIN(fits, room / cut.blocks);
+        most = (most - most % VECTOR_BYTES) / (COMPRESSED_BLOCK + 1) * limits.compressed_bytes;
     size_t unit = MIN(most, share / cut.blocks) >= 4 * (size_t)WAVE_BYTES ? WAVE_BYTES : least;
     most -= most % unit;
     if (!most)

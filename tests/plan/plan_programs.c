@@ -177,7 +177,8 @@ static void check_cut(const struct plan *plan, uint64_t *random)
     limits.compressed_bytes = random_one_in(random, 2) ? COMPRESSED_BLOCK * element_bytes(type) : 0;
     size_t least = limits.compressed_bytes ?: VECTOR;
     struct program_cut cut = program_cut(plan, bytes, kind_reduces(plan->kind) && random_one_in(random, 2), limits);
-    bool has_room = limits.scratch_bytes >= TRACKS * MAX(1, cut.scratch_chunks) * least;
+    size_t least_sent = limits.compressed_bytes ? compressed_piece_bytes(type, least) : least;
+    bool has_room = limits.scratch_bytes >= TRACKS * MAX(1, cut.scratch_chunks) * least_sent;
     assert_int_equal(cut.piece > 0, has_room);
     if (!has_room)
         return;
@@ -188,7 +189,7 @@ static void check_cut(const struct plan *plan, uint64_t *random)
     size_t sent = limits.compressed_bytes ? compressed_piece_bytes(type, cut.piece) : cut.piece;
     assert_true(sent <= cut.piece);
     assert_true(sent * (cut.packed ? plan->nchunks : 1) <= limits.slot_bytes);
-    assert_true(cut.piece * cut.blocks * TRACKS * cut.scratch_chunks <= limits.scratch_bytes);
+    assert_true(sent * cut.blocks * TRACKS * cut.scratch_chunks <= limits.scratch_bytes);
 }
 
 static void cuts_cover_the_bytes_and_fit(void **state)
