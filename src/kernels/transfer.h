@@ -65,7 +65,8 @@ DEVICE int poll_send(struct block *block, int move, const struct p2p_work *trans
         fifo_post(block, end, cursor, 1, (struct message_flag){transfer->signature, transfer->as});
         cursor->awaits_receipt = cursor->owes_ring = true;
     }
-    return FOUND_WORK;
+    /* A name leaves nothing to copy. But a launch that yields must look again, in case it was sent to this rank. */
+    return cursor->ready || block->work.yields ? FOUND_WORK : FOUND_WAIT;
 }
 
 /* Takes a channel as far as one thread can, and plans the copy that it needs next. */
