@@ -14,6 +14,8 @@ enum {
     LINK_BLOCKS = 32,  /* enough to fill the links between GPUs, which leaves most of a GPU to the application */
     PCIE_BLOCKS = 16,  /* the same where data also crosses PCIe */
     MOST_RINGS = 2048, /* of one lane, in a rank's memory */
+    MOST_INBOX_SETS =
+        4, /* with more data than fits these, a block is quicker with barriers than with the LL protocol */
 };
 /* A home has 2.75 times this, or 6.25 times in a team on several hosts. */
 static const size_t STAGING_UNIT = 8 * MIB, LEAST_UNIT = 64 * KIB;
@@ -220,6 +222,7 @@ static ncclResult_t describe_home(struct gpu_rank *rank)
     blank->arenas = direct ? rank->home.base : (char *)own_arena(rank);
     blank->staging = blank->arenas + ARENA_BYTES;
     blank->arena_stride = blank->staging_stride = direct ? rank->home.stride : 0;
+    blank->inbox_sets = MAX(1, MIN(MOST_INBOX_SETS, INBOXES / blank->nranks / rank->max_blocks));
     blank->distant = rank->reach != REACH_ALL;
     blank->shares_buffers = rank->reach != REACH_NONE;
     int64_t distances[GPU_MAX_RANKS] = {0};

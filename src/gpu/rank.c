@@ -85,6 +85,7 @@ static ncclResult_t load_kernel(const struct gpu_device *gpu, enum kernel_id id,
     static const char *const names[KERNELS][2] = {
         [KERNEL_LL] = {"ll", "run_ll"},
         [KERNEL_LL_NORM] = {"ll_norm", "run_ll_norm"},
+        [KERNEL_TILED_SUMS] = {"tiled_sums", "run_tiled_sums"},
         [KERNEL_SUMS] = {"sums", "run_sums"},
         [KERNEL_REDUCTIONS] = {"reductions", "run_reductions"},
         [KERNEL_SUMS_NORM] = {"sums_norm", "run_sums_norm"},

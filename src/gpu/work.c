@@ -12,7 +12,7 @@ static const size_t DISTANT_LL_BYTES = 256 * KIB; /* from all ranks together */
 /* The blocks of short transfers are smaller, so more of them take no more of the GPU. */
 enum { SHORT_BLOCKS_PER_BLOCK = 3 };
 /* A block with less to move gains nothing by more threads. */
-static const size_t WIDE_FROM_BYTES = 32 * KIB;
+static const size_t WIDE_FROM_BYTES = 32 * KIB, LL_WIDE_FROM_BYTES = 4 * KIB;
 
 void uploader_start(struct uploader *uploader, struct gpu_rank *rank, void *stream)
 {
@@ -85,8 +85,8 @@ bool suits_ll(const struct gpu_rank *rank, size_t bytes)
 {
     const struct work *blank = &rank->blank;
     return rank->path == GPU_PATH_SPIN && blank->nranks > 1 &&
-           bytes <=
-               MIN((size_t)ll_blocks(rank) * LL_BYTES, blank->distant ? DISTANT_LL_BYTES / blank->nranks : SIZE_MAX);
+           bytes <= MIN((size_t)ll_blocks(rank) * blank->inbox_sets * LL_BYTES,
+                        blank->distant ? DISTANT_LL_BYTES / blank->nranks : SIZE_MAX);
 }
 
 static size_t least_slice(const struct gpu_rank *rank, enum call_kind kind)
@@ -94,7 +94,7 @@ static size_t least_slice(const struct gpu_rank *rank, enum call_kind kind)
     bool blocked = kind_sends_blocks(kind) || kind_receives_blocks(kind);
     if (kind == CALL_ALL_TO_ALL || (blocked && rank->reach == REACH_NONE))
         return BLOCK_BYTES / rank->blank.nranks;
-    return !blocked && rank->reach != REACH_NONE ? BLOCK_BYTES * rank->blank.nranks : BLOCK_BYTES;
+    return !blocked && rank->reach != REACH_NONE ? BLOCK_BYTES / 2 * rank->blank.nranks : BLOCK_BYTES;
 }
 
 /* Cuts a collective's bytes among blocks. Pushing sends everything twice to everyone, which costs more over a link. */
@@ -107,6 +107,14 @@ static void cut_into_slices(const struct gpu_rank *rank, struct work *work)
     work->prefetches = !work->distant && work->slice >= PREFETCH_BYTES;
 }
 
+/* Tiles do not prefetch, and they average by multiplying, which is exact only for a power of two. */
+static bool suits_tiles(const struct work *work)
+{
+    uintptr_t addresses = (uintptr_t)work->send | (uintptr_t)work->recv | (uintptr_t)work->bias;
+    bool divides = work->op == OP_AVG && work->nranks & (work->nranks - 1);
+    return (addresses | work->bytes | work->stride) % 16 == 0 && !work->prefetches && !divides;
+}
+
 enum task task_for(const struct gpu_rank *rank, const struct call *call)
 {
     if (runs_as_program(rank, call->kind))
@@ -114,33 +122,15 @@ enum task task_for(const struct gpu_rank *rank, const struct call *call)
     return root_runs_ahead(call) && rank->blank.nranks > 1 ? TASK_TRANSFERS : TASK_COLLECTIVE;
 }
 
-ncclResult_t work_for_collective(struct gpu_rank *rank, struct work *work, struct p2p_work *room)
+static ncclResult_t describe_exchange(struct gpu_rank *rank, const struct call *call, struct work *work)
 {
-    const struct call *call = rank->share.next;
-    *work = rank->blank;
-    work->kind = call->kind;
-    work->type = call->type;
-    work->op = call->op;
-    work->root = call->peer;
-    work->signature = call->signature;
-    work->index = call->index;
-    work->completes = completed_after(rank, call->index);
-    work->bytes = call_bytes(call);
-    work->stride = call->stride;
-    work->send = work->bytes && call_reads(call, rank->team->rank) ? call->send : NULL;
-    work->recv = work->bytes && call_writes(call, rank->team->rank) ? call->recv : NULL;
-    work->bias = call->bias;
-    work->premultiplier = call->premultiplier;
-    work->normalizes = call->norm && fuses_norm(rank);
-    if (runs_as_program(rank, call->kind))
-        return program_describe(rank, call, work, room);
-
     struct staging staging;
     TRY(staging_for_collective(rank, call, true, &staging));
     work->staging = staging.base;
     work->staging_stride = staging.stride;
     work->task = TASK_COLLECTIVE;
     cut_into_slices(rank, work);
+    work->is_tiled = suits_tiles(work);
     log_info(LOG_TUNING, "%s of %zu bytes: direct%s; blocks %d", kind_name(call->kind), work->bytes,
              work->is_ll ? "; LL" : "", work->blocks);
     bool in_place = !work->time_sliced && !call->premultiplier.present;
@@ -169,6 +159,28 @@ ncclResult_t work_for_collective(struct gpu_rank *rank, struct work *work, struc
     work->stages_in = work->send_as == STAGED && !(work->reads_own && kind_receives_blocks(call->kind));
     work->writes_peers = call->kind != CALL_REDUCE_SCATTER && call->kind != CALL_SCATTER;
     return ncclSuccess;
+}
+
+ncclResult_t work_for_collective(struct gpu_rank *rank, struct work *work, struct p2p_work *room)
+{
+    const struct call *call = rank->share.next;
+    *work = rank->blank;
+    work->kind = call->kind;
+    work->type = call->type;
+    work->op = call->op;
+    work->root = call->peer;
+    work->signature = call->signature;
+    work->index = call->index;
+    work->completes = completed_after(rank, call->index);
+    work->bytes = call_bytes(call);
+    work->stride = call->stride;
+    work->send = work->bytes && call_reads(call, rank->team->rank) ? call->send : NULL;
+    work->recv = work->bytes && call_writes(call, rank->team->rank) ? call->recv : NULL;
+    work->bias = call->bias;
+    work->premultiplier = call->premultiplier;
+    work->normalizes = call->norm && fuses_norm(rank);
+    return runs_as_program(rank, call->kind) ? program_describe(rank, call, work, room)
+                                             : describe_exchange(rank, call, work);
 }
 
 static ncclResult_t describe_transfer(struct gpu_rank *rank, const struct call *call, enum lane lane,
@@ -284,7 +296,7 @@ enum kernel_id kernel_for(const struct work *work)
     bool uncommon = kind_reduces(work->kind) && !is_common_sum(work->type, work->op);
     if (work->task == TASK_PROGRAM)
         return uncommon ? KERNEL_PROGRAM_REDUCTIONS : KERNEL_PROGRAM_SUMS;
-    return uncommon ? KERNEL_REDUCTIONS : KERNEL_SUMS;
+    return uncommon ? KERNEL_REDUCTIONS : work->is_tiled ? KERNEL_TILED_SUMS : KERNEL_SUMS;
 }
 
 ncclResult_t launch_work(struct gpu_rank *rank, enum kernel_id id, const struct p2p_launch *launch, int blocks,
@@ -292,7 +304,7 @@ ncclResult_t launch_work(struct gpu_rank *rank, enum kernel_id id, const struct 
 {
     const struct work *work = &launch->launch.work;
     size_t bytes = work->task == TASK_PROGRAM ? work->piece : work->slice;
-    int threads = bytes >= WIDE_FROM_BYTES ? rank->wide_threads : rank->threads;
+    int threads = bytes >= (work->is_ll ? LL_WIDE_FROM_BYTES : WIDE_FROM_BYTES) ? rank->wide_threads : rank->threads;
     if (id == KERNEL_SHORT_TRANSFERS)
         threads = (int)round_up(rank->threads / SHORT_BLOCKS_PER_BLOCK, rank->properties.wave_lanes);
     if (id == KERNEL_LL_NORM || id == KERNEL_SUMS_NORM || id == KERNEL_PROGRAM_INFERENCE)

@@ -1,8 +1,13 @@
 /* What one block of the collective kernel knows, and how it moves bytes, writes to peers and waits for them. */
 #pragma once
 
-#include "kernels/reduce_copy.h"
+#include "kernels/reduce_copy_tiles.h"
 #include "kernels/work.h"
+
+/* A module of common sums may define this, and so hold the loops of reduce_copy_tiles.h too. */
+#ifndef HAS_TILES
+#define HAS_TILES false
+#endif
 
 enum { MOST_MOVES = 2 * TRANSFER_LANES * GPU_MAX_RANKS };
 
@@ -120,10 +125,26 @@ DEVICE struct step copies(int count)
     return (struct step){count, 1, 1, false, 0, false};
 }
 
-/* Short moves go side by side, so that their latencies overlap. */
-DEVICE void perform_with(struct block *block, struct step step, struct reduction how, const void *const *sources)
+DEVICE struct operands operands_of(const struct block *block, struct step step, const void *const *sources, int i)
 {
-    block_sync();
+    return (struct operands){&sources[i * step.nsources],
+                             &block->destinations[i * step.ndestinations],
+                             step.nsources,
+                             step.ndestinations,
+                             0,
+                             step.scaled ? &block->factor : NULL,
+                             step.nsources > 1 && block->work.prefetches};
+}
+
+/* A copy in place leaves out its last destination. False if it has no other. */
+DEVICE bool trim_copy(struct operands *operands)
+{
+    return operands->ndestinations -= operands->destinations[operands->ndestinations - 1] == operands->sources[0];
+}
+
+/* Short moves go side by side, so that their latencies overlap. */
+DEVICE void perform_any(const struct block *block, struct step step, struct reduction how, const void *const *sources)
+{
     unsigned workers = block_threads(), ngroups = 1, number = 0;
     if (step.count > 1 && longest_move(block, step.count) * step.count <= 64 * block_threads()) {
         workers = (block_threads() / wave_lanes() / step.count ?: 1) * wave_lanes();
@@ -133,21 +154,65 @@ DEVICE void perform_with(struct block *block, struct step step, struct reduction
     struct threads threads = {thread_index() - number * workers, workers};
     NO_UNROLL
     for (int i = number < ngroups ? (int)number : step.count; i < step.count; i += ngroups) {
-        struct operands operands = {&sources[i * step.nsources],
-                                    &block->destinations[i * step.ndestinations],
-                                    step.nsources,
-                                    step.ndestinations,
-                                    0,
-                                    step.scaled ? &block->factor : NULL,
-                                    step.nsources > 1 && block->work.prefetches};
         size_t length = block->lengths[i];
         if (!length)
             continue;
+        struct operands operands = operands_of(block, step, sources, i);
         if (step.reduces)
             reduce_copy(how, operands, length >> __builtin_ctz(element_bytes(how.type)), threads);
-        else if ((operands.ndestinations -= operands.destinations[step.ndestinations - 1] == operands.sources[0]))
+        else if (trim_copy(&operands))
             copy_bytes(operands, length, threads);
     }
+}
+
+COLD void perform_untiled(const struct block *block, struct step step, struct reduction how, const void *const *sources)
+{
+    perform_any(block, step, how, sources);
+}
+
+/* Only now are the peers' addresses known. This is a barrier too. */
+DEVICE bool suits_tiles(const struct block *block, struct step step, const void *const *sources)
+{
+    unsigned odd_bits = !block->work.is_tiled;
+    FOR_EACH(i, step.count * (step.nsources > step.ndestinations ? step.nsources : step.ndestinations)) {
+        odd_bits |= i < step.count * step.nsources ? (uintptr_t)sources[i] : 0;
+        odd_bits |= i < step.count * step.ndestinations ? (uintptr_t)block->destinations[i] : 0;
+    }
+    return !block_any(odd_bits % 16);
+}
+
+DEVICE float factor_of_sum(const struct block *block, struct step step, struct reduction how)
+{
+    if (step.scaled)
+        return common_element(how.type, block->factor);
+    return how.op == OP_AVG
+               ? bits_to_float((FLOAT32_BIAS + how.headroom - __builtin_ctz(how.divisor)) << FLOAT32_MANTISSA_BITS)
+               : 1;
+}
+
+DEVICE void perform_tiled(const struct block *block, struct step step, struct reduction how, const void *const *sources)
+{
+    unsigned turn = thread_index() / wave_lanes();
+    NO_UNROLL
+    for (int i = 0; i < step.count; i++) {
+        struct operands operands = operands_of(block, step, sources, i);
+        if (step.reduces)
+            FOR_COMMON_SHAPE(how.type,
+                             sum_tiles(shape, factor_of_sum(block, step, how), operands, block->lengths[i], &turn));
+        else if (trim_copy(&operands))
+            copy_tiles(operands, block->lengths[i], &turn);
+    }
+}
+
+DEVICE void perform_with(struct block *block, struct step step, struct reduction how, const void *const *sources)
+{
+    block_sync();
+    if (!HAS_TILES)
+        perform_any(block, step, how, sources);
+    else if (suits_tiles(block, step, sources))
+        perform_tiled(block, step, how, sources);
+    else
+        perform_untiled(block, step, how, sources);
     block_sync();
 }
 

@@ -1,5 +1,5 @@
-/* Ends an all-reduce's kernel with the norm. The all-reduce is cut as any other, with no regard to rows, so the rank's
- * blocks wait for each other in between. So they must all be resident at once. */
+/* Ends an all-reduce's kernel with the norm. The all-reduce is cut as any other. Unless that happens to give each block
+ * whole rows, the rank's blocks wait for each other in between, so they must all be resident at once. */
 #pragma once
 
 #include "kernels/launch.h"
@@ -32,12 +32,11 @@ DEVICE bool await_own_blocks(const struct block *block)
     fence(device);
     uint32_t lap = fetch_add(arrivals, block->number ? 1 : LAP + 1 - block->work.blocks, device) / LAP;
     uint64_t polls = 0;
-    while (load_relaxed(arrivals, device) / LAP == lap)
+    /* Acquire: the others' arrivals, before this block's reads of their parts. */
+    while (load_acquire(arrivals, device) / LAP == lap)
         if ((polls % 16 == 15 && has_failed(block)) || !keep_waiting(block, &polls, SOME_PEER, lap))
             return false;
     end_waiting(block, &polls);
-    /* The others' arrivals come before this block's reads of their parts. */
-    fence(device);
     return true;
 }
 
@@ -46,9 +45,13 @@ DEVICE enum outcome run_epilogue(const struct block *block, enum outcome outcome
 {
     if (outcome != OUTCOME_DONE || !block->work.normalizes)
         return outcome;
+    const struct rms_norm *norm = norm_in_hand();
+    size_t each = rows_of_each(norm, block->work.blocks);
+    bool has_summed_them = block->work.blocks == 1 ||
+                           (block->work.task == TASK_COLLECTIVE && block->work.slice == each * row_of(norm, 0).bytes);
     block_sync();
-    if (block_any(thread_index() == 0 && block->work.blocks > 1 && !await_own_blocks(block)))
+    if (!has_summed_them && block_any(thread_index() == 0 && !await_own_blocks(block)))
         return OUTCOME_FAILED;
-    normalize_rows(norm_in_hand(), block->number, block->work.blocks);
+    normalize_rows(norm, block->number, each);
     return OUTCOME_DONE;
 }

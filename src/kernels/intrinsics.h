@@ -80,6 +80,11 @@ DEVICE float bfloat_to_float(uint16_t bits)
 #define CONSTANT const
 #endif
 
+/* For a rare path that needs many registers. */
+#ifndef COLD
+#define COLD DEVICE
+#endif
+
 #ifndef await_loads
 #define await_loads() ((void)0)
 #endif

@@ -11,14 +11,25 @@
     DEVICE void name##_body(const type *args)
 // NOLINTEND(bugprone-macro-parentheses)
 
+/* Inlined, it would make the usual path spill too. */
+#define COLD static __attribute__((noinline, unused))
+
+/* These two are read anew each time. Otherwise the compiler keeps what follows from them across a kernel's outer loops,
+ * and spills it. Every acquire empties the L1 cache, so each reload would then go to the L2. */
 DEVICE unsigned thread_index(void)
 {
-    return __nvvm_read_ptx_sreg_tid_x();
+    unsigned index;
+    __asm__ volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+    __builtin_assume(index < 1024);
+    return index;
 }
 
 DEVICE unsigned block_threads(void)
 {
-    return __nvvm_read_ptx_sreg_ntid_x();
+    unsigned count;
+    __asm__ volatile("mov.u32 %0, %%ntid.x;" : "=r"(count));
+    __builtin_assume(count - 1 < 1024);
+    return count;
 }
 
 DEVICE unsigned block_index(void)

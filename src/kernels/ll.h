@@ -63,8 +63,8 @@ DEVICE bool is_of_this_call(const struct work *work, vector16 line)
 /* Where rank 0's line goes. The other senders' follow, an inbox apart. */
 DEVICE char *first_slot(const struct block *block, int receiver, struct pack_place place)
 {
-    char *inbox = arena_of(block, receiver)->inboxes[block->epoch % 2][block->number * block->work.nranks];
-    return inbox + 2 * (place.at - block->span.at);
+    unsigned at = place.at - block->span.at, set = block->number * block->work.inbox_sets + at / LL_BYTES;
+    return &arena_of(block, receiver)->inboxes[block->epoch % 2][set * block->work.nranks][at % LL_BYTES * 2];
 }
 
 OUTLINED uint64_t premultiplied(const struct work *work, uint64_t pack)

@@ -3,5 +3,5 @@
 
 KERNEL(add_rms_norm, struct rms_norm, norm)
 {
-    normalize_rows(norm, block_index(), grid_blocks());
+    normalize_rows(norm, block_index(), rows_of_each(norm, grid_blocks()));
 }

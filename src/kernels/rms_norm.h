@@ -89,16 +89,22 @@ DEVICE float sum_of_branch(const float *terms, int stride)
     return sum;
 }
 
-/* The blocks take rows in rotation, a few at a time so that many loads are in flight. */
-DEVICE void normalize_rows(const struct rms_norm *norm, unsigned number, unsigned blocks)
+DEVICE size_t rows_of_each(const struct rms_norm *norm, unsigned blocks)
+{
+    return (norm->rows - 1) / blocks + 1;
+}
+
+/* Those of block `number`, a few at a time so that many loads are in flight. */
+DEVICE void normalize_rows(const struct rms_norm *norm, unsigned number, size_t each)
 {
     SHARED(float[ROWS_AT_ONCE * ROW_PARTS], squares);
     SHARED(float[ROWS_AT_ONCE * FAN_IN], branches);
+    size_t end = smaller((number + 1) * each, norm->rows);
     NO_UNROLL
-    for (size_t first = number; first < norm->rows; first += (size_t)ROWS_AT_ONCE * blocks) {
-        int rows = (int)((unsigned)(smaller(norm->rows - first, (size_t)ROWS_AT_ONCE * blocks) - 1) / blocks + 1);
+    for (size_t first = number * each; first < end; first += ROWS_AT_ONCE) {
+        int rows = (int)smaller(end - first, ROWS_AT_ONCE);
         FOR_EACH(i, rows * ROW_PARTS) {
-            struct row row = row_of(norm, first + (size_t)(i / ROW_PARTS) * blocks);
+            struct row row = row_of(norm, first + i / ROW_PARTS);
             (*squares)[i] = FOR_COMMON_SHAPE(norm->type, add_residual(shape, row, i % ROW_PARTS));
         }
         block_sync();
@@ -106,7 +112,7 @@ DEVICE void normalize_rows(const struct rms_norm *norm, unsigned number, unsigne
             (*branches)[i] = sum_of_branch(*squares + i / FAN_IN * ROW_PARTS + i % FAN_IN, FAN_IN);
         block_sync();
         FOR_EACH(i, rows * ROW_PARTS) {
-            struct row row = row_of(norm, first + (size_t)(i / ROW_PARTS) * blocks);
+            struct row row = row_of(norm, first + i / ROW_PARTS);
             float mean = sum_of_branch(*branches + i / ROW_PARTS * FAN_IN, 1) / (float)norm->width;
             float factor = 1 / __builtin_sqrtf(mean + norm->epsilon);
             FOR_COMMON_SHAPE(norm->type, scale_part(shape, row, i % ROW_PARTS, norm->weight, factor));

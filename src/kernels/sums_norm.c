@@ -1,5 +1,6 @@
 /* Direct all-reduces that end with the norm. */
 #define AS_COMMON_SUM(how) true
+#define HAS_TILES true
 #include "kernels/collective.h"
 #include "kernels/epilogue.h"
 

@@ -11,9 +11,9 @@ enum {
     GPU_MAX_BLOCKS = 256,
     GPU_MAX_TRANSFERS = 16384, /* of one rank in one group */
     GRAIN = 512,               /* work is cut at multiples of this many bytes: what 32 lanes move at once */
-    LL_BYTES = 4096,           /* the most for one block of a small collective */
+    LL_BYTES = 4096,           /* of a small collective, that fit an inbox */
     INBOX_BYTES = 2 * LL_BYTES,
-    INBOXES = 128, /* each such block takes one for every rank */
+    INBOXES = 128, /* in sets of one for every rank, which are dealt out to the blocks */
 };
 
 /* How a rank names a buffer to its peers: as STAGED, as a place in a window, or by an address that they can use. */
@@ -55,6 +55,7 @@ enum task {
 enum kernel_id {
     KERNEL_LL, /* small collectives */
     KERNEL_LL_NORM,
+    KERNEL_TILED_SUMS,
     KERNEL_SUMS,       /* collectives that only copy, and the common sums */
     KERNEL_REDUCTIONS, /* any collective */
     KERNEL_SUMS_NORM,
@@ -66,7 +67,7 @@ enum kernel_id {
     KERNELS
 };
 
-/* One rank's part of a launch. */
+/* One rank's part of a launch. Every word of it adds to a small call's time. */
 struct work {
     char *arenas; /* rank r's is at r * arena_stride, as its staging is at r * staging_stride; but see `distances` */
     char *staging;
@@ -98,12 +99,14 @@ struct work {
     uint8_t inline_transfers; /* how many are in the launch; if none, they are in the arena */
     bool resumes;             /* an earlier launch has begun them */
     bool yields;              /* return rather than wait, and ring the rank's own doorbell if all is done */
-    bool is_ll; /* it suits KERNEL_LL. The others can run it too, since a launch may hold calls that differ. */
+    bool is_ll;         /* it suits KERNEL_LL. The others can run it too, since a launch may hold calls that differ. */
+    uint8_t inbox_sets; /* of each block */
+    bool is_tiled;      /* it suits KERNEL_TILED_SUMS */
     bool prefetches;
     uint16_t rings; /* unless 0, the transfers suit KERNEL_SHORT_TRANSFERS, and each has this many of the blocks */
     uint8_t pieces; /* that a block's staging holds */
-    bool stages_in, writes_peers; /* so its first, or its second, barrier has something to publish */
-    bool reads_own, writes_own;   /* a staged buffer's owner uses it in place, and stages only its peers' parts */
+    bool stages_in : 1, writes_peers : 1; /* so its first, or its second, barrier has something to publish */
+    bool reads_own : 1, writes_own : 1; /* a staged buffer's owner uses it in place, and stages only its peers' parts */
     bool time_sliced;
     bool distant;        /* some rank is in another context */
     bool shares_buffers; /* peers touch buffers that the application may free once this kernel has ended */
