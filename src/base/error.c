@@ -5,6 +5,7 @@
 
 static _Thread_local char own_text[ERROR_TEXT_BYTES];
 static _Thread_local char borrowed_text[ERROR_TEXT_BYTES];
+static _Thread_local bool is_quiet; /* own_text has not been logged */
 static char process_text[ERROR_TEXT_BYTES];
 static pthread_mutex_t process_lock = PTHREAD_MUTEX_INITIALIZER;
 
@@ -15,8 +16,9 @@ void error_set(const char *format, ...)
     va_start(arguments, format);
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
-    if (strcmp(text, own_text) != 0)
+    if (is_quiet || strcmp(text, own_text) != 0)
         log_warn("%s", text);
+    is_quiet = false;
     memcpy(own_text, text, sizeof own_text);
     LOCK_GUARD(&process_lock);
     memcpy(process_text, text, sizeof process_text);
@@ -28,6 +30,7 @@ void error_set_quietly(const char *format, ...)
     va_start(arguments, format);
     vsnprintf(own_text, sizeof own_text, format, arguments);
     va_end(arguments);
+    is_quiet = true;
 }
 
 static const char *remedy(int error)
