@@ -324,11 +324,8 @@ static ncclResult_t connect_with(struct gpu_rank *rank, struct team_report *all)
 ncclResult_t connect_peers(struct gpu_rank *rank, int max_blocks)
 {
     struct team *team = rank->team;
-    bool mixed = false;
-    for (int i = 0; i < team->nranks; i++)
-        mixed |= team->members[i].device != team->device;
     rank->path = GPU_PATH_PROXY;
-    if (mixed || team->settings.gpu_path == GPU_PATH_PROXY)
+    if (!devices_are_alike(team) || team->settings.gpu_path == GPU_PATH_PROXY)
         return ncclSuccess;
     struct gpu_report report;
     TRY(write_report(rank, max_blocks, &report));

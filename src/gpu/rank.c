@@ -131,19 +131,28 @@ static ncclResult_t load_in_order(struct gpu_rank *rank)
 }
 
 /* With a cold cache the driver compiles each module, so the large ones get a thread each. */
-static ncclResult_t load_kernels(struct gpu_rank *rank)
+static void load_side_by_side(const struct gpu_device *gpu, int first, int stride)
 {
-    struct loader loaders[KERNELS];
-    enum kernel_id started = 0;
-    for (; started < KERNELS; started++) {
-        loaders[started] = (struct loader){.gpu = &rank->gpu, .id = started};
-        if (thread_start(&loaders[started].thread, "tutti-load", load_ahead, &loaders[started]) != ncclSuccess)
+    struct loader loaders[KERNELS], *loader = loaders;
+    for (int id = first; id < KERNELS; id += stride, loader++) {
+        *loader = (struct loader){.gpu = gpu, .id = id};
+        if (thread_start(&loader->thread, "tutti-load", load_ahead, loader) != ncclSuccess)
             break;
     }
-    ncclResult_t result = load_in_order(rank);
-    while (started)
-        pthread_join(loaders[--started].thread, NULL);
-    return result;
+    while (loader > loaders)
+        pthread_join((--loader)->thread, NULL);
+}
+
+/* A host's ranks share the driver's cache, so each first compiles a part of the modules for all. */
+static ncclResult_t load_kernels(struct gpu_rank *rank)
+{
+    struct team *team = rank->team;
+    if (team->nhosts < team->nranks && devices_are_alike(team)) {
+        load_side_by_side(&rank->gpu, team->local_rank, team->nlocal);
+        TRY(bootstrap_allgather(team, NULL, NULL, 0));
+    }
+    load_side_by_side(&rank->gpu, 0, 1);
+    return load_in_order(rank);
 }
 
 static ncclResult_t set_up(struct gpu_rank *rank, int max_blocks)

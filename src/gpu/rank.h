@@ -105,6 +105,14 @@ static inline char *own_staging(const struct gpu_rank *rank)
     return (char *)own_arena(rank) + ARENA_BYTES;
 }
 
+static inline bool devices_are_alike(const struct team *team)
+{
+    bool alike = true;
+    for (int i = 0; i < team->nranks; i++)
+        alike &= team->members[i].device == team->device;
+    return alike;
+}
+
 static inline bool has_slow_links(const struct gpu_rank *rank)
 {
     return rank->peers.uses[PAIR_HOST] || rank->peers.uses[PAIR_NETWORK];
