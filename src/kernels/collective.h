@@ -6,6 +6,7 @@
 #pragma once
 
 #include "kernels/barrier.h"
+#include "kernels/moves.h"
 
 DEVICE char *staged_piece(const struct block *block, int rank, int piece)
 {

@@ -4,8 +4,8 @@
  * sends, and all ranks get the same bits. */
 #pragma once
 
-#include "kernels/block.h"
 #include "kernels/codes.h"
+#include "kernels/moves.h"
 #include "kernels/program.h"
 
 DEVICE bool holds_codes(struct operand operand)

@@ -8,6 +8,7 @@
 
 #include "kernels/barrier.h"
 #include "kernels/launch.h"
+#include "kernels/moves.h"
 
 enum { PACK_BYTES = 8, SENDERS_AT_ONCE = 4 };
 

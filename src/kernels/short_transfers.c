@@ -2,6 +2,7 @@
  * simply wait. Most of a short kernel's time goes on fetching its instructions, and this one has few. */
 #include "kernels/fifo.h"
 #include "kernels/launch.h"
+#include "kernels/moves.h"
 
 enum { VECTORS_AT_ONCE = 4 };
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/fifo.h"
+#include "kernels/moves.h"
 
 /* What a look at the channels found, as a set. */
 enum { FOUND_WORK = 1, FOUND_WAIT = 2, FOUND_FAULT = 4 };

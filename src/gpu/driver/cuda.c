@@ -106,7 +106,7 @@ static int link_and_load(void **module, const char *ptx, unsigned count, int *op
     return status;
 }
 
-/* C has no way to give a kernel launch bounds. With fewer than 80 registers a thread, the loops of combine.h spill. */
+/* C has no way to give a kernel launch bounds. With fewer than 80 registers a thread, the data loops spill. */
 static int load_module(void **module, const void *image)
 {
     enum { MAX_REGISTERS = 0, ERROR_LOG = 5, ERROR_LOG_BYTES = 6 };
