@@ -162,6 +162,8 @@ static void failure_needs_no_answer(void)
 {
     stops_peer = true;
     setenv("NCCL_NET", "UCX", 1);
+    /* UCX's tcp transport uses freed memory if both ends close and one was in the middle of a zero-copy send. */
+    setenv("UCX_ZCOPY_THRESH", "inf", 1);
     lab_keep_notices();
     lab_run(2, abort_midway);
     lab_expect_notice("going on without", 0);
