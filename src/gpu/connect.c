@@ -14,8 +14,8 @@ enum {
     LINK_BLOCKS = 32,  /* enough to fill the links between GPUs, which leaves most of a GPU to the application */
     PCIE_BLOCKS = 16,  /* the same where data also crosses PCIe */
     MOST_RINGS = 2048, /* of one lane, in a rank's memory */
-    MOST_INBOX_SETS =
-        4, /* with more data than fits these, a block is quicker with barriers than with the LL protocol */
+    /* Of one block. The LL protocol moves its packs one at a time, so it suits only short slices. */
+    MOST_INBOX_SETS = 4,
 };
 /* A home has 2.75 times this, or 6.25 times in a team on several hosts. */
 static const size_t STAGING_UNIT = 8 * MIB, LEAST_UNIT = 64 * KIB;

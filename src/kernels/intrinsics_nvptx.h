@@ -12,7 +12,7 @@
 // NOLINTEND(bugprone-macro-parentheses)
 
 /* Inlined, it would make the usual path spill too. */
-#define COLD static __attribute__((noinline, unused))
+#define COLD OUTLINED
 
 /* These two are read anew each time. Otherwise the compiler keeps what follows from them across a kernel's outer loops,
  * and spills it. Every acquire empties the L1 cache, so each reload would then go to the L2. */

@@ -3,6 +3,7 @@
 
 #include "kernels/block.h"
 #include "kernels/reduce_copy_tiles.h"
+#include "reduce/compression.h"
 
 /* A module of common sums may define this, and so hold the loops of reduce_copy_tiles.h too. */
 #ifndef HAS_TILES
@@ -104,9 +105,7 @@ DEVICE float factor_of_sum(const struct block *block, struct step step, struct r
 {
     if (step.scaled)
         return common_element(how.type, block->factor);
-    return how.op == OP_AVG
-               ? bits_to_float((FLOAT32_BIAS + how.headroom - __builtin_ctz(how.divisor)) << FLOAT32_MANTISSA_BITS)
-               : 1;
+    return how.op == OP_AVG ? power_of_two(FLOAT32_BIAS + how.headroom - __builtin_ctz(how.divisor))[0] : 1;
 }
 
 DEVICE void perform_tiled(const struct block *block, struct step step, struct reduction how, const void *const *sources)

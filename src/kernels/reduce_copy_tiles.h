@@ -41,8 +41,8 @@ DEVICE bool next_tile(struct tile *tile, size_t bytes, unsigned *turn)
 DEVICE void load_tile(struct tile tile, unsigned column, const char *source, vector16 *vectors)
 {
     FOR_EACH_ROW(row, tile)
-    if (column + row * row_bytes() < tile.bytes)
-        vectors[row] = load16(source + tile.at + column + row * row_bytes());
+        if (column + row * row_bytes() < tile.bytes)
+            vectors[row] = load16(source + tile.at + column + row * row_bytes());
 }
 
 DEVICE void store_tile(struct tile tile, unsigned column, struct operands operands, const vector16 *vectors)
@@ -52,16 +52,15 @@ DEVICE void store_tile(struct tile tile, unsigned column, struct operands operan
     do {
         char *destination = (char *)operands.destinations[d] + tile.at + column;
         FOR_EACH_ROW(row, tile)
-        if (column + row * row_bytes() < tile.bytes)
-            store16(destination + row * row_bytes(), vectors[row]);
+            if (column + row * row_bytes() < tile.bytes)
+                store16(destination + row * row_bytes(), vectors[row]);
     } while (++d < operands.ndestinations);
 }
 
 DEVICE void copy_tiles(struct operands operands, size_t bytes, unsigned *turn)
 {
     unsigned column = 16 * lane_index();
-    FOR_EACH_TILE(tile, COPY_ROWS, bytes, turn)
-    {
+    FOR_EACH_TILE(tile, COPY_ROWS, bytes, turn) {
         vector16 vectors[MOST_ROWS] = {0};
         load_tile(tile, column, operands.sources[0], vectors);
         store_tile(tile, column, operands, vectors);
@@ -70,8 +69,7 @@ DEVICE void copy_tiles(struct operands operands, size_t bytes, unsigned *turn)
 
 DEVICE void add_tile(enum shape shape, struct tile tile, const vector16 *vectors, struct accumulator (*sums)[2])
 {
-    FOR_EACH_ROW(row, tile)
-    {
+    FOR_EACH_ROW(row, tile) {
         sums[row][0] = common_add(shape, sums[row][0], pack_of(vectors[row], 0));
         sums[row][1] = common_add(shape, sums[row][1], pack_of(vectors[row], 1));
     }
@@ -80,12 +78,11 @@ DEVICE void add_tile(enum shape shape, struct tile tile, const vector16 *vectors
 DEVICE void sum_tiles(enum shape shape, float factor, struct operands operands, size_t bytes, unsigned *turn)
 {
     unsigned column = 16 * lane_index();
-    FOR_EACH_TILE(tile, shape == SHAPE_FLOAT32 ? FLOAT_ROWS : HALF_ROWS, bytes, turn)
-    {
+    FOR_EACH_TILE(tile, shape == SHAPE_FLOAT32 ? FLOAT_ROWS : HALF_ROWS, bytes, turn) {
         vector16 even[MOST_ROWS] = {0}, odd[MOST_ROWS] = {0};
         struct accumulator sums[MOST_ROWS][2];
         FOR_EACH_ROW(row, tile)
-        sums[row][0] = sums[row][1] = common_nothing();
+            sums[row][0] = sums[row][1] = common_nothing();
         int s = 0;
         NO_UNROLL
         do {
@@ -98,8 +95,8 @@ DEVICE void sum_tiles(enum shape shape, float factor, struct operands operands, 
                 add_tile(shape, tile, odd, sums);
         } while ((s += 2) < operands.nsources);
         FOR_EACH_ROW(row, tile)
-        even[row] = vector_of((uint64_t)acc_narrow(shape, 0, common_scale(sums[row][0], factor)),
-                              (uint64_t)acc_narrow(shape, 0, common_scale(sums[row][1], factor)));
+            even[row] = vector_of((uint64_t)acc_narrow(shape, 0, common_scale(sums[row][0], factor)),
+                                  (uint64_t)acc_narrow(shape, 0, common_scale(sums[row][1], factor)));
         store_tile(tile, column, operands, even);
     }
 }

@@ -290,7 +290,8 @@ static void check_row(const struct rank *rank, const struct format *format, char
     }
 }
 
-/* In every other shape the buffers are an element off their alignment. On a GPU every other call is a graph's. */
+/* In every other shape the buffers are an element off their alignment, so the shape that gives each block whole rows
+ * comes twice. On a GPU every other call is a graph's. */
 BODY(the_fused_call_agrees_with_float64)
 {
     static const size_t shapes[][2] = {{1, 4096}, {3, 1}, {7, 333}, {0, 5}, {5, 0}, {29, 5120}, {32, 4096}, {32, 4096}};
