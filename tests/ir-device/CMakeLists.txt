@@ -1,7 +1,7 @@
 include(../standin/standin.cmake)
 
 tutti_embed_kernels(device_test_images device_test_inline.c)
-add_executable(device_test device_test.c)
+add_executable(device_test device_test.c device_harness.c gin_test.c)
 target_link_libraries(device_test PRIVATE device_test_images harness)
 
 # The same kernels linked with the bitcode, as ir-device/O0.ptx, ir-device/O2.gfx942 and so on.
