@@ -62,17 +62,23 @@ BODY(a_sum_of_windows)
     with_fresh_input(rank, BUFFER_MEM_ALLOC, sum, 2);
 }
 
-/* Nothing but the communicator orders calls on different streams. */
+/* Nothing but the communicator orders calls on different streams. The first sum is held back, since the library skips
+ * its wait for a call that the host has seen end, and the checker does not follow the host's reads. */
 static void sum_on_two_streams(struct rank *rank, char *input, char *output)
 {
     void *own = rank->stream, *other;
+    struct buffer gate = buffer_alloc(rank, BUFFER_PINNED, sizeof(uint32_t));
+    *(_Atomic uint32_t *)gate.device = 0;
     OK(runtime_stream_create(&rank->gpu, &other));
+    OK(runtime_stream_values(&rank->gpu, own, &(struct stream_value){VALUE_WAIT_EQUAL, 1, gate.device}, 1));
     sum(rank, input, output);
     rank->stream = other;
     sum(rank, output, output);
     rank->stream = own;
     sum(rank, output, output);
+    *(_Atomic uint32_t *)gate.device = 1;
     runtime_stream_destroy(&rank->gpu, other);
+    buffer_free(rank, &gate);
 }
 
 BODY(sums_on_two_streams)
