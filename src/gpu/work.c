@@ -107,11 +107,11 @@ static void cut_into_slices(const struct gpu_rank *rank, struct work *work)
     work->prefetches = !work->distant && work->slice >= PREFETCH_BYTES;
 }
 
-/* Tiles do not prefetch, and they average by multiplying, which is exact only for a power of two. */
+/* Tiles do not prefetch. */
 static bool suits_tiles(const struct work *work)
 {
     uintptr_t addresses = (uintptr_t)work->send | (uintptr_t)work->recv | (uintptr_t)work->bias;
-    bool divides = work->op == OP_AVG && work->nranks & (work->nranks - 1);
+    bool divides = needs_division(work->op, work->nranks);
     return (addresses | work->bytes | work->stride) % 16 == 0 && !work->prefetches && !divides;
 }
 
@@ -303,7 +303,7 @@ ncclResult_t launch_work(struct gpu_rank *rank, enum kernel_id id, const struct 
                          void *stream)
 {
     const struct work *work = &launch->launch.work;
-    size_t bytes = work->task == TASK_PROGRAM ? work->piece : work->slice;
+    size_t bytes = work->task == TASK_PROGRAM ? work->piece * work->program.nsegments : work->slice;
     int threads = bytes >= (work->is_ll ? LL_WIDE_FROM_BYTES : WIDE_FROM_BYTES) ? rank->wide_threads : rank->threads;
     if (id == KERNEL_SHORT_TRANSFERS)
         threads = (int)round_up(rank->threads / SHORT_BLOCKS_PER_BLOCK, rank->properties.wave_lanes);

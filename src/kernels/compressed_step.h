@@ -82,24 +82,24 @@ DEVICE void store_result(enum element type, struct compressed_move move, struct 
     FOR_COMMON_SHAPE(type, store_values(shape, move.destinations[0], place, &values));
 }
 
-/* As perform_with. The blocks of all the moves are shared out together, so that short moves go side by side. */
-DEVICE void perform_compressed(struct block *block, const struct program_step *step, struct reduction how,
-                               const void *const *sources)
+/* As perform_any. The blocks of all the moves are shared out together, so that short moves go side by side. */
+DEVICE void perform_compressed(const struct block *block, const struct program_step *step, struct reduction how,
+                               struct moves moves)
 {
-    block_sync();
     const struct operand *operands = step_operands(step);
-    int each = (int)compressed_blocks(how.type, longest_move(block, step->count)) ?: 1;
-    FOR_EACH(item, step->count * each) {
+    int each = (int)compressed_blocks(how.type, longest_move(moves, step->count)) ?: 1;
+    NO_UNROLL
+    for (int item = (int)(thread_index() - moves.first_thread); item < step->count * each;
+         item += (int)(block_threads() - moves.first_thread)) {
         int i = item / each;
-        struct block_place place = {item - i * each, compressed_blocks(how.type, block->lengths[i]), block->lengths[i]};
+        struct block_place place = {item - i * each, compressed_blocks(how.type, moves.lengths[i]), moves.lengths[i]};
         struct compressed_move move = {&operands[i * step->nsources],
                                        &operands[step->count * step->nsources + i * step->ndestinations],
-                                       &sources[i * step->nsources],
-                                       &block->destinations[i * step->ndestinations],
+                                       &moves.sources[i * step->nsources],
+                                       &moves.destinations[i * step->ndestinations],
                                        step->gathered ? (int)step->gathered : step->nsources,
                                        step->ndestinations};
         if (place.number < place.count)
             store_result(how.type, move, place, compressed_result(block, step, how, move, place));
     }
-    block_sync();
 }

@@ -63,22 +63,32 @@ DEVICE void fifo_post_piece(const struct block *block, const struct p2p_work *tr
               (struct message_flag){transfer->signature, payload_in_slots(bytes, blocks ?: 1)});
 }
 
-/* Waits for room, as fifo_room gives it, or for a message of the call with that signature and index. 0 on failure. */
-DEVICE unsigned fifo_await(const struct block *block, const struct fifo_end *end, struct fifo_cursor *cursor,
-                           unsigned wanted, uint64_t signature, uint64_t index, struct message_flag *flag)
+/* A wait for room, as fifo_room gives it, or for a message of the call with that signature and index. */
+struct fifo_wait {
+    unsigned wanted, found; /* `found` is 0 until then, and after a failure */
+    uint64_t signature, index, polls;
+    struct message_flag flag;
+};
+
+DEVICE struct fifo_wait fifo_wait_for(unsigned wanted, uint64_t signature, uint64_t index)
 {
-    uint64_t polls = 0;
-    unsigned found;
-    *flag = (struct message_flag){flag_value(signature), 0};
-    do
-        found = end->sends ? fifo_room(block, end, cursor, wanted) : fifo_peek(block, end, cursor, flag);
-    while (!found && !(polls % 16 == 15 && has_failed(block)) &&
-           keep_waiting(block, &polls, end->peer, cursor->messages));
-    end_waiting(block, &polls);
-    if (!found || flag->signature == flag_value(signature))
-        return found;
-    report_mismatch(block, end->peer, index);
+    return (struct fifo_wait){wanted, 0, signature, index, 0, {flag_value(signature), 0}};
+}
+
+/* Returns whether the wait goes on. */
+DEVICE bool fifo_poll(const struct block *block, const struct fifo_end *end, struct fifo_cursor *cursor,
+                      struct fifo_wait *wait)
+{
+    wait->found = end->sends ? fifo_room(block, end, cursor, wait->wanted) : fifo_peek(block, end, cursor, &wait->flag);
+    if (!wait->found && !(wait->polls % 16 == 15 && has_failed(block)) &&
+        keep_waiting(block, &wait->polls, end->peer, cursor->messages))
+        return true;
+    end_waiting(block, &wait->polls);
+    if (!wait->found || wait->flag.signature == flag_value(wait->signature))
+        return false;
+    report_mismatch(block, end->peer, wait->index);
     /* Other threads may be waiting for messages that will never come. Release: the cause, before that. */
     store_release(&arena_of(block, block->work.rank)->failed, 1, system);
-    return 0;
+    wait->found = 0;
+    return false;
 }

@@ -12,6 +12,7 @@
  *   block_sync()                       a barrier that orders the block's accesses; every thread must reach it
  *   block_any(condition)               the same, and whether it held for any thread
  *   wave_sync(lanes)                   a barrier between the lanes of a mask
+ *   wave_any(condition)                whether it holds for any lane; every lane of the wave must ask
  *   spin_pause()                       belongs in every polling loop
  *   clock_ns()                         may tick as slowly as once a microsecond
  *   kernel_end_publishes()             whether other GPUs see what this one's earlier kernels wrote, with no fence
@@ -116,6 +117,11 @@ DEVICE vector16 load16(const void *address)
 DEVICE void store16(void *address, vector16 value)
 {
     *(GLOBAL vector16 *)address = value;
+}
+
+DEVICE uint64_t all_lanes(void)
+{
+    return UINT64_MAX >> (64 - wave_lanes());
 }
 
 DEVICE unsigned lane_index(void)

@@ -37,9 +37,14 @@ DEVICE unsigned grid_blocks(void)
     return __builtin_amdgcn_grid_size_x() / block_threads();
 }
 
+/* The builtin becomes a constant so late that dividing by it takes a full division, and its registers. */
 DEVICE unsigned wave_lanes(void)
 {
+#ifdef __GFX9__
+    return 64;
+#else
     return __builtin_amdgcn_wavefrontsize();
+#endif
 }
 
 /* Not assembly, which LLVM takes for a possible recursion, giving the kernel a dynamic stack. */
@@ -82,6 +87,11 @@ DEVICE void wave_sync(uint64_t lanes)
     __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
     __builtin_amdgcn_wave_barrier();
     __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+}
+
+DEVICE bool wave_any(bool condition)
+{
+    return __builtin_amdgcn_ballot_w64(condition);
 }
 
 DEVICE void spin_pause(void)

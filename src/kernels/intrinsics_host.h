@@ -61,6 +61,11 @@ DEVICE void wave_sync(uint64_t lanes)
     standin_barrier(1 + first, __builtin_popcountll(lanes), false);
 }
 
+DEVICE bool wave_any(bool condition)
+{
+    return standin_barrier(1 + thread_index() / wave_lanes() * wave_lanes(), wave_lanes(), condition);
+}
+
 DEVICE void spin_pause(void)
 {
     standin_pause();

@@ -62,6 +62,11 @@ DEVICE void wave_sync(uint64_t lanes)
     __nvvm_bar_warp_sync((uint32_t)lanes);
 }
 
+DEVICE bool wave_any(bool condition)
+{
+    return __nvvm_vote_any_sync(UINT32_MAX, condition);
+}
+
 /* The scheduler already favours other warps while a load is out, and nanosleep would add to the latency. */
 DEVICE void spin_pause(void)
 {

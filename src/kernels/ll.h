@@ -206,7 +206,7 @@ DEVICE enum outcome run_ll_protocol(struct block *block)
     if (!well)
         *(volatile bool *)&block->halted = true;
     /* Where lanes go in step, those that halt must do so before the others begin to wait. */
-    wave_sync(UINT64_MAX >> (64 - wave_lanes()));
+    wave_sync(all_lanes());
     FOR_EACH(pack, work->recv ? npacks : 0)
         well = well && unpack(block, place_of(block, pack));
     return block_any(!well) ? OUTCOME_FAILED : OUTCOME_DONE;

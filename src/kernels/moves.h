@@ -23,15 +23,6 @@ DEVICE uint64_t factor_of(const struct work *work)
     return address ? load_element(address, 0, element_bytes(work->type)) : work->premultiplier.bits;
 }
 
-DEVICE size_t longest_move(const struct block *block, int count)
-{
-    size_t longest = 0;
-    NO_UNROLL
-    for (int i = 0; i < count; i++)
-        longest = block->lengths[i] > longest ? block->lengths[i] : longest;
-    return longest;
-}
-
 /* What to do with the block's planned moves. Each has as many sources, and as many destinations. */
 struct step {
     int count, nsources, ndestinations;
@@ -45,10 +36,27 @@ DEVICE struct step copies(int count)
     return (struct step){count, 1, 1, false, 0, false};
 }
 
-DEVICE struct operands operands_of(const struct block *block, struct step step, const void *const *sources, int i)
+/* Where a step's moves are listed, and who performs them. */
+struct moves {
+    const void *const *sources;
+    void *const *destinations;
+    const size_t *lengths;
+    unsigned first_thread; /* of a wave; those before it have other work */
+};
+
+DEVICE size_t longest_move(struct moves moves, int count)
 {
-    return (struct operands){&sources[i * step.nsources],
-                             &block->destinations[i * step.ndestinations],
+    size_t longest = 0;
+    NO_UNROLL
+    for (int i = 0; i < count; i++)
+        longest = moves.lengths[i] > longest ? moves.lengths[i] : longest;
+    return longest;
+}
+
+DEVICE struct operands operands_of(const struct block *block, struct step step, struct moves moves, int i)
+{
+    return (struct operands){&moves.sources[i * step.nsources],
+                             &moves.destinations[i * step.ndestinations],
                              step.nsources,
                              step.ndestinations,
                              0,
@@ -63,21 +71,22 @@ DEVICE bool trim_copy(struct operands *operands)
 }
 
 /* Short moves go side by side, so that their latencies overlap. */
-DEVICE void perform_any(const struct block *block, struct step step, struct reduction how, const void *const *sources)
+DEVICE void perform_any(const struct block *block, struct step step, struct reduction how, struct moves moves)
 {
-    unsigned workers = block_threads(), ngroups = 1, number = 0;
-    if (step.count > 1 && longest_move(block, step.count) * step.count <= 64 * block_threads()) {
-        workers = (block_threads() / wave_lanes() / step.count ?: 1) * wave_lanes();
-        ngroups = block_threads() / workers;
-        number = thread_index() / workers;
+    unsigned all = block_threads() - moves.first_thread, self = thread_index() - moves.first_thread;
+    unsigned workers = all, ngroups = 1, number = 0;
+    if (step.count > 1 && longest_move(moves, step.count) * step.count <= 64 * all) {
+        workers = (all / wave_lanes() / step.count ?: 1) * wave_lanes();
+        ngroups = all / workers;
+        number = self / workers;
     }
-    struct threads threads = {thread_index() - number * workers, workers};
+    struct threads threads = {self - number * workers, workers};
     NO_UNROLL
     for (int i = number < ngroups ? (int)number : step.count; i < step.count; i += ngroups) {
-        size_t length = block->lengths[i];
+        size_t length = moves.lengths[i];
         if (!length)
             continue;
-        struct operands operands = operands_of(block, step, sources, i);
+        struct operands operands = operands_of(block, step, moves, i);
         if (step.reduces)
             reduce_copy(how, operands, length >> __builtin_ctz(element_bytes(how.type)), threads);
         else if (trim_copy(&operands))
@@ -85,17 +94,22 @@ DEVICE void perform_any(const struct block *block, struct step step, struct redu
     }
 }
 
-COLD void perform_untiled(const struct block *block, struct step step, struct reduction how, const void *const *sources)
+DEVICE struct moves moves_of_block(const struct block *block)
 {
-    perform_any(block, step, how, sources);
+    return (struct moves){block->sources, block->destinations, block->lengths, 0};
+}
+
+COLD void perform_untiled(const struct block *block, struct step step, struct reduction how)
+{
+    perform_any(block, step, how, moves_of_block(block));
 }
 
 /* Only now are the peers' addresses known. This is a barrier too. */
-DEVICE bool suits_tiles(const struct block *block, struct step step, const void *const *sources)
+DEVICE bool suits_tiles(const struct block *block, struct step step)
 {
     unsigned odd_bits = !block->work.is_tiled;
     FOR_EACH(i, step.count * (step.nsources > step.ndestinations ? step.nsources : step.ndestinations)) {
-        odd_bits |= i < step.count * step.nsources ? (uintptr_t)sources[i] : 0;
+        odd_bits |= i < step.count * step.nsources ? (uintptr_t)block->sources[i] : 0;
         odd_bits |= i < step.count * step.ndestinations ? (uintptr_t)block->destinations[i] : 0;
     }
     return !block_any(odd_bits % 16);
@@ -108,33 +122,29 @@ DEVICE float factor_of_sum(const struct block *block, struct step step, struct r
     return how.op == OP_AVG ? power_of_two(FLOAT32_BIAS + how.headroom - __builtin_ctz(how.divisor))[0] : 1;
 }
 
-DEVICE void perform_tiled(const struct block *block, struct step step, struct reduction how, const void *const *sources)
+DEVICE void perform_tiled(const struct block *block, struct step step, struct reduction how, struct moves moves)
 {
-    unsigned turn = thread_index() / wave_lanes();
+    struct rotation rotation = {(thread_index() - moves.first_thread) / wave_lanes(), moves.first_thread};
     NO_UNROLL
     for (int i = 0; i < step.count; i++) {
-        struct operands operands = operands_of(block, step, sources, i);
+        struct operands operands = operands_of(block, step, moves, i);
         if (step.reduces)
             FOR_COMMON_SHAPE(how.type,
-                             sum_tiles(shape, factor_of_sum(block, step, how), operands, block->lengths[i], &turn));
+                             sum_tiles(shape, factor_of_sum(block, step, how), operands, moves.lengths[i], &rotation));
         else if (trim_copy(&operands))
-            copy_tiles(operands, block->lengths[i], &turn);
+            copy_tiles(operands, moves.lengths[i], &rotation);
     }
-}
-
-DEVICE void perform_with(struct block *block, struct step step, struct reduction how, const void *const *sources)
-{
-    block_sync();
-    if (!HAS_TILES)
-        perform_any(block, step, how, sources);
-    else if (suits_tiles(block, step, sources))
-        perform_tiled(block, step, how, sources);
-    else
-        perform_untiled(block, step, how, sources);
-    block_sync();
 }
 
 DEVICE void perform(struct block *block, struct step step)
 {
-    perform_with(block, step, (struct reduction){block->work.type, step.op, block->work.nranks, 0}, block->sources);
+    struct reduction how = {block->work.type, step.op, block->work.nranks, 0};
+    block_sync();
+    if (!HAS_TILES)
+        perform_any(block, step, how, moves_of_block(block));
+    else if (suits_tiles(block, step))
+        perform_tiled(block, step, how, moves_of_block(block));
+    else
+        perform_untiled(block, step, how);
+    block_sync();
 }

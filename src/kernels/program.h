@@ -12,7 +12,7 @@
 enum {
     TRACKS = 4,
     MOST_PORTS = 16,
-    MOST_OPERANDS = 64, /* sources of a step, and as many destinations */
+    MOST_OPERANDS = 32, /* sources of a step, and as many destinations */
 };
 _Static_assert((int)TRACKS < (int)FIFO_SLOTS,
                "a step takes the slots of its sends before it frees those of its receives");

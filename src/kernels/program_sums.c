@@ -1,5 +1,6 @@
 /* Programs that only copy, and those of the common sums. */
 #define AS_COMMON_SUM(how) true
+#define HAS_TILES true
 #include "kernels/run_program.h"
 
 DEVICE enum outcome run_task(struct block *block)

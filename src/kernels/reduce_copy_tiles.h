@@ -18,13 +18,17 @@ DEVICE unsigned row_bytes(void)
     return 16 * wave_lanes();
 }
 
-/* The waves take tiles in rotation. `turn` is how many tiles come before this wave's next, and carries over from move
- * to move, so that the latencies of short ones overlap. */
-DEVICE bool next_tile(struct tile *tile, size_t bytes, unsigned *turn)
+/* The waves take tiles in rotation. It carries over from move to move, so that the latencies of short ones overlap. */
+struct rotation {
+    unsigned turn;         /* how many tiles come before this wave's next */
+    unsigned first_thread; /* the waves before it take no part */
+};
+
+DEVICE bool next_tile(struct tile *tile, size_t bytes, struct rotation *rotation)
 {
     unsigned tile_bytes = tile->rows * row_bytes();
     if (tile->at >= bytes) {
-        *turn = (unsigned)(tile->at - bytes) / tile_bytes;
+        rotation->turn = (unsigned)(tile->at - bytes) / tile_bytes;
         return false;
     }
     tile->bytes = __builtin_elementwise_min(bytes - tile->at, (size_t)tile_bytes);
@@ -32,9 +36,10 @@ DEVICE bool next_tile(struct tile *tile, size_t bytes, unsigned *turn)
 }
 
 // NOLINTBEGIN(bugprone-macro-parentheses)
-#define FOR_EACH_TILE(tile, nrows, bytes, turn)                                                                   \
-    NO_UNROLL for (struct tile tile = {*(turn) * (nrows) * row_bytes(), 0, nrows}; next_tile(&tile, bytes, turn); \
-                   tile.at += 16 * (nrows) * block_threads())
+#define FOR_EACH_TILE(tile, nrows, bytes, rotation)                                         \
+    NO_UNROLL for (struct tile tile = {(rotation)->turn * (nrows) * row_bytes(), 0, nrows}; \
+                   next_tile(&tile, bytes, rotation);                                       \
+                   tile.at += 16 * (nrows) * (block_threads() - (rotation)->first_thread))
 #define FOR_EACH_ROW(row, tile) UNROLL for (int row = 0; row < MOST_ROWS; row++) if (row < (tile).rows)
 // NOLINTEND(bugprone-macro-parentheses)
 
@@ -57,10 +62,10 @@ DEVICE void store_tile(struct tile tile, unsigned column, struct operands operan
     } while (++d < operands.ndestinations);
 }
 
-DEVICE void copy_tiles(struct operands operands, size_t bytes, unsigned *turn)
+DEVICE void copy_tiles(struct operands operands, size_t bytes, struct rotation *rotation)
 {
     unsigned column = 16 * lane_index();
-    FOR_EACH_TILE(tile, COPY_ROWS, bytes, turn) {
+    FOR_EACH_TILE(tile, COPY_ROWS, bytes, rotation) {
         vector16 vectors[MOST_ROWS] = {0};
         load_tile(tile, column, operands.sources[0], vectors);
         store_tile(tile, column, operands, vectors);
@@ -75,10 +80,10 @@ DEVICE void add_tile(enum shape shape, struct tile tile, const vector16 *vectors
     }
 }
 
-DEVICE void sum_tiles(enum shape shape, float factor, struct operands operands, size_t bytes, unsigned *turn)
+DEVICE void sum_tiles(enum shape shape, float factor, struct operands operands, size_t bytes, struct rotation *rotation)
 {
     unsigned column = 16 * lane_index();
-    FOR_EACH_TILE(tile, shape == SHAPE_FLOAT32 ? FLOAT_ROWS : HALF_ROWS, bytes, turn) {
+    FOR_EACH_TILE(tile, shape == SHAPE_FLOAT32 ? FLOAT_ROWS : HALF_ROWS, bytes, rotation) {
         vector16 even[MOST_ROWS] = {0}, odd[MOST_ROWS] = {0};
         struct accumulator sums[MOST_ROWS][2];
         FOR_EACH_ROW(row, tile)

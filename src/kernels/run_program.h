@@ -1,119 +1,77 @@
-/* Runs a program. Every block runs all of it, on its own piece of each chunk and its own rings. */
+/* Runs a program. Every block runs all of it, on its own piece of each chunk and its own rings.
+ *
+ * A step is prepared, opened, performed and closed. Only the third of those moves data, and the others take as long as
+ * moving 64 KiB. So between two barriers, the first wave prepares one step and opens another, the second closes one,
+ * and the rest perform one. The first waits for a peer only once all earlier steps are closed, so the ranks wait for
+ * each other just as if they took one step at a time. */
 #pragma once
 
 #include "kernels/compressed_step.h"
-#include "kernels/fifo.h"
-#include "kernels/launch.h"
-#include "kernels/program.h"
+#include "kernels/prepared_step.h"
 
-/* Only a module that defines this holds the code for compression. */
-#ifndef COMPRESSES
-#define COMPRESSES(work) false
-#endif
+/* False is always safe. A lone segment's next message has seldom come, and to look in host memory takes longer than a
+ * short step does. */
+DEVICE bool can_open_at_once(const struct block *block, const struct fifo_end *end, struct fifo_cursor *cursor)
+{
+    struct message_flag flag;
+    if (end->sends)
+        return fifo_room(block, end, cursor, 1);
+    return block->work.program.nsegments > 1 && fifo_peek(block, end, cursor, &flag) &&
+           flag.signature == flag_value(block->work.signature);
+}
 
-enum { CACHED_BYTES = 3 * LONGEST_STEP };
+/* Each lane sees to one port. Returns whether its message has come, or there is room for it. With `waits`, false means
+ * that the wait has failed. */
+DEVICE bool open_ports(const struct block *block, struct prepared_step *prepared, bool waits)
+{
+    unsigned i = lane_index() % MOST_PORTS;
+    const struct port *port = &step_ports(step_of(prepared))[i];
+    struct fifo_cursor *cursor = &prepared->cursors[i];
+    bool opens = lane_index() < step_of(prepared)->nports && port->opens;
+    uint32_t freed = opens ? cursor->freed : 0;
+    struct fifo_wait wait = fifo_wait_for(1, block->work.signature, block->work.index);
+    if (opens && !waits)
+        wait.found = can_open_at_once(block, &port->fifo, cursor);
+    /* Where lanes go in step, one that left the loop could not say that its wait had ended until the others' had. */
+    for (bool goes_on = opens; waits && wave_any(goes_on);)
+        goes_on = goes_on && fifo_poll(block, &port->fifo, cursor, &wait);
+    if (opens && cursor->freed != freed)
+        port->fifo.cursors[block->number].freed = cursor->freed;
+    return !opens || wait.found;
+}
 
-/* In shared memory. */
-struct program_state {
-    _Alignas(8) char cached[CACHED_BYTES]; /* the program lies in host memory */
-    unsigned cached_from;
-    struct program_counter pc;
-    bool running;
-    char *messages[MOST_PORTS];
-};
-
-DEVICE const struct program_step *fetch_step(const struct block *block, struct program_state *state)
+DEVICE void close_ports(const struct block *block, struct prepared_step *prepared)
 {
     const struct work *work = &block->work;
-    if (work->inline_transfers)
-        return (const struct program_step *)((const char *)block->transfers + state->pc.at);
-    unsigned at = state->pc.at, left = work->program.bytes - at;
-    if (at < state->cached_from || at + smaller(left, LONGEST_STEP) > state->cached_from + CACHED_BYTES) {
-        block_sync();
-        COPY_WORDS(state->cached, work->program.steps + at, smaller(left, CACHED_BYTES));
-        if (thread_index() == 0)
-            state->cached_from = at;
-        block_sync();
-    }
-    return (const struct program_step *)(state->cached + at - state->cached_from);
-}
-
-DEVICE size_t piece_offset(const struct block *block, const struct program_state *state)
-{
-    return state->pc.segment * block->work.program.segment_bytes + block->number * block->work.piece;
-}
-
-DEVICE size_t piece_length(const struct block *block, const struct program_state *state, unsigned slice)
-{
-    const struct work *work = &block->work;
-    return smaller(work->piece, work->bytes - smaller(work->bytes, piece_offset(block, state) + slice * work->stride));
-}
-
-DEVICE size_t bytes_in_message(const struct work *work, size_t bytes)
-{
-    return COMPRESSES(work) ? compressed_piece_bytes(work->type, bytes) : bytes;
-}
-
-DEVICE char *locate(const struct block *block, const struct program_state *state, struct operand operand)
-{
-    const struct work *work = &block->work;
-    size_t pitch = bytes_in_message(work, work->piece);
-    if (operand.area >= AREA_FIRST_PORT)
-        return state->messages[operand.area - AREA_FIRST_PORT] + operand.place * pitch;
-    size_t track = block->number * TRACKS + state->pc.segment % TRACKS;
-    if (operand.area == AREA_SCRATCH)
-        return work->staging + (track * work->program.scratch_chunks + operand.place) * pitch;
-    const char *buffer = operand.area == AREA_INPUT ? work->send : operand.area == AREA_BIAS ? work->bias : work->recv;
-    return (char *)buffer + piece_offset(block, state) + operand.place * work->stride;
-}
-
-/* Waits for a message, or for room for one. False if the wait has failed. */
-DEVICE bool open_port(struct block *block, struct program_state *state, const struct port *port)
-{
-    const struct fifo_end *end = &port->fifo;
-    struct fifo_cursor *cursor = &block->cursors[port->number];
-    *cursor = end->cursors[block->number];
-    state->messages[port->number] = fifo_slot(end, block->number, cursor->slots);
-    return fifo_await(block, end, cursor, 1, block->work.signature, block->work.index, &(struct message_flag){0, 0});
-}
-
-DEVICE void close_port(struct block *block, const struct program_state *state, const struct port *port)
-{
-    const struct work *work = &block->work;
-    const struct fifo_end *end = &port->fifo;
-    struct fifo_cursor *cursor = &block->cursors[port->number];
-    if (end->sends) {
+    unsigned i = lane_index();
+    if (i >= step_of(prepared)->nports)
+        return;
+    const struct port *port = &step_ports(step_of(prepared))[i];
+    if (port->closes && !port->fifo.sends)
+        fifo_release(block, &port->fifo, &prepared->cursors[i], 1);
+    if (port->closes && port->fifo.sends) {
         size_t bytes = (port->nchunks - 1) * bytes_in_message(work, work->piece);
-        bytes += bytes_in_message(work, bytes ? work->piece : piece_length(block, state, port->last_slice));
+        bytes += bytes_in_message(work, bytes ? work->piece : piece_length(block, prepared->segment, port->last_slice));
         publish(block);
-        fifo_post(block, end, cursor, 1, (struct message_flag){work->signature, payload_in_slots(bytes, work->blocks)});
-    } else {
-        fifo_release(block, end, cursor, 1);
+        fifo_post(block, &port->fifo, &prepared->cursors[i], 1,
+                  (struct message_flag){work->signature, payload_in_slots(bytes, work->blocks)});
     }
-    end->cursors[block->number] = *cursor;
 }
 
-/* Returns where the sources' addresses are. */
-DEVICE const void **locate_operands(struct block *block, const struct program_state *state,
-                                    const struct program_step *step)
+DEVICE bool is_preparer(void)
 {
-    const struct operand *operands = step_operands(step);
-    int nsources = step->count * step->nsources;
-    FOR_EACH(i, nsources + step->count * step->ndestinations) {
-        if (i < nsources)
-            block->sources[i] = locate(block, state, operands[i]);
-        else
-            block->destinations[i - nsources] = locate(block, state, operands[i]);
-        if (i < step->count)
-            block->lengths[i] = piece_length(block, state, operands[i * step->nsources].slice);
-    }
-    if (!step->gathered)
-        return block->sources;
-    /* The lists lie just before the scratch, since one may be as long as the team. */
-    const void **list = (const void **)block->work.staging - (size_t)(block->number + 1) * block->work.team_size;
-    FOR_EACH(i, (int)step->gathered)
-        list[i] = locate(block, state, gathered_source(step, i));
-    return list;
+    return thread_index() < wave_lanes();
+}
+
+DEVICE bool is_closer(void)
+{
+    return thread_index() / wave_lanes() == (block_threads() > wave_lanes());
+}
+
+/* In a block of few waves, the first two do their share of the moves as well. */
+DEVICE unsigned first_mover(void)
+{
+    return block_threads() >= 4 * wave_lanes() ? 2 * wave_lanes() : 0;
 }
 
 DEVICE struct reduction reduction_for(const struct work *work, enum action action)
@@ -124,41 +82,85 @@ DEVICE struct reduction reduction_for(const struct work *work, enum action actio
     return (struct reduction){work->type, sums ? OP_SUM : work->op, work->team_size, work->program.headroom};
 }
 
+DEVICE void perform_step(const struct block *block, const struct program_state *state, unsigned place)
+{
+    const struct work *work = &block->work;
+    const struct prepared_step *prepared = &state->steps[place];
+    const struct program_step *step = step_of(prepared);
+    struct step shape = {step->count, step->gathered ? (int)step->gathered : step->nsources, step->ndestinations,
+                         .reduces = step->action != ACTION_COPY,
+                         .scaled = step->action == ACTION_SCALE && work->premultiplier.present};
+    struct reduction how = reduction_for(work, step->action);
+    unsigned first = place * MOST_OPERANDS;
+    struct moves moves = {block->sources + first, block->destinations + first, block->lengths + first, first_mover()};
+    if (HAS_TILES && prepared->suits_tiles) {
+        perform_tiled(block, shape, how, moves);
+        return;
+    }
+    if (step->gathered)
+        moves.sources = gathered_list(block);
+    if (COMPRESSES(work) && step->action != ACTION_ADD_BIAS)
+        perform_compressed(block, step, how, moves);
+    else
+        perform_any(block, shape, how, moves);
+}
+
+/* How far a block has got. It is one word, since the moves need the other registers. */
+struct pipeline {
+    unsigned next : 8;     /* the place of the first step that is not open */
+    unsigned ready : 8;    /* so many are prepared from there on */
+    unsigned performs : 1; /* the latest open step has yet to be performed */
+    unsigned closes : 1;   /* the latest performed step has yet to be closed */
+};
+
+DEVICE unsigned place_after(unsigned place, int distance)
+{
+    return (place + distance) % STEPS_IN_FLIGHT;
+}
+
+/* Short steps must not be held up by the preparing. So it gets ahead while the block waits for a peer, and lets the
+ * very first step go by. */
+DEVICE bool should_prepare(struct pipeline now)
+{
+    return now.performs ? now.ready < 2 : now.closes;
+}
+
 DEVICE enum outcome run_program(struct block *block)
 {
     SHARED(struct program_state, state);
     const struct work *work = &block->work;
-    if (thread_index() == 0) {
-        state->cached_from = ~0U;
-        state->pc = (struct program_counter){0};
-        state->running = true;
+    if (!work->inline_transfers)
+        cache_steps(work, state, 0);
+    if (is_last_thread())
         block->factor = work->premultiplier.present ? factor_of(work) : 0;
-    }
-    block_sync();
-    for (bool first = true; state->running; first = false) {
-        const struct program_step *step = fetch_step(block, state);
-        const struct port *ports = step_ports(step);
-        bool well = !(first && is_last_thread() && has_failed(block));
-        FOR_EACH_APART(i, step->nports)
-            well = well && (!ports[i].opens || open_port(block, state, &ports[i]));
-        if (block_any(!well))
+    if (is_preparer())
+        prepare_step(block, state, 0, (struct program_counter){0});
+    if (block_any(is_last_thread() && has_failed(block)))
+        return OUTCOME_FAILED;
+    for (struct pipeline now = {.ready = 1};;) {
+        if (now.closes && is_closer())
+            close_ports(block, &state->steps[place_after(now.next, -1 - now.performs)]);
+        if (!now.ready && !now.performs)
+            return OUTCOME_DONE;
+        const struct prepared_step *latest = &state->steps[place_after(now.next, now.ready - 1)];
+        bool prepares = should_prepare(now) && !latest->is_last, is_open = now.ready;
+        if (prepares && !latest->next_is_cached)
+            cache_steps(work, state, latest->next.at);
+        if (prepares && is_preparer())
+            prepare_step(block, state, place_after(now.next, now.ready), latest->next);
+        /* The closing goes first, since its fence would queue behind polls of host memory. */
+        if (now.closes && !now.performs)
+            block_sync();
+        if (is_open && is_preparer())
+            is_open = open_ports(block, &state->steps[now.next], !now.performs);
+        now.ready += prepares;
+        if (now.performs)
+            list_gathered(block, state, &state->steps[place_after(now.next, -1)]);
+        if (now.performs && thread_index() >= first_mover())
+            perform_step(block, state, place_after(now.next, -1));
+        is_open = !block_any(!is_open);
+        if (!is_open && !now.performs)
             return OUTCOME_FAILED;
-        struct step moves = {step->count, step->gathered ? (int)step->gathered : step->nsources, step->ndestinations,
-                             .reduces = step->action != ACTION_COPY,
-                             .scaled = step->action == ACTION_SCALE && work->premultiplier.present};
-        struct reduction how = reduction_for(work, step->action);
-        const void **sources = locate_operands(block, state, step);
-        if (COMPRESSES(work) && step->action != ACTION_ADD_BIAS)
-            perform_compressed(block, step, how, sources);
-        else
-            perform_with(block, moves, how, sources);
-        FOR_EACH_APART(i, step->nports)
-            if (ports[i].closes)
-                close_port(block, state, &ports[i]);
-        block_sync();
-        if (thread_index() == 0)
-            state->running = program_advance(&state->pc, step, work->program.bytes, work->program.nsegments);
-        block_sync();
+        now = (struct pipeline){place_after(now.next, is_open), now.ready - is_open, is_open, now.performs};
     }
-    return OUTCOME_DONE;
 }

@@ -17,13 +17,14 @@ DEVICE bool plan_piece(struct block *block, const struct p2p_work *transfer, str
         return true;
     }
     size_t piece = smaller(left, (size_t)end->longest_run * end->slot_bytes);
-    struct message_flag flag;
-    size_t slots =
-        fifo_await(block, end, cursor, fifo_slots_for(end, piece), transfer->signature, transfer->index, &flag);
+    struct fifo_wait wait = fifo_wait_for(fifo_slots_for(end, piece), transfer->signature, transfer->index);
+    while (fifo_poll(block, end, cursor, &wait))
+        ;
+    size_t slots = wait.found;
     if (end->sends)
         plan_move(block, 0, buffer, slot, smaller(piece, slots * end->slot_bytes));
     else
-        plan_move(block, 0, slot, buffer, smaller(left, (uint32_t)flag.payload));
+        plan_move(block, 0, slot, buffer, smaller(left, (uint32_t)wait.flag.payload));
     return slots;
 }
 

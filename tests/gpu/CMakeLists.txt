@@ -73,6 +73,14 @@ foreach(algorithm direct ring knomial radix circulant exchange bruck pairwise tw
         LABELS unsanitized ENVIRONMENT ${spin} TUTTI_ALGO=${algorithm} NCCL_MAX_CTAS=2 ${little})
 endforeach()
 gpu_matrix(forced_algorithm cuda spin "-n 3 -l threads,group -e 256K" ENVIRONMENT TUTTI_ALGO=ring)
+# With four waves, two only prepare and close a program's steps, as on a real GPU.
+gpu_matrix(programs_in_tiles cuda spin "-n 2,3,4 ${tiled}" LABELS unsanitized
+    ENVIRONMENT TUTTI_ALGO=direct STANDIN_THREADS=128 NCCL_MAX_CTAS=1 ${little})
+gpu_matrix(programs_of_64_lanes gfx942 spin "-n 4 -H 2 -l threads -f ${collectives} -e 256K" LABELS unsanitized
+    ENVIRONMENT ${spin} STANDIN_THREADS=256 NCCL_MAX_CTAS=2 ${little})
+# Its steps do not all fit a block's cache.
+gpu_matrix(long_program cuda spin "-n 24 -l threads -f allreduce -t float32 -o sum -b 128K -e 128K" LABELS unsanitized
+    ENVIRONMENT TUTTI_ALGO=ring STANDIN_THREADS=128 NCCL_MAX_CTAS=1)
 gpu_matrix(reproducible_across_hosts cuda spin
     "-n 5,19 -H 0,1,1 -l threads --inputs ordered -f allreduce,reduce,reducescatter -e 32K" ENVIRONMENT ${spin})
 gpu_matrix(network_proxy cuda spin "-n 3 -H 2 -l threads -f allreduce,alltoall,ring -e 256K -L 'through the network'"

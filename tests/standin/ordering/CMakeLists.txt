@@ -26,6 +26,8 @@ checked_test(sums gfx942 "" ordering_test "a_sum*")
 checked_test(one_context cuda STANDIN_DEVICES=1 ordering_test a_sum)
 checked_test(streams cuda "" ordering_test "sums_on* the_host*")
 checked_test(programs cuda NCCL_P2P_DISABLE=1 matrix_test "${matrix} -n 3")
+checked_test(pipelined_programs cuda "TUTTI_ALGO=ring STANDIN_THREADS=128 NCCL_MAX_CTAS=1 TUTTI_GPU_STAGING=128K"
+    matrix_test "-s smoke -l threads -f allreduce,allgather -b 128K -e 128K -n 3")
 checked_test(turns cuda TUTTI_GPU_PATH=turns matrix_test "${matrix} -n 2")
 checked_test(the_matrix cuda "" matrix_test "${matrix} -n 3")
 checked_test(one_gpu cuda STANDIN_DEVICES=1 matrix_test "${matrix} -n 2")
