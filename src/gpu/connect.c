@@ -17,7 +17,7 @@ enum {
     /* Of one block. The LL protocol moves its packs one at a time, so it suits only short slices. */
     MOST_INBOX_SETS = 4,
 };
-/* A home has 2.75 times this, or 6.25 times in a team on several hosts. */
+/* A home has 2.75 times this, and a large one 6.25 times. */
 static const size_t STAGING_UNIT = 8 * MIB, LEAST_UNIT = 64 * KIB;
 
 struct team_report {
@@ -187,12 +187,18 @@ static ncclResult_t open_status_page(struct gpu_rank *rank, const struct team_re
     return runtime_register_host(&rank->gpu, rank->page, sizeof *rank->page, (void **)&rank->blank.page);
 }
 
+/* A program's step moves at most a slot for each peer, so between GPUs it is only as fast as its slots are long. */
+static bool has_large_home(const struct gpu_rank *rank, bool runs_programs)
+{
+    return rank->team->nhosts > 1 || (runs_programs && rank->peers.most_near > 1);
+}
+
 /* Returns the bytes of a home. */
 static size_t lay_out_home(struct gpu_rank *rank, size_t unit, bool runs_programs)
 {
-    bool far = rank->team->nhosts > 1;
-    rank->staging_bytes = unit * (rank->peers.most_near == 1 && runs_programs ? 3 : far ? 2 : 1);
-    return fifos_lay_out(rank, ARENA_BYTES + rank->staging_bytes, unit / 4 * (far ? 17 : 7), runs_programs);
+    bool is_large = has_large_home(rank, runs_programs);
+    rank->staging_bytes = unit * (rank->peers.most_near == 1 && runs_programs ? 3 : is_large ? 2 : 1);
+    return fifos_lay_out(rank, ARENA_BYTES + rank->staging_bytes, unit / 4 * (is_large ? 17 : 7), runs_programs);
 }
 
 static ncclResult_t open_home(struct gpu_rank *rank, size_t bytes)
@@ -246,7 +252,7 @@ static bool forces_an_algorithm(const struct settings *settings)
     bool forced = false;
     if (overrides_parse(settings, &overrides) == ncclSuccess)
         for (int kind = 0; kind < COLLECTIVE_KINDS; kind++)
-            forced |= overrides.choices[kind].forced || overrides.nrules;
+            forced |= overrides_force(&overrides, kind);
     return forced;
 }
 
@@ -296,9 +302,9 @@ static ncclResult_t connect_with(struct gpu_rank *rank, struct team_report *all)
     rank->home.scattered = !all->can_reserve || rank->properties.prefers_ipc;
     rank->always_stages = all->incoherent && all->most_sharers < team->nranks;
     rank->identity = hash_mix(team->job, all->reports[0].nonce) >> 1 | 1;
-    size_t unit = team->settings.gpu_staging / (team->nhosts > 1 ? 8 : 4) / GRAIN * GRAIN;
-    unit = MAX(LEAST_UNIT, MIN(STAGING_UNIT, unit));
     bool runs_programs = !rank->peers.direct || (rank->path == GPU_PATH_SPIN && forces_an_algorithm(&team->settings));
+    size_t unit = team->settings.gpu_staging / (has_large_home(rank, runs_programs) ? 8 : 4) / GRAIN * GRAIN;
+    unit = MAX(LEAST_UNIT, MIN(STAGING_UNIT, unit));
     choose_blocks(rank, all, unit);
     TRY(runtime_stream_create(&rank->gpu, &rank->stream));
     TRY(open_status_page(rank, all));

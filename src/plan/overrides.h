@@ -24,5 +24,14 @@ struct overrides {
 /* Bad syntax is an error that quotes the value. In NCCL_ALGO it only gets a notice. */
 ncclResult_t overrides_parse(const struct settings *settings, struct overrides *overrides);
 
+/* Whether the settings name an algorithm, or spell out radices, for a collective. */
+static inline bool overrides_force(const struct overrides *overrides, enum call_kind kind)
+{
+    for (int i = 0; i < overrides->nrules && kind == CALL_ALL_GATHER; i++)
+        if (overrides->rules[i].radices.count)
+            return true;
+    return overrides->choices[kind].forced;
+}
+
 /* Takes "allreduce", "all_reduce" and "AllReduce" alike. */
 bool kind_from_name(const char *name, enum call_kind *kind);

@@ -44,12 +44,7 @@ void selector_close(struct selector *selector)
 
 bool selector_is_forced(const struct selector *selector, enum call_kind kind)
 {
-    if ((int)kind >= COLLECTIVE_KINDS)
-        return false;
-    for (int i = 0; i < selector->overrides.nrules && kind == CALL_ALL_GATHER; i++)
-        if (selector->overrides.rules[i].radices.count)
-            return true;
-    return selector->overrides.choices[kind].forced;
+    return (int)kind < COLLECTIVE_KINDS && overrides_force(&selector->overrides, kind);
 }
 
 /* Where no exact radices exist, the circulant schedule stands in for them. */
