@@ -28,13 +28,13 @@ static ncclResult_t find_link(struct host_rank *rank, const struct message *mess
 }
 
 /* The header, its padding and the pieces, from where the message has got to and up to `end`. */
-static int remaining_pieces(struct message *message, size_t end, struct iovec remaining[MESSAGE_PIECES + 2])
+static int remaining_pieces(struct message *message, size_t end, struct iovec remaining[MESSAGE_PIECES + 1])
 {
     int count = 0;
     size_t start = 0;
-    struct iovec head[] = {{&message->header, sizeof message->header}, {message->zeros, message->padding}};
-    for (int i = -2; i < message->npieces; i++) {
-        struct iovec piece = i < 0 ? head[i + 2] : message->pieces[i];
+    struct iovec head = {&message->head, sizeof message->head.header + message->padding};
+    for (int i = -1; i < message->npieces; i++) {
+        struct iovec piece = i < 0 ? head : message->pieces[i];
         size_t from = MAX(start, message->moved), to = MIN(start + piece.iov_len, end);
         if (from < to)
             remaining[count++] = (struct iovec){(char *)piece.iov_base + (from - start), to - from};
@@ -53,11 +53,11 @@ enum host_progress message_advance(struct host_rank *rank, struct message *messa
     }
     struct message_header expected = {message->call->signature, pieces_bytes(message->pieces, message->npieces)};
     if (message->sending && !message->link) /* after that, a socket thread may be reading it */
-        message->header = expected;
+        message->head.header = expected;
     message->link = link;
     message->padding = link ? link->methods->header_padding : 0;
     size_t total = sizeof expected + message->padding + expected.bytes, moved = 0;
-    struct iovec pieces[MESSAGE_PIECES + 2];
+    struct iovec pieces[MESSAGE_PIECES + 1];
     int npieces = remaining_pieces(message, total - message->held_back, pieces);
     if (!link || !npieces) {
         rank->awaited = message->peer;
@@ -78,8 +78,7 @@ enum host_progress message_advance(struct host_rank *rank, struct message *messa
         return PROGRESS_STALLED;
     }
     message->moved += moved;
-    if (message->moved >= sizeof expected &&
-        (message->header.signature != expected.signature || message->header.bytes != expected.bytes)) {
+    if (message->moved >= sizeof expected && memcmp(&message->head.header, &expected, sizeof expected) != 0) {
         diagnose_mismatch(rank->team, message->peer, message->call->index);
         return PROGRESS_FAILED;
     }

@@ -21,13 +21,15 @@ struct message {
     /* Zero at first. */
     struct link *link;
     size_t moved, padding;
-    struct message_header header;
-    char zeros[SOCKET_HEADER_PADDING];
+    struct {
+        struct message_header header;
+        char zeros[SOCKET_HEADER_PADDING];
+    } head;
 };
 
 static inline size_t message_payload_moved(const struct message *message)
 {
-    return message->moved - MIN(message->moved, sizeof message->header + message->padding);
+    return message->moved - MIN(message->moved, sizeof message->head.header + message->padding);
 }
 
 /* rank_fifo, opened. */

@@ -397,7 +397,8 @@ static void finish_round(struct planned *planned, struct track *track)
     start_round(planned, track);
 }
 
-enum host_progress planned_advance(struct planned *planned)
+/* Flattened, since each return that follows a system call is mispredicted. */
+__attribute__((flatten)) enum host_progress planned_advance(struct planned *planned)
 {
     if (!planned->plan || planned->team->failure)
         return PROGRESS_FAILED;

@@ -148,7 +148,7 @@ static void copy_overwritten(struct call *calls, size_t ncalls, char *room)
 }
 
 /* Not inlined, so that a call that skips the queues needs no large frame. */
-__attribute__((noinline)) static ncclResult_t run_in_queues(struct call *calls, size_t ncalls)
+__attribute__((noinline, flatten)) static ncclResult_t run_in_queues(struct call *calls, size_t ncalls)
 {
     size_t room;
     ncclResult_t result = overlaps_mark(calls, ncalls, &room);

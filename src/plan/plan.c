@@ -91,8 +91,11 @@ struct cut plan_cut(const struct plan *plan, size_t bytes, bool staged)
     size_t largest = plan->nrounds == 1 && !kind_reduces(plan->kind) ? LARGEST_PLAIN_CHUNK : LARGEST_CHUNK;
     size_t most = MIN(largest, SEGMENT_SCRATCH / MAX(1, scratch_chunks));
     size_t share = kind_is_sliced(plan->kind) ? divide_up(bytes, plan->nchunks) : bytes;
-    size_t unit = MIN(most, share) >= KIB ? CACHE_LINE : WIDEST_ELEMENT;
-    size_t chunk_bytes = round_up(divide_up(share, divide_up(share, most - most % unit)), unit);
+    /* Masks, since the divisions would show in a short call's time. */
+    size_t mask = (MIN(most, share) >= KIB ? CACHE_LINE : WIDEST_ELEMENT) - 1, longest = most & ~mask;
+    if (share <= longest)
+        return (struct cut){.nsegments = 1, .chunk_bytes = (share + mask) & ~mask};
+    size_t chunk_bytes = (divide_up(share, divide_up(share, longest)) + mask) & ~mask;
     return (struct cut){.nsegments = divide_up(share, chunk_bytes), .chunk_bytes = chunk_bytes};
 }
 

@@ -56,7 +56,7 @@ static size_t message_bytes(const struct message *message)
 static struct iovec unmoved(const struct message *message)
 {
     const struct iovec *piece = message->pieces;
-    size_t offset = message->moved - sizeof message->header;
+    size_t offset = message->moved - sizeof message->head.header;
     if (offset == message_bytes(message) - message->held_back)
         return (struct iovec){0};
     for (; offset >= piece->iov_len; piece++)
@@ -69,7 +69,7 @@ static enum host_progress offer(struct host_rank *rank, struct message *message,
 {
     struct offer *offer = &rank->offers[message->peer];
     if (!offer->message) {
-        message->moved = sizeof message->header;
+        message->moved = sizeof message->head.header;
         *offer = (struct offer){message};
         rank->bytes_sent += message_bytes(message);
         rank->messages_sent++;
@@ -85,7 +85,7 @@ static enum host_progress offer(struct host_rank *rank, struct message *message,
 
 enum host_progress message_advance(struct host_rank *rank, struct message *message)
 {
-    size_t total = sizeof message->header + message_bytes(message), before = message->moved;
+    size_t total = sizeof message->head.header + message_bytes(message), before = message->moved;
     if (message->sending)
         return offer(rank, message, total);
     struct offer *theirs = &ranks[message->peer].offers[rank->team.rank];

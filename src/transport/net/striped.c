@@ -9,6 +9,7 @@
 static const size_t LONG_OFFER = 192 * KIB, SHORTEST_STRIPE = 64 * KIB, LONGEST_STRIPE = 512 * KIB;
 /* Runs of short offers double in length, so that they seldom need an announcement. */
 static const size_t FIRST_RUN = 64 * KIB, LONGEST_PLAIN_RUN = 4 * MIB;
+static const uint64_t ENDLESS_RUN = UINT64_MAX; /* of a sender that has no further connections */
 enum { STRIPE_ALIGNMENT = 4096, MOST_CONNECTIONS_OF_PROCESS = 128 };
 
 struct run {
@@ -96,7 +97,7 @@ static int usable_width(struct striped_link *striped)
 static struct run plan_run(struct striped_link *striped, const struct stream *stream, size_t offered)
 {
     if (!striped->striping.width)
-        return (struct run){UINT64_MAX};
+        return (struct run){ENDLESS_RUN};
     size_t width = offered >= LONG_OFFER ? (size_t)usable_width(striped) : 0;
     if (!width)
         return (struct run){
@@ -197,9 +198,9 @@ static ncclResult_t move_striped(struct striped_link *striped, struct stream *st
     return ncclSuccess;
 }
 
-static ncclResult_t move_stream(struct link *link, bool sending, const struct iovec *pieces, int npieces, size_t *moved)
+static ncclResult_t move_run(struct striped_link *striped, bool sending, const struct iovec *pieces, int npieces,
+                             size_t *moved)
 {
-    struct striped_link *striped = (struct striped_link *)link;
     struct stream *stream = &striped->streams[sending];
     size_t offered = pieces_bytes(pieces, npieces);
     *moved = 0;
@@ -219,19 +220,28 @@ static ncclResult_t move_stream(struct link *link, bool sending, const struct io
         result = link_move(striped->first, sending, slice, pieces_slice(slice, MOST_PIECES, pieces, npieces, 0, left),
                            moved);
     if (result != ncclSuccess)
-        striped_withdraw(link, sending);
+        striped_withdraw(&striped->link, sending);
     stream->done += *moved;
     return result;
 }
 
+static ncclResult_t move(struct link *link, bool sending, const struct iovec *pieces, int npieces, size_t *moved)
+{
+    struct striped_link *striped = (struct striped_link *)link;
+    const struct stream *stream = &striped->streams[sending];
+    if (stream->announced == sizeof stream->run && stream->run.bytes == ENDLESS_RUN)
+        return link_move(striped->first, sending, pieces, npieces, moved);
+    return move_run(striped, sending, pieces, npieces, moved);
+}
+
 static ncclResult_t striped_send(struct link *link, const struct iovec *pieces, int npieces, size_t *moved)
 {
-    return move_stream(link, true, pieces, npieces, moved);
+    return move(link, true, pieces, npieces, moved);
 }
 
 static ncclResult_t striped_recv(struct link *link, const struct iovec *pieces, int npieces, size_t *moved)
 {
-    return move_stream(link, false, pieces, npieces, moved);
+    return move(link, false, pieces, npieces, moved);
 }
 
 static bool striped_arm(struct link *link, bool sending, struct pollfd *event)

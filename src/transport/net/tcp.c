@@ -8,6 +8,9 @@
  * also reads ahead, so that a header and its payload cost one system call. */
 enum { FLAT_BYTES = 4096, RECORD_BYTES = 16384 };
 
+/* A longer write would keep the caller from reading, and what comes meanwhile would fall out of the caches. */
+static const size_t LONGEST_WRITE = MIB;
+
 struct tcp_link {
     struct link link;
     int fd;
@@ -64,12 +67,19 @@ static ncclResult_t tcp_send(struct link *link, const struct iovec *pieces, int 
     *moved = 0;
     if (total == 0)
         return ncclSuccess;
-    char flat[FLAT_BYTES];
+    union {
+        char flat[FLAT_BYTES];
+        struct iovec slice[MOST_PIECES];
+    } room;
+    if (total >= 2 * LONGEST_WRITE) {
+        npieces = pieces_slice(room.slice, MOST_PIECES, pieces, npieces, 0, LONGEST_WRITE);
+        pieces = room.slice;
+    }
     ssize_t sent;
     if (tcp->tls)
         sent = write_records(tcp->tls, pieces, npieces);
-    else if (total <= sizeof flat)
-        sent = send(tcp->fd, flat, pieces_copy(flat, total, pieces, npieces, 0, true), MSG_NOSIGNAL);
+    else if (total <= sizeof room.flat)
+        sent = send(tcp->fd, room.flat, pieces_copy(room.flat, total, pieces, npieces, 0, true), MSG_NOSIGNAL);
     else
         sent =
             sendmsg(tcp->fd, &(struct msghdr){.msg_iov = (struct iovec *)pieces, .msg_iovlen = npieces}, MSG_NOSIGNAL);
