@@ -13,6 +13,7 @@ target_link_libraries(team_test PRIVATE census)
 tutti_test(link_test_ucx LABELS threaded COMMAND link_test ucx)
 # TSan does not survive UCX's hooks on mmap.
 set_property(TEST link_test_ucx PROPERTY ENVIRONMENT UCX_MEM_EVENTS=no UCX_MEM_MMAP_HOOK_MODE=none)
+tutti_unit_test(resumable_test)
 tutti_unit_test(adapters_test)
 set_property(TEST adapters_test PROPERTY ENVIRONMENT HWLOC_XMLFILE=${PROJECT_SOURCE_DIR}/tests/standin/pci.xml)
 

@@ -10,7 +10,8 @@
 static const size_t COPIED_AT_ONCE = 128 * KIB, CONFIRM_EVERY = 64 * KIB, SALVAGED_AT_ONCE = 64 * KIB;
 /* A parked link that holds this much unread resumes only to send, or its peer could get ever further ahead. */
 static const size_t MOST_SALVAGED = 4 * MIB;
-enum { BYTES_COPIED_IN_NANOSECOND = 8, MOVES_OF_BUSY_LINK = 100 };
+/* Only the caller's looks count as waiting, since it may be at work on other messages between them. */
+enum { BYTES_COPIED_IN_ONE_LOOK = 2048, MOVES_OF_BUSY_LINK = 100 };
 
 struct greeting {
     _Alignas(CACHE_LINE) uint64_t received; /* a whole line, for the reason of SOCKET_HEADER_PADDING */
@@ -47,7 +48,7 @@ struct resumable_link {
     /* Places in the outgoing stream: as far as the caller, the carrier and the peer are known to have got. */
     uint64_t reported, written, confirmed;
     uint64_t asked_at;      /* `written`, when `confirmed` was last brought up to date */
-    uint64_t held_since;    /* the time from which the caller has waited for a confirmation */
+    size_t looks;           /* for which the caller has waited for a confirmation */
     struct byte_queue kept; /* the bytes before `reported` */
 
     uint64_t received;
@@ -104,17 +105,14 @@ static ncclResult_t replay(struct resumable_link *link)
 static size_t release(struct resumable_link *link, const struct iovec *pieces, int npieces, size_t offered)
 {
     size_t pending = MIN(link->written - link->reported, offered);
-    if (pending < offered || link->written - link->asked_at >= CONFIRM_EVERY || link->held_since)
+    if (pending < offered || link->written - link->asked_at >= CONFIRM_EVERY || link->looks)
         ask_carrier(link);
     size_t safe = MIN(pending, link->confirmed - MIN(link->confirmed, link->reported)), rest = pending - safe;
-    if (rest > (pending == offered ? COPIED_AT_ONCE : 0)) {
-        uint64_t now = now_ns();
-        if (!link->held_since || (safe && pending < offered))
-            link->held_since = now;
-        if (now - link->held_since < rest / BYTES_COPIED_IN_NANOSECOND)
-            return safe;
-    }
-    link->held_since = 0;
+    if (safe && pending < offered)
+        link->looks = 0;
+    if (rest > (pending == offered ? COPIED_AT_ONCE : 0) && link->looks++ < rest / BYTES_COPIED_IN_ONE_LOOK)
+        return safe;
+    link->looks = 0;
     struct byte_queue *kept = &link->kept;
     if (rest && queue_reserve(kept, rest))
         kept->end += pieces_copy(kept->bytes + kept->end, rest, pieces, npieces, safe, true);
@@ -183,12 +181,15 @@ static ncclResult_t move(struct link *base, bool sending, const struct iovec *pi
     return result;
 }
 
-static ncclResult_t resumable_send(struct link *link, const struct iovec *pieces, int npieces, size_t *moved)
+/* Flattened, since each return that follows a system call is mispredicted. */
+__attribute__((flatten)) static ncclResult_t resumable_send(struct link *link, const struct iovec *pieces, int npieces,
+                                                            size_t *moved)
 {
     return move(link, true, pieces, npieces, moved);
 }
 
-static ncclResult_t resumable_recv(struct link *link, const struct iovec *pieces, int npieces, size_t *moved)
+__attribute__((flatten)) static ncclResult_t resumable_recv(struct link *link, const struct iovec *pieces, int npieces,
+                                                            size_t *moved)
 {
     return move(link, false, pieces, npieces, moved);
 }
