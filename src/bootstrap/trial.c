@@ -26,6 +26,8 @@ static ncclResult_t move(struct trial *trial, bool sending, size_t *moved)
     struct iovec rest = {trial->places[sending] + trial->moved[sending], TRIAL_BYTES - trial->moved[sending]};
     if (!trial->in_place)
         return link_move(link, sending, &rest, 1, moved);
+    if (!link->methods->move_in_place)
+        return fail(ncclSystemError, "the link has to copy its messages");
     rest.iov_len = MIN(rest.iov_len, LONGEST_IN_PLACE);
     return link->methods->move_in_place(link, sending, trial->in_place->memory[sending], &rest, 1, moved);
 }

@@ -57,7 +57,7 @@ gpu_matrix(across_hosts cuda spin "-n 3 -H 2 -l threads,group -e 1M -L 'through 
 gpu_matrix(across_hosts_on_ucx cuda spin "-n 3 -H 2 -l threads -e 1M -L 'through the network'"
     ENVIRONMENT TUTTI_GPU_PATH=spin NCCL_NET=UCX NCCL_SOCKET_IFNAME=lo)
 gpu_matrix(across_hosts_in_place_on_ucx cuda spin "-n 3 -H 1 -f allreduce,alltoall,ring -b 256K -e 4M"
-    ENVIRONMENT TUTTI_GPU_PATH=spin NCCL_NET=UCX NCCL_SOCKET_IFNAME=lo TUTTI_HEAL=0 NCCL_MAX_CTAS=4)
+    ENVIRONMENT TUTTI_GPU_PATH=spin NCCL_NET=UCX UCX_TLS=tcp NCCL_SOCKET_IFNAME=lo TUTTI_HEAL=0 NCCL_MAX_CTAS=4)
 gpu_matrix(across_hosts_in_graphs cuda spin "-n 4 -H 2 -l threads -g -e 32K" ENVIRONMENT TUTTI_GPU_PATH=spin)
 gpu_matrix(proxy cuda relay "-n 2 -l processes,group -e 4K" LABELS threaded ENVIRONMENT TUTTI_GPU_PATH=relay)
 gpu_matrix(proxy_among_threads cuda relay "-n 3 -l threads -g -e 4K" LABELS threaded ENVIRONMENT TUTTI_GPU_PATH=relay)

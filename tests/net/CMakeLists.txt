@@ -29,6 +29,7 @@ tutti_test(network_sharing LABELS threaded COMMAND network_test sharing_*)
 tutti_test(network_faults COMMAND network_test faults_*)
 tutti_test(network_plugins LABELS threaded COMMAND network_test plugins_*)
 tutti_test(network_ucx COMMAND network_test ucx_*)
+set_property(TEST network_ucx link_test_ucx APPEND PROPERTY ENVIRONMENT UCX_TLS=tcp) # or else it only copies
 tutti_test(network_limits COMMAND network_test limits_*)
 tutti_test(shortage_of_descriptors LABELS threaded COMMAND network_test descriptors_at_init)
 tutti_test(shortage_of_descriptors_in_children LABELS long COMMAND network_test descriptors_in_children)

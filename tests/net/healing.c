@@ -123,6 +123,8 @@ static void resets_of_ucx(void)
 {
     setenv("NCCL_NET", "UCX", 1);
     for (int job = 0; job < 4; job++) {
+        if (job == 2)
+            setenv("UCX_TLS", "tcp", 1); /* long messages now go without copies */
         setenv("TUTTI_CHECKSUM", job % 2 ? "1" : "0", 1);
         reset_at_random(3, 40);
         lab_expect_notice("goes on over TCP", SOME);

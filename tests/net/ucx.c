@@ -157,16 +157,55 @@ static void failure_spares_other_communicators(void)
     spare_other_communicator(abort_midway);
 }
 
-/* Closing the endpoint may cost the other communicator its UCX link. */
+/* On verbs, closing the endpoint may cost the other communicator its UCX link. */
 static void failure_needs_no_answer(void)
 {
     stops_peer = true;
     setenv("NCCL_NET", "UCX", 1);
-    /* UCX's tcp transport uses freed memory if both ends close and one was in the middle of a zero-copy send. */
-    setenv("UCX_ZCOPY_THRESH", "inf", 1);
+    unsetenv("UCX_TLS");
     lab_keep_notices();
     lab_run(2, abort_midway);
     lab_expect_notice("going on without", 0);
+}
+
+static void outwait_stopped_peer(int rank, int nranks)
+{
+    struct exchange exchange = start_exchange(rank, nranks);
+    MUST(NULL, exchange_once(&exchange));
+    lab_barrier(nranks);
+    if (rank == 0) {
+        pthread_t thread;
+        kill(board->pids[1], SIGSTOP);
+        pthread_create(&thread, NULL, exchange_until_failure, &exchange);
+        usleep(1800 * 1000);
+        kill(board->pids[1], SIGCONT);
+        pthread_join(thread, NULL);
+    } else {
+        MUST(NULL, exchange_once(&exchange));
+        tuttiLinkCounters_t link;
+        MUST(NULL, tuttiCommGetLinkCounters(exchange.comm, 0, &link, sizeof link));
+        REQUIRE(NULL, link.repairs == 0, "the link was given up");
+    }
+    MUST(NULL, ncclCommAbort(exchange.comm));
+}
+
+static void abort_midway_with_one_setting(int rank, int nranks)
+{
+    if (rank == 1)
+        setenv("UCX_TLS", "tcp", 1);
+    abort_midway(rank, nranks);
+}
+
+/* UCX's TCP transport does not survive a close in the middle of a send, so where the library has chosen it, neither a
+ * failure nor a peer that is stopped for longer than a probe may cause one. */
+static void chosen_tcp_is_never_cut_short(void)
+{
+    failure_needs_no_answer();
+    REQUIRE(NULL, board->figures[0][0] == 0, "the other communicator lost its UCX link");
+    lab_run(2, abort_midway_with_one_setting);
+    REQUIRE(NULL, board->figures[0][0] == 0, "one rank's UCX_TLS cost the other communicator its UCX link");
+    setenv("TUTTI_LINK_TIMEOUT", "2", 1);
+    lab_run(2, outwait_stopped_peer);
 }
 
 static void *send_until_failure(void *argument)
@@ -283,6 +322,7 @@ static void data_outlives_its_sender(void)
 const struct scenario ucx_tcp_scenarios[] = {
     {"ucx_failure_spares_other_communicators", failure_spares_other_communicators},
     {"ucx_failure_waits_for_a_slow_peer", failure_waits_for_a_slow_peer},
+    {"ucx_chosen_tcp_is_never_cut_short", chosen_tcp_is_never_cut_short},
     {0},
 };
 

@@ -44,6 +44,7 @@ TAILQ_HEAD(ucx_messages, ucx_message);
 /* It lives as long as its port. */
 struct ucx_link {
     struct link link;
+    struct link_methods methods;
     struct ucx_port *port;
     struct ucx_worker *worker;
     struct ucx_peer *peer; /* NULL until it is opened */
@@ -368,7 +369,7 @@ static bool send_next(struct ucx_link *link, struct link_memory *memory, const s
 {
     for (; npieces && skip >= pieces->iov_len; npieces--)
         skip -= pieces++->iov_len;
-    bool is_long = npieces && (memory || pieces->iov_len >= LONG_FROM_BYTES);
+    bool is_long = npieces && !link->peer->only_copies && (memory || pieces->iov_len >= LONG_FROM_BYTES);
     if (!npieces || !may_send(link, is_long))
         return false;
     size_t size = pieces->iov_len - skip;
@@ -599,7 +600,10 @@ ncclResult_t ucx_link_open(struct ucx_port *port, int number, const void *peer_a
     struct ucx_link *made = find_link(port, number);
     bool is_made = made && (made->peer = ucx_peer_find(port, address));
     if (is_made) {
-        made->link.methods = &methods;
+        made->methods = methods;
+        if (made->peer->only_copies)
+            made->methods.move_in_place = NULL;
+        made->link.methods = &made->methods;
         made->own.port = address->port;
         made->own.link = number_at_peer;
         made->alarm_fd = alarm_fd;

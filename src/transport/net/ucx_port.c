@@ -126,7 +126,7 @@ static ncclResult_t add_port(struct ucx_worker *worker, struct ucx_port *port)
         return fail(ncclSystemError, "UCX has no address: %s", ucx.ucs_status_string(status));
     port->address_bytes = round_up(sizeof *port->address + bytes, _Alignof(struct ucx_address));
     if ((port->address = calloc(1, port->address_bytes))) {
-        *port->address = (struct ucx_address){worker->id, worker->epoch, worker->nports};
+        *port->address = (struct ucx_address){worker->id, worker->epoch, worker->nports, worker->only_copies};
         memcpy(port->address->bytes, address, bytes);
         ports[worker->nports++] = port;
         worker->open_ports++;

@@ -73,6 +73,7 @@ static ncclResult_t configure(struct ucx_worker *worker, const struct team *team
     if (!count) {
         struct interface chosen[ENDPOINT_ADDRESSES];
         TRY(interfaces_choose(settings, chosen, &count));
+        worker->only_copies = !getenv("UCX_TLS");
         set(config, "UCX_TLS", "tcp");
         if (count)
             set(config, "UCX_NET_DEVICES", "%s", chosen[0].name);
@@ -184,7 +185,8 @@ struct ucx_peer *ucx_peer_find(const struct ucx_port *port, const struct ucx_add
     if (peer || !(peer = malloc(sizeof *peer)))
         return peer;
     const struct settings *settings = &port->team->settings;
-    *peer = (struct ucx_peer){.worker = worker, key, .probe_limit = settings->heal ? settings->link_timeout / 2 : 0};
+    *peer = (struct ucx_peer){.worker = worker, key, .only_copies = worker->only_copies || address->only_copies};
+    peer->probe_limit = settings->heal && !peer->only_copies ? settings->link_timeout / 2 : 0;
     SLIST_INSERT_HEAD(&worker->peers, peer, entry);
     ucp_ep_params_t params = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLER |
                                             UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE,

@@ -34,6 +34,7 @@ static inline ucs_memory_type_t ucx_memory_type(enum device_kind device)
 struct ucx_address {
     uint64_t worker_id;
     uint32_t epoch, port;
+    uint64_t only_copies;
     char bytes[]; /* UCX's own */
 };
 
@@ -44,6 +45,7 @@ struct ucx_peer {
     uint64_t key;
     ucp_ep_h endpoint; /* NULL once it is closed */
     ucs_status_t broken;
+    bool only_copies; /* as either worker does */
 
     bool was_used; /* since the last probe began */
     void *probe;
@@ -59,6 +61,9 @@ struct ucx_worker {
     ucp_worker_h handle;
     int event_fd;
     struct adapter_facts adapters;
+    /* Nothing is lent to UCX or probed, so no endpoint has to be closed while it is in use. UCX's TCP transport writes
+     * a farewell into the message that such a close cuts short, and later uses freed memory. */
+    bool only_copies;
     SLIST_HEAD(, ucx_peer) peers;
     uint32_t epoch; /* one more for each endpoint that breaks, so that later ports make new ones */
 
