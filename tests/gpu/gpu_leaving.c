@@ -1,6 +1,7 @@
 /* What the network proxy does when a peer, or its own process, leaves. */
 #include "base/timing.h"
 #include "harness/runner.h"
+#include "net/plugin_tally.h"
 #include <dlfcn.h>
 #include <errno.h>
 #include <stdlib.h>
@@ -104,6 +105,23 @@ BODY(leaving_first_is_no_error)
     sleep_seconds(2.0 * WATCHDOG_TICK / SECOND);
     REQUIRE(rank, !*ncclGetLastError(NULL), "%s", ncclGetLastError(NULL));
     buffer_free(rank, &buffer);
+}
+
+/* Rank 0 has gone before rank 1 connects the direction that neither has needed. */
+BODY(connecting_too_late_is_no_error)
+{
+    void *plugin = dlopen(PLUGIN, RTLD_NOW | RTLD_NOLOAD);
+    CHECK(plugin);
+    struct plugin_tally *tally = dlsym(plugin, "test_plugin_tally");
+    job_barrier(rank, 1);
+    tally->stalls = rank->rank ? STALLS_CONNECTS : STALLS_NOTHING;
+    leaving_first_is_no_error(rank, 1);
+    tally->stalls = STALLS_NOTHING;
+    while (rank->rank && !tally->refused_connects)
+        sleep_seconds(0.01);
+    if (rank->rank)
+        destroy(rank);
+    REQUIRE(rank, !*ncclGetLastError(NULL), "%s", ncclGetLastError(NULL));
 }
 
 /* A replay is on no record, so only the proxy can tell that its message will never come. */
@@ -223,6 +241,7 @@ int main(int argc, char **argv)
         CASE(leaving_first_is_no_error, TWO_HOSTS),
         CASE(leaving_first_is_no_error, TWO_HOSTS, .settings = "TUTTI_HEAL=0"),
         CASE(leaving_first_is_no_error, TWO_HOSTS, .settings = WITH_PLUGIN),
+        CASE(connecting_too_late_is_no_error, TWO_HOSTS, .settings = WITH_PLUGIN),
         CASE(replay_misses_its_peer, TWO_HOSTS),
         CASE(plugin_goes_at_exit, TWO_HOSTS, .unjoined = true, .settings = WITH_PLUGIN),
         CASE(plugin_fails_a_late_call, TWO_HOSTS, .unjoined = true, .settings = WITH_PLUGIN),

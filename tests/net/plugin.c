@@ -159,12 +159,13 @@ static ncclResult_t connect_to_peer(FROM_11(int *context) int device, struct han
     FROM_11(DEMAND(context == &own_context)) DEMAND(device >= 0 && device < DEVICES && !*offload);
     DEMAND(has_listened);
     *made = NULL;
-    if (++handle->calls < 3)
+    if (test_plugin_tally.stalls == STALLS_CONNECTS || ++handle->calls < 3)
         return ncclSuccess;
     int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
     DEMAND(fd >= 0);
     if (connect(fd, (struct sockaddr *)&handle->address, handle->length) != 0) {
         close(fd);
+        test_plugin_tally.refused_connects++;
         return ncclSystemError;
     }
     test_plugin_tally.devices |= 1U << device;

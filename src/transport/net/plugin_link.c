@@ -84,9 +84,11 @@ static struct poller {
 
 static _Thread_local bool is_poller;
 
-#define ASK(link, call, what)               \
-    TRY((call) == ncclSuccess ? ncclSuccess \
-                              : fail(ncclRemoteError, "the net plug-in %s cannot " what, (link)->methods.name))
+/* A peer that leaves breaks rings that nobody needs, so a ring's failure counts only when a caller meets it. */
+#define ASK(link, call, what) \
+    TRY((call) == ncclSuccess \
+            ? ncclSuccess     \
+            : fail_quietly(ncclRemoteError, "the net plug-in %s cannot " what, (link)->methods.name))
 
 static ncclResult_t move_handle(struct plugin_link *link, struct plugin_ring *ring, bool sending)
 {
@@ -173,8 +175,8 @@ static ncclResult_t register_loan(struct plugin_link *link, struct plugin_loan *
             ? table->register_memory(connection, memory->start, memory->bytes, kind, &loan->key)
             : table->register_dma_buf(connection, memory->start, memory->bytes, kind, 0, memory->dma_buf, &loan->key);
     if (result != ncclSuccess)
-        return fail(ncclRemoteError, "the net plug-in %s cannot register %zu bytes of %s memory", link->methods.name,
-                    memory->bytes, kind == PLUGIN_GPU_MEMORY ? "GPU" : "host");
+        return fail_quietly(ncclRemoteError, "the net plug-in %s cannot register %zu bytes of %s memory",
+                            link->methods.name, memory->bytes, kind == PLUGIN_GPU_MEMORY ? "GPU" : "host");
     loan->is_registered = true;
     return ncclSuccess;
 }
