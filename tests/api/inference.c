@@ -226,7 +226,8 @@ BODY(a_factor_comes_before_compression_and_a_bias_after)
     buffer_free(rank, &buffer);
 }
 
-/* Gives the bytes that the rank sends for a reduction of small whole numbers. */
+/* Gives the bytes that the rank receives for a reduction of small whole numbers. What a GPU sends may still be with its
+ * proxy when the call ends. */
 static uint64_t traffic_of(struct rank *rank, size_t count, ncclRedOp_t op)
 {
     tuttiLinkCounters_t before, after;
@@ -235,6 +236,7 @@ static uint64_t traffic_of(struct rank *rank, size_t count, ncclRedOp_t op)
     for (size_t i = 0; i < count; i++)
         values[i] = (float)(i % 61);
     OK(tuttiCommGetLinkCounters(rank->comm, !rank->rank, &before, sizeof before));
+    job_barrier(rank, 1); /* so that nothing arrives before that reading */
     upload(rank, &buffer);
     OK(ncclAllReduce(buffer.device, buffer.device, count, ncclFloat, op, rank->comm, rank->stream));
     download(rank, &buffer);
@@ -242,7 +244,7 @@ static uint64_t traffic_of(struct rank *rank, size_t count, ncclRedOp_t op)
     for (size_t i = 0; i < count; i++)
         CHECK(values[i] == (float)(i % 61) * (op == ncclMax ? 1 : 2));
     buffer_free(rank, &buffer);
-    return after.sentBytes - before.sentBytes;
+    return after.receivedBytes - before.receivedBytes;
 }
 
 BODY(only_what_was_asked_for_is_compressed)

@@ -1,5 +1,6 @@
 /* Jobs whose hosts are network namespaces. */
 #include "net/lab.h"
+#include <fcntl.h>
 #include <libgen.h>
 #include <limits.h>
 #include <sched.h>
@@ -230,7 +231,11 @@ static void split_past_the_soft_limit(int rank, int nranks)
         MUST(NULL, ncclCommSplit(comms[0], 0, rank, &comms[i], NULL));
         MUST(NULL, lab_sum(comms[i], 1));
     }
-    REQUIRE(NULL, dup(STDERR_FILENO) >= FD_SETSIZE, "the limit was not reached");
+    /* Not the lowest free descriptor, since a connection of the bootstrap may just have closed. */
+    int beyond = 0;
+    for (int fd = FD_SETSIZE; fd < 2 * FD_SETSIZE; fd++)
+        beyond += fcntl(fd, F_GETFD) >= 0;
+    REQUIRE(NULL, beyond > 0, "the limit was not reached");
     for (size_t i = 0; i < COUNT_OF(comms); i++)
         MUST(NULL, ncclCommDestroy(comms[i]));
 }

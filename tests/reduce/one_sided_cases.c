@@ -186,6 +186,7 @@ static void finish_wait(void)
 /* A handler that was installed before the proxy started runs after that has left the network. */
 void wait_at_exit(struct rank *rank, int nranks)
 {
+    job_barrier(rank, nranks);
     if (rank->rank == 0) {
         exiting = rank;
         atexit(finish_wait);
@@ -282,6 +283,7 @@ void sender_is_late(struct rank *rank, int nranks)
 void abort_while_waiting(struct rank *rank, int nranks)
 {
     struct shared shared = share(rank, PAGE);
+    job_barrier(rank, nranks); /* the abort would fail a peer that is still registering */
     if (rank->rank == 0) {
         MUST(rank, ncclWaitSignal(1, &(ncclWaitSignalDesc_t){1, 1}, rank->comm, rank->stream));
         MUST(rank,

@@ -19,6 +19,8 @@ CredType=cred/none
 ProctrackType=proctrack/pgid
 StateSaveLocation=/run/slurm
 SlurmdSpoolDir=/run/slurm/spool
+# The last job may not get to clean up, and what it leaves in /tmp would fail the next run.
+TmpFS=/run/slurm
 SlurmdParameters=config_overrides
 NodeName=localhost NodeAddr=127.0.0.1 CPUs=3
 PartitionName=test Nodes=localhost Default=YES
