@@ -110,9 +110,8 @@ BODY(leaving_first_is_no_error)
 /* Rank 0 has gone before rank 1 connects the direction that neither has needed. */
 BODY(connecting_too_late_is_no_error)
 {
-    void *plugin = dlopen(PLUGIN, RTLD_NOW | RTLD_NOLOAD);
-    CHECK(plugin);
-    struct plugin_tally *tally = dlsym(plugin, "test_plugin_tally");
+    struct plugin_tally *tally = find_tally(PLUGIN);
+    CHECK(tally);
     job_barrier(rank, 1);
     tally->stalls = rank->rank ? STALLS_CONNECTS : STALLS_NOTHING;
     leaving_first_is_no_error(rank, 1);

@@ -2,7 +2,6 @@
  * names start with "posed" need a stand-in's PCI bus. */
 #include "harness/runner.h"
 #include "net/plugin_tally.h"
-#include <dlfcn.h>
 #include <libgen.h>
 #include <limits.h>
 
@@ -16,13 +15,6 @@ struct expected {
 };
 
 static char plugin[PATH_MAX];
-
-static struct plugin_tally *find_tally(const struct rank *rank)
-{
-    void *library = dlopen(plugin, RTLD_NOW | RTLD_NOLOAD);
-    CHECK(library);
-    return dlsym(library, "test_plugin_tally");
-}
 
 static void start_swap(struct rank *rank, ncclComm_t comm, const struct buffer *buffer, size_t words)
 {
@@ -71,7 +63,8 @@ static void join_with(struct rank *rank, const char *name, const char *value_of_
 static void check_places(struct rank *rank)
 {
     const struct expected *expected = rank->job->context;
-    struct plugin_tally *tally = find_tally(rank);
+    struct plugin_tally *tally = find_tally(plugin);
+    CHECK(tally);
     struct buffer buffer = buffer_alloc(rank, BUFFER_PLAIN, 2 * LONG_WORDS * sizeof(uint32_t));
     char place = expected->places[rank->rank];
     for (int sent = 0; sent < 2; sent++)
@@ -119,7 +112,8 @@ BODY(one_adapter_misses)
 BODY(abort_leaves_requests)
 {
     enum stall stalls = ((const struct expected *)rank->job->context)->stalls;
-    struct plugin_tally *tally = find_tally(rank);
+    struct plugin_tally *tally = find_tally(plugin);
+    CHECK(tally);
     struct buffer buffer = buffer_alloc(rank, BUFFER_PLAIN, FLOOD_WORDS * sizeof(uint32_t));
     swap(rank, rank->comm, &buffer, LONG_WORDS);
     ncclComm_t child;
@@ -154,7 +148,8 @@ BODY(abort_abandons_requests)
 {
     size_t before = memory_left(rank);
     rank_join(rank);
-    struct plugin_tally *tally = find_tally(rank);
+    struct plugin_tally *tally = find_tally(plugin);
+    CHECK(tally);
     struct buffer buffer = buffer_alloc(rank, BUFFER_PLAIN, 2 * LONG_WORDS * sizeof(uint32_t));
     tally->stalls = STALLS_RECEIVES;
     start_swap(rank, rank->comm, &buffer, LONG_WORDS);

@@ -1,6 +1,7 @@
-/* What a process has done with the test plug-in. A test finds test_plugin_tally with dlsym. */
+/* What a process has done with the test plug-in. */
 #pragma once
 
+#include <dlfcn.h>
 #include <stddef.h>
 
 enum stall { STALLS_NOTHING, STALLS_RECEIVES, STALLS_SENDS, STALLS_CONNECTS };
@@ -15,3 +16,10 @@ struct plugin_tally {
     _Atomic enum stall stalls;
     const char *_Atomic stalled_in; /* the start of that memory, once it has happened */
 };
+
+/* NULL unless the library has loaded that plug-in. */
+static inline struct plugin_tally *find_tally(const char *plugin)
+{
+    void *library = dlopen(plugin, RTLD_NOW | RTLD_NOLOAD);
+    return library ? dlsym(library, "test_plugin_tally") : NULL;
+}
