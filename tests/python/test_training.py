@@ -18,7 +18,7 @@ def installed(tmp_path):
     groups = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
     lines = [f"[{group}]\n{name} = {target}\n" for group in groups for name, target in groups[group].items()]
     (metadata / "entry_points.txt").write_text("".join(lines))
-    return os.environ | {"PYTHONPATH": f"{tmp_path}:{ROOT / 'python'}"}
+    return os.environ | {"PYTHONPATH": f"{tmp_path}:{ROOT / 'python'}", "TMPDIR": str(tmp_path)}
 
 
 @pytest.fixture

@@ -63,7 +63,7 @@ def main() -> None:
         start_slurm()
     for mode in modes:
         words = [launcher, *mode.split()]
-        variables = {"SLURM_CONF": "/run/slurm/slurm.conf"}
+        variables = {"SLURM_CONF": "/run/slurm/slurm.conf", "TMPDIR": "/run"}
         passed(run(*words, perf("alltoall"), "-g", 2, "-b", "1K", "-e", "4K", "-f", 2, "-n", 2, **variables), 6)
         world = run(*words, WORLD, **variables)
         assert (world.returncode, world.stdout.count("add up to 3")) == (0, 3), world
