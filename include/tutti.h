@@ -86,7 +86,7 @@ typedef struct {
 
 /* The network traffic between this rank and one peer. It is all zeroes for a peer that is reached through memory. */
 typedef struct {
-    uint64_t sentBytes, receivedBytes;
+    uint64_t sentBytes, receivedBytes;         /* what a GPU sends may be counted just after its call has ended */
     uint64_t sentPerSecond, receivedPerSecond; /* bytes, over a recent 1.6 s */
     uint64_t starvedNs;                        /* spent waiting for the rest of messages that had begun to arrive */
     uint64_t repairs;

@@ -186,7 +186,7 @@ static void finish_wait(void)
 /* A handler that was installed before the proxy started runs after that has left the network. */
 void wait_at_exit(struct rank *rank, int nranks)
 {
-    job_barrier(rank, nranks);
+    job_barrier(rank, nranks); /* the exit would fail a peer that is still in init */
     if (rank->rank == 0) {
         exiting = rank;
         atexit(finish_wait);
