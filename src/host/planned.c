@@ -42,6 +42,8 @@ struct track {
     bool had_turn[DIRECTIONS];
     unsigned unfinished[DIRECTIONS]; /* a bit for each flow */
     struct round round;
+    bool overwrites_sent; /* the round's reduction may write where one of its sends reads */
+    int slot_in_place;    /* the inbox slot that is received where the reduction writes, or -1 */
     struct flow flows[DIRECTIONS][FANOUT];
 };
 
@@ -216,10 +218,11 @@ static void reduce_chunks(const struct planned *planned, const struct track *tra
         if (!out.iov_len)
             continue;
         for (int source = 0; source < reduce->nsources; source++) {
-            size_t slot = source - (source > reduce->own_at);
-            sources[source] = source == reduce->own_at ? locate(planned, track, &reduce->own, i).iov_base
-                                                       : track->areas[BUFFER_INBOX].start +
-                                                             (slot * reduce->out.count + i) * track->chunk_bytes;
+            int slot = source - (source > reduce->own_at);
+            size_t in_inbox = ((size_t)slot * reduce->out.count + i) * track->chunk_bytes;
+            sources[source] = source == reduce->own_at       ? locate(planned, track, &reduce->own, i).iov_base
+                              : slot == track->slot_in_place ? out.iov_base
+                                                             : track->areas[BUFFER_INBOX].start + in_inbox;
         }
         planned->kernels->reduce(how, sources, reduce->nsources, out.iov_base, NULL,
                                  out.iov_len / element_bytes(call->type), false);
@@ -298,6 +301,42 @@ static void start_segment(const struct planned *planned, struct track *track, si
     }
 }
 
+/* The memory from a span's lowest chunk to its highest. */
+static struct iovec extent(const struct planned *planned, const struct track *track, const struct span *span)
+{
+    char *start = NULL, *end = NULL;
+    for (int i = 0; i < span->count; i++) {
+        struct iovec chunk = locate(planned, track, span, i);
+        if (chunk.iov_len) {
+            start = start ? MIN(start, (char *)chunk.iov_base) : chunk.iov_base;
+            end = MAX(end ?: start, (char *)chunk.iov_base + chunk.iov_len);
+        }
+    }
+    return (struct iovec){start, end - start};
+}
+
+/* It goes by addresses, since a call's input and output may be the same memory. */
+static bool may_overwrite(const struct planned *planned, const struct track *track, const struct span *span)
+{
+    struct iovec out = extent(planned, track, &track->round.reduce.out), in = extent(planned, track, span);
+    return ranges_overlap(out.iov_base, out.iov_len, in.iov_base, in.iov_len);
+}
+
+/* If nothing else reads the result's place, one source is received there, which spares the caches an inbox slot. */
+static void prepare_reduction(const struct planned *planned, struct track *track)
+{
+    struct round *round = &track->round;
+    const struct reduce_step *reduce = &round->reduce;
+    track->overwrites_sent = false;
+    for (int i = 0; i < round->nsends; i++)
+        track->overwrites_sent |= may_overwrite(planned, track, &round->sends[i].span);
+    struct span *arrival = &round->recvs[0].span;
+    bool is_free = !track->overwrites_sent && !may_overwrite(planned, track, &reduce->own);
+    track->slot_in_place = is_free && round->nrecvs && arrival->buffer == BUFFER_INBOX ? arrival->slot : -1;
+    if (track->slot_in_place >= 0)
+        *arrival = reduce->out;
+}
+
 /* Posts the track's next round that has work for this rank, or else stops the track. */
 static void start_round(struct planned *planned, struct track *track)
 {
@@ -312,6 +351,8 @@ static void start_round(struct planned *planned, struct track *track)
         plan_round(planned->plan, &planned->role, track->next_round, round);
         track->next_round += 1 + round->skip;
     } while (round_is_idle(round));
+    if (round->reduce.nsources)
+        prepare_reduction(planned, track);
     post_transfers(planned, track, SENDING, round->sends, round->nsends);
     post_transfers(planned, track, RECEIVING, round->recvs, round->nrecvs);
 }
@@ -388,12 +429,18 @@ static enum host_progress take_turn(struct planned *planned, enum direction dire
     return PROGRESS_DONE;
 }
 
-static void finish_round(struct planned *planned, struct track *track)
+/* A long send lasts until its peer has confirmed it, so the reduction waits for that only if it has to. */
+static void follow_receives(struct planned *planned, struct track *track)
 {
-    if (track->round.reduce.nsources)
-        reduce_chunks(planned, track, &track->round.reduce);
-    for (int i = 0; i < track->round.ncopies; i++)
-        copy_chunks(planned, track, &track->round.copies[i]);
+    struct round *round = &track->round;
+    if (round->reduce.nsources && (track->had_turn[SENDING] || !track->overwrites_sent)) {
+        reduce_chunks(planned, track, &round->reduce);
+        round->reduce.nsources = 0;
+    }
+    if (!track->had_turn[SENDING])
+        return;
+    for (int i = 0; i < round->ncopies; i++)
+        copy_chunks(planned, track, &round->copies[i]);
     start_round(planned, track);
 }
 
@@ -414,8 +461,8 @@ __attribute__((flatten)) enum host_progress planned_advance(struct planned *plan
 
     bool running = false;
     for (struct track *track = planned->workspace->tracks; track < planned->workspace->tracks + TRACKS; track++) {
-        if (track->running && track->had_turn[SENDING] && track->had_turn[RECEIVING])
-            finish_round(planned, track);
+        if (track->running && track->had_turn[RECEIVING])
+            follow_receives(planned, track);
         running |= track->running;
     }
     return !running ? PROGRESS_DONE : moved ? PROGRESS_MOVED : PROGRESS_STALLED;
