@@ -45,7 +45,7 @@ static ncclResult_t await_link(struct team *team, enum lane lane, struct link **
     }
 }
 
-/* Offers messages of random sizes, in pieces. */
+/* Offers messages of random sizes, in pieces. Half of them start with one about as short as a header. */
 static ncclResult_t advance(struct flow *flow, size_t *moved)
 {
     if (flow->done == flow->end) {
@@ -54,9 +54,12 @@ static ncclResult_t advance(struct flow *flow, size_t *moved)
     }
     struct iovec pieces[PIECES];
     size_t left = flow->end - flow->done;
-    for (int i = 0; i < PIECES; i++)
-        pieces[i] =
-            (struct iovec){flow->bytes + flow->done + left * i / PIECES, left * (i + 1) / PIECES - left * i / PIECES};
+    for (size_t i = 0, from = 0, to; i < PIECES; i++, from = to) {
+        to = left * (i + 1) / PIECES;
+        if (i == 0 && flow->random >> 63)
+            to = MIN(to, (flow->random >> 40) % 80);
+        pieces[i] = (struct iovec){flow->bytes + flow->done + from, to - from};
+    }
     const struct link_methods *methods = flow->link->methods;
     TRY((flow->sending ? methods->send : methods->recv)(flow->link, pieces, PIECES, moved));
     flow->done += *moved;

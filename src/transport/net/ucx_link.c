@@ -15,6 +15,8 @@ static const size_t LONG_FROM_BYTES = 32 * KIB, LONGEST_COPY = 64 * KIB, LONGEST
                     MOST_IN_FLIGHT = 16 * MIB, WINDOW_BYTES = 4 * MIB;
 /* A long message that nobody has asked for by then is taken in, within the window, so that its sender can run ahead. */
 static const uint64_t PATIENCE = 10 * MILLISECOND;
+/* A piece this short, such as a message's header, rides in the announcement of the long piece that follows it. */
+enum { LONGEST_PREFIX = sizeof(struct message_header) + SOCKET_HEADER_PADDING };
 
 struct ucx_header {
     uint32_t port, link;
@@ -33,8 +35,12 @@ struct ucx_message {
     ucp_ep_h endpoint;          /* that it came by */
     char *copy;                 /* NULL if its bytes are in the caller's memory, or still with the sender */
     struct link_memory *memory; /* in which it moves in place, or NULL */
-    struct ucx_header header;   /* as it was sent, by either end */
+    size_t prefix_bytes;
+    struct ucx_header header;    /* as it was sent, by either end */
+    char prefix[LONGEST_PREFIX]; /* the bytes before `start`, which UCX sends as the rest of the header */
 };
+_Static_assert(offsetof(struct ucx_message, prefix) == offsetof(struct ucx_message, header) + sizeof(struct ucx_header),
+               "they are sent as one");
 TAILQ_HEAD(ucx_messages, ucx_message);
 /* The body may drop the message. */
 #define FOR_EACH_MESSAGE(list)                                                                                         \
@@ -154,7 +160,7 @@ static void post(struct ucx_link *link, struct ucx_message *message, const void 
     message->header = link->own;
     message->header.is_in_place = message->memory;
     link->owes_answer = link->own.wants_answer = false;
-    link->sent += size;
+    link->sent += message->prefix_bytes + size;
     ucp_request_param_t how = start_moving(message);
     how.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS;
     how.flags = is_long ? UCP_AM_SEND_FLAG_RNDV | UCP_AM_SEND_FLAG_REPLY : UCP_AM_SEND_FLAG_EAGER;
@@ -163,8 +169,8 @@ static void post(struct ucx_link *link, struct ucx_message *message, const void 
         TAILQ_INSERT_TAIL(&link->messages[true], message, entry);
     else
         message->link = NULL;
-    ucs_status_ptr_t request =
-        ucx.ucp_am_send_nbx(link->peer->endpoint, 0, &message->header, sizeof message->header, bytes, size, &how);
+    ucs_status_ptr_t request = ucx.ucp_am_send_nbx(link->peer->endpoint, 0, &message->header,
+                                                   sizeof message->header + message->prefix_bytes, bytes, size, &how);
     if (UCS_PTR_IS_ERR(request))
         note_outcome(link, UCS_PTR_STATUS(request));
     if (!UCS_PTR_IS_PTR(request))
@@ -228,35 +234,45 @@ static void hear(struct ucx_link *link, const struct ucx_header *header)
     stir(link);
 }
 
-ucs_status_t ucx_on_message(void *context, const void *header_bytes, size_t header_size, void *data, size_t bytes,
-                            const ucp_am_recv_param_t *details)
+/* `data` is NULL if the bytes are still with the sender. */
+static struct ucx_message *add_arrival(struct ucx_link *link, uint64_t start, size_t bytes, const void *data)
 {
-    const struct ucx_worker *worker = context;
-    struct ucx_header header;
-    if (header_size != sizeof header)
-        return UCS_OK;
-    memcpy(&header, header_bytes, sizeof header);
-    struct ucx_link *link = find_link(header.port < worker->nports ? worker->ports[header.port] : NULL, header.link);
-    if (link)
-        hear(link, &header);
-    bool is_long = details->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV;
-    struct ucx_message *message =
-        link && bytes && !link->own.stopped[false] ? make_message(link, header.start, bytes, !is_long) : NULL;
+    struct ucx_message *message = bytes && !link->own.stopped[false] ? make_message(link, start, bytes, data) : NULL;
     if (!message)
-        return UCS_OK;
+        return NULL;
     /* Over several rails, one may overtake another. */
     struct ucx_message *before = TAILQ_LAST(&link->messages[false], ucx_messages);
-    while (before && before->start > message->start)
+    while (before && before->start > start)
         before = TAILQ_PREV(before, ucx_messages, entry);
     if (before)
         TAILQ_INSERT_AFTER(&link->messages[false], before, message, entry);
     else
         TAILQ_INSERT_HEAD(&link->messages[false], message, entry);
-    if (!is_long) {
+    if (data) {
         memcpy(message->copy, data, bytes);
         link->took_in_last = false;
-        return UCS_OK;
     }
+    return message;
+}
+
+ucs_status_t ucx_on_message(void *context, const void *header_bytes, size_t header_size, void *data, size_t bytes,
+                            const ucp_am_recv_param_t *details)
+{
+    const struct ucx_worker *worker = context;
+    struct ucx_header header;
+    if (header_size < sizeof header)
+        return UCS_OK;
+    memcpy(&header, header_bytes, sizeof header);
+    struct ucx_link *link = find_link(header.port < worker->nports ? worker->ports[header.port] : NULL, header.link);
+    if (!link)
+        return UCS_OK;
+    hear(link, &header);
+    size_t prefix_bytes = header_size - sizeof header;
+    add_arrival(link, header.start - prefix_bytes, prefix_bytes, (const char *)header_bytes + sizeof header);
+    bool is_long = details->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV;
+    struct ucx_message *message = add_arrival(link, header.start, bytes, is_long ? NULL : data);
+    if (!message || !is_long)
+        return UCS_OK;
     message->state = MESSAGE_ANNOUNCED;
     message->header = header;
     message->announcement = data;
@@ -363,24 +379,34 @@ static bool may_send(const struct ucx_link *link, bool is_long)
            (is_long ? link->sent - link->reported < MOST_IN_FLIGHT : link->sent - link->heard.consumed < WINDOW_BYTES);
 }
 
+static bool is_long_piece(const struct ucx_link *link, const struct link_memory *memory, const struct iovec *piece)
+{
+    return !link->peer->only_copies && (memory || piece->iov_len >= LONG_FROM_BYTES);
+}
+
 /* Sends what follows the first `skip` bytes: part of a long piece, or the short ones up to the next long one. */
 static bool send_next(struct ucx_link *link, struct link_memory *memory, const struct iovec *pieces, int npieces,
                       size_t skip)
 {
     for (; npieces && skip >= pieces->iov_len; npieces--)
         skip -= pieces++->iov_len;
-    bool is_long = npieces && !link->peer->only_copies && (memory || pieces->iov_len >= LONG_FROM_BYTES);
-    if (!npieces || !may_send(link, is_long))
+    if (!npieces || !may_send(link, is_long_piece(link, memory, pieces)))
         return false;
+    const struct iovec *first = pieces;
+    bool has_prefix = !memory && !skip && first->iov_len <= LONGEST_PREFIX && npieces > 1 &&
+                      is_long_piece(link, memory, first + 1) && may_send(link, true);
+    size_t prefix_bytes = has_prefix ? pieces++->iov_len : 0;
+    bool is_long = is_long_piece(link, memory, pieces);
     size_t size = pieces->iov_len - skip;
     for (int i = 1; !is_long && i < npieces && pieces[i].iov_len < LONG_FROM_BYTES; i++)
         size += pieces[i].iov_len;
     size = MIN(size, is_long ? LONGEST_MESSAGE : LONGEST_COPY);
-    struct ucx_message *message = make_message(link, link->sent, size, !is_long);
+    struct ucx_message *message = make_message(link, link->sent + prefix_bytes, size, !is_long);
     if (!message)
         return false;
     if (!is_long)
         pieces_copy(message->copy, size, pieces, npieces, skip, true);
+    memcpy(message->prefix, first->iov_base, message->prefix_bytes = prefix_bytes);
     message->memory = memory;
     post(link, message, message->copy ?: (char *)pieces->iov_base + skip);
     return true;
