@@ -149,7 +149,7 @@ def print_busy_tables(bench: Bench) -> None:
 
 
 def print_ucx_table(bench: Bench) -> None:
-    sizes = (MIB, 16 * MIB, 64 * MIB)
+    sizes = (MIB, 4 * MIB, 16 * MIB, 64 * MIB)
     # Tutti takes only those of UCX's transports that report errors. UCX then uses CMA, as it does for UCC, only if CMA
     # claims that it can revoke memory.
     settings = {"NCCL_NET": "UCX", "PRETEND_HOSTS": "1", "UCX_MM_ERROR_HANDLING": "y", "UCX_CMA_MEMORY_INVALIDATE": "y"}
