@@ -190,8 +190,9 @@ static void post_transfers(const struct planned *planned, struct track *track, e
                            const struct transfer *transfers, int count)
 {
     track->had_turn[direction] = false;
-    track->unfinished[direction] = (1U << count) - 1;
+    track->unfinished[direction] = 0;
     for (int i = 0; i < count; i++) {
+        track->unfinished[direction] |= 1U << i;
         struct flow *flow = &track->flows[direction][i];
         flow->transfer = &transfers[i];
         flow->posted_chunks = 0;
