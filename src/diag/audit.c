@@ -9,14 +9,21 @@ static int neighbour(const struct team *team, int side)
     return (team->rank + (side == AFTER ? 1 : team->nranks - 1)) % team->nranks;
 }
 
-static bool differs(struct team *team, const struct recorder_entry own[RECORDER_MILESTONES], int peer)
+static bool find_difference(struct team *team, const struct recorder_entry own[RECORDER_MILESTONES], int peer,
+                            struct difference *difference)
 {
     struct recorder_entry other[RECORDER_MILESTONES];
     inquiry_milestones(team, peer, other);
-    for (int m = 0; m < RECORDER_MILESTONES && !team->failure; m++)
-        if (own[m].sequence && own[m].sequence == other[m].sequence && own[m].signature != other[m].signature)
-            return true;
-    return false;
+    uint64_t earliest = UINT64_MAX;
+    for (int m = 0; m < RECORDER_MILESTONES; m++) {
+        uint64_t sequence = own[m].sequence;
+        if (sequence && sequence < earliest && sequence == other[m].sequence &&
+            own[m].signature != other[m].signature) {
+            earliest = sequence;
+            *difference = (struct difference){peer, own[m], other[m]};
+        }
+    }
+    return earliest != UINT64_MAX && !team->failure;
 }
 
 void audit_tick(struct audit *audit, struct team *team)
@@ -35,16 +42,15 @@ void audit_tick(struct audit *audit, struct team *team)
         inquiry_send_milestones(team, neighbour(team, AFTER));
     audit->published = latest;
     for (int side = 0; side < NEIGHBOURS && !audit->round; side++) {
-        audit->differing = neighbour(team, side);
-        if (differs(team, own, audit->differing)) {
+        if (find_difference(team, own, neighbour(team, side), &audit->difference)) {
             audit->failed = true;
-            audit->round = inquiry_ask(team, audit->differing);
+            audit->round = inquiry_ask(team, audit->difference.peer);
             audit->asked_at = now_ns();
         }
     }
     if (audit->round && !team->failure &&
-        (inquiry_answered(team, audit->differing, audit->round) || now_ns() >= audit->asked_at + GRACE_TIME))
-        diagnose_mismatch_now(team, audit->differing, 0);
+        (inquiry_answered(team, audit->difference.peer, audit->round) || now_ns() >= audit->asked_at + GRACE_TIME))
+        diagnose_difference(team, &audit->difference);
 }
 
 /* Of two neighbours, the later one to get here sees all of the other's calls. */
@@ -56,9 +62,10 @@ ncclResult_t audit_finish(struct audit *audit, struct team *team)
     recorder_read_milestones(team->recorder, own);
     for (int side = 0; side < NEIGHBOURS; side++) {
         inquiry_await(team, neighbour(team, side), rounds[side], deadline);
-        if (differs(team, own, neighbour(team, side))) {
+        struct difference difference;
+        if (find_difference(team, own, neighbour(team, side), &difference)) {
             audit->failed = true;
-            diagnose_mismatch_now(team, neighbour(team, side), 0);
+            diagnose_difference(team, &difference);
         }
     }
     return audit->failed && !team->failure_reported ? team_check(team) : ncclSuccess;

@@ -3,14 +3,14 @@
  */
 #pragma once
 
-#include "bootstrap/team.h"
+#include "diag/verdict.h"
 
 /* Starts as zeros. */
 struct audit {
     uint64_t issued;    /* the calls that the last tick saw */
     uint64_t published; /* the latest milestone that the next rank has been told */
     /* A neighbour that differs is asked for its calls, and the watchdog goes on meanwhile. */
-    int differing;
+    struct difference difference;
     uint64_t round, asked_at;
     _Atomic bool failed;
 };

@@ -3,11 +3,12 @@
 #include "diag/wording.h"
 
 /* Fails the team if the recorders known so far show a cause. */
-static bool find_cause(struct team *team, uint64_t round, bool departures_too)
+static bool find_cause(struct team *team, uint64_t round, const struct difference *seen, bool departures_too)
 {
     struct survey survey;
     char text[ERROR_TEXT_BYTES];
     if (!team->failure && inquiry_survey(team, round, &survey)) {
+        survey.seen = seen;
         if (verdict_mismatch(&survey, text))
             team_fail(team, ncclInvalidUsage, "%s", text);
         else if (departures_too && verdict_rank_left(&survey, text))
@@ -21,22 +22,13 @@ static bool find_cause(struct team *team, uint64_t round, bool departures_too)
 static bool ask_for_cause(struct team *team, int peer)
 {
     uint64_t round = inquiry_ask(team, peer);
-    return find_cause(team, inquiry_await(team, peer, round, now_ns() + REPLY_TIME) ? round : 0, false);
+    return find_cause(team, inquiry_await(team, peer, round, now_ns() + REPLY_TIME) ? round : 0, NULL, false);
 }
 
-void diagnose_mismatch(struct team *team, int peer, uint64_t index)
+/* The other rank has gone too far ahead, does not answer, or replays another graph. Not inlined, since its text would
+ * lie on a small stack beside find_cause's. */
+__attribute__((noinline)) static void fail_off_record(struct team *team, int peer, uint64_t index)
 {
-    if (!team->inquiry || !(ask_for_cause(team, peer < 0 ? team->rank : peer) || ask_for_cause(team, EVERYONE)))
-        diagnose_mismatch_now(team, peer, index);
-}
-
-/* Not inlined, since its text would lie on a small stack beside the other's. */
-__attribute__((noinline)) void diagnose_mismatch_now(struct team *team, int peer, uint64_t index)
-{
-    if (team->inquiry && find_cause(team, 0, false))
-        return;
-
-    /* The other rank has gone too far ahead, does not answer, or replays another graph. */
     struct recorder_entry entry;
     char text[ERROR_TEXT_BYTES] = "ranks disagree on a call", other[RANK_TEXT_BYTES];
     say_rank(text, team, team->rank);
@@ -50,6 +42,19 @@ __attribute__((noinline)) void diagnose_mismatch_now(struct team *team, int peer
               text, peer < 0 ? "another rank" : team_describe(team, peer, other));
 }
 
+void diagnose_mismatch(struct team *team, int peer, uint64_t index)
+{
+    if (!team->inquiry || !(ask_for_cause(team, peer < 0 ? team->rank : peer) || ask_for_cause(team, EVERYONE) ||
+                            find_cause(team, 0, NULL, false)))
+        fail_off_record(team, peer, index);
+}
+
+void diagnose_difference(struct team *team, const struct difference *seen)
+{
+    if (!find_cause(team, 0, seen, false))
+        fail_off_record(team, seen->peer, 0);
+}
+
 /* A link usually ends because its peer has failed, died or left, and that news is then on its way. */
 ncclResult_t diagnose_lost_link(struct team *team, int peer)
 {
@@ -59,7 +64,7 @@ ncclResult_t diagnose_lost_link(struct team *team, int peer)
     for (unsigned examined = 0; team->inquiry && !team->failure && now_ns() < deadline; usleep(1000)) {
         unsigned departures = inquiry_departures(team);
         if (departures != examined)
-            find_cause(team, UINT64_MAX, true);
+            find_cause(team, UINT64_MAX, NULL, true);
         examined = departures;
     }
     return team_fail(team, ncclRemoteError, "%s lost its link to %s: %s", team_describe(team, team->rank, own),

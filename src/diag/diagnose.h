@@ -6,8 +6,9 @@
 /* For an engine that met another signature than its own from `peer` (-1 if unknown) while it ran the call with this
  * index (0 if unknown). */
 void diagnose_mismatch(struct team *team, int peer, uint64_t index);
-/* The same from what is known already, so it never waits. */
-void diagnose_mismatch_now(struct team *team, int peer, uint64_t index);
+/* For the audit. It names that difference, or an earlier one that is known already, so it never waits. */
+struct difference;
+void diagnose_difference(struct team *team, const struct difference *seen);
 
 /* After a rank's last call: returns a mismatch that no call has waited on, or reported. See diag/audit.h. */
 ncclResult_t diagnose_last_audit(struct team *team);

@@ -4,10 +4,17 @@
 #include "bootstrap/team.h"
 #include "diag/snapshot.h"
 
+/* This rank's and a peer's collectives of one number, with different signatures. */
+struct difference {
+    int peer;
+    struct recorder_entry own, other;
+};
+
 struct survey {
     const struct team *team;
     struct snapshot **of; /* by rank; NULL for one that was not asked or did not answer, but never for the team's own */
     bool *late;           /* by rank, unless NULL: verdict_late marks those that it blames */
+    const struct difference *seen; /* unless NULL: one seen earlier, which the snapshots may no longer hold */
 };
 
 /* Each returns whether it found that fault, and then gives the text. */

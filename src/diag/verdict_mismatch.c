@@ -43,7 +43,7 @@ static int compare_rank_calls(const void *left, const void *right)
 /* Signatures differ from the first difference on, so the earliest pair that differs is the cause. */
 static bool find_differing_collectives(const struct survey *survey, struct rank_call pair[2])
 {
-    size_t most = 1, count = 0;
+    size_t most = 2, count = 0;
     for (int rank = 0; rank < survey->team->nranks; rank++)
         most += survey->of[rank] ? RECORDER_MILESTONES + survey->of[rank]->nentries : 0;
     struct rank_call *all = malloc(most * sizeof *all);
@@ -54,6 +54,10 @@ static bool find_differing_collectives(const struct survey *survey, struct rank_
         for (uint32_t i = 0; (call = snapshot_call(survey->of[rank], i)); i++)
             if (call->sequence && !kind_is_transfer(call->kind))
                 all[count++] = (struct rank_call){rank, call};
+    if (survey->seen) {
+        all[count++] = (struct rank_call){survey->team->rank, &survey->seen->own};
+        all[count++] = (struct rank_call){survey->seen->peer, &survey->seen->other};
+    }
     qsort(all, count, sizeof *all, compare_rank_calls);
 
     bool found = false;

@@ -194,6 +194,28 @@ static void differ_from_stopped(struct rank *rank)
     EXPECT_FAILURE(rank, result, ncclInvalidUsage, "operation 1 of", "root=0", "root=1");
 }
 
+/* While rank 1's watchdog waits for the stopped rank to answer, the call that differs leaves rank 1's recorder. */
+static void differ_and_run_on(struct rank *rank)
+{
+    cue_await(rank->job, rank->rank);
+    if (rank->rank == 1)
+        job_signal(rank->job, 0, SIGSTOP);
+    ncclResult_t result = ncclBroadcast(NULL, NULL, 0, ncclInt, rank->rank, rank->comm, rank->stream);
+    sleep_seconds(rank->rank == 0 ? 1 : 0.3);
+    cue_give(rank->job);
+    cue_await(rank->job, rank->rank == 0 ? 3 : 0);
+    for (int i = 0; i < 2000 && result == ncclSuccess; i++)
+        result = ncclBroadcast(NULL, NULL, 0, ncclInt, rank->rank, rank->comm, rank->stream);
+    if (rank->rank == 1) {
+        sleep_seconds(1);
+        job_signal(rank->job, 0, SIGCONT);
+        cue_give(rank->job);
+    }
+    for (; result == ncclSuccess; sleep_seconds(0.01))
+        MUST(rank, ncclCommGetAsyncError(rank->comm, &result));
+    EXPECT_FAILURE(rank, result, ncclInvalidUsage, "root=0", "root=1");
+}
+
 /* The ranks end far apart, with no call in common among their last thousand. */
 static void differ_far_apart(struct rank *rank)
 {
@@ -240,6 +262,7 @@ const struct scenario mismatch_scenarios[] = {
     {"mismatch_at_finalize", 2, ANYWHERE, differ_without_waiting, BY_FINALIZE},
     {"mismatch_at_destroy", 2, ANYWHERE, differ_until_destroyed},
     {"mismatch_with_stopped", 2, ACROSS_HOSTS, differ_from_stopped},
+    {"mismatch_and_run_on", 2, ON_HOST | ACROSS_HOSTS, differ_and_run_on},
     {"mismatch_before_many_sends", 2, ON_HOST | ACROSS_HOSTS, differ_before_many_sends},
     {"mismatch_far_apart", 4, ON_HOST | ACROSS_HOSTS, differ_far_apart},
     {"copy_as_other_types", 3, ANYWHERE, copy_as_other_types},
