@@ -19,6 +19,16 @@ NEED_HARDWARE = [
 
 # pytest, cmocka and the project's own runners print SKIPPED for a case, and unittest gives a count.
 SKIPPED_CASE = re.compile(r"^.*(?:\bSKIPPED\b|\bskipped=[1-9]).*$", re.MULTILINE)
+# The project's runners print FAILED for a case, and then what it wrote.
+FAILED_CASE = re.compile(r"^FAILED: .*(?:\n(?!ok: ).*){0,8}", re.MULTILINE)
+MOST_REPEATED = 3
+
+
+def failed_cases(report: Path) -> Iterator[str]:
+    for test in ElementTree.parse(report).iter("testcase"):
+        if test.attrib["status"] == "fail":
+            cases = FAILED_CASE.findall(test.findtext("system-out", ""))
+            yield from (f"{test.attrib['name']}: {case}" for case in cases[:MOST_REPEATED])
 
 
 def skips(report: Path) -> Iterator[str]:
@@ -37,6 +47,9 @@ def main() -> int:
         # By default the report has only the first kilobyte of what a passing test printed.
         command = ["ctest", "--output-junit", str(report), "--test-output-size-passed", str(2**30), *sys.argv[1:]]
         if status := subprocess.run(command, env=environment, check=False).returncode:
+            # A failed case may lie among hundreds that passed, and a log that is shortened keeps its end.
+            if report.exists():
+                print(*failed_cases(report), sep="\n")
             return status
         unlisted = [skip for skip in skips(report) if not re.fullmatch("|".join(NEED_HARDWARE), skip)]
     if unlisted:

@@ -44,6 +44,13 @@ def test_passes_and_failures_are_ctests(tmp_path):
     assert ctest(tmp_path, "reduce_avx512", "false") == (8, "")
 
 
+def test_a_failed_case_is_repeated_at_the_end(tmp_path):
+    script = "seq -f 'ok: %g' 500; echo FAILED: two; echo the cause; seq -f 'ok: %g' 500; false"
+    (tmp_path / "CTestTestfile.cmake").write_text(f'add_test(one sh -c "{script}")\n')
+    result = subprocess.run([SCRIPT, "--test-dir", tmp_path], stdout=subprocess.PIPE, text=True, check=False)
+    assert result.returncode == 8 and result.stdout.endswith("one: FAILED: two\nthe cause\n")
+
+
 def test_a_whole_test_is_skipped_only_for_hardware(tmp_path):
     assert ctest(tmp_path, "reduce_avx512", "exit 77") == (0, "")
     assert ctest(tmp_path, "reduce_avx512_more", "exit 77") == (1, "reduce_avx512_more")
