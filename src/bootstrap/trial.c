@@ -35,7 +35,6 @@ static ncclResult_t move(struct trial *trial, bool sending, size_t *moved)
 /* Counts the directions that are not finished. */
 static ncclResult_t advance(struct team *team, struct trial *trial, int *unfinished)
 {
-    const struct trial_memory *in_place = trial->in_place;
     TRY(links_trial(team->control, trial->peer, &trial->link));
     for (int sending = 0; sending < 2; sending++) {
         size_t *done = &trial->moved[sending];
@@ -43,12 +42,27 @@ static ncclResult_t advance(struct team *team, struct trial *trial, int *unfinis
             TRY(move(trial, sending, &moved));
         *unfinished += *done < TRIAL_BYTES;
     }
-    if (in_place && !*unfinished)
+    return ncclSuccess;
+}
+
+static ncclResult_t verify(struct trial *trial)
+{
+    const struct trial_memory *in_place = trial->in_place;
+    if (in_place)
         TRY(in_place->copy(in_place->context, trial->words[false], trial->places[false], TRIAL_BYTES));
-    for (size_t i = 0; !*unfinished && i < COUNT_OF(trial->words[0]); i++)
+    for (size_t i = 0; i < COUNT_OF(trial->words[0]); i++)
         if (trial->words[false][i] != hash_mix(i, trial->peer))
             return fail(ncclRemoteError, "the data came altered");
     return ncclSuccess;
+}
+
+static ncclResult_t name_peer(struct team *team, const struct trial *trial, ncclResult_t result)
+{
+    if (result == ncclSuccess)
+        return result;
+    char why[ERROR_TEXT_BYTES], who[RANK_TEXT_BYTES];
+    snprintf(why, sizeof why, "%s", error_text());
+    return fail(result, "its trial with %s failed: %s", team_describe(team, trial->peer, who), why);
 }
 
 static ncclResult_t run(struct team *team, struct trial *trials, int count)
@@ -63,13 +77,12 @@ static ncclResult_t run(struct team *team, struct trial *trials, int count)
             if (result == ncclSuccess && unfinished && now_ns() - start > limit)
                 result = fail(ncclRemoteError, "the data did not pass within %g s", (double)limit / SECOND);
             waiting |= unfinished > 0;
-            if (result == ncclSuccess)
-                continue;
-            char why[ERROR_TEXT_BYTES], who[RANK_TEXT_BYTES];
-            snprintf(why, sizeof why, "%s", error_text());
-            return fail(result, "its trial with %s failed: %s", team_describe(team, trial->peer, who), why);
+            TRY(name_peer(team, trial, result));
         }
     }
+    /* Only now, or the other counterpart would be left to wait, and its timeout might be given as the cause. */
+    for (struct trial *trial = trials; trial < trials + count; trial++)
+        TRY(name_peer(team, trial, verify(trial)));
     return ncclSuccess;
 }
 

@@ -3,9 +3,9 @@
  * breaks all the others, an unfinished request's memory is read after that, and misuse ends the process.
  * It moves GPU memory with the driver's copies, and what it has received gets there only with a flush.
  *
- * TEST_PLUGIN may say that it "declines", that its port is "dead", that it "alters" data, that it "refuses_gpu" memory,
- * or that it "misses_gpu" memory when it writes. TEST_PLUGIN_MEMORY is the sum of the kinds that it offers, and
- * TEST_PLUGIN_DEVICE0 and TEST_PLUGIN_DEVICE1 are its devices' paths. */
+ * TEST_PLUGIN may say that it "declines", that its port is "dead", that it "alters" data, that it "listens_slowly",
+ * that it "refuses_gpu" memory, or that it "misses_gpu" memory when it writes. TEST_PLUGIN_MEMORY is the sum of the
+ * kinds that it offers, and TEST_PLUGIN_DEVICE0 and TEST_PLUGIN_DEVICE1 are its devices' paths. */
 #include "gpu/driver/visit.h"
 #include "net/plugin_tally.h"
 #include <dlfcn.h>
@@ -135,6 +135,8 @@ static ncclResult_t listen_for_peer(FROM_11(int *context) int device, struct han
 {
     FROM_11(DEMAND(context == &own_context)) DEMAND(device >= 0 && device < DEVICES);
     demand_a_gpu();
+    if (behaves("listens_slowly"))
+        usleep(200000);
     *handle = (struct handle){{AF_UNIX}, sizeof handle->address};
     int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
     DEMAND(fd >= 0);

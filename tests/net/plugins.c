@@ -32,6 +32,23 @@ static void fallbacks(void)
     expect_fallback("TEST_PLUGIN", "alters", "the data came altered");
 }
 
+static void alter_beside_slow_rank(int rank, int nranks)
+{
+    if (rank == 0)
+        setenv("TEST_PLUGIN", "listens_slowly", 1);
+    sum_on_own_host(rank, nranks);
+}
+
+/* Ranks 1 and 2 have each other's data long before their trials with rank 0 end. */
+static void notice_gives_the_cause(void)
+{
+    setenv("NCCL_NET_PLUGIN", PLUGIN_DIRECTORY "/libnccl-net-test12.so", 1);
+    setenv("TEST_PLUGIN", "alters", 1);
+    lab_keep_notices();
+    lab_run(3, alter_beside_slow_rank);
+    lab_expect_notice("2 of 3 ranks.*the data came altered", 1);
+}
+
 static void lack_plugin_on_last_rank(int rank, int nranks)
 {
     if (rank < nranks - 1)
@@ -101,6 +118,7 @@ static void closing_spares_other_links(void)
 const struct scenario plugin_scenarios[] = {
     {"plugins_closing_spares_other_links", closing_spares_other_links},
     {"plugins_fallbacks", fallbacks},
+    {"plugins_notice_gives_the_cause", notice_gives_the_cause},
     {"plugins_one_rank_lacks_it", one_rank_lacks_it},
     {"plugins_death", death},
     {0},
