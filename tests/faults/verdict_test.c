@@ -135,6 +135,20 @@ static void the_first_difference_is_found(void **state __attribute__((unused)))
     world_close(&world);
 }
 
+static void a_difference_off_record_is_not_pinned_on_a_later_call(void **state __attribute__((unused)))
+{
+    struct world world;
+    char text[ERROR_TEXT_BYTES];
+    world_open(&world, 2);
+    for (int rank = 0; rank < 2; rank++)
+        for (int call = 1; call <= 3 * RECORDER_ENTRIES; call++)
+            issue(&world, rank, CALL_BROADCAST, 0, rank == 1 && call == 3 ? 9 : 8);
+    look(&world);
+    assert_true(verdict_mismatch(&world.survey, text));
+    assert_non_null(strstr(text, "some operation before"));
+    world_close(&world);
+}
+
 /* Whatever passes the check must be safe to judge; the sanitizer builds see to the rest. */
 static void garbled_snapshots_are_refused_or_harmless(void **state __attribute__((unused)))
 {
@@ -171,6 +185,7 @@ int main(void)
         cmocka_unit_test(an_old_count_proves_nothing),
         cmocka_unit_test(a_long_chain_is_no_deadlock_until_it_closes),
         cmocka_unit_test(the_first_difference_is_found),
+        cmocka_unit_test(a_difference_off_record_is_not_pinned_on_a_later_call),
         cmocka_unit_test(garbled_snapshots_are_refused_or_harmless),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
