@@ -1,5 +1,8 @@
 #!/usr/bin/env python3
-"""Runs ctest with the given arguments, and fails if a test, or a case inside one, is skipped and needs no hardware."""
+"""Runs ctest with the given arguments, and fails if a test, or a case inside one, is skipped and needs no hardware.
+
+After a failed run, it repeats the failed cases.
+"""
 
 import os
 import re

@@ -137,6 +137,21 @@ static void differ_unseen(struct rank *rank)
                    on_record ? "float32 min" : "float32 sum", named(rank->job, 0), named(rank->job, 1));
 }
 
+/* Unless a call has failed already, polls until the watchdog fails the communicator. */
+static ncclResult_t await_failure(const struct rank *rank, ncclResult_t result)
+{
+    while (result == ncclSuccess) {
+        sleep_seconds(0.01);
+        MUST(rank, ncclCommGetAsyncError(rank->comm, &result));
+    }
+    return result;
+}
+
+static ncclResult_t broadcast_nothing(const struct rank *rank, int root)
+{
+    return ncclBroadcast(NULL, NULL, 0, ncclInt, root, rank->comm, rank->stream);
+}
+
 enum { BY_QUERY, BY_FINALIZE };
 
 /* Each rank only sends, so none waits and none sees another's signature. */
@@ -156,10 +171,8 @@ static void differ_without_waiting(struct rank *rank)
     job_barrier(rank, 1);
     if (result == ncclSuccess && variant_of(rank) == BY_FINALIZE)
         result = ncclCommFinalize(rank->comm);
-    while (result == ncclSuccess && variant_of(rank) == BY_QUERY) {
-        sleep_seconds(0.01);
-        MUST(rank, ncclCommGetAsyncError(rank->comm, &result));
-    }
+    if (variant_of(rank) == BY_QUERY)
+        result = await_failure(rank, result);
     EXPECT_FAILURE(rank, result, ncclInvalidUsage, "operation 1 of", "root=0", "root=1");
 }
 
@@ -167,7 +180,7 @@ static void differ_without_waiting(struct rank *rank)
 static void differ_until_destroyed(struct rank *rank)
 {
     cue_await(rank->job, rank->rank);
-    MUST(rank, ncclBroadcast(NULL, NULL, 0, ncclInt, rank->rank, rank->comm, rank->stream));
+    MUST(rank, broadcast_nothing(rank, rank->rank));
     ncclResult_t result = ncclCommDestroy(rank->comm);
     rank->comm = NULL;
     cue_give(rank->job);
@@ -185,13 +198,12 @@ static void differ_from_stopped(struct rank *rank)
         job_signal(rank->job, 0, SIGSTOP);
         fault_begins(rank->job);
     }
-    ncclResult_t result = ncclBroadcast(NULL, NULL, 0, ncclInt, rank->rank, rank->comm, rank->stream);
+    ncclResult_t result = broadcast_nothing(rank, rank->rank);
     if (rank->rank == 0) {
         sleep_seconds(1);
         cue_give(rank->job);
     }
-    for (; result == ncclSuccess; sleep_seconds(0.01))
-        MUST(rank, ncclCommGetAsyncError(rank->comm, &result));
+    result = await_failure(rank, result);
     job_signal(rank->job, 0, SIGCONT);
     EXPECT_FAILURE(rank, result, ncclInvalidUsage, "operation 1 of", "root=0", "root=1");
 }
@@ -202,19 +214,18 @@ static void differ_and_run_on(struct rank *rank)
     cue_await(rank->job, rank->rank);
     if (rank->rank == 1)
         job_signal(rank->job, 0, SIGSTOP);
-    ncclResult_t result = ncclBroadcast(NULL, NULL, 0, ncclInt, rank->rank, rank->comm, rank->stream);
+    ncclResult_t result = broadcast_nothing(rank, rank->rank);
     sleep_seconds(rank->rank == 0 ? 1 : 0.3);
     cue_give(rank->job);
     cue_await(rank->job, rank->rank == 0 ? 3 : 0);
     for (int i = 0; i < 2000 && result == ncclSuccess; i++)
-        result = ncclBroadcast(NULL, NULL, 0, ncclInt, rank->rank, rank->comm, rank->stream);
+        result = broadcast_nothing(rank, rank->rank);
     if (rank->rank == 1) {
         sleep_seconds(1);
         job_signal(rank->job, 0, SIGCONT);
         cue_give(rank->job);
     }
-    for (; result == ncclSuccess; sleep_seconds(0.01))
-        MUST(rank, ncclCommGetAsyncError(rank->comm, &result));
+    result = await_failure(rank, result);
     EXPECT_FAILURE(rank, result, ncclInvalidUsage, "root=0", "root=1");
 }
 
@@ -223,11 +234,8 @@ static void differ_far_apart(struct rank *rank)
 {
     ncclResult_t result = ncclSuccess;
     for (int i = 0; i < (rank->rank == ODD_ONE ? 7000 : 5000) && result == ncclSuccess; i++)
-        result = ncclBroadcast(NULL, NULL, 0, ncclInt, rank->rank == ODD_ONE, rank->comm, rank->stream);
-    while (result == ncclSuccess) {
-        sleep_seconds(0.01);
-        MUST(rank, ncclCommGetAsyncError(rank->comm, &result));
-    }
+        result = broadcast_nothing(rank, rank->rank == ODD_ONE);
+    result = await_failure(rank, result);
     EXPECT_FAILURE(rank, result, ncclInvalidUsage, "root=0", "root=1", named(rank->job, ODD_ONE));
 }
 
@@ -238,8 +246,7 @@ static void differ_before_many_sends(struct rank *rank)
     ncclResult_t result = ncclGroupStart() ?: ncclBroadcast(NULL, NULL, 0, ncclInt, rank->rank, rank->comm, NULL);
     for (int i = 0; i < 1000; i++)
         result = result ?: ncclSend(memory, 1, ncclChar, rank->rank, rank->comm, NULL) ?: ncclRecv(memory + 1 + i, 1, ncclChar, rank->rank, rank->comm, NULL);
-    for (result = ncclGroupEnd() ?: result; result == ncclSuccess; sleep_seconds(0.01))
-        MUST(rank, ncclCommGetAsyncError(rank->comm, &result));
+    result = await_failure(rank, ncclGroupEnd() ?: result);
     EXPECT_FAILURE(rank, result, ncclInvalidUsage, "operation 1 of", "root=0", "root=1");
 }
 
