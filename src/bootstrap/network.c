@@ -10,22 +10,28 @@ bool network_has_rdma(const struct settings *settings)
     return settings_net_kind(settings) != NET_SOCKET && ucx_finds_rdma(settings);
 }
 
-/* What the ranks made of one step towards a transport. */
-struct rank_count {
-    int failures, first_failure;
-    size_t largest;
+/* What one rank made of a step towards a transport, and what all did. */
+struct outcome {
+    bool has_failed, has_timed_out;
+    uint32_t address_bytes;
 };
 
-/* A set-up collective. A rank that has failed gives 0. */
-static ncclResult_t count_ranks(struct team *team, size_t own, struct rank_count *tally)
+struct rank_count {
+    int failures, reporter;
+    size_t longest_address;
+};
+
+/* A set-up collective. A rank that timed out may have waited for one that knows the cause, so it reports last. */
+static ncclResult_t count_ranks(struct team *team, struct outcome own, struct rank_count *tally)
 {
-    size_t *all = TRY_ALLOC(calloc(team->nranks, sizeof *all), "a table");
+    struct outcome *all = TRY_ALLOC(calloc(team->nranks, sizeof *all), "a table");
     ncclResult_t result = bootstrap_allgather(team, &own, all, sizeof own);
-    *tally = (struct rank_count){.first_failure = -1};
-    for (int rank = team->nranks - 1; rank >= 0; rank--) {
-        tally->failures += !all[rank];
-        tally->first_failure = all[rank] ? tally->first_failure : rank;
-        tally->largest = MAX(tally->largest, all[rank]);
+    *tally = (struct rank_count){.reporter = -1};
+    for (int rank = 0; rank < team->nranks; rank++) {
+        if (all[rank].has_failed &&
+            (!tally->failures++ || all[rank].has_timed_out < all[tally->reporter].has_timed_out))
+            tally->reporter = rank;
+        tally->longest_address = MAX(tally->longest_address, all[rank].address_bytes);
     }
     free(all);
     return result;
@@ -34,7 +40,7 @@ static ncclResult_t count_ranks(struct team *team, size_t own, struct rank_count
 static void give_notice(const struct team *team, const struct rank_count *tally, const char *name, const char *why)
 {
     char who[RANK_TEXT_BYTES];
-    if (tally->first_failure == team->rank)
+    if (tally->reporter == team->rank)
         log_notice("going on without %s, which %d of %d ranks cannot use. %s: %s. %s skips this attempt", name,
                    tally->failures, team->nranks, team_describe(team, team->rank, who), why,
                    team->control->network->has_passed ? "NCCL_NET_GDR_LEVEL=LOC" : "NCCL_NET=Socket");
@@ -59,10 +65,10 @@ static ncclResult_t hold_trial(struct team *team, const struct trial_memory *in_
     struct rank_count tally;
     char why[ERROR_TEXT_BYTES];
     admit_trials(team, true);
-    TRY(count_ranks(team, true, &tally)); /* nobody calls a rank that is not ready */
+    TRY(bootstrap_allgather(team, NULL, NULL, 0)); /* nobody calls a rank that is not ready */
     ncclResult_t result = trial_run(team, in_place);
     snprintf(why, sizeof why, "%s", error_text());
-    TRY(count_ranks(team, result == ncclSuccess, &tally));
+    TRY(count_ranks(team, (struct outcome){result != ncclSuccess, result == ncclTimeout}, &tally));
     give_notice(team, &tally, name, why);
     admit_trials(team, false);
     *passed = !tally.failures;
@@ -88,7 +94,7 @@ static ncclResult_t try_network(struct team *team, struct network candidate, con
         close_network(&candidate, false);
     }
     /* Nobody calls a rank that has yet to decide. */
-    return count_ranks(team, true, &(struct rank_count){0});
+    return bootstrap_allgather(team, NULL, NULL, 0);
 }
 
 ncclResult_t network_try_gpudirect(struct team *team, const struct trial_memory *memory, bool *passed)
@@ -105,7 +111,7 @@ static ncclResult_t try_plugin(struct team *team, enum net_kind wanted)
     const struct plugin *plugin = plugin_find(settings, team->device == DEVICE_HIP, name, team->job, why);
     context_leave(&guard);
     struct rank_count tally;
-    TRY(count_ranks(team, plugin != NULL, &tally));
+    TRY(count_ranks(team, (struct outcome){.has_failed = !plugin}, &tally));
     if (plugin && !tally.failures) {
         struct network candidate = {plugin};
         struct adapter_user user = {team->gpu.device.address, team->local_rank, team->nlocal};
@@ -123,11 +129,11 @@ static ncclResult_t share_addresses(struct team *team, struct network *network, 
     size_t size = 0;
     const void *address = network->port ? ucx_port_address(network->port, &size) : NULL;
     struct rank_count tally;
-    TRY(count_ranks(team, size, &tally));
+    TRY(count_ranks(team, (struct outcome){.has_failed = !size, .address_bytes = size}, &tally));
     give_notice(team, &tally, "UCX", why);
-    if (!address || tally.failures || !tally.largest)
+    if (!address || tally.failures || !tally.longest_address)
         return ncclSuccess;
-    size_t each = network->address_bytes = tally.largest;
+    size_t each = network->address_bytes = tally.longest_address;
     char *addresses = network->addresses = TRY_ALLOC(calloc(team->nranks, each), "a table of UCX addresses");
     return bootstrap_allgather(team, memcpy(addresses + team->rank * each, address, size), addresses, each);
 }

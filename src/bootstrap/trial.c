@@ -60,9 +60,8 @@ static ncclResult_t name_peer(struct team *team, const struct trial *trial, nccl
 {
     if (result == ncclSuccess)
         return result;
-    char why[ERROR_TEXT_BYTES], who[RANK_TEXT_BYTES];
-    snprintf(why, sizeof why, "%s", error_text());
-    return fail(result, "its trial with %s failed: %s", team_describe(team, trial->peer, who), why);
+    char who[RANK_TEXT_BYTES];
+    return fail(result, "its trial with %s failed: %s", team_describe(team, trial->peer, who), error_text());
 }
 
 static ncclResult_t run(struct team *team, struct trial *trials, int count)
@@ -75,12 +74,12 @@ static ncclResult_t run(struct team *team, struct trial *trials, int count)
             int unfinished = 0;
             ncclResult_t result = advance(team, trial, &unfinished);
             if (result == ncclSuccess && unfinished && now_ns() - start > limit)
-                result = fail(ncclRemoteError, "the data did not pass within %g s", (double)limit / SECOND);
+                result = fail(ncclTimeout, "the data did not pass within %g s", (double)limit / SECOND);
             waiting |= unfinished > 0;
             TRY(name_peer(team, trial, result));
         }
     }
-    /* Only now, or the other counterpart would be left to wait, and its timeout might be given as the cause. */
+    /* Only now, or the other counterpart would be left to wait for its timeout. */
     for (struct trial *trial = trials; trial < trials + count; trial++)
         TRY(name_peer(team, trial, verify(trial)));
     return ncclSuccess;

@@ -4,8 +4,9 @@
  * It moves GPU memory with the driver's copies, and what it has received gets there only with a flush.
  *
  * TEST_PLUGIN may say that it "declines", that its port is "dead", that it "alters" data, that it "listens_slowly",
- * that it "refuses_gpu" memory, or that it "misses_gpu" memory when it writes. TEST_PLUGIN_MEMORY is the sum of the
- * kinds that it offers, and TEST_PLUGIN_DEVICE0 and TEST_PLUGIN_DEVICE1 are its devices' paths. */
+ * that it "refuses_sends", that it "refuses_gpu" memory, or that it "misses_gpu" memory when it writes.
+ * TEST_PLUGIN_MEMORY is the sum of the kinds that it offers, and TEST_PLUGIN_DEVICE0 and TEST_PLUGIN_DEVICE1 are its
+ * devices' paths. */
 #include "gpu/driver/visit.h"
 #include "net/plugin_tally.h"
 #include <dlfcn.h>
@@ -294,6 +295,8 @@ static ncclResult_t post_send(struct connection *connection, char *start, length
                               const struct key *key, FROM_10(const void *event) void **request)
 {
     FROM_10(DEMAND(!event)) DEMAND(connection->sends && tag == 0);
+    if (behaves("refuses_sends"))
+        return ncclSystemError;
     return post(connection, start, bytes, key, request);
 }
 

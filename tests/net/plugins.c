@@ -49,6 +49,23 @@ static void notice_gives_the_cause(void)
     lab_expect_notice("2 of 3 ranks.*the data came altered", 1);
 }
 
+static void refuse_sends_on_last_rank(int rank, int nranks)
+{
+    if (rank == nranks - 1)
+        setenv("TEST_PLUGIN", "refuses_sends", 1);
+    sum_on_own_host(rank, nranks);
+}
+
+/* Its neighbours only see that nothing comes. */
+static void notice_prefers_cause_to_timeout(void)
+{
+    setenv("NCCL_NET_PLUGIN", PLUGIN_DIRECTORY "/libnccl-net-test12.so", 1);
+    setenv("TUTTI_LINK_TIMEOUT", "2", 1);
+    lab_keep_notices();
+    lab_run(3, refuse_sends_on_last_rank);
+    lab_expect_notice("cannot use. rank 2 (.*cannot start a transfer", 1);
+}
+
 static void lack_plugin_on_last_rank(int rank, int nranks)
 {
     if (rank < nranks - 1)
@@ -119,6 +136,7 @@ const struct scenario plugin_scenarios[] = {
     {"plugins_closing_spares_other_links", closing_spares_other_links},
     {"plugins_fallbacks", fallbacks},
     {"plugins_notice_gives_the_cause", notice_gives_the_cause},
+    {"plugins_notice_prefers_cause_to_timeout", notice_prefers_cause_to_timeout},
     {"plugins_one_rank_lacks_it", one_rank_lacks_it},
     {"plugins_death", death},
     {0},

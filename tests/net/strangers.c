@@ -104,7 +104,7 @@ static ncclResult_t join_at_comm_id(ncclComm_t *comm, int rank, int nranks)
 
 static void meet_impostor(int rank, int nranks)
 {
-    static const char *const complaints[] = {"protocol version 77, and this library version 5", "the job's secret"};
+    static const char *const complaints[] = {"protocol version 77, and this library version 6", "the job's secret"};
     for (int i = 0; i < 2; i++)
         REFUSED(join_at_comm_id(&(ncclComm_t){0}, rank + 1, nranks + 1), ncclInvalidUsage, complaints[i]);
 }

@@ -8,7 +8,7 @@
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "structures go on the wire as they lie in memory");
 
-enum { PROTOCOL_VERSION = 5, HELLO_MAGIC = 0x3f747554, REPLY_MAGIC = 0x21747554, SECRET_BYTES = 24 };
+enum { PROTOCOL_VERSION = 6, HELLO_MAGIC = 0x3f747554, REPLY_MAGIC = 0x21747554, SECRET_BYTES = 24 };
 
 struct credentials {
     uint8_t secret[SECRET_BYTES];
