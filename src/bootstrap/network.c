@@ -11,7 +11,7 @@ bool network_has_rdma(const struct settings *settings)
 }
 
 /* What one rank made of a step towards a transport, and what all did. */
-struct outcome {
+struct rank_step {
     bool has_failed, has_timed_out;
     uint32_t address_bytes;
 };
@@ -22,9 +22,9 @@ struct rank_count {
 };
 
 /* A set-up collective. A rank that timed out may have waited for one that knows the cause, so it reports last. */
-static ncclResult_t count_ranks(struct team *team, struct outcome own, struct rank_count *tally)
+static ncclResult_t count_ranks(struct team *team, struct rank_step own, struct rank_count *tally)
 {
-    struct outcome *all = TRY_ALLOC(calloc(team->nranks, sizeof *all), "a table");
+    struct rank_step *all = TRY_ALLOC(calloc(team->nranks, sizeof *all), "a table");
     ncclResult_t result = bootstrap_allgather(team, &own, all, sizeof own);
     *tally = (struct rank_count){.reporter = -1};
     for (int rank = 0; rank < team->nranks; rank++) {
@@ -68,7 +68,7 @@ static ncclResult_t hold_trial(struct team *team, const struct trial_memory *in_
     TRY(bootstrap_allgather(team, NULL, NULL, 0)); /* nobody calls a rank that is not ready */
     ncclResult_t result = trial_run(team, in_place);
     snprintf(why, sizeof why, "%s", error_text());
-    TRY(count_ranks(team, (struct outcome){result != ncclSuccess, result == ncclTimeout}, &tally));
+    TRY(count_ranks(team, (struct rank_step){result != ncclSuccess, result == ncclTimeout}, &tally));
     give_notice(team, &tally, name, why);
     admit_trials(team, false);
     *passed = !tally.failures;
@@ -111,7 +111,7 @@ static ncclResult_t try_plugin(struct team *team, enum net_kind wanted)
     const struct plugin *plugin = plugin_find(settings, team->device == DEVICE_HIP, name, team->job, why);
     context_leave(&guard);
     struct rank_count tally;
-    TRY(count_ranks(team, (struct outcome){.has_failed = !plugin}, &tally));
+    TRY(count_ranks(team, (struct rank_step){.has_failed = !plugin}, &tally));
     if (plugin && !tally.failures) {
         struct network candidate = {plugin};
         struct adapter_user user = {team->gpu.device.address, team->local_rank, team->nlocal};
@@ -129,7 +129,7 @@ static ncclResult_t share_addresses(struct team *team, struct network *network, 
     size_t size = 0;
     const void *address = network->port ? ucx_port_address(network->port, &size) : NULL;
     struct rank_count tally;
-    TRY(count_ranks(team, (struct outcome){.has_failed = !size, .address_bytes = size}, &tally));
+    TRY(count_ranks(team, (struct rank_step){.has_failed = !size, .address_bytes = size}, &tally));
     give_notice(team, &tally, "UCX", why);
     if (!address || tally.failures || !tally.longest_address)
         return ncclSuccess;

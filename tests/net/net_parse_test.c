@@ -71,7 +71,7 @@ static void an_id_of_another_version_gives_both(void **state)
     ncclUniqueId bytes;
     memcpy(&bytes, &(struct id){ID_MAGIC, 77}, sizeof bytes);
     assert_int_equal(id_parse(&bytes, &(struct id){0}), ncclInvalidUsage);
-    assert_mentions(error_text(), "version 77, and this library of version 5");
+    assert_mentions(error_text(), "version 77, and this library of version 6");
 }
 
 /* The values are from Python's hmac module. */
