@@ -53,10 +53,7 @@ static void child_exits(struct rank *rank)
 static void idle_survivor(struct rank *rank)
 {
     cue_give(rank->job);
-    ncclResult_t result = ncclSuccess;
-    for (; result == ncclSuccess; sleep_seconds(0.001))
-        MUST(rank, ncclCommGetAsyncError(rank->comm, &result));
-    EXPECT_FAILURE(rank, result, ncclRemoteError, named(rank->job, VICTIM));
+    EXPECT_FAILURE(rank, await_failure(rank, ncclSuccess), ncclRemoteError, named(rank->job, VICTIM));
 }
 
 static void stop_victim(const struct job *job)

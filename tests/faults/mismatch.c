@@ -137,16 +137,6 @@ static void differ_unseen(struct rank *rank)
                    on_record ? "float32 min" : "float32 sum", named(rank->job, 0), named(rank->job, 1));
 }
 
-/* Unless a call has failed already, polls until the watchdog fails the communicator. */
-static ncclResult_t await_failure(const struct rank *rank, ncclResult_t result)
-{
-    while (result == ncclSuccess) {
-        sleep_seconds(0.01);
-        MUST(rank, ncclCommGetAsyncError(rank->comm, &result));
-    }
-    return result;
-}
-
 static ncclResult_t broadcast_nothing(const struct rank *rank, int root)
 {
     return ncclBroadcast(NULL, NULL, 0, ncclInt, root, rank->comm, rank->stream);

@@ -58,6 +58,13 @@ ncclResult_t outcome(const struct rank *rank, ncclResult_t issued)
     return issued != ncclSuccess ? issued : waited;
 }
 
+ncclResult_t await_failure(const struct rank *rank, ncclResult_t result)
+{
+    for (; result == ncclSuccess; sleep_seconds(0.001))
+        MUST(rank, ncclCommGetAsyncError(rank->comm, &result));
+    return result;
+}
+
 ncclResult_t all_reduce(const struct rank *rank, size_t count)
 {
     char *memory = memory_of(rank);

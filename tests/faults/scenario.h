@@ -62,6 +62,8 @@ enum { MEMORY_BYTES = 8 << 20 };
 
 /* The outcome of a call once its stream has drained. */
 ncclResult_t outcome(const struct rank *rank, ncclResult_t issued);
+/* Unless a call has failed already, polls until the communicator fails. */
+ncclResult_t await_failure(const struct rank *rank, ncclResult_t result);
 /* Sums `count` floats in place, and waits. */
 ncclResult_t all_reduce(const struct rank *rank, size_t count);
 /* A graph of a small one. */

@@ -10,12 +10,13 @@ static void sum_on_own_host(int rank, int nranks)
     MUST(NULL, ncclCommDestroy(comm));
 }
 
-static void expect_fallback(const char *setting, const char *value, const char *cause)
+static void expect_fallback(void (*body)(int rank, int nranks), const char *setting, const char *value,
+                            const char *cause)
 {
     setenv("NCCL_NET_PLUGIN", PLUGIN_DIRECTORY "/libnccl-net-test12.so", 1);
     setenv(setting, value, 1);
     lab_keep_notices();
-    lab_run(3, sum_on_own_host);
+    lab_run(3, body);
     lab_expect_notice(cause, 1);
     unsetenv(setting);
 }
@@ -23,13 +24,13 @@ static void expect_fallback(const char *setting, const char *value, const char *
 static void fallbacks(void)
 {
     setenv("TUTTI_LINK_TIMEOUT", "2", 1);
-    expect_fallback("NCCL_NET_PLUGIN", "absent", "libnccl-net-absent.so: cannot open");
-    expect_fallback("NCCL_NET_PLUGIN", "libm.so.6", "is no net plug-in");
-    expect_fallback("NCCL_NET", "Another net", "is called \"Test net\", not \"Another net\"");
-    expect_fallback("TEST_PLUGIN", "declines", "has declined");
-    expect_fallback("TEST_PLUGIN", "dead", "did not pass within 2 s");
+    expect_fallback(sum_on_own_host, "NCCL_NET_PLUGIN", "absent", "libnccl-net-absent.so: cannot open");
+    expect_fallback(sum_on_own_host, "NCCL_NET_PLUGIN", "libm.so.6", "is no net plug-in");
+    expect_fallback(sum_on_own_host, "NCCL_NET", "Another net", "is called \"Test net\", not \"Another net\"");
+    expect_fallback(sum_on_own_host, "TEST_PLUGIN", "declines", "has declined");
+    expect_fallback(sum_on_own_host, "TEST_PLUGIN", "dead", "did not pass within 2 s");
     unsetenv("TUTTI_LINK_TIMEOUT");
-    expect_fallback("TEST_PLUGIN", "alters", "the data came altered");
+    expect_fallback(sum_on_own_host, "TEST_PLUGIN", "alters", "the data came altered");
 }
 
 static void alter_beside_slow_rank(int rank, int nranks)
@@ -42,11 +43,7 @@ static void alter_beside_slow_rank(int rank, int nranks)
 /* Ranks 1 and 2 have each other's data long before their trials with rank 0 end. */
 static void notice_gives_the_cause(void)
 {
-    setenv("NCCL_NET_PLUGIN", PLUGIN_DIRECTORY "/libnccl-net-test12.so", 1);
-    setenv("TEST_PLUGIN", "alters", 1);
-    lab_keep_notices();
-    lab_run(3, alter_beside_slow_rank);
-    lab_expect_notice("2 of 3 ranks.*the data came altered", 1);
+    expect_fallback(alter_beside_slow_rank, "TEST_PLUGIN", "alters", "2 of 3 ranks.*the data came altered");
 }
 
 static void refuse_sends_on_last_rank(int rank, int nranks)
@@ -59,11 +56,8 @@ static void refuse_sends_on_last_rank(int rank, int nranks)
 /* Its neighbours only see that nothing comes. */
 static void notice_prefers_cause_to_timeout(void)
 {
-    setenv("NCCL_NET_PLUGIN", PLUGIN_DIRECTORY "/libnccl-net-test12.so", 1);
-    setenv("TUTTI_LINK_TIMEOUT", "2", 1);
-    lab_keep_notices();
-    lab_run(3, refuse_sends_on_last_rank);
-    lab_expect_notice("cannot use. rank 2 (.*cannot start a transfer", 1);
+    expect_fallback(refuse_sends_on_last_rank, "TUTTI_LINK_TIMEOUT", "2",
+                    "cannot use. rank 2 (.*cannot start a transfer");
 }
 
 static void lack_plugin_on_last_rank(int rank, int nranks)
