@@ -21,16 +21,17 @@ struct rank_count {
     size_t longest_address;
 };
 
-/* A set-up collective. A rank that timed out may have waited for one that knows the cause, so it reports last. */
+/* A set-up collective. A timeout may be the mere result of another rank's failure, which is then reported. */
 static ncclResult_t count_ranks(struct team *team, struct rank_step own, struct rank_count *tally)
 {
     struct rank_step *all = TRY_ALLOC(calloc(team->nranks, sizeof *all), "a table");
     ncclResult_t result = bootstrap_allgather(team, &own, all, sizeof own);
     *tally = (struct rank_count){.reporter = -1};
     for (int rank = 0; rank < team->nranks; rank++) {
-        if (all[rank].has_failed &&
-            (!tally->failures++ || all[rank].has_timed_out < all[tally->reporter].has_timed_out))
+        bool knows_more = tally->reporter < 0 || (all[tally->reporter].has_timed_out && !all[rank].has_timed_out);
+        if (all[rank].has_failed && knows_more)
             tally->reporter = rank;
+        tally->failures += all[rank].has_failed;
         tally->longest_address = MAX(tally->longest_address, all[rank].address_bytes);
     }
     free(all);
