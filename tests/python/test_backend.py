@@ -4,6 +4,7 @@ import functools
 import os
 import pickle
 import signal
+import threading
 import time
 from datetime import timedelta
 
@@ -534,6 +535,11 @@ def test_checkpoints(job, tmp_path):
     job(2, body)
 
 
+def recorded(*keys, **flags):
+    entries = pickle.loads(torch._C._distributed_c10d._dump_fr_trace(**flags))["entries"]
+    return [tuple(entry[key] for key in keys) for entry in entries]
+
+
 def test_the_profiler_and_the_flight_recorder_see_calls(job, monkeypatch):
     monkeypatch.setenv("TORCH_FR_BUFFER_SIZE", "10")
 
@@ -543,12 +549,56 @@ def test_the_profiler_and_the_flight_recorder_see_calls(job, monkeypatch):
         (event,) = [event for event in profile.events() if event.name == "tutti:all_reduce"]
         assert event.input_shapes == [[2, 3]]
         work = dist.irecv(torch.ones(5), 1 - rank)
-        entries = pickle.loads(torch._C._distributed_c10d._dump_fr_trace())["entries"]
-        seen = [(entry["profiling_name"], entry["input_sizes"], entry["state"]) for entry in entries]
+        seen = recorded("profiling_name", "input_sizes", "state")
         assert seen == [("tutti:all_reduce", [[2, 3]], "completed"), ("tutti:recv", [[5]], "scheduled")]
         dist.barrier()
         dist.send(torch.ones(5), 1 - rank)
         work.wait()
+
+    job(2, body)
+
+
+def test_a_dump_shows_a_call_s_end_before_its_future_does(job, monkeypatch):
+    monkeypatch.setenv("TORCH_FR_BUFFER_SIZE", "10")
+    hooked, dumped = context.Event(), threading.Event()
+
+    def body(rank):
+        if rank == 0:  # keeps the futures' thread busy
+            dist.barrier(async_op=True).get_future().then(lambda _: dumped.wait())
+            hooked.set()
+        else:
+            hooked.wait()
+            dist.barrier()
+        work = dist.all_reduce(torch.ones(1), async_op=True)
+        while not work.is_completed():
+            time.sleep(0.001)
+        seen, active = recorded("state"), recorded("state", onlyActive=True)
+        dumped.set()
+        assert (seen, active) == ([("completed",)] * 2, [])
+
+    job(2, body)
+
+
+def test_a_dump_tells_late_calls_from_failed_ones(job, monkeypatch):
+    monkeypatch.setenv("TORCH_FR_BUFFER_SIZE", "10")
+    dumped = context.Event()
+
+    def body(rank):
+        if rank == 1:
+            dumped.wait()
+            return dist.barrier()
+        with pytest.raises(tutti.ArgumentError):
+            dist.all_gather([torch.ones(1)], torch.ones(1))
+        options = dist.BarrierOptions()
+        options.timeout, options.asyncOp = timedelta(milliseconds=50), False
+        with pytest.raises(tutti.Timeout):
+            dist.group.WORLD.barrier(options)
+        seen = recorded("state", "retired")
+        dumped.set()
+        assert seen == [("started", True), ("scheduled", False)]
+        while recorded("state", onlyActive=True):  # the barrier has gone on
+            time.sleep(0.001)
+        assert recorded("state") == [("started",), ("completed",)]
 
     job(2, body)
 

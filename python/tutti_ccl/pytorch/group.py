@@ -188,8 +188,13 @@ class ProcessGroupTutti(dist.ProcessGroup):
             self.transfers += 1
         else:
             self.collectives += 1
-        if not observers.RECORDED and not is_profiling():
-            return self._start(name, arguments)
+        work = self._observe(name, arguments) if observers.RECORDED or is_profiling() else self._start(name, arguments)
+        # A call with a timeout of its own runs in the background, even if its caller asked to wait.
+        if work.limit and not arguments[-1].asyncOp:
+            work.wait()
+        return work
+
+    def _observe(self, name: str, arguments: Sequence[Any]) -> Work:
         method = METHODS[name]
         title, inputs = f"{self._backend_name}:{method.title}", arguments[method.inputs]
         start: Callable[[], Work] = functools.partial(self._start, name, arguments)
@@ -198,11 +203,11 @@ class ProcessGroupTutti(dist.ProcessGroup):
         return observers.recorded(title, self, inputs, arguments[0], start) if observers.RECORDED else start()
 
     def _start(self, name: str, arguments: Sequence[Any]) -> Work:
-        limit, is_async = None, True
+        limit = None
         if name not in TRANSFERS:
             opts = arguments[-1]
-            limit, is_async = timeout.total_seconds() if (timeout := opts.timeout) > NO_TIME else None, opts.asyncOp
-            arguments = *arguments, not is_async and not limit
+            limit = timeout.total_seconds() if (timeout := opts.timeout) > NO_TIME else None
+            arguments = *arguments, not opts.asyncOp and not limit
         try:
             work: Work = getattr(self._cpu, name)(*arguments)
         except Error as error:
@@ -211,8 +216,6 @@ class ProcessGroupTutti(dist.ProcessGroup):
             return work
         work.call, work.group, work.limit = METHODS[name].title, self._group.name, limit
         work.deliver_unasked()
-        if limit and not is_async:
-            work.wait()
         return work
 
     def _run_elsewhere(self, name: str, *arguments: Any, **keywords: Any) -> dist.Work:

@@ -9,17 +9,37 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..errors import Error
 from .work import Work
 
 RECORDED = max(int(os.environ.get("TORCH_FR_BUFFER_SIZE") or 0), 0)
 
 Entry = dict[str, Any]
-entries: deque[Entry] = deque(maxlen=RECORDED)
+
+
+@dataclass
+class Record:
+    entry: Entry
+    work: Work | None = None  # until it ends, since it holds tensors
+
+    def retire(self, succeeded: bool) -> None:
+        self.entry.update(state="completed" if succeeded else "started", retired=True)
+        self.work = None
+
+    def refresh(self) -> Entry:
+        """A dump asks the work itself, which ends before its future's callbacks run."""
+        if (work := self.work) is not None and work.is_completed():
+            self.retire(work.is_success())
+        return self.entry
+
+
+records: deque[Record] = deque(maxlen=RECORDED)
 groups: dict[str, dict[str, str]] = {}
 numbers = itertools.count()
 
@@ -64,13 +84,13 @@ def recorded(title: str, group: Any, inputs: Any, outputs: Any, start: Callable[
     for side, item in ("input", inputs), ("output", outputs):
         entry[f"{side}_sizes"] = [list(tensor.shape) for tensor in tensors_in(item)]
         entry[f"{side}_dtypes"] = [tensor.type().split(".")[-1].removesuffix("Tensor") for tensor in tensors_in(item)]
-    entries.append(entry)
-    work = start()
-
-    def retire(future: Any) -> None:
-        entry.update(state="completed" if work.is_success() else "started", retired=True)
-
-    work.get_future().add_done_callback(retire)
+    records.append(record := Record(entry))
+    try:
+        record.work = work = start()
+    except Error:
+        record.retire(succeeded=False)
+        raise
+    work.get_future().add_done_callback(lambda _: record.refresh())
     return work
 
 
@@ -79,7 +99,8 @@ def merging(dump: Callable[..., bytes], codec: Any, flags: tuple[str, ...]) -> C
         trace = codec.loads(dump(*arguments, **keywords))
         asked = dict(zip(flags, arguments, strict=False)) | keywords
         hidden = "frames" if codec is json or asked.get("includeStackTraces") is False else None
-        chosen = [entry for entry in entries.copy() if not (asked.get("onlyActive") and entry["retired"])]
+        entries = [record.refresh() for record in records.copy()]
+        chosen = [entry for entry in entries if not (asked.get("onlyActive") and entry["retired"])]
         trace["pg_config"] |= groups
         if asked.get("includeCollectives") is not False:
             own = [{key: value for key, value in entry.items() if key != hidden} for entry in chosen]
