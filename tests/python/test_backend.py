@@ -18,6 +18,7 @@ from ranks import context, run_ranks
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.tensor.debug import CommDebugMode
+from tutti_ccl.pytorch.work import Worker
 
 tutti.register_torch_backend()
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -260,6 +261,28 @@ def test_a_sender_may_leave_before_its_message_is_read(job):
             dist.recv(got := torch.zeros(2), 0, pair)
             equal(got, torch.ones(2))
 
+    job(2, body)
+
+
+def test_a_wait_that_begins_while_its_channel_opens(job, monkeypatch):
+    opening, run = threading.Event(), Worker.run
+
+    def run_late(worker, task):
+        if threading.current_thread().name == "tutti acceptor":
+            opening.set()
+            time.sleep(0.2)
+        run(worker, task)
+
+    def body(rank):
+        if rank == 0:
+            dist.send(torch.ones(1), 1)
+        else:
+            work = dist.irecv(got := torch.zeros(1), 0)
+            opening.wait()
+            assert work.wait() and got == 1
+        dist.barrier()
+
+    monkeypatch.setattr(Worker, "run", run_late)
     job(2, body)
 
 

@@ -368,10 +368,10 @@ class PostOffice:
 
     def _open_inbox(self, peer: bytes, id: bytes) -> None:
         inbox = Inbox(self, int(peer))
-        # Under the lock, so that the inbox connects before a receive can ask it to serve, and is listed when it looks.
+        # It is listed once its first job is to connect. Until then, the lock keeps it from looking for receives.
         with self.lock:
-            self._inboxes[inbox.peer] = inbox
             inbox.worker.run(lambda: inbox.serve(id))
+            self._inboxes[inbox.peer] = inbox
 
     def close(self) -> None:
         """The group's communicator has been closed, which ends any wait for a connection."""
