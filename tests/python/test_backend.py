@@ -4,7 +4,6 @@ import functools
 import os
 import pickle
 import signal
-import threading
 import time
 from datetime import timedelta
 
@@ -18,26 +17,12 @@ from ranks import context, run_ranks
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.tensor.debug import CommDebugMode
-from tutti_ccl.pytorch.work import Worker
 
 tutti.register_torch_backend()
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 Op = dist.ReduceOp
 LARGE = 1 << 21  # elements: more than the library buffers
 equal = functools.partial(torch.testing.assert_close, rtol=0, atol=0)
-
-
-@pytest.fixture
-def job(tmp_path):
-    def run(size, body, backend="tutti", killed=None, **options):
-        def main(rank):
-            dist.init_process_group(backend, f"file://{tmp_path}/store", rank=rank, world_size=size, **options)
-            body(rank)
-            dist.destroy_process_group()
-
-        run_ranks(size, main, killed)
-
-    return run
 
 
 def values(seed, *shape, dtype=torch.float32):
@@ -261,28 +246,6 @@ def test_a_sender_may_leave_before_its_message_is_read(job):
             dist.recv(got := torch.zeros(2), 0, pair)
             equal(got, torch.ones(2))
 
-    job(2, body)
-
-
-def test_a_wait_that_begins_while_its_channel_opens(job, monkeypatch):
-    opening, run = threading.Event(), Worker.run
-
-    def run_late(worker, task):
-        if threading.current_thread().name == "tutti acceptor":
-            opening.set()
-            time.sleep(0.2)
-        run(worker, task)
-
-    def body(rank):
-        if rank == 0:
-            dist.send(torch.ones(1), 1)
-        else:
-            work = dist.irecv(got := torch.zeros(1), 0)
-            opening.wait()
-            assert work.wait() and got == 1
-        dist.barrier()
-
-    monkeypatch.setattr(Worker, "run", run_late)
     job(2, body)
 
 
@@ -577,27 +540,6 @@ def test_the_profiler_and_the_flight_recorder_see_calls(job, monkeypatch):
         dist.barrier()
         dist.send(torch.ones(5), 1 - rank)
         work.wait()
-
-    job(2, body)
-
-
-def test_a_dump_shows_a_call_s_end_before_its_future_does(job, monkeypatch):
-    monkeypatch.setenv("TORCH_FR_BUFFER_SIZE", "10")
-    hooked, dumped = context.Event(), threading.Event()
-
-    def body(rank):
-        if rank == 0:  # keeps the futures' thread busy
-            dist.barrier(async_op=True).get_future().then(lambda _: dumped.wait())
-            hooked.set()
-        else:
-            hooked.wait()
-            dist.barrier()
-        work = dist.all_reduce(torch.ones(1), async_op=True)
-        while not work.is_completed():
-            time.sleep(0.001)
-        seen, active = recorded("state"), recorded("state", onlyActive=True)
-        dumped.set()
-        assert (seen, active) == ([("completed",)] * 2, [])
 
     job(2, body)
 

@@ -1,7 +1,6 @@
 """A group's calls on CPU tensors. Each takes PyTorch's arguments, and whether it may run on the caller's thread."""
 
 import math
-import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -12,10 +11,11 @@ from torch import Tensor
 from ..buffers import Buffer, Op
 from ..communicator import checked
 from ..errors import ArgumentError, Error, Timeout
-from .rendezvous import BYTE, Membership
+from .rendezvous import BYTE, Membership, holds_within
 from .staging import NO_COPIES, WIDENED, Staging, element_of, is_usable_in_place
-from .transfers import PostOffice
-from .work import Ended, Pending, Work, Worker
+from .transfers import PostOffice, Transfer
+from .work import Barrier, Ended, Pending, Work, deliver_ended
+from .workers import Completer, in_callback
 
 OPERATORS: dict[object, Op] = {
     dist.ReduceOp.SUM: "sum",
@@ -64,20 +64,24 @@ def bytes_of(tensor: Tensor, written: bool) -> tuple[Buffer, Staging]:
     return Buffer(buffer.address, tensor.nbytes, BYTE, buffer), staging
 
 
+def work_of(transfer: Transfer, staging: Staging, tensors: list[Tensor]) -> Work:
+    return Work(transfer, staging, tensors, lambda _, job, __: transfer.when_done(job))
+
+
 class Collectives:
     def __init__(self, group: Membership) -> None:
         self._group, self._comm = group, group.comm
-        self._completer = Worker("tutti futures")
+        self._completer = Completer()
         self._post = PostOffice(group)
         self._monitored = 0
 
     def stop(self) -> None:
         self._comm._leave()
         self._post.close()
-        self._completer.stop()
+        self._completer.stop(wait=not in_callback())
 
     def _work(self, pending: Pending, staging: Staging, outputs: list[Tensor]) -> Work:
-        return Work(pending, staging, outputs, self._completer.run)
+        return Work(pending, staging, outputs, self._completer.after)
 
     def _for_each_rank(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         if len(tensors) != self._comm.size:
@@ -100,7 +104,7 @@ class Collectives:
             element = element_of(dtype)
             count = tensor.numel() * element.lanes
             self._comm.all_reduce_in_place(tensor.data_ptr(), count, element.code, element.operator(op))
-            return Ended(tensors, self._completer.run)
+            return Ended(tensors, self._completer.after)
         if tensor.is_sparse:
             return self._allreduce_sparse(tensor, op)
         staging = Staging(reduces=True)
@@ -240,7 +244,7 @@ class Collectives:
         return [count * math.prod(tensor.shape[1:]) for count in rows or [len(tensor) // size] * size]
 
     def barrier(self, opts: Any, wait: bool) -> Work:
-        return self._work(self._comm.barrier(wait=wait), Staging(), [])
+        return Barrier(self._comm.barrier(wait=wait), self._completer)
 
     def monitored_barrier(self, timeout: float, wait_all_ranks: bool) -> None:
         """Rank 0 looks in the store for who has come, and then lets all through a barrier, or else ends the group.
@@ -256,11 +260,14 @@ class Collectives:
                 text = f"Rank {group.global_rank(rank)} successfully reached monitoredBarrier, but received errors"
                 text += f" while waiting for send/recv from rank {group.global_rank(0)}, whose error names who is late."
                 raise type(error)(f"{text} {error}") from None
-            return
-        deadline, nap = time.monotonic() + timeout, 1e-4
-        while keys and (left := deadline - time.monotonic()) > 0 and not group.store.check([*keys.values()]):
-            time.sleep(min(left, nap := min(nap * 1.25, 0.02)))
-        if keys and left <= 0:
+        else:
+            self._monitor(keys, timeout, wait_all_ranks)
+            self._comm.barrier()
+        deliver_ended(self._completer)
+
+    def _monitor(self, keys: dict[int, str], timeout: float, wait_all_ranks: bool) -> None:
+        group = self._group
+        if keys and (timeout <= 0 or not holds_within(timeout, lambda: group.store.check([*keys.values()]), 0.02)):
             late = [str(group.global_rank(peer)) for peer, key in keys.items() if not group.store.check([key])]
             self._comm.abort()
             text = f"Rank {group.global_rank(0)} timed out in monitoredBarrier after {timeout * 1000:.0f} ms"
@@ -270,20 +277,19 @@ class Collectives:
             raise Timeout(text)
         for key in keys.values():
             group.store.delete_key(key)
-        self._comm.barrier()
 
     def send(self, tensors: list[Tensor], peer: int, tag: int) -> Work:
         data, staging = bytes_of(only(tensors), False)
         transfer = self._post.send(data, checked("the peer", peer, self._comm.size), checked("the tag", tag))
         if not transfer:
-            return Ended(tensors, self._post.notifier.run)
-        return Work(transfer, staging, tensors, transfer.when_done)
+            return Ended(tensors, lambda _, job, __: self._post.notifier.run(job))
+        return work_of(transfer, staging, tensors)
 
     def recv(self, tensors: list[Tensor], peer: int | None, tag: int) -> Work:
         data, staging = bytes_of(only(tensors), True)
         peer = None if peer is None else checked("the peer", peer, self._comm.size)
         transfer = self._post.recv(data, peer, checked("the tag", tag))
-        return Work(transfer, staging, tensors, transfer.when_done)
+        return work_of(transfer, staging, tensors)
 
     def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:
         return self.recv(tensors, None, tag)

@@ -23,6 +23,7 @@ from .collectives import Collectives
 from .rendezvous import join
 from .staging import PLAIN_TYPES
 from .work import Ended, Work, in_call
+from .workers import in_callback
 
 NO_TIME = timedelta()
 in_dispatch_mode = torch._C._len_torch_dispatch_stack
@@ -163,7 +164,8 @@ class ProcessGroupTutti(dist.ProcessGroup):
 
     def _stop(self) -> None:
         """Ends the threads, which would crash the process if its exit caught them inside PyTorch."""
-        atexit.unregister(self._stop)
+        if not in_callback():  # a callback does not wait for them, as one of theirs may be waiting for it
+            atexit.unregister(self._stop)
         self._cpu.stop()
 
     def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> Work:

@@ -1,6 +1,5 @@
 """Shows calls to PyTorch's profiler and to its flight recorder."""
 
-import functools
 import itertools
 import json
 import os
@@ -33,7 +32,7 @@ class Record:
         self.work = None
 
     def refresh(self) -> Entry:
-        """A dump asks the work itself, which ends before its future's callbacks run."""
+        """A dump asks the work itself, which ends before another thread can tell of it."""
         if (work := self.work) is not None and work.is_completed():
             self.retire(work.is_success())
         return self.entry
@@ -66,7 +65,6 @@ def profiled(title: str, inputs: Any, start: Callable[[], Work]) -> Work:
 
 def recorded(title: str, group: Any, inputs: Any, outputs: Any, start: Callable[[], Work]) -> Work:
     """PyTorch's recorder takes entries only from C++, so these are added to its dumps."""
-    add_to_dumps()
     name, stack = group.group_name, traceback.walk_stack(None)
     groups[name] = {"name": name, "desc": group.group_desc, "ranks": str(group.global_ranks)}
     entry: Entry = {
@@ -90,7 +88,7 @@ def recorded(title: str, group: Any, inputs: Any, outputs: Any, start: Callable[
     except Error:
         record.retire(succeeded=False)
         raise
-    work.get_future().add_done_callback(lambda _: record.refresh())
+    work.when_ended(record.refresh)
     return work
 
 
@@ -110,8 +108,7 @@ def merging(dump: Callable[..., bytes], codec: Any, flags: tuple[str, ...]) -> C
     return merged
 
 
-@functools.cache
-def add_to_dumps() -> None:
+if RECORDED:
     c10d = torch._C._distributed_c10d
     flags = "includeCollectives", "includeStackTraces", "onlyActive"
     c10d._dump_fr_trace = merging(c10d._dump_fr_trace, pickle, flags)

@@ -1,6 +1,8 @@
 """How a group's communicators are made, through its store."""
 
 import hashlib
+import math
+import time
 from collections.abc import Callable, Sequence
 from ctypes import c_int
 from dataclasses import dataclass
@@ -98,12 +100,29 @@ class Membership:
         self.comm.label(name, self.global_ranks)
 
 
+def holds_within(seconds: float, condition: Callable[[], object], longest_nap: float) -> bool:
+    deadline, nap = time.monotonic() + seconds, 1e-4
+    while not condition():
+        if (left := deadline - time.monotonic()) <= 0:
+            return False
+        time.sleep(min(left, nap := min(nap * 1.25, longest_nap)))
+    return True
+
+
+def ask_for_id(store: dist.Store) -> bytes:
+    """Polls, since a wait in the store would keep this process from opening a channel that rank 0 is waiting for."""
+    number, limit = store.add("tutti/asked", 1), store.timeout.total_seconds() or math.inf
+    if not holds_within(limit, lambda: store.add(f"tutti/answered/{number}", 0), 0.5):
+        raise dist.DistStoreError(f"wait timeout: the group's first rank has not joined it within {limit:g} s")
+    return bytes(store.get(f"tutti/id/{number}"))
+
+
 def join(
     store: dist.Store, rank: int, size: int, global_ranks: Sequence[int], timeout: float, own: dict[str, object]
 ) -> Membership:
     """A store outlives torchrun's restarts, so each rank asks for the id under a number that nobody has used."""
     timed = own | {"TUTTI_TIMEOUT": f"{timeout:f}"}
-    id = store.get(f"tutti/id/{store.add('tutti/asked', 1)}") if rank else new_id(timed)
+    id = ask_for_id(store) if rank else new_id(timed)
     answered = 0
 
     def answer() -> None:
@@ -112,6 +131,7 @@ def join(
             asked = store.add("tutti/asked", 0)
             for number in range(answered, asked):
                 store.set(f"tutti/id/{number + 1}", id)
+                store.add(f"tutti/answered/{number + 1}", 1)
             answered = asked
 
     comm = Link(id, rank, size, timed, answer)

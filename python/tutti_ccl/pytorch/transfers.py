@@ -17,11 +17,14 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+import torch.distributed as dist
+
 from ..buffers import Buffer
 from ..errors import Error, Timeout, UsageError
+from ..library import environment_lock
 from ..stream import Work
 from .rendezvous import BYTE, Link, Membership, new_id
-from .work import Job, Worker
+from .workers import Job, Worker, in_callback
 
 SENDER, RECEIVER = 0, 1
 HEADER = struct.Struct("qq")
@@ -71,7 +74,7 @@ class Transfer:
     def _ends_within(self, seconds: float) -> bool:
         if ended := self._running.acquire(timeout=min(max(seconds, 0), threading.TIMEOUT_MAX)):
             self._running.release()
-        return ended
+        return ended or self.done()  # another waiter may hold the lock
 
     def wait(self, timeout: float | None = None) -> None:
         """The group's timeout counts from here, so a receive may stand for as long as nobody waits for it."""
@@ -278,15 +281,16 @@ class PostOffice:
         self.group, self.rank = group, group.comm.rank
         # A channel cannot tell a standing receive from one that is waited for, so Transfer.wait does the timing.
         self.settings = group.settings | {"TUTTI_WARN_AFTER": 0, "TUTTI_TIMEOUT": 0}
-        self.warn_after = float(os.environ.get("TUTTI_WARN_AFTER") or 30)
+        with environment_lock:
+            self.warn_after = float(os.environ.get("TUTTI_WARN_AFTER") or 30)
         self.lock = threading.Lock()
         self.notifier, self._acceptor = Worker("tutti transfers' futures"), Worker("tutti acceptor")
         self._outboxes: dict[int, Outbox] = {}
         self._inboxes: dict[int, Inbox] = {}
         self._posted: list[Transfer] = []
-        self._early: dict[
-            int, deque[tuple[int, Buffer]]
-        ] = {}  # by tag: messages with no receive yet, and their senders
+        self._store_failure: Exception | None = None
+        # By tag: messages with no receive yet, and their senders.
+        self._early: dict[int, deque[tuple[int, Buffer]]] = {}
 
     def send(self, data: Buffer, peer: int, tag: int) -> Transfer | None:
         """None if it has been sent at once."""
@@ -359,12 +363,24 @@ class PostOffice:
         try:
             while any(map(self._needs_a_channel, self._posted.copy())):
                 self.group.comm.check()
-                if self.group.store.check([key := f"to {self.rank}/{len(self._inboxes) + 1}"]):
-                    self._open_inbox(*self.group.store.get(key).split(b":", 1))
+                if offer := self._next_offer():
+                    self._open_inbox(*offer.split(b":", 1))
                 else:
                     time.sleep(nap := min(nap * 1.25, 0.05))
         except Exception as error:
             self.withdraw(self._needs_a_channel, error)
+
+    def _next_offer(self) -> bytes | None:
+        """Once the store's host has left, an open channel can still serve a receive from any rank."""
+        try:
+            if not self._store_failure and self.group.store.check([key := f"to {self.rank}/{len(self._inboxes) + 1}"]):
+                return bytes(self.group.store.get(key))
+        except dist.DistNetworkError as error:
+            self._store_failure = error
+        if self._store_failure:
+            served = [*self._inboxes, None] if self._inboxes else []
+            self.withdraw(lambda transfer: transfer.peer not in served, self._store_failure)
+        return None
 
     def _open_inbox(self, peer: bytes, id: bytes) -> None:
         inbox = Inbox(self, int(peer))
@@ -380,4 +396,4 @@ class PostOffice:
         self._acceptor.stop()
         for channel in [*self._outboxes.values(), *self._inboxes.values()]:
             channel.close(cause)
-        self.notifier.stop()
+        self.notifier.stop(wait=not in_callback())

@@ -1,8 +1,8 @@
 """What PyTorch waits on."""
 
-import queue
-import threading
+import itertools
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, Protocol
 
@@ -10,45 +10,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..errors import Error
+from ..errors import Error, Timeout
 from .staging import NO_COPIES, Staging
+from .workers import Call, Completer, Job, in_callback
 
-Job = Callable[[], object]
-
-
-class Worker:
-    """A thread that runs jobs in order, and starts with the first. Unlike an executor's, it does not hold up the
-    interpreter's exit."""
-
-    current = threading.local()
-
-    def __init__(self, name: str) -> None:
-        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
-        self._starting = threading.Lock()
-        self._stopped = False
-
-    def _serve(self) -> None:
-        Worker.current.worker = self
-        while job := self._jobs.get():
-            job()
-            del job  # it may hold tensors
-
-    def run(self, job: Job) -> None:
-        with self._starting:
-            # A future's callback may wait for another future, which would never come up behind it.
-            if not self._stopped and getattr(Worker.current, "worker", None) is not self:
-                if self._thread.ident is None:
-                    self._thread.start()
-                return self._jobs.put(job)
-        job()
-
-    def stop(self) -> None:
-        with self._starting:
-            self._stopped = True
-            self._jobs.put(None)
-        if self._thread.is_alive() and threading.current_thread() is not self._thread:
-            self._thread.join()
+# Runs a job on some other thread, once the call has ended or a number of seconds have passed.
+After = Callable[[Call, Job, float | None], None]
+numbers = itertools.count()
 
 
 class Pending(Protocol):
@@ -67,15 +35,26 @@ class Work(dist.Work):
     _future: Any = None
     _waited = False
 
-    def __init__(self, pending: Pending, staging: Staging, outputs: list[Tensor], later: Callable[[Job], None]) -> None:
-        """`later` runs a job that waits for this work, on some other thread."""
+    def __init__(self, pending: Pending, staging: Staging, outputs: list[Tensor], after: After) -> None:
         super().__init__()
-        self.pending, self._staging, self._outputs, self._later = pending, staging, outputs, later
+        self.pending, self._staging, self._outputs, self._after = pending, staging, outputs, after
+        self.number = next(numbers)
+
+    def when_ended(self, job: Job) -> None:
+        self._after(self, job, None)
+
+    def ends_within(self, seconds: float) -> bool:
+        with suppress(Error):
+            self.pending.wait(seconds)
+        return self.pending.done()
+
+    def has_results_to_deliver(self) -> bool:
+        return bool(self._staging.results)
 
     def deliver_unasked(self) -> None:
         """Results that go through a copy must arrive even if nobody waits."""
         if self._staging.results and not self.is_completed():
-            self._later(self._try)
+            self.when_ended(self._try)
 
     def _finish(self, timeout: float | None = None) -> list[Tensor]:
         try:
@@ -86,17 +65,24 @@ class Work(dist.Work):
             self._staging.deliver()
         return self._outputs
 
-    def _try(self) -> Error | None:
+    def _try(self) -> RuntimeError | None:
         try:
             self._finish()
-        except Error as error:
+        except RuntimeError as error:  # the library's, or PyTorch's refusal to write to an output
             return error
         return None
 
     def _await_future(self) -> None:
         """Completing it here would run its callbacks out of order. A callback itself cannot wait for its own thread."""
-        if self._future is not None and not hasattr(Worker.current, "worker"):
-            self._future.wait()
+        if self._future is not None and not in_callback():
+            with suppress(RuntimeError):  # the call has succeeded, but its future may have timed out before
+                self._future.wait()
+
+    def _outcome(self) -> list[Tensor]:
+        if not self.pending.done():
+            late = Timeout(f"the wait timed out after {self.limit:g} s, and the call is still running")
+            raise in_call(late, self.call, self.group)
+        return self._finish()
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         self._finish(timeout.total_seconds() if timeout else None)
@@ -104,7 +90,7 @@ class Work(dist.Work):
         self._await_future()
         return True
 
-    def exception(self) -> Error | None:
+    def exception(self) -> RuntimeError | None:
         return self._try() if self.pending.done() else None
 
     def is_completed(self) -> bool:
@@ -132,13 +118,30 @@ class Work(dist.Work):
         if self._future is None:
             # DDP's C++ sees the error of a callback, but takes that of set_exception for a value.
             trigger: torch.futures.Future[None] = torch.futures.Future()
-            self._future = self._value = trigger.then(lambda _: self._finish())
-            if prepare:
-                self._future = prepare(self._value)
-            self._later(lambda: trigger.set_result(None))
+            self._value = value = trigger.then(lambda _: self._outcome())
+            self._future = prepare(value) if prepare else value
+            self._after(self, lambda: trigger.set_result(None), self.limit)
             if self._waited:
                 self._await_future()
         return self._value
+
+
+def deliver_ended(completer: Completer) -> None:
+    """As with Gloo, the results of earlier calls are in place after a barrier, though nobody has waited for them."""
+    for work in completer.calls():
+        if isinstance(work, Work) and work.has_results_to_deliver():
+            work.is_completed()
+
+
+class Barrier(Work):
+    def __init__(self, pending: Pending, completer: Completer) -> None:
+        super().__init__(pending, NO_COPIES, [], completer.after)
+        self._completer = completer
+
+    def _finish(self, timeout: float | None = None) -> list[Tensor]:
+        outputs = super()._finish(timeout)
+        deliver_ended(self._completer)
+        return outputs
 
 
 class Nothing:
@@ -154,10 +157,10 @@ class Ended(Work):
 
     pending, _staging = Nothing(), NO_COPIES
 
-    def __init__(self, outputs: list[Tensor], later: Callable[[Job], None]) -> None:
+    def __init__(self, outputs: list[Tensor], after: After) -> None:
         """Its future still completes on another thread, since the profiler takes that as the mark of a collective."""
         dist.Work.__init__(self)
-        self._outputs, self._later = outputs, later
+        self._outputs, self._after, self.number = outputs, after, next(numbers)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         self._waited = True
