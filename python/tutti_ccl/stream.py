@@ -77,6 +77,9 @@ class Work:
         """Whether the call has ended, well or badly."""
         return self._started and (self._stream is None or self._stream.poll(self._mark) != IN_PROGRESS)
 
+    def _has_succeeded(self) -> bool:
+        return self._started and (self._stream is None or not self._stream.poll(self._mark))
+
     def wait(self, timeout: float | None = None) -> None:
         """Raises the call's error, if it has one. After a Timeout of this wait's own, or Ctrl-C, the call goes on."""
         if not self._started:

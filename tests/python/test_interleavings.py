@@ -28,44 +28,59 @@ def url():
         yield f"tcp://127.0.0.1:{holder.getsockname()[1]}"
 
 
-def hold_the_futures_thread(rank, hooked, released):
-    if rank == 0:
-        dist.barrier(async_op=True).get_future().then(lambda _: released.wait(PATIENT.seconds))
-        hooked.set()
-    else:
-        hooked.wait()
-        dist.barrier()
+@pytest.fixture
+def slow_threads(monkeypatch):
+    """Each job of the backend's threads starts late."""
+    run = Worker.run
+    monkeypatch.setattr(Worker, "run", lambda worker, task: run(worker, lambda: (time.sleep(0.2), task())))
 
 
 @pytest.mark.parametrize("barrier", [dist.barrier, dist.monitored_barrier])
-def test_earlier_results_are_in_place_after_a_barrier(job, barrier):
-    hooked, issued, released = context.Event(), context.Event(), threading.Event()
+def test_earlier_results_are_in_place_after_a_barrier(job, slow_threads, barrier):
+    issued = context.Event()
 
     def body(rank):
-        hold_the_futures_thread(rank, hooked, released)
         if rank == 1:
             issued.wait()
         dist.all_gather(shares := [torch.zeros(1), torch.zeros(1)], torch.ones(1), async_op=True)
         issued.set()
         barrier()
         assert shares == [1, 1]
-        released.set()
 
     job(2, body)
 
 
-def test_the_flight_recorder_shows_a_call_s_end_at_once(job, monkeypatch):
+def test_the_flight_recorder_shows_a_call_s_end_at_once(job, slow_threads, monkeypatch):
     monkeypatch.setenv("TORCH_FR_BUFFER_SIZE", "10")
-    hooked, released = context.Event(), threading.Event()
 
     def body(rank):
-        hold_the_futures_thread(rank, hooked, released)
         work = dist.all_reduce(torch.ones(1), async_op=True)
         while not work.is_completed():
             time.sleep(0.001)
-        entries = pickle.loads(torch._C._distributed_c10d._dump_fr_trace())["entries"]
-        assert [(entry["state"], entry["retired"]) for entry in entries] == [("completed", True)] * 2
-        released.set()
+        (entry,) = pickle.loads(torch._C._distributed_c10d._dump_fr_trace())["entries"]
+        assert (entry["state"], entry["retired"]) == ("completed", True)
+
+    job(2, body)
+
+
+def test_a_dump_may_interrupt_a_delivery(job, monkeypatch):
+    monkeypatch.setenv("TORCH_FR_BUFFER_SIZE", "10")
+    issued, dumps = context.Event(), []
+
+    def dump_and_copy(target, source, copy=torch.Tensor.copy_):
+        """As a signal handler would."""
+        dumps.append(pickle.loads(torch._C._distributed_c10d._dump_fr_trace())["entries"][0]["state"])
+        return copy(target, source)
+
+    def body(rank):
+        if rank == 1:
+            issued.wait()
+            return dist.all_reduce(torch.ones(3))
+        work = dist.all_reduce(torch.ones(3, 2)[:, 0], async_op=True)
+        torch.Tensor.copy_ = dump_and_copy
+        issued.set()
+        work.wait()
+        assert dumps == ["completed"]
 
     job(2, body)
 
@@ -75,7 +90,7 @@ def test_a_future_does_not_wait_for_a_later_call(job):
         first, shares = dist.all_reduce(torch.ones(1), async_op=True), [torch.zeros(1), torch.zeros(1)]
         if rank == 1:
             dist.recv(torch.ones(1), 0)
-        second = dist.all_gather(shares, torch.ones(1), async_op=True).get_future()
+        second = dist.all_gather(shares, torch.ones(1), async_op=True)
         assert first.get_future().wait() == [2]
         if rank == 0:
             dist.send(torch.ones(1), 1)
@@ -83,6 +98,21 @@ def test_a_future_does_not_wait_for_a_later_call(job):
         assert shares == [1, 1]
 
     job(2, body, timeout=PATIENT)
+
+
+def test_a_callback_may_wait_for_a_future_that_was_made_before_its_own(job):
+    hooked = context.Event()
+
+    def body(rank):
+        if rank == 1:
+            hooked.wait()
+        first, second = (dist.all_reduce(torch.ones(1), async_op=True) for _ in range(2))
+        future = second.get_future()
+        total = first.get_future().then(lambda done: done.value()[0] + future.wait()[0])
+        hooked.set()
+        assert total.wait() == 4
+
+    job(2, body)
 
 
 def test_a_call_that_outlives_its_own_timeout_ends_well(job):
@@ -151,13 +181,13 @@ def test_a_monitor_that_oversleeps_looks_again(job):
 
     def body(rank):
         if rank == 0:
-            sleep = time.sleep
-            time.sleep = lambda _: (asleep.set(), arrived.wait(), sleep(0.5))
+            time.monotonic = lambda: 1000.0 * asleep.is_set()
+            time.sleep = lambda _: (asleep.set(), arrived.wait())
         else:
             asleep.wait()
             barrier = tutti.Communicator.barrier  # which follows its note in the store
             tutti.Communicator.barrier = lambda comm: (arrived.set(), barrier(comm))
-        dist.monitored_barrier(timeout=timedelta(milliseconds=500))
+        dist.monitored_barrier(timeout=timedelta(seconds=1))
 
     job(2, body)
 

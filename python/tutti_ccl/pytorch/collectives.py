@@ -13,9 +13,9 @@ from ..communicator import checked
 from ..errors import ArgumentError, Error, Timeout
 from .rendezvous import BYTE, Membership, holds_within
 from .staging import NO_COPIES, WIDENED, Staging, element_of, is_usable_in_place
-from .transfers import PostOffice, Transfer
-from .work import Barrier, Ended, Pending, Work, deliver_ended
-from .workers import Completer, in_callback
+from .transfers import PostOffice
+from .work import Barrier, Ended, Pending, Work
+from .workers import Worker, in_callback
 
 OPERATORS: dict[object, Op] = {
     dist.ReduceOp.SUM: "sum",
@@ -64,24 +64,22 @@ def bytes_of(tensor: Tensor, written: bool) -> tuple[Buffer, Staging]:
     return Buffer(buffer.address, tensor.nbytes, BYTE, buffer), staging
 
 
-def work_of(transfer: Transfer, staging: Staging, tensors: list[Tensor]) -> Work:
-    return Work(transfer, staging, tensors, lambda _, job, __: transfer.when_done(job))
-
-
 class Collectives:
     def __init__(self, group: Membership) -> None:
         self._group, self._comm = group, group.comm
-        self._completer = Completer()
+        # Two threads, so that a future waits for no later call, and a barrier for no callback.
+        self._completer, self._deliverer = Worker("tutti futures"), Worker("tutti deliveries")
         self._post = PostOffice(group)
         self._monitored = 0
 
     def stop(self) -> None:
         self._comm._leave()
         self._post.close()
+        self._deliverer.stop()
         self._completer.stop(wait=not in_callback())
 
     def _work(self, pending: Pending, staging: Staging, outputs: list[Tensor]) -> Work:
-        return Work(pending, staging, outputs, self._completer.after)
+        return Work(pending, staging, outputs, self._completer.run, self._deliverer.run)
 
     def _for_each_rank(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         if len(tensors) != self._comm.size:
@@ -104,7 +102,7 @@ class Collectives:
             element = element_of(dtype)
             count = tensor.numel() * element.lanes
             self._comm.all_reduce_in_place(tensor.data_ptr(), count, element.code, element.operator(op))
-            return Ended(tensors, self._completer.after)
+            return Ended(tensors, self._completer.run)
         if tensor.is_sparse:
             return self._allreduce_sparse(tensor, op)
         staging = Staging(reduces=True)
@@ -244,12 +242,16 @@ class Collectives:
         return [count * math.prod(tensor.shape[1:]) for count in rows or [len(tensor) // size] * size]
 
     def barrier(self, opts: Any, wait: bool) -> Work:
-        return Barrier(self._comm.barrier(wait=wait), self._completer)
+        delivered = self._deliverer.fence()
+        work = Barrier(self._comm.barrier(wait=wait), NO_COPIES, [], self._completer.run, self._deliverer.run)
+        work.delivered = delivered
+        return work
 
     def monitored_barrier(self, timeout: float, wait_all_ranks: bool) -> None:
         """Rank 0 looks in the store for who has come, and then lets all through a barrier, or else ends the group.
         The first words of each error are those that programs written for Gloo look for."""
         group, rank = self._group, self._comm.rank
+        delivered = self._deliverer.fence()
         self._monitored += 1
         keys = {peer: f"monitored barrier {self._monitored}/{peer}" for peer in range(1, self._comm.size)}
         if rank:
@@ -263,7 +265,8 @@ class Collectives:
         else:
             self._monitor(keys, timeout, wait_all_ranks)
             self._comm.barrier()
-        deliver_ended(self._completer)
+        if delivered:
+            delivered.wait()
 
     def _monitor(self, keys: dict[int, str], timeout: float, wait_all_ranks: bool) -> None:
         group = self._group
@@ -282,14 +285,14 @@ class Collectives:
         data, staging = bytes_of(only(tensors), False)
         transfer = self._post.send(data, checked("the peer", peer, self._comm.size), checked("the tag", tag))
         if not transfer:
-            return Ended(tensors, lambda _, job, __: self._post.notifier.run(job))
-        return work_of(transfer, staging, tensors)
+            return Ended(tensors, self._post.notifier.run)
+        return Work(transfer, staging, tensors, transfer.when_done, transfer.when_done)
 
     def recv(self, tensors: list[Tensor], peer: int | None, tag: int) -> Work:
         data, staging = bytes_of(only(tensors), True)
         peer = None if peer is None else checked("the peer", peer, self._comm.size)
         transfer = self._post.recv(data, peer, checked("the tag", tag))
-        return work_of(transfer, staging, tensors)
+        return Work(transfer, staging, tensors, transfer.when_done, transfer.when_done)
 
     def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:
         return self.recv(tensors, None, tag)

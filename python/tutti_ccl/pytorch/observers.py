@@ -32,9 +32,9 @@ class Record:
         self.work = None
 
     def refresh(self) -> Entry:
-        """A dump asks the work itself, which ends before another thread can tell of it."""
-        if (work := self.work) is not None and work.is_completed():
-            self.retire(work.is_success())
+        """A dump cannot wait to be told of a call's end. It takes no lock, since a signal handler may ask for it."""
+        if (work := self.work) is not None and work.pending.done():
+            self.retire(work.pending._has_succeeded())
         return self.entry
 
 

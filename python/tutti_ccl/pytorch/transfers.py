@@ -71,6 +71,9 @@ class Transfer:
     def done(self) -> bool:
         return self._jobs is None
 
+    def _has_succeeded(self) -> bool:
+        return self.done() and not self._error
+
     def _ends_within(self, seconds: float) -> bool:
         if ended := self._running.acquire(timeout=min(max(seconds, 0), threading.TIMEOUT_MAX)):
             self._running.release()

@@ -1,6 +1,6 @@
 """What PyTorch waits on."""
 
-import itertools
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
@@ -10,17 +10,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..errors import Error, Timeout
+from ..errors import Error
 from .staging import NO_COPIES, Staging
-from .workers import Call, Completer, Job, in_callback
+from .workers import Job, in_callback
 
-# Runs a job on some other thread, once the call has ended or a number of seconds have passed.
-After = Callable[[Call, Job, float | None], None]
-numbers = itertools.count()
+Runner = Callable[[Job], None]
 
 
 class Pending(Protocol):
     def done(self) -> bool: ...
+    def _has_succeeded(self) -> bool: ...
     def wait(self, timeout: float | None = None) -> None: ...
 
 
@@ -35,21 +34,23 @@ class Work(dist.Work):
     _future: Any = None
     _waited = False
 
-    def __init__(self, pending: Pending, staging: Staging, outputs: list[Tensor], after: After) -> None:
+    def __init__(
+        self, pending: Pending, staging: Staging, outputs: list[Tensor], later: Runner, unasked: Runner
+    ) -> None:
+        """Each runs a job that waits for this work, on another thread: `later` for its future, `unasked` for others."""
         super().__init__()
-        self.pending, self._staging, self._outputs, self._after = pending, staging, outputs, after
-        self.number = next(numbers)
+        self.pending, self._staging, self._outputs = pending, staging, outputs
+        self._later, self._unasked = later, unasked
 
     def when_ended(self, job: Job) -> None:
-        self._after(self, job, None)
+        """The call's own timeout does not apply."""
 
-    def ends_within(self, seconds: float) -> bool:
-        with suppress(Error):
-            self.pending.wait(seconds)
-        return self.pending.done()
+        def wait_and_run() -> None:
+            with suppress(Error):
+                self.pending.wait()
+            job()
 
-    def has_results_to_deliver(self) -> bool:
-        return bool(self._staging.results)
+        self._unasked(wait_and_run)
 
     def deliver_unasked(self) -> None:
         """Results that go through a copy must arrive even if nobody waits."""
@@ -77,12 +78,6 @@ class Work(dist.Work):
         if self._future is not None and not in_callback():
             with suppress(RuntimeError):  # the call has succeeded, but its future may have timed out before
                 self._future.wait()
-
-    def _outcome(self) -> list[Tensor]:
-        if not self.pending.done():
-            late = Timeout(f"the wait timed out after {self.limit:g} s, and the call is still running")
-            raise in_call(late, self.call, self.group)
-        return self._finish()
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         self._finish(timeout.total_seconds() if timeout else None)
@@ -118,34 +113,31 @@ class Work(dist.Work):
         if self._future is None:
             # DDP's C++ sees the error of a callback, but takes that of set_exception for a value.
             trigger: torch.futures.Future[None] = torch.futures.Future()
-            self._value = value = trigger.then(lambda _: self._outcome())
+            self._value = value = trigger.then(lambda _: self._finish())
             self._future = prepare(value) if prepare else value
-            self._after(self, lambda: trigger.set_result(None), self.limit)
+            self._later(lambda: trigger.set_result(None))
             if self._waited:
                 self._await_future()
         return self._value
 
 
-def deliver_ended(completer: Completer) -> None:
-    """As with Gloo, the results of earlier calls are in place after a barrier, though nobody has waited for them."""
-    for work in completer.calls():
-        if isinstance(work, Work) and work.has_results_to_deliver():
-            work.is_completed()
-
-
 class Barrier(Work):
-    def __init__(self, pending: Pending, completer: Completer) -> None:
-        super().__init__(pending, NO_COPIES, [], completer.after)
-        self._completer = completer
+    """As with Gloo, the results of earlier calls are in place when it ends, though nobody has waited for them."""
+
+    delivered: threading.Event | None = None
 
     def _finish(self, timeout: float | None = None) -> list[Tensor]:
         outputs = super()._finish(timeout)
-        deliver_ended(self._completer)
+        if self.delivered:
+            self.delivered.wait()
         return outputs
 
 
 class Nothing:
     def done(self) -> bool:
+        return True
+
+    def _has_succeeded(self) -> bool:
         return True
 
     def wait(self, timeout: float | None = None) -> None:
@@ -157,10 +149,13 @@ class Ended(Work):
 
     pending, _staging = Nothing(), NO_COPIES
 
-    def __init__(self, outputs: list[Tensor], after: After) -> None:
+    def __init__(self, outputs: list[Tensor], later: Runner) -> None:
         """Its future still completes on another thread, since the profiler takes that as the mark of a collective."""
         dist.Work.__init__(self)
-        self._outputs, self._after, self.number = outputs, after, next(numbers)
+        self._outputs, self._later = outputs, later
+
+    def when_ended(self, job: Job) -> None:
+        job()
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         self._waited = True
