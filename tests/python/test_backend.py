@@ -2,7 +2,6 @@
 
 import functools
 import os
-import pickle
 import signal
 import time
 from datetime import timedelta
@@ -13,6 +12,7 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 import torch.distributed.checkpoint as checkpoint
 import tutti_ccl as tutti
+from flight_recorder import recorded
 from ranks import context, run_ranks
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
@@ -519,11 +519,6 @@ def test_checkpoints(job, tmp_path):
         assert model.weight == loaded["weight"] == 7
 
     job(2, body)
-
-
-def recorded(*keys, **flags):
-    entries = pickle.loads(torch._C._distributed_c10d._dump_fr_trace(**flags))["entries"]
-    return [tuple(entry[key] for key in keys) for entry in entries]
 
 
 def test_the_profiler_and_the_flight_recorder_see_calls(job, monkeypatch):

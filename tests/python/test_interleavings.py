@@ -1,7 +1,6 @@
 """The torch.distributed backend, with its threads and ranks forced into rare orders."""
 
 import os
-import pickle
 import signal
 import socket
 import threading
@@ -12,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import tutti_ccl as tutti
+from flight_recorder import recorded
 from ranks import context, run_ranks
 from tutti_ccl.pytorch.workers import Worker
 
@@ -57,8 +57,7 @@ def test_the_flight_recorder_shows_a_call_s_end_at_once(job, slow_threads, monke
         work = dist.all_reduce(torch.ones(1), async_op=True)
         while not work.is_completed():
             time.sleep(0.001)
-        (entry,) = pickle.loads(torch._C._distributed_c10d._dump_fr_trace())["entries"]
-        assert (entry["state"], entry["retired"]) == ("completed", True)
+        assert recorded("state", "retired") == [("completed", True)]
 
     job(2, body)
 
@@ -69,7 +68,7 @@ def test_a_dump_may_interrupt_a_delivery(job, monkeypatch):
 
     def dump_and_copy(target, source, copy=torch.Tensor.copy_):
         """As a signal handler would."""
-        dumps.append(pickle.loads(torch._C._distributed_c10d._dump_fr_trace())["entries"][0]["state"])
+        dumps.extend(recorded("state")[0])
         return copy(target, source)
 
     def body(rank):

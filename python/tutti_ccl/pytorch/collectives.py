@@ -67,7 +67,7 @@ def bytes_of(tensor: Tensor, written: bool) -> tuple[Buffer, Staging]:
 class Collectives:
     def __init__(self, group: Membership) -> None:
         self._group, self._comm = group, group.comm
-        # Two threads, so that a future waits for no later call, and a barrier for no callback.
+        # Two threads, so that a future waits for no later call's delivery, and a barrier for no callback.
         self._completer, self._deliverer = Worker("tutti futures"), Worker("tutti deliveries")
         self._post = PostOffice(group)
         self._monitored = 0

@@ -164,7 +164,8 @@ class ProcessGroupTutti(dist.ProcessGroup):
 
     def _stop(self) -> None:
         """Ends the threads, which would crash the process if its exit caught them inside PyTorch."""
-        if not in_callback():  # a callback does not wait for them, as one of theirs may be waiting for it
+        # Two callbacks that waited for each other's threads would deadlock, so they leave the wait to the exit.
+        if not in_callback():
             atexit.unregister(self._stop)
         self._cpu.stop()
 

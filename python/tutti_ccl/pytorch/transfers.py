@@ -9,11 +9,11 @@ whoever waits for it. The channel's own thread does the rest.
 """
 
 import ctypes
+import math
 import os
 import struct
 import sys
 import threading
-import time
 from collections import deque
 from collections.abc import Callable
 
@@ -23,7 +23,7 @@ from ..buffers import Buffer
 from ..errors import Error, Timeout, UsageError
 from ..library import environment_lock
 from ..stream import Work
-from .rendezvous import BYTE, Link, Membership, new_id
+from .rendezvous import BYTE, Link, Membership, holds_within, new_id
 from .workers import Job, Worker, in_callback
 
 SENDER, RECEIVER = 0, 1
@@ -362,16 +362,19 @@ class PostOffice:
 
     def _accept(self) -> None:
         """Polls, since a wait in the store would block this process's other users of it, and miss a peer's death."""
-        nap = 1e-4
         try:
-            while any(map(self._needs_a_channel, self._posted.copy())):
-                self.group.comm.check()
-                if offer := self._next_offer():
-                    self._open_inbox(*offer.split(b":", 1))
-                else:
-                    time.sleep(nap := min(nap * 1.25, 0.05))
+            holds_within(math.inf, self._open_needed_inboxes, 0.05)
         except Exception as error:
             self.withdraw(self._needs_a_channel, error)
+
+    def _open_needed_inboxes(self) -> bool:
+        """False if a sender has yet to offer one."""
+        while any(map(self._needs_a_channel, self._posted.copy())):
+            self.group.comm.check()
+            if not (offer := self._next_offer()):
+                return False
+            self._open_inbox(*offer.split(b":", 1))
+        return True
 
     def _next_offer(self) -> bytes | None:
         """Once the store's host has left, an open channel can still serve a receive from any rank."""

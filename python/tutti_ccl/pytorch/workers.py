@@ -10,7 +10,7 @@ current = threading.local()
 
 
 def in_callback() -> bool:
-    return hasattr(current, "worker")
+    return hasattr(current, "is_worker")
 
 
 class Worker:
@@ -25,7 +25,7 @@ class Worker:
         self._queued = self._finished = 0
 
     def _serve(self) -> None:
-        current.worker = self
+        current.is_worker = True
         while job := self._jobs.get():
             job()
             del job  # it may hold tensors
